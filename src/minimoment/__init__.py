@@ -1,0 +1,29 @@
+"""AdamW's quality from a fraction of its state.
+
+Importing the package imports no framework and patches nothing: each name loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW
+
+__version__ = "0.1.0"
+__all__ = ["AdamFactored", "AdamMini", "AdamW"]
+
+_HOMES = {
+    "AdamFactored": "minimoment.torch.optimizers",
+    "AdamMini": "minimoment.torch.optimizers",
+    "AdamW": "minimoment.torch.optimizers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minimoment' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

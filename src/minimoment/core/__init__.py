@@ -1,0 +1,1 @@
+"""Plain Python: who shares a v, what a rank holds, and how state is stored."""

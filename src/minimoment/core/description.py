@@ -1,0 +1,46 @@
+"""What `describe()` returns."""
+
+from dataclasses import dataclass
+
+from minimoment.core.blocks import Blocks
+from minimoment.core.formats import Format
+from minimoment.core.roles import Role
+
+
+@dataclass(frozen=True)
+class ParameterDescription:
+    """One parameter: its role, what shares a v, how many v there are, and its whole state."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: str
+    rule: str
+    blocks: int
+    state_bytes: int
+
+
+def describe_parameter(name: str, role: Role, blocks: Blocks, form: Format) -> ParameterDescription:
+    size = form.state_bytes(blocks, role.numel)
+    return ParameterDescription(name, role.shape, role.kind, blocks.label, blocks.count, size)
+
+
+class Description(tuple[ParameterDescription, ...]):
+    """A row for each parameter. It prints as a table."""
+
+    @property
+    def state_bytes(self) -> int:
+        """The state of all parameters, as one process would hold it."""
+        return sum(row.state_bytes for row in self)
+
+    def __repr__(self) -> str:
+        lines = [("parameter", "shape", "role", "one v for each", "blocks", "state bytes")]
+        for row in self:
+            shape = " x ".join(map(str, row.shape)) or "scalar"
+            sizes = f"{row.blocks:,}", f"{row.state_bytes:,}"
+            lines.append((row.name, shape, row.role, row.rule, *sizes))
+        blocks = sum(row.blocks for row in self)
+        lines.append(("total", "", "", "", f"{blocks:,}", f"{self.state_bytes:,}"))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join(map("{:{}{}}".format, line, "<<<<>>", widths)) for line in lines
+        )

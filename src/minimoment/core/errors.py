@@ -1,0 +1,30 @@
+"""Errors that the user can mend, and the wording that they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """An argument or file that cannot be used. The command line prints it and exits with 2."""
+
+
+def nearest(word: object, known: Iterable[object]) -> str:
+    """A hint for a word that is not among the known ones: the nearest, then all of them."""
+    names = [str(name) for name in known]
+    close = get_close_matches(str(word), names, n=1)
+    guess = f"Did you mean {close[0]}? " if close and close[0] != str(word) else ""
+    return f"{guess}Choose from: {', '.join(names)}."
+
+
+def check_choice(option: str, value: object, known: Iterable[object]) -> None:
+    """Refuse a value that is not one of the option's choices."""
+    choices = list(known)
+    if value not in choices:
+        raise InputError(f"{option}={value!r} is not known. {nearest(value, choices)}")
+
+
+def some_of(names: Iterable[str], limit: int = 5) -> str:
+    """A list of names that stays short enough for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

@@ -1,0 +1,19 @@
+"""Optional dependencies, and what to say when one is missing."""
+
+from importlib.util import find_spec
+
+
+class MissingExtraError(ImportError):
+    """A package from one of our extras is needed and not installed."""
+
+
+def require(*modules: str, extra: str) -> None:
+    """Check, without importing them, that top-level modules are installed."""
+    missing = [module for module in modules if find_spec(module) is None]
+    if missing:
+        raise MissingExtraError(
+            f"This needs {' and '.join(missing)}, which is not installed. In minimoment's "
+            f'source folder, run: pip install ".[{extra}]" '
+            f'(or pip install "minimoment[{extra}] @ git+URL" with the repository\'s URL).',
+            name=missing[0],
+        )

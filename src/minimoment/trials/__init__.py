@@ -1,0 +1,1 @@
+"""Measured trials of the optimizers: `compare` and `bench`."""
