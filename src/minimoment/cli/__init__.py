@@ -1,10 +1,13 @@
 """The command line. It parses and prints; the logic lives in the layers below.
 
-A command's file imports its logic inside the command, so that `--help` and the commands that
-need no framework start at once.
+Each file here whose name has no leading underscore is the command of that name. It defines the
+function `command` and, if it needs them, Click's `CONTEXT_SETTINGS`. It imports its logic inside
+the function, so that `--help` and the commands that need no framework start at once.
 """
 
+import pkgutil
 import sys
+from importlib import import_module
 
 import typer
 
@@ -33,6 +36,13 @@ def _options(
     ),
 ) -> None:
     """Holds the options that come before a command."""
+
+
+for _found in pkgutil.iter_modules(__path__):
+    if not _found.name.startswith("_"):
+        _module = import_module(f"{__name__}.{_found.name}")
+        _settings = getattr(_module, "CONTEXT_SETTINGS", None)
+        app.command(_found.name, context_settings=_settings)(_module.command)
 
 
 def main() -> None:
