@@ -1,0 +1,70 @@
+"""A model's modules as its author arranged them, without the wrappers that were added later."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+#: The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
+_TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+#: The same for PEFT, whose segments stay in a parameter's name.
+_PEFT_WRAPPED = ("base_layer", "original_module", "token_adapter")
+#: Wrappers that keep a module under `module`, a name that ordinary models use too.
+_PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "AveragedModel"}
+
+
+class Step(NamedTuple):
+    """A module, and the name under which its parent holds it."""
+
+    name: str
+    module: nn.Module
+
+
+Path = tuple[Step, ...]
+
+
+def clean_name(name: str) -> str:
+    """A parameter's name without the segments of torch.compile, FSDP1 and checkpoint wrappers."""
+    return ".".join(part for part in name.split(".") if part not in _TORCH_WRAPPED)
+
+
+def layer_names(name: str) -> list[str]:
+    """The segments of a parameter's name that the model's author wrote."""
+    parts = [part for part in clean_name(name).split(".") if part not in _PEFT_WRAPPED]
+    if "modules_to_save" in parts:
+        at = parts.index("modules_to_save")
+        del parts[at : at + 2]
+    if "parametrizations" in parts:
+        parts = [part for part in parts[:-1] if part != "parametrizations"]
+    return parts
+
+
+def class_names(module: object) -> list[str]:
+    """The names of a module's classes. FSDP2 and parametrizations subclass it on the fly."""
+    return [cls.__name__ for cls in type(module).__mro__]
+
+
+def read_paths(model: nn.Module) -> dict[int, Path]:
+    """The way from the root to each module, by the module's id. A wrapper is never a step."""
+    paths: dict[int, Path] = {}
+
+    def visit(path: Path) -> None:
+        own, module = path[-1]
+        if paths.setdefault(id(module), path) is not path:
+            return
+        for name, child in module.named_children():
+            if name == "modules_to_save":
+                for copy in child.children():
+                    visit((*path[:-1], Step(own, copy)))
+            elif _wraps(module, name):
+                visit((*path[:-1], Step(own, child)))
+            else:
+                visit((*path, Step(name, child)))
+
+    visit((Step("", model),))
+    return paths
+
+
+def _wraps(module: nn.Module, name: str) -> bool:
+    if name == "module":
+        return not _PARALLEL.isdisjoint(class_names(module))
+    return name in _TORCH_WRAPPED or name in _PEFT_WRAPPED
