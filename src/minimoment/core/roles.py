@@ -85,9 +85,25 @@ def matrix(kind: str, shape: Sequence[int], axis: Axis = "rows", *, stacked: boo
     return Role(kind, tuple(shape), View(stacks, prod(each[:cut]), prod(each[cut:])), axis)
 
 
+def table(shape: Sequence[int]) -> Role:
+    """An embedding: a row for each token or position, whatever dimensions come before the last."""
+    return Role("embedding", tuple(shape), View(1, prod(shape[:-1]), shape[-1]))
+
+
+def transposed_convolution(shape: Sequence[int], groups: int) -> Role:
+    """A weight of shape `[in, out / groups, *kernel]`: each group is a matrix of its own."""
+    view = View(groups, shape[0] // groups, prod(shape[1:]))
+    return Role("convolution", tuple(shape), view, "columns", neuron=prod(shape[2:]))
+
+
 def by_shape(shape: Sequence[int]) -> Role:
     """The role of a tensor of which nothing is known but its shape."""
     return vector("vector", shape) if len(shape) < 2 else matrix("matrix", shape)
+
+
+def is_flat(shape: Sequence[int]) -> bool:
+    """Whether this is a vector, perhaps with dimensions of one added for broadcasting."""
+    return sum(size != 1 for size in shape) < 2
 
 
 def attention(role: Role, parts: Sequence[tuple[str, int]], head: int, repeat: int = 1) -> Role:
@@ -98,10 +114,18 @@ def attention(role: Role, parts: Sequence[tuple[str, int]], head: int, repeat: i
     QKV. Queries and keys get a block for each head, and values one for each neuron. If the parts
     do not add up to the tensor, it is marked as headless.
     """
-    if head <= 0 or repeat * head * sum(n for _, n in parts) != role.view.lines(role.axis):
-        return replace(role, headless=any(part != "v" for part, _ in parts))
-    runs = [Run(n * head, 1) if part == "v" else Run(n, head) for part, n in parts] * repeat
-    return replace(role, head=head, runs=merge_runs(runs))
+    return divide(role, [(part, heads, head) for part, heads in parts], repeat)
+
+
+def divide(role: Role, parts: Sequence[tuple[str, int, int]], repeat: int = 1) -> Role:
+    """As `attention`, where heads differ in width: each part is (letter, heads, lines in each)."""
+    total = repeat * sum(heads * width for _, heads, width in parts)
+    widths = {width for _, _, width in parts}
+    if min(widths) <= 0 or total != role.view.lines(role.axis):
+        return replace(role, headless=any(part != "v" for part, _, _ in parts))
+    runs = [Run(n * width, 1) if part == "v" else Run(n, width) for part, n, width in parts]
+    head = widths.pop() if len(widths) == 1 else None
+    return replace(role, head=head, runs=merge_runs(runs * repeat))
 
 
 def merge_runs(runs: Sequence[Run]) -> tuple[Run, ...]:

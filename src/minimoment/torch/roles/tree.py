@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from minimoment.core.names import class_names
+
 #: The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 _TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 #: The same for PEFT, whose segments stay in a parameter's name.
@@ -36,11 +38,6 @@ def layer_names(name: str) -> list[str]:
     if "parametrizations" in parts:
         parts = [part for part in parts[:-1] if part != "parametrizations"]
     return parts
-
-
-def class_names(module: object) -> list[str]:
-    """The names of a module's classes. FSDP2 and parametrizations subclass it on the fly."""
-    return [cls.__name__ for cls in type(module).__mro__]
 
 
 def read_paths(model: nn.Module) -> dict[int, Path]:
