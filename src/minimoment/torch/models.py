@@ -17,6 +17,7 @@ from torch import nn
 
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
+from minimoment.core.text import read_text
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -121,14 +122,10 @@ def _download(name: str) -> Path:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > _LARGEST_CONFIG:
+        raise InputError(f"{file} is too large to be a config. Pass the model's config.json.")
     try:
-        if file.stat().st_size > _LARGEST_CONFIG:
-            raise InputError(f"{file} is too large to be a config. Pass the model's config.json.")
-        values = json.loads(file.read_bytes())  # from bytes, json detects UTF-16 and a BOM
-    except OSError as error:
-        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Pass the model's config.json.") from None
+        values = json.loads(read_text(file))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."

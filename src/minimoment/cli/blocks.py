@@ -1,0 +1,123 @@
+"""`minimoment blocks`: which elements of a model would share a second moment."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from minimoment.cli._output import format_bytes, print_json, print_table, say, stdout_to_stderr
+from minimoment.core.errors import check_choice, some_of
+from minimoment.core.extras import require
+from minimoment.core.formats import WEIGHT_DTYPES
+from minimoment.core.recipes import NAMES, Recipe, parse_recipe
+
+if TYPE_CHECKING:
+    from minimoment.torch.roles.partition import Partition
+
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def command(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub name, a folder or a config.json.")
+    ],
+    optim: Annotated[str, typer.Option(help=f"One of {', '.join(NAMES)}.")] = "adamw_mini",
+    optim_args: Annotated[
+        str | None, typer.Option("--optim_args", help="Such as moments=fp8,master_bits=24.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="The weights' dtype: fp32, bf16 or fp16.", show_default="the config's"),
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with a row for every tensor.")
+    ] = False,
+) -> None:
+    """Show each parameter's role, blocks and optimizer state, from a model's config alone."""
+    recipe = parse_recipe(optim, optim_args)
+    if dtype is not None:
+        check_choice("dtype", dtype, [*_SHORT_DTYPES, *WEIGHT_DTYPES])
+    require("torch", "transformers", extra="hf")
+    with stdout_to_stderr():
+        from minimoment.torch.models import build_on_meta, load_config, weight_dtype
+        from minimoment.torch.roles.partition import partition
+
+        config = load_config(model)
+        dtype = _SHORT_DTYPES.get(dtype, dtype) if dtype else weight_dtype(config)
+        built = build_on_meta(config)
+        found = partition(built, recipe, dtype)
+
+    if as_json:
+        print_json(
+            {
+                "model": model,
+                "architecture": type(built).__name__,
+                "optimizer": recipe.class_name,
+                "dtype": dtype,
+                "moments": found.form.moments,
+                "master_bits": found.form.master_bits,
+                "parameters": found.parameters,
+                "blocks": found.blocks,
+                "state_bytes": found.rows.state_bytes,
+                "adamw_state_bytes": found.adamw_state_bytes,
+                "headless": found.headless,
+                "tensors": [asdict(row) for row in found.rows],
+            }
+        )
+    else:
+        _print_report(type(built).__name__, recipe, found)
+    if found.headless:
+        say(
+            f"warning: no attention heads were found in {some_of(found.headless)}. AdamMini "
+            "keeps one v for each output neuron there.",
+            style="yellow",
+            stderr=True,
+        )
+
+
+def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None:
+    from minimoment.torch.roles.partition import fold
+
+    form, parameters = found.form, found.parameters
+    say(f"{architecture}: {parameters:,} {form.weight} parameters", style="bold")
+    say()
+    print_table(
+        ("parameter", "copies", "shape", "role", "one v for each", "blocks", "state"),
+        (
+            (
+                row.name,
+                str(copies),
+                " x ".join(map(str, row.shape)) or "scalar",
+                row.role,
+                row.rule,
+                f"{row.blocks:,}",
+                format_bytes(row.state_bytes),
+            )
+            for row, copies in fold(found.rows)
+        ),
+        align="<><<<>>",
+    )
+    say("Blocks and state are for one copy.", style="dim")
+    say()
+    ours = f"{recipe.class_name}, {form.moments} moments"
+    theirs = "torch.optim.AdamW"
+    if form.weight != "float32":
+        ours += f", master_bits={form.master_bits}"
+        theirs += " with fp32 master weights"
+    print_table(
+        ("optimizer", "second moments", "state", "bytes a parameter", "of AdamW"),
+        (
+            (
+                name,
+                f"{blocks:,}",
+                format_bytes(size),
+                f"{size / parameters:.2f}",
+                f"{size / found.adamw_state_bytes:.0%}",
+            )
+            for name, blocks, size in (
+                (ours, found.blocks, found.rows.state_bytes),
+                (theirs, parameters, found.adamw_state_bytes),
+            )
+        ),
+        align="<>>>>",
+    )
