@@ -4,6 +4,7 @@ Results go to stdout, and progress to stderr. A string is always printed as it i
 user's file are never read as Rich markup. To style one, pass a `rich.text.Text`.
 """
 
+import io
 import json
 import math
 import os
@@ -25,6 +26,8 @@ _UNBOUNDED = 10_000
 def console(*, stderr: bool = False) -> Console:
     """A console on the stream of this moment, which takes strings literally."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if isinstance(made.file, io.TextIOWrapper) and made.file.errors != "backslashreplace":
+        made.file.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
     if not made.is_terminal:
         made.width = _UNBOUNDED
     return made

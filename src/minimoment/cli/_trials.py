@@ -1,0 +1,36 @@
+"""The flags and wording that `compare` and `bench` share."""
+
+from typing import Annotated, Any
+
+import typer
+
+Optim = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--optim",
+        metavar="NAME",
+        help="adamw_16bit_moment, adamw_mini or adamw_factored; repeat it or use commas. "
+        "torch's AdamW always runs.",
+        show_default="all three",
+    ),
+]
+OptimArgs = Annotated[
+    str | None,
+    typer.Option("--optim_args", help="Options for ours, such as moments=fp8,master_bits=24."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+
+
+def machine_line(machine: dict[str, Any]) -> str:
+    threads = f", {machine['threads']} thread(s)" if machine["device"] == "cpu" else ""
+    return f"{machine['name']}{threads}, torch {machine['torch']}"
+
+
+def options_line(results: list[dict[str, Any]]) -> str:
+    """The options of our optimizers, to follow a list of settings."""
+    options = {key: value for result in results for key, value in result["options"].items()}
+    return "".join(f", {key}={value}" for key, value in options.items())
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1000 * seconds:.2f} ms"

@@ -1,0 +1,92 @@
+"""`minimoment bench`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from minimoment.cli import _output
+from minimoment.cli._trials import Json, Optim, OptimArgs, machine_line, milliseconds, options_line
+from minimoment.core.extras import require
+
+
+def command(
+    optim: Optim = None,
+    optim_args: OptimArgs = None,
+    peers: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="adam-mini, optimi, torchao, bitsandbytes, flashoptim, deepspeed, or none; "
+            "repeat it or use commas.",
+            show_default="all that are installed",
+        ),
+    ] = None,
+    shapes: Annotated[
+        str, typer.Option(help="llama, in_out (the same, stored as GPT-2 stores them) or lora.")
+    ] = "llama",
+    size: Annotated[
+        str | None,
+        typer.Option(help="Parameters, such as 500M.", show_default="50M; 448 tensors for lora"),
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="Weights and gradients: fp32, bf16 or fp16.")] = "fp32",
+    max_grad_norm: Annotated[
+        float | None,
+        typer.Option("--max_grad_norm", help="Clip: ours in the step, others by clip_grad_norm_."),
+    ] = None,
+    rounds: Annotated[int, typer.Option(help="Timed steps of each optimizer.")] = 15,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Time the optimizer step beside torch's fused AdamW and the peers that are installed."""
+    require("torch", extra="torch")
+    with _output.stdout_to_stderr(), _output.progress_bar() as report:
+        from minimoment.trials.bench import bench
+
+        timings = bench(
+            optim=optim or (),
+            optim_args=optim_args,
+            peers=peers or (),
+            shapes=shapes,
+            size=size,
+            dtype=dtype,
+            max_grad_norm=max_grad_norm,
+            rounds=rounds,
+            device=device,
+            report=report,
+        )
+    (_output.print_json if as_json else _print)(timings)
+
+
+def _print(timings: dict[str, Any]) -> None:
+    job, results, probe = timings["settings"], timings["results"], timings["bandwidth"]
+    clipped = f", clipped at {job['max_grad_norm']:g}" if job["max_grad_norm"] else ""
+    _output.say(
+        f"{job['parameters']:,} {job['dtype']} parameters in {job['tensors']} {job['shapes']} "
+        f"tensors{clipped}{options_line(results)}",
+        style="bold",
+    )
+    _output.say(f"{machine_line(timings['machine'])}\n")
+    _output.print_table(
+        ["optimizer", "step time", "speed", "state", "moved", "bandwidth", "back end"],
+        (
+            [
+                result["optimizer"],
+                milliseconds(result["step_seconds"]),
+                f"{result['speedup']:.2f}x",
+                f"{result['state_bytes'] / job['parameters']:.1f} B",
+                f"{result['moved_bytes'] / job['parameters']:.1f} B",
+                f"{result['bandwidth_share']:.0%}",
+                result["backend"],
+            ]
+            for result in results
+        ),
+        align="<>>>>>",
+    )
+    _output.say(
+        f"\nMedians of {job['rounds']} interleaved rounds. Bytes are for each parameter.\n"
+        f"Bandwidth is a share of {probe['bytes_per_second'] / 1e9:.1f} GB/s "
+        f"({probe['operation']}, in the same rounds).",
+        style="dim",
+    )
+    for peer in timings["skipped"]:
+        _output.say(f"{peer['optimizer']}: {peer['reason']}")

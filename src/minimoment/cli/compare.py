@@ -1,0 +1,132 @@
+"""`minimoment compare`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from minimoment.cli import _output
+from minimoment.cli._trials import Json, Optim, OptimArgs, machine_line, milliseconds, options_line
+from minimoment.core.extras import require
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A hub name or a folder. With weights it is fine-tuned; with only a config, "
+            "pre-trained.",
+            show_default="a small Llama",
+        ),
+    ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Text, or JSON or JSON Lines with text, instructions or chat messages.",
+            show_default="Python's reference",
+        ),
+    ] = None,
+    optim: Optim = None,
+    optim_args: OptimArgs = None,
+    lora_rank: Annotated[
+        int | None,
+        typer.Option("--lora_rank", help="Train LoRA adapters of this rank on the linear layers."),
+    ] = None,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option("--learning_rate", help="The peak rate.", show_default="suits the job"),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="For each optimizer.", show_default="300; 30 with --model")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option("--batch_size", help="Sequences a step.", show_default="16; 2 with --model"),
+    ] = None,
+    sequence_length: Annotated[
+        int | None,
+        typer.Option("--sequence_length", help="In tokens.", show_default="64; 128 with --model"),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="For new weights, batch order and rounding.")
+    ] = 0,
+    dtype: Annotated[str, typer.Option(help="The weights: fp32 or bf16.")] = "fp32",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the loss curves to a .png, .svg or .pdf file."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train one model with torch's AdamW and with ours: loss, memory and step time."""
+    optional = ["peft"] * bool(lora_rank) + ["matplotlib"] * bool(plot)
+    require("torch", "transformers", *optional, extra="hf")
+    if plot:
+        from minimoment.trials.plot import check_plot_path, plot_curves
+
+        check_plot_path(plot)
+    with _output.stdout_to_stderr(), _output.progress_bar() as report:
+        report("preparing", 0, 1)
+        from minimoment.trials.compare import compare
+
+        comparison = compare(
+            model=model,
+            data=data,
+            optim=optim or (),
+            optim_args=optim_args,
+            lora_rank=lora_rank,
+            learning_rate=learning_rate,
+            steps=steps,
+            batch_size=batch_size,
+            sequence_length=sequence_length,
+            seed=seed,
+            dtype=dtype,
+            device=device,
+            report=report,
+        )
+    (_output.print_json if as_json else _print)(comparison)
+    if plot:
+        plot_curves(comparison, plot)
+        _output.say(f"The loss curves are in {plot}", stderr=True)
+
+
+def _print(comparison: dict[str, Any]) -> None:
+    job, results = comparison["settings"], comparison["results"]
+    lora = f" (LoRA, rank {job['lora_rank']})" if job["lora_rank"] else ""
+    data = job["data"] or "Python's reference"
+    _output.say(
+        f"{'Fine-tuned' if job['pretrained'] else 'Pre-trained'} {job['model'] or 'a small Llama'} "
+        f"on {data}: {job['trained_parameters']:,} parameters{lora}",
+        style="bold",
+    )
+    _output.say(
+        f"{job['steps']} steps of {job['batch_size']} x {job['sequence_length']} tokens, "
+        f"learning rate {job['learning_rate']:g}, {job['dtype']} weights{options_line(results)}"
+    )
+    _output.say(f"{machine_line(comparison['machine'])}\n")
+    _output.print_table(
+        ["optimizer", "held-out loss", "state", "peak memory", "step time", "back end"],
+        (
+            [
+                result["optimizer"],
+                f"{result['initial_loss']:.3f} -> {result['final_loss']:.3f}",
+                _output.format_bytes(result["state_bytes"]),
+                _output.format_bytes(result["peak_bytes"]) if result["peak_bytes"] else "-",
+                milliseconds(result["step_seconds"]),
+                result["backend"],
+            ]
+            for result in results
+        ),
+        align="<>>>>",
+    )
+    _output.say("\nStep time is the median time to clip and update.", style="dim")
+    worse = [
+        result["optimizer"]
+        for result in results
+        if not math.isfinite(result["final_loss"]) or result["final_loss"] > result["initial_loss"]
+    ]
+    if worse:
+        advice = "Try a lower --learning_rate, more --steps or more data."
+        _output.say(f"The held-out loss rose with {', '.join(worse)}. {advice}", style="yellow")

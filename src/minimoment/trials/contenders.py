@@ -1,0 +1,119 @@
+"""The optimizers that a trial sets against each other: torch's AdamW and ours."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from minimoment.core.errors import InputError, check_choice
+from minimoment.core.recipes import NAMES, Recipe, parse_options
+
+#: Called as `report(label, done, total)` while a trial runs.
+Report = Callable[[str, int, int], None]
+
+_DEFAULT = ("adamw_16bit_moment", "adamw_mini", "adamw_factored")
+_TORCH_NAMES = ("adamw_torch", "adamw_torch_fused")
+
+
+def report_nothing(label: str, done: int, total: int) -> None:
+    """The `Report` of a caller that shows no progress."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One of our optimizers, or, with no recipe, `torch.optim.AdamW(fused=True)`."""
+
+    name: str
+    recipe: Recipe | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.recipe.options) if self.recipe else {}
+
+    def build(
+        self,
+        model: torch.nn.Module,
+        *,
+        weight_decay: float,
+        max_grad_norm: float | None,
+        **adam: Any,
+    ) -> tuple[torch.optim.Optimizer, Callable[[], object]]:
+        """The optimizer, and a function that clips and steps.
+
+        All get the same groups, in which only matrices decay, and the same `adam` arguments.
+        """
+        trained = [p for p in model.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        groups = [group for group in groups if group["params"]]
+        if self.recipe is None:
+            theirs = torch.optim.AdamW(groups, fused=True, **adam)
+            return theirs, clip_then_step(theirs, trained, max_grad_norm)
+
+        from minimoment.torch.optimizers import CLASSES
+
+        options = {**adam, **self.recipe.options, "max_grad_norm": max_grad_norm}
+        ours = CLASSES[self.recipe.algorithm](groups, model=model, **options)
+        return ours, ours.step
+
+    def check(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Step one small layer, so that a back end that cannot run here fails before any work."""
+        layer = torch.nn.Linear(8, 8, bias=False, dtype=dtype, device=device)
+        layer.weight.grad = torch.ones_like(layer.weight)
+        self.build(layer, weight_decay=0.0, max_grad_norm=None)[1]()
+
+    def backend(self, optimizer: Any) -> str:
+        """What did the arithmetic of the steps so far."""
+        return "+".join(optimizer.backends) if self.recipe else "fused"
+
+
+BASELINE = Contender("adamw_torch")
+
+
+def clip_then_step(
+    optimizer: torch.optim.Optimizer, params: Sequence[torch.Tensor], max_grad_norm: float | None
+) -> Callable[[], None]:
+    """The step of an optimizer that does not clip by itself."""
+
+    def step() -> None:
+        if max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
+        optimizer.step()
+
+    return step
+
+
+def split_names(values: Iterable[str]) -> list[str]:
+    """The names in a flag that may be repeated and may hold commas, each once."""
+    names = (name.strip() for value in values for name in value.split(","))
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def choose_contenders(
+    optim: Iterable[str] = (), optim_args: str | None = None
+) -> tuple[list[Contender], float | None]:
+    """torch's AdamW and then the named optimizers, and the `max_grad_norm` of `optim_args`.
+
+    The norm is returned apart because a fair trial clips every optimizer alike.
+    """
+    options = parse_options(optim_args)
+    max_grad_norm = options.pop("max_grad_norm", None)
+    check_positive(max_grad_norm=max_grad_norm)
+    ours = {}
+    for name in split_names(optim) or _DEFAULT:
+        check_choice("optim", name, [*NAMES, *_TORCH_NAMES])
+        if name in NAMES:
+            ours[NAMES[name]] = Contender(name, Recipe(NAMES[name], options))
+    if options and not ours:
+        raise InputError("--optim_args are for minimoment's optimizers. Name one with --optim.")
+    return [BASELINE, *ours.values()], max_grad_norm
+
+
+def check_positive(**flags: float | None) -> None:
+    """Refuse a flag that is given and is not a finite number above zero."""
+    for flag, value in flags.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise InputError(f"{flag} must be above 0 and finite, not {value}.")

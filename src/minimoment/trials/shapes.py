@@ -1,0 +1,111 @@
+"""Parameters with the shapes and roles of real models, for timing. They have no forward pass."""
+
+import math
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+
+from minimoment.core.errors import InputError, check_choice
+
+SHAPES = ("llama", "in_out", "lora")
+HEAD = 64
+_LORA_RANK, _LORA_WIDTH, _LORA_PAIRS = 8, 4096, 224
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+class Conv1D(nn.Module):
+    """A linear layer whose weight is `[in, out]`, under the name that GPT-2 gives it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.nx, self.nf = inputs, outputs
+        self.weight = nn.Parameter(torch.empty(inputs, outputs))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, linear: Callable[[int, int], nn.Module]) -> None:
+        super().__init__()
+        self.num_heads, self.head_dim = width // HEAD, HEAD
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            linear(width, width) for _ in range(4)
+        )
+
+
+class Llama(nn.Module):
+    """At least `size` parameters, in about eight layers until the width reaches 4096."""
+
+    def __init__(self, size: int, linear: Callable[[int, int], nn.Module]) -> None:
+        super().__init__()
+        width = min(4096, max(HEAD, 128 * int(math.sqrt(size / 112) / 128)))
+        inner, vocabulary = HEAD * math.ceil(8 * width / 3 / HEAD), 8 * width
+        each = 4 * width * width + 3 * width * inner
+        self.config = SimpleNamespace(hidden_size=width, num_attention_heads=width // HEAD)
+        self.embed_tokens = nn.Embedding(vocabulary, width)
+        self.layers = nn.ModuleList()
+        for _ in range(max(1, math.ceil((size - 2 * vocabulary * width) / each))):
+            mlp = {
+                "gate_proj": linear(width, inner),
+                "up_proj": linear(width, inner),
+                "down_proj": linear(inner, width),
+            }
+            layer = {
+                "input_layernorm": nn.RMSNorm(width),
+                "self_attn": Attention(width, linear),
+                "post_attention_layernorm": nn.RMSNorm(width),
+                "mlp": nn.ModuleDict(mlp),
+            }
+            self.layers.append(nn.ModuleDict(layer))
+        self.norm = nn.RMSNorm(width)
+        self.lm_head = _linear(width, vocabulary)
+
+
+class Lora(nn.Module):
+    """The adapters of a 7B model: pairs of 8 x 4096 and 4096 x 8."""
+
+    def __init__(self, pairs: int) -> None:
+        super().__init__()
+        self.config = SimpleNamespace(hidden_size=_LORA_WIDTH, num_attention_heads=32)
+        self.linear = nn.ModuleList(
+            nn.ModuleDict(
+                {
+                    "lora_A": _linear(_LORA_WIDTH, _LORA_RANK),
+                    "lora_B": _linear(_LORA_RANK, _LORA_WIDTH),
+                }
+            )
+            for _ in range(pairs)
+        )
+
+
+def _linear(inputs: int, outputs: int) -> nn.Module:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def parse_size(text: str) -> int:
+    """Read a number of parameters, such as 50M or 1.5B."""
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\d)?)\s*([kmb]?)", text.strip().lower())
+    size = int(float(found[1]) * _UNITS[found[2]]) if found else 0
+    if not 10**5 <= size <= 10**11:
+        raise InputError(f"--size is a number of parameters from 100K to 100B, not {text!r}.")
+    return size
+
+
+def outline(shapes: str, size: int | None = None) -> nn.Module:
+    """The model on the meta device, where it takes no memory."""
+    check_choice("shapes", shapes, SHAPES)
+    with torch.device("meta"):
+        if shapes == "lora":
+            return Lora(math.ceil(size / (2 * _LORA_RANK * _LORA_WIDTH)) if size else _LORA_PAIRS)
+        return Llama(size or 50_000_000, Conv1D if shapes == "in_out" else _linear)
+
+
+@torch.no_grad()
+def fill(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    """Give an outline weights and gradients of the sizes met in training."""
+    model.to(dtype).to_empty(device=device)
+    generator = torch.Generator(device).manual_seed(0)
+    for p in model.parameters():
+        p.normal_(0, 0.02, generator=generator)
+        p.grad = torch.empty_like(p).normal_(0, 1e-3, generator=generator)
