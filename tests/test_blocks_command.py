@@ -5,9 +5,10 @@ import sys
 
 import huggingface_hub
 import pytest
+import transformers
 
 from minimoment.cli import main
-from minimoment.torch.models import build_on_meta, load_config
+from minimoment.torch.models import build_on_meta, load_config, weight_dtype
 from tests.models import TINY, tiny_llama
 
 CONFIG = {"model_type": "llama", **TINY}
@@ -58,7 +59,7 @@ def test_totals(blocks, arguments, ours, adamw):
 def test_eighty_layers_fold_into_one(blocks):
     status, out, err = blocks("config.json", config={**CONFIG, "num_hidden_layers": 80})
     (query,) = [line.split() for line in out.splitlines() if "q_proj" in line]
-    assert query[:8] == "model.layers.*.self_attn.q_proj.weight 80 64 x 64 query head 4".split()
+    assert " ".join(query[:8]) == "model.layers.*.self_attn.q_proj.weight 80 64 x 64 query head 4"
     assert (status, err) == (0, "")
     assert len(out.splitlines()) < 25
 
@@ -68,6 +69,14 @@ def test_a_config_saved_on_windows_keeps_its_dtype_and_ties(blocks, encoding):
     config = {**CONFIG, "torch_dtype": "bfloat16", "tie_word_embeddings": True}
     report = json.loads(blocks(".", "--json", config=json.dumps(config).encode(encoding))[1])
     assert (report["dtype"], report["parameters"]) == ("bfloat16", PARAMETERS - 257 * 64)
+
+
+def test_a_config_as_transformers_saves_it(tmp_path):
+    """Mamba-2's has an infinity, and a multimodal model's may give the dtype only of its text."""
+    transformers.Mamba2Config().save_pretrained(tmp_path)
+    assert load_config(tmp_path).time_step_limit[1] == float("inf")
+    transformers.LlavaConfig(text_config={**CONFIG, "dtype": "bfloat16"}).save_pretrained(tmp_path)
+    assert weight_dtype(load_config(tmp_path)) == "bfloat16"
 
 
 def test_headless_tensors_are_named(blocks):

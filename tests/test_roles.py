@@ -222,6 +222,15 @@ def test_heads_that_are_not_certain_get_rows_and_one_warning(module):
     assert [each.count for each in blocks] == [role.shape[0] for role in roles.values()]
 
 
+def test_a_linear_layer_of_an_unknown_class():
+    module = layer("Attention", {}, num_heads=4, head_dim=4)
+    for name, stated in {"q_proj": {"out_features": 16}, "k_proj": {}}.items():
+        setattr(module, name, layer("Dense", {}, **stated))
+        getattr(module, name).weight = nn.Parameter(torch.empty(32, 16))
+    query, key = named_roles(module).values()
+    assert (query.axis, query.runs, key.headless) == ("columns", (Run(4, 4),), True)
+
+
 def test_a_key_outside_attention_is_a_plain_layer():
     roles = named_roles(layer("FeedForward", {"key": 64, "value": 32}))
     assert [(role.kind, role.headless) for role in roles.values()] == [("linear", False)] * 2

@@ -44,7 +44,7 @@ def load_config(model: str | Path) -> "PretrainedConfig":
                 "minimoment never runs. Use a version of the model that transformers has built "
                 "in, or load it yourself and call describe() on its optimizer."
             )
-        close = get_close_matches(kind, list(transformers.CONFIG_MAPPING.keys()), n=1)
+        close = get_close_matches(kind.lower(), list(transformers.CONFIG_MAPPING.keys()), n=1)
         guess = f"Did you mean {close[0]}? If not, upgrade" if close else "Upgrade"
         raise InputError(
             f"transformers {transformers.__version__} does not know the model_type {kind!r} of "
@@ -81,8 +81,9 @@ def build_on_meta(config: "PretrainedConfig") -> nn.Module:
 
 def weight_dtype(config: "PretrainedConfig") -> str:
     """The name of the dtype that a config's weights were saved in: float32 if it does not say."""
-    stated = vars(config).get("dtype") or vars(config).get("torch_dtype") or "float32"
-    return str(stated).removeprefix("torch.")
+    parts = [config, getattr(config, "text_config", None) or config]
+    stated = (vars(part).get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return str(next(filter(None, stated), "float32")).removeprefix("torch.")
 
 
 def _find_config(model: str) -> Path:
@@ -125,7 +126,7 @@ def _read_json(file: Path) -> dict[str, Any]:
     if file.stat().st_size > _LARGEST_CONFIG:
         raise InputError(f"{file} is too large to be a config. Pass the model's config.json.")
     try:
-        values = json.loads(read_text(file))
+        values = json.loads(read_text(file), object_hook=_special_float)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{file} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."
@@ -133,6 +134,12 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{file} does not hold a JSON object, so it is not a model's config.json.")
     return values
+
+
+def _special_float(values: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}, since JSON has none."""
+    special = len(values) == 1 and values.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(values["__float__"]) if special else values
 
 
 def _without_kernels(values: dict[str, Any]) -> dict[str, Any]:

@@ -135,8 +135,13 @@ def _layer_role(place: _Place) -> Role | None:
         return None
     if "Conv1D" in classes:  # GPT-2's linear layer, which is [in, out]
         return matrix("linear", shape, "columns")
-    if not any("Linear" in name for name in classes):
-        return None
+    outputs = number(module, "out_features")
+    if outputs == shape[1] != shape[0]:
+        return matrix("linear", shape, "columns")
+    if not any("Linear" in name for name in classes) and outputs != shape[0]:
+        # Which way round an unknown layer lies is unknown too, so its heads are.
+        named = names.role_by_path([*layers, "weight"], shape)
+        return named if named.headless else None
     repeated = any(name.isdigit() for name in layers)
     scores_tokens = not repeated and shape[0] == number(_config(place.path), "vocab_size")
     head = names.is_output_head(layers) or (scores_tokens and len(layers) > 0)
