@@ -9,8 +9,8 @@ setup: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c requirements-dev.txt torch
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[hf]"
+	$(BIN)/pip install -qq -c requirements-dev.txt torch
+	$(BIN)/pip install -qq -r requirements-dev.txt -e ".[hf]"
 	touch $@
 
 demo: $(READY)

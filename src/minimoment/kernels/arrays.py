@@ -1,0 +1,72 @@
+"""The few array operations that a front end gives to the kernels."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+#: A framework's tensor, or a vector of the CPU code generator. It has Python's arithmetic, bit
+#: and comparison operators; integers are int32 and wrap around.
+Array = Any
+
+#: The sizes and strides, in elements, of an array that is not stored in row-major order.
+Strides = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Arithmetic(Protocol):
+    """What the formula needs besides operators. A second operand may be a Python number."""
+
+    def bits(self, x: Array) -> Array:
+        """The int32 with the same bits as a float32."""
+
+    def real(self, x: Array) -> Array:
+        """The float32 with the same bits as an int32."""
+
+    def sqrt(self, x: Array) -> Array: ...
+
+    def minimum(self, x: Array, bound: Array) -> Array:
+        """The smaller of the two; a NaN in `x` stays."""
+
+    def maximum(self, x: Array, bound: Array) -> Array:
+        """The larger of the two; a NaN in `x` stays."""
+
+    def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
+
+
+class Arrays(Arithmetic, Protocol):
+    """A framework on one device. Its arrays also have `reshape`, `sum(axis)` and slicing."""
+
+    @property
+    def kind(self) -> str:
+        """The type of the device: "cpu", "cuda" (AMD's too), or whatever else it is called."""
+
+    @property
+    def threads(self) -> int:
+        """How many threads the framework has been told to use on the CPU."""
+
+    def zeros(self, count: int, dtype: str) -> Array: ...
+
+    def upload(self, values: np.ndarray) -> Array:
+        """A copy of host values on the device."""
+
+    def fetch(self, x: Array) -> Array:
+        """An array from any device, on this one."""
+
+    def address(self, x: Array) -> int:
+        """Where the first element lies."""
+
+    def strides(self, x: Array) -> Strides | None:
+        """None for an array that is contiguous in row-major order."""
+
+    def read(self, x: Array, start: int, count: int) -> Array:
+        """Elements by row-major index: float32 as it is, any other type as sign-extended int32."""
+
+    def write(self, x: Array, start: int, values: Array) -> None:
+        """The reverse of `read`: a narrow type takes the low bits of each int32."""
+
+    def cast(self, x: Array, dtype: str) -> Array: ...
+
+    def concat(self, parts: Sequence[Array]) -> Array:
+        """Join arrays along their last dimension."""
+
+    def expm1(self, x: Array) -> Array: ...

@@ -1,0 +1,152 @@
+"""Work on a tensor in bounded chunks, with a front end's array operations."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from minimoment.core.blocks import Blocks
+from minimoment.core.roles import Run
+from minimoment.core.shards import Slab
+from minimoment.kernels import codecs, noise
+from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.table import Entry, first_index, split
+
+#: Elements in a chunk. A CPU keeps a small one in its cache; a device needs few, large launches.
+CPU_CHUNK, DEVICE_CHUNK = 1 << 16, 1 << 21
+
+
+class Chunk(NamedTuple):
+    """A rectangle whose elements are consecutive in the local buffers."""
+
+    arrays: Arrays
+    entry: Entry
+    slab: Slab
+
+    def read(self, buffer: Array | None, offset: int) -> Array | None:
+        if buffer is None:
+            return None
+        rows, columns = self.slab.rows, self.slab.columns
+        words = self.arrays.read(buffer, offset + self.slab.offset, rows * columns)
+        return words.reshape([rows, columns])
+
+    def values(self, buffer: Array, offset: int, dtype: str) -> Array:
+        return codecs.decode(self.arrays, dtype, self.read(buffer, offset))
+
+    def write(self, buffer: Array, offset: int, words: Array) -> None:
+        self.arrays.write(buffer, offset + self.slab.offset, words.reshape([-1]))
+
+    def draws(self, key: Array) -> noise.Draws:
+        blocks, slab = self.entry.blocks, self.slab
+        starts = first_index(blocks, slab) + np.arange(slab.rows) * blocks.view.columns
+        rows = self.arrays.upload(starts.astype(np.int32).reshape(-1, 1))
+        columns = self.arrays.upload(np.arange(slab.columns, dtype=np.int32))
+        return noise.draws(noise.counter(key, rows + columns))
+
+    def factor(self, lines: "Lines") -> Array:
+        """The product of the row and column values, in a shape that broadcasts to the chunk."""
+        _, stack, row, rows, column, columns = self.slab
+        product = 1.0
+        if lines.rows is not None:
+            product = product * lines.rows[stack, row : row + rows].reshape([rows, 1])
+        if lines.columns is not None:
+            product = product * lines.columns[stack, column : column + columns]
+        return product
+
+
+class Lines(NamedTuple):
+    """A value for each row, each column or both, as `[stacks, lines]` arrays."""
+
+    rows: Array | None
+    columns: Array | None
+
+
+def chunks(arrays: Arrays, entry: Entry) -> Iterator[Chunk]:
+    size = CPU_CHUNK if arrays.kind == "cpu" else DEVICE_CHUNK
+    for slab in entry.slabs:
+        for part in split(slab, max(1, size // slab.columns), size):
+            yield Chunk(arrays, entry, part)
+
+
+def add_up(arrays: Arrays, entry: Entry, values: Callable[[Chunk], Array]) -> tuple[Array, Array]:
+    """Sum per-element values over what the entry holds: the total, and one for each shared v."""
+    blocks = entry.blocks
+    stacks, rows, columns = blocks.view
+    by_row = by_column = None
+    if blocks.rule in ("rows", "factored"):
+        by_row = arrays.zeros(stacks * rows, "float32")
+    if blocks.rule in ("columns", "factored"):
+        by_column = arrays.zeros(stacks * columns, "float32")
+    totals = [arrays.zeros(1, "float32")]
+    for chunk in chunks(arrays, entry):
+        each, slab = values(chunk), chunk.slab
+        row_sums = each.sum(1)
+        totals.append(row_sums.sum(0).reshape([1]))
+        if by_row is not None:
+            _add(arrays, by_row, slab.stack * rows + slab.row, row_sums)
+        if by_column is not None:
+            _add(arrays, by_column, slab.stack * columns + slab.column, each.sum(0))
+    total = arrays.concat(totals).sum(0).reshape([1])
+    parts = [lines.reshape([stacks, -1]) for lines in (by_row, by_column) if lines is not None]
+    if blocks.runs:
+        parts = list(_fold(parts[0], blocks))
+    return total, arrays.concat(parts).reshape([-1]) if parts else None
+
+
+def means(arrays: Arrays, blocks: Blocks, sums: Array) -> Array:
+    """Sums over blocks, divided by the number of elements in each."""
+    stacks, rows, columns = blocks.view
+    if blocks.rule == "factored":
+        sizes = [(rows, columns), (columns, rows)]
+    else:
+        across = columns if blocks.rule == "rows" else rows
+        sizes = [(run.number, run.width * across) for run in blocks.runs]
+    sums, start, parts = sums.reshape([stacks, -1]), 0, []
+    for number, size in sizes:
+        parts.append(sums[:, start : start + number] / float(size))
+        start += number
+    return arrays.concat(parts).reshape([-1])
+
+
+def line_roots(arrays: Arrays, blocks: Blocks, shared: Array, correction: Array) -> Lines:
+    """The factors whose product is each element's bias-corrected root of a shared v."""
+    stacks, rows, columns = blocks.view
+    shared = shared.reshape([stacks, -1])
+    if blocks.rule == "factored":
+        by_column = shared[:, rows:]
+        mean = (by_column / float(columns)).sum(1).reshape([stacks, 1])
+        # Two roots, because the product of a row's and a column's v underflows.
+        share = by_column / arrays.where(mean > 0, mean, 1.0)
+        return Lines(arrays.sqrt(shared[:, :rows]) * correction, arrays.sqrt(share))
+    roots = arrays.sqrt(shared) * correction
+    if any(run.width > 1 for run in blocks.runs):
+        roots = arrays.concat(list(_unfold(arrays, roots, blocks)))
+    return Lines(roots, None) if blocks.rule == "rows" else Lines(None, roots)
+
+
+@lru_cache(maxsize=64)
+def block_edges(runs: tuple[Run, ...]) -> np.ndarray:
+    """The first line of each block, and last the number of lines."""
+    widths = np.repeat([run.width for run in runs], [run.number for run in runs])
+    return np.concatenate([[0], np.cumsum(widths)]).astype(np.int64)
+
+
+def _add(arrays: Arrays, sums: Array, start: int, values: Array) -> None:
+    arrays.write(sums, start, arrays.read(sums, start, values.shape[0]) + values)
+
+
+def _fold(lines: Array, blocks: Blocks) -> Iterator[Array]:
+    start = 0
+    for number, width in blocks.runs:
+        stop = start + number * width
+        yield lines[:, start:stop].reshape([-1, number, width]).sum(2)
+        start = stop
+
+
+def _unfold(arrays: Arrays, values: Array, blocks: Blocks) -> Iterator[Array]:
+    start = 0
+    for number, width in blocks.runs:
+        each = values[:, start : start + number].reshape([-1, number, 1])
+        yield (each + arrays.zeros(width, "float32")).reshape([-1, number * width])
+        start += number

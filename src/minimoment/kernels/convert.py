@@ -1,0 +1,54 @@
+"""Move a tensor's state to another format, or from a per-element v to a shared one."""
+
+from minimoment.kernels import codecs, noise
+from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
+from minimoment.kernels.table import Entry
+
+
+def variance_sums(arrays: Arrays, old: Entry, new: Entry) -> Array:
+    """The sums of `old`'s per-element v over `new`'s blocks, as far as this rank holds them."""
+    return add_up(arrays, new, lambda chunk: _variance(chunk, old))[1]
+
+
+def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
+    """Fill `new`'s per-element buffers and shared v from `old`, a bounded chunk at a time.
+
+    Both hold the same slabs and have their step count and correction already. `sums` is the result
+    of `variance_sums` over all ranks if v becomes shared, and else None.
+    """
+    if new.shared is not None:
+        arrays.write(new.shared, 0, old.shared if sums is None else means(arrays, new.blocks, sums))
+    correction = new.correction.reshape([1])
+    # A negative step gives bits that no training step uses.
+    key = noise.step_key(new.stream, arrays.cast(-new.step.reshape([1]), "int32"))
+    old_lines, new_lines = (
+        None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, correction)
+        for entry in (old, new)
+    )
+    for chunk in chunks(arrays, new):
+        draws = chunk.draws(key)
+        if new.variance is not None:
+            v = _variance(chunk, old)
+            words = codecs.encode_moment(arrays, new.format.variance, v, draws.variance)
+            chunk.write(new.variance, new.variance_offset, words)
+        old_root, new_root = (
+            chunk.factor(lines) if lines else arrays.sqrt(_variance(chunk, entry)) * correction
+            for lines, entry in ((old_lines, old), (new_lines, new))
+        )
+        words = chunk.read(old.momentum, old.offset)
+        if old.format.moments != new.format.moments or sums is not None:
+            m = codecs.decode_momentum(arrays, old.format, words, old_root)
+            words = codecs.encode_momentum(arrays, new.format, m, new_root, draws.momentum)
+        chunk.write(new.momentum, new.offset, words)
+        if old.remainder is not None and new.remainder is not None:
+            words = chunk.read(old.remainder, old.offset)
+            if old.format.master_bits < new.format.master_bits:
+                words = words << 8
+            elif old.format.master_bits > new.format.master_bits:
+                words = arrays.minimum((words + (draws.weight >> 8)) >> 8, 127)
+            chunk.write(new.remainder, new.offset, words)
+
+
+def _variance(chunk: Chunk, entry: Entry) -> Array:
+    return chunk.values(entry.variance, entry.variance_offset, entry.format.variance)

@@ -1,0 +1,1 @@
+"""The `numba` back end: vectorised, threaded kernels for the CPU."""

@@ -1,0 +1,100 @@
+"""Compile a function with Numba, through a cache on disk. All of Numba's private API is here.
+
+Numba's own cache does not notice a change in a function that is called from another file, cannot
+read a folder that it cannot write, and lets processes race on its index. Ours keeps each function
+in one file, named by all that it depends on and written atomically.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+
+try:
+    from numba.core.ccallback import CFunc
+    from numba.core.compiler import CompileResult
+    from numba.core.serialize import dumps
+
+    _rebuild, _reduce = CompileResult._rebuild, CompileResult._reduce
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"minimoment's CPU kernels do not know the internals of Numba {numba.__version__} "
+        f'({error}). Install an earlier Numba, or pass backend="portable".'
+    ) from error
+
+#: Compiled functions are called by address, so they must never be collected.
+_compiled: list[Any] = []
+
+
+def compile_function(name: str, function: Callable[..., None], *, arguments: int) -> Any:
+    """A C function of int64 arguments, with `address` and `ctypes`. The name must be unique."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError('NUMBA_DISABLE_JIT is set. Unset it, or pass backend="portable".')
+    function.__name__ = function.__qualname__ = name
+    signature = ((numba.int64,) * arguments, numba.void)
+    compiled = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+    compiled._cache = _DiskCache(name)
+    compiled.compile()
+    _compiled.append(compiled)
+    return compiled
+
+
+def cache_folders() -> list[Path]:
+    """Where kernels are looked for. New ones go to the first folder that can be written."""
+    if chosen := os.environ.get("MINIMOMENT_CACHE_DIR"):
+        return [Path(chosen)]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(home) / "minimoment", Path(__file__).parent / "__pycache__"]
+
+
+@cache
+def _source_digest() -> str:
+    kernels = Path(__file__).parents[1]
+    sources = [*kernels.glob("*.py"), *kernels.glob("cpu/*.py"), kernels.parent / "core/formats.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+
+
+class _DiskCache:
+    """The two methods that a `CFunc` calls on its cache."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        for folder in cache_folders():
+            with suppress(OSError):
+                stored = (folder / self._file_name(context.codegen())).read_bytes()
+                # A damaged file is compiled again, and replaced.
+                if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                    context.refresh()
+                    return _rebuild(context, *pickle.loads(stored[32:]))
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        payload = dumps(_reduce(result))
+        for folder in cache_folders():
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+                    draft.write(hashlib.sha256(payload).digest() + payload)
+                os.chmod(draft.name, 0o644)
+                os.replace(draft.name, folder / self._file_name(result.codegen))
+                return
+        warnings.warn(
+            f"minimoment cannot write to {cache_folders()[0]}, so it compiles its CPU kernels at "
+            "every start. Set MINIMOMENT_CACHE_DIR to a folder that can be written.",
+            stacklevel=1,
+        )
+
+    def _file_name(self, codegen: Any) -> str:
+        inputs = (_source_digest(), numba.__version__, sys.version_info[:2], codegen.magic_tuple())
+        return f"{self._name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.bin"

@@ -1,0 +1,164 @@
+"""Turn a work table into the driver's records, and run its phases."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minimoment.core.formats import ITEM_BYTES
+from minimoment.kernels.arrays import Array, Arrays, Strides
+from minimoment.kernels.chunks import block_edges
+from minimoment.kernels.cpu import records
+from minimoment.kernels.cpu.driver import driver
+from minimoment.kernels.cpu.loops import square_loop, update_loop
+from minimoment.kernels.cpu.threads import run_on_threads
+from minimoment.kernels.cpu.tiling import tiles, uniform_width
+from minimoment.kernels.table import Entry, Step, sum_offsets
+
+#: A thread is woken for no less than this many elements.
+THREAD_WORK = 1 << 17
+
+
+class NumbaKernel:
+    """Implements `table.Kernel`."""
+
+    name = "numba"
+
+    def __init__(self, entries: Sequence[Entry], arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._kept: list[Array] = []
+        offsets = sum_offsets([entry.blocks.shared for entry in entries])
+        self.sums = arrays.zeros(offsets[-1], "float32")
+        self._tensors = np.zeros(len(entries), records.TENSOR)
+        rows: list[tuple[int, ...]] = []
+        for index, entry in enumerate(entries):
+            fields = self._describe(entry)
+            own = self._tile_rows(index, entry)
+            fields.update(
+                sums=arrays.address(self.sums) + 4 * offsets[index],
+                first_tile=len(rows),
+                tile_count=len(own),
+                all_whole=all(row[records.TILE.names.index("whole")] for row in own),
+            )
+            self._tensors[index] = tuple(fields.get(name, 0) for name in records.TENSOR.names)
+            rows += own
+        self._tiles = np.array(rows, records.TILE)
+        self._call = np.zeros(1, records.CALL)
+        self._shared_size = offsets[-1]
+        sizes = self._tiles["rows"] * self._tiles["columns"]
+        rules = self._tensors["rule"][self._tiles["tensor"]]
+        self._size = int(sizes.sum())
+        self._size_with_blocks = int(sizes[rules != records.ELEMENT].sum())
+        self._size_unfused = int(sizes[(rules != records.ROWS) | (self._tiles["whole"] == 0)].sum())
+        self._work = driver()
+
+    def reduce(self, step: Step) -> None:
+        # Two numbers for each gradient: its address (-1 if missing) and that of its strides.
+        arrays, self._strides = self._arrays, list[np.ndarray]()
+        numbers = [-1, 0] * len(step.gradients)
+        for index, gradient in enumerate(step.gradients):
+            if gradient is not None:
+                numbers[2 * index] = arrays.address(gradient)
+                if strides := arrays.strides(gradient):
+                    self._strides.append(_pack(strides))
+                    numbers[2 * index + 1] = self._strides[-1].ctypes.data
+        self._gradients = np.array(numbers, np.int64)
+        self._groups = np.array(step.groups, np.float64)
+        self._set_call(step)
+        self._run(records.BEGIN, 0)
+        self._run(records.REDUCE, self._size if step.clipping else self._size_with_blocks)
+        self._run(records.COLLECT, self._shared_size if self._size_unfused else 0)
+
+    def apply(self, step: Step) -> None:
+        self._set_call(step)
+        self._run(records.SCALE, self._shared_size)
+        self._run(records.APPLY, self._size if step.clipping else self._size_unfused)
+
+    def _set_call(self, step: Step) -> None:
+        self._call[0] = (
+            0,
+            0,
+            self._tensors.ctypes.data,
+            len(self._tensors),
+            self._tiles.ctypes.data,
+            len(self._tiles),
+            self._groups.ctypes.data,
+            self._gradients.ctypes.data,
+            self._arrays.address(self.sums),
+            step.clipping,
+            *map(self._address, (step.loss_scale, step.skip, step.clip)),
+        )
+
+    def _run(self, phase: int, elements: int) -> None:
+        self._call["phase"], self._call["claimed"] = phase, 0
+        threads = min(self._arrays.threads, elements // THREAD_WORK)
+        run_on_threads(self._work, self._call.ctypes.data, threads)
+
+    def _describe(self, entry: Entry) -> dict[str, int]:
+        """The fields of an entry's `records.TENSOR` that stay the same from step to step."""
+        blocks, form = entry.blocks, entry.format
+        stacks, rows, columns = blocks.view
+        lines = stacks * {"element": 0, "rows": rows, "columns": columns}.get(
+            blocks.rule, rows + columns
+        )
+        width, strides = uniform_width(blocks), self._arrays.strides(entry.weight)
+        variance_bytes = ITEM_BYTES[form.variance]
+        fields = {
+            "rule": records.RULES[blocks.rule],
+            "stacks": stacks,
+            "rows": rows,
+            "columns": columns,
+            "per_matrix": blocks.per_matrix,
+            "width": width,
+            "edges": 0 if width else self._keep(block_edges(blocks.runs)),
+            "group": entry.group,
+            "source": entry.source,
+            "decays": entry.decays,
+            "stream": entry.stream,
+            "offset": entry.offset,
+            "weight": self._address(entry.weight),
+            "weight_strides": self._keep(_pack(strides)) if strides else 0,
+            "remainder": self._address(entry.remainder),
+            "momentum": self._address(entry.momentum),
+            "variance": self._address(entry.variance) + entry.variance_offset * variance_bytes,
+            "weight_bytes": ITEM_BYTES[form.weight],
+            "gradient_bytes": ITEM_BYTES[entry.gradient_dtype],
+            "remainder_bytes": form.remainder_bytes(1),
+            "momentum_bytes": ITEM_BYTES[form.momentum],
+            "variance_bytes": variance_bytes,
+            "shared": self._address(entry.shared),
+            "step": self._address(entry.step),
+            "correction_at": self._address(entry.correction),
+            "roots": self._floats(lines),
+            "last_roots": self._floats(lines) if form.moments == "fp8" else 0,
+        }
+        if entry.slabs:
+            by_column = blocks.rule in ("columns", "factored")
+            fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)
+            fields["update_loop"] = update_loop(form, entry.gradient_dtype, blocks.rule)
+        return fields
+
+    def _tile_rows(self, index: int, entry: Entry) -> list[tuple[int, ...]]:
+        rule, rows = entry.blocks.rule, list[tuple[int, ...]]()
+        for slab in entry.slabs:
+            for tile in tiles(entry.blocks, slab):
+                by_row = rule in ("rows", "factored") and not tile.whole
+                row_sums = self._floats(tile.rows if by_row else 0)
+                column_sums = self._floats(tile.columns if rule in ("columns", "factored") else 0)
+                rows.append((index, *tile, row_sums, column_sums, 0))
+        return rows
+
+    def _floats(self, count: int) -> int:
+        return self._keep(np.empty(count, np.float32)) if count else 0
+
+    def _keep(self, values: np.ndarray) -> int:
+        self._kept.append(values)
+        return values.ctypes.data
+
+    def _address(self, array: Array | None) -> int:
+        return 0 if array is None else self._arrays.address(array)
+
+
+def _pack(strides: Strides) -> np.ndarray:
+    """The number of dimensions, then a size and a stride for each, innermost first."""
+    pairs = list(zip(*strides, strict=True))[::-1]
+    return np.array([len(pairs), *(number for pair in pairs for number in pair)], np.int64)

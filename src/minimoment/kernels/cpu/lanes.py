@@ -1,0 +1,190 @@
+"""Vectors whose operators write LLVM instructions, for use inside a Numba intrinsic.
+
+Numba widens integers to 64 bits and leaves vectorising to luck. Tracing the formula through these
+classes keeps every lane at 32 bits, and fixes the order of each sum on every processor.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from minimoment.core.formats import ITEM_BYTES
+
+FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+def _operator(on_floats: str | None, on_ints: str | None, swap: bool = False) -> Callable[..., Any]:
+    def method(self: "Lanes", other: Any) -> "Lanes":
+        operands = self.paired(other)
+        emit = getattr(self.builder, str(on_floats if self.element == FLOAT else on_ints))
+        return Lanes(self.builder, emit(*(operands[::-1] if swap else operands)))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def method(self: "Lanes", other: Any) -> "Lanes":
+        builder = self.builder
+        on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        emit = on_floats if self.element == FLOAT else builder.icmp_signed
+        return Lanes(builder, emit(symbol, *self.paired(other)))
+
+    return method
+
+
+class Lanes:
+    """An LLVM vector or scalar. A scalar or Python number is broadcast to meet a vector."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.value = builder, value
+        self.width: int | None = getattr(value.type, "count", None)
+        self.element = value.type.element if self.width else value.type
+
+    __add__ = __radd__ = _operator("fadd", "add")
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __sub__ = _operator("fsub", "sub")
+    __truediv__ = _operator("fdiv", None)
+    __rtruediv__ = _operator("fdiv", None, swap=True)
+    __and__ = _operator(None, "and_")
+    __or__ = _operator(None, "or_")
+    __xor__ = _operator(None, "xor")
+    __lshift__ = _operator(None, "shl")
+    __rshift__ = _operator(None, "ashr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    __ne__ = _comparison("!=")
+
+    def __neg__(self) -> "Lanes":
+        return Lanes(self.builder, self.builder.fneg(self.value))
+
+    def paired(self, other: Any) -> tuple[ir.Value, ir.Value]:
+        """This value and another, at the same width."""
+        if not isinstance(other, Lanes):
+            other = Lanes(self.builder, self.element(other))
+        width = self.width or other.width
+        return self.spread(width), other.spread(width)
+
+    def spread(self, width: int | None) -> ir.Value:
+        if self.width or not width:
+            return self.value
+        empty = ir.VectorType(self.element, width)(ir.Undefined)
+        first = self.builder.insert_element(empty, self.value, INT32(0))
+        return self.builder.shuffle_vector(first, empty, ir.VectorType(INT32, width)(None))
+
+    def converted(self, instruction: str, element: ir.Type) -> "Lanes":
+        kind = ir.VectorType(element, self.width) if self.width else element
+        return Lanes(self.builder, getattr(self.builder, instruction)(self.value, kind))
+
+    def total(self) -> "Lanes":
+        """The sum of the lanes, by halves."""
+        if self.width == 1:
+            return Lanes(self.builder, self.builder.extract_element(self.value, INT32(0)))
+        half = (self.width or 0) // 2
+        low, high = (
+            Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, _ints(picked)))
+            for picked in (range(half), range(half, 2 * half))
+        )
+        return (low + high).total()
+
+
+def _ints(numbers: Sequence[int]) -> ir.Constant:
+    return ir.VectorType(INT32, len(numbers))(list(numbers))
+
+
+class Emitter:
+    """Implements `arrays.Arithmetic` on `Lanes`, with memory access and loops besides.
+
+    Addresses are int64 scalars. A `width` of None means a scalar.
+    """
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def bits(self, x: Lanes) -> Lanes:
+        return x.converted("bitcast", INT32)
+
+    def real(self, x: Lanes) -> Lanes:
+        return x.converted("bitcast", FLOAT)
+
+    def sqrt(self, x: Lanes) -> Lanes:
+        name = f"llvm.sqrt.v{x.width}f32" if x.width else "llvm.sqrt.f32"
+        return Lanes(self.builder, self._call(name, x.value.type, [x.value]))
+
+    def minimum(self, x: Lanes, bound: Any) -> Lanes:
+        return self.where(x > bound, bound, x)
+
+    def maximum(self, x: Lanes, bound: Any) -> Lanes:
+        return self.where(x < bound, bound, x)
+
+    def where(self, condition: Lanes, yes: Any, no: Lanes) -> Lanes:
+        return Lanes(self.builder, self.builder.select(condition.value, *no.paired(yes)[::-1]))
+
+    def integers(self, numbers: Sequence[int]) -> Lanes:
+        return Lanes(self.builder, _ints(numbers))
+
+    def zeros(self, width: int | None) -> Lanes:
+        return Lanes(self.builder, ir.VectorType(FLOAT, width)(None) if width else FLOAT(0))
+
+    def load(self, address: Lanes, index: Any, dtype: str, width: int | None) -> Lanes:
+        """As `Arrays.read`: float32 as it is, a narrow type as sign-extended int32."""
+        pointer = self._pointer(address, index, dtype, width)
+        loaded = Lanes(self.builder, self.builder.load(pointer, align=1))
+        return loaded if dtype == "float32" else loaded.converted("sext", INT32)
+
+    def store(self, address: Lanes, index: Any, dtype: str, words: Lanes) -> None:
+        if dtype != "float32":
+            words = words.converted("trunc", ir.IntType(8 * ITEM_BYTES[dtype]))
+        pointer = self._pointer(address, index, dtype, words.width)
+        self.builder.store(words.value, pointer, align=1)
+
+    def prefetch(self, address: Lanes, index: Any, dtype: str, locality: int = 3) -> None:
+        """Start to load a cache line. The address need not be valid."""
+        pointer = self._pointer(address, index, dtype, None)
+        line = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        arguments = [line, INT32(0), INT32(locality), INT32(1)]
+        self._call("llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    @contextmanager
+    def loop(self, start: Any, stop: Lanes, step: int = 1) -> Iterator[Lanes]:
+        last, first = stop.paired(start)
+        with cgutils.for_range_slice(self.builder, first, last, INT64(step)) as (index, _):
+            yield Lanes(self.builder, index)
+
+    @contextmanager
+    def when(self, condition: Lanes) -> Iterator[None]:
+        with self.builder.if_then(condition.value):
+            yield
+
+    def variable(self, first: Lanes) -> "Variable":
+        return Variable(self.builder, first)
+
+    def _pointer(self, address: Lanes, index: Any, dtype: str, width: int | None) -> ir.Value:
+        element = FLOAT if dtype == "float32" else ir.IntType(8 * ITEM_BYTES[dtype])
+        kind = ir.VectorType(element, width) if width else element
+        base = self.builder.inttoptr(address.value, element.as_pointer())
+        pointer = self.builder.gep(base, [address.paired(index)[1]])
+        return self.builder.bitcast(pointer, kind.as_pointer())
+
+    def _call(self, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+
+class Variable:
+    """A value that a loop changes. LLVM keeps it in a register."""
+
+    def __init__(self, builder: ir.IRBuilder, first: Lanes) -> None:
+        self._builder = builder
+        self._slot = cgutils.alloca_once(builder, first.value.type)
+        self.set(first)
+
+    def get(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Lanes) -> None:
+        self._builder.store(value.value, self._slot)

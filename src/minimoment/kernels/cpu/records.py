@@ -1,0 +1,62 @@
+"""The records that Python fills and the compiled code reads. Addresses are int64, 0 for none."""
+
+import numpy as np
+
+from minimoment.kernels.formula import Coefficients
+
+ELEMENT, ROWS, COLUMNS, FACTORED = range(4)
+RULES = {"element": ELEMENT, "rows": ROWS, "columns": COLUMNS, "factored": FACTORED}
+BEGIN, REDUCE, COLLECT, SCALE, APPLY = range(5)
+
+#: The widest tile, and so the most elements that are ever gathered from a strided tensor.
+MAX_COLUMNS = 1 << 16
+#: The most rows whose sums and roots a thread holds at once.
+MAX_ROWS = 1 << 11
+
+
+def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
+    return np.dtype([*((name, "i8") for name in integers.split()), *others], align=True)
+
+
+#: One call of the driver. `gradients` holds an address and a strides address for each source,
+#: `groups` the five `Options` of each group in float64, and `claimed` counts the items taken.
+CALL = _record(
+    "phase claimed tensors tensor_count tiles tile_count groups gradients sums "
+    "clipping loss_scale skip clip"
+)
+
+#: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a
+#: factor for each row and then for each column of each matrix, where the rule has them.
+TENSOR = _record(
+    "rule stacks rows columns per_matrix width edges group source decays stream "
+    "offset weight weight_strides gradient gradient_strides remainder momentum variance "
+    "weight_bytes gradient_bytes remainder_bytes momentum_bytes variance_bytes "
+    "shared step correction_at sums roots last_roots square_loop update_loop "
+    "first_tile tile_count all_whole active fused key",
+    ("unscale", "f4"),
+    ("clip", "f4"),
+    *((name, "f4") for name in Coefficients._fields),
+)
+
+#: A rectangle that one thread works on. Its rows are `pitch` elements apart in memory and
+#: `index_pitch` apart in the whole tensor. If `whole`, its rows make up whole blocks, from `block`
+#: on. Any other sums go to `row_sums` and `column_sums`, to be added up in a fixed order.
+TILE = _record(
+    "tensor offset pitch index index_pitch stack row rows column columns block whole "
+    "row_sums column_sums",
+    ("total", "f8"),
+)
+
+#: The arguments of an inner loop: a rectangle, with each address at its first element.
+SPAN = _record(
+    "tensor rows columns pitch index index_pitch weight gradient remainder momentum variance "
+    "row_values column_values last_row_values last_column_values ahead"
+)
+
+#: A thread's own memory: a span, three values for each row, and a gathered gradient and weight.
+SCRATCH_SUMS = 256
+SCRATCH_ROOTS = SCRATCH_SUMS + 4 * MAX_ROWS
+SCRATCH_LAST_ROOTS = SCRATCH_ROOTS + 4 * MAX_ROWS
+SCRATCH_GRADIENT = SCRATCH_LAST_ROOTS + 4 * MAX_ROWS
+SCRATCH_WEIGHT = SCRATCH_GRADIENT + 4 * MAX_COLUMNS
+SCRATCH_BYTES = SCRATCH_WEIGHT + 4 * MAX_COLUMNS

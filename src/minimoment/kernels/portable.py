@@ -1,0 +1,119 @@
+"""The `portable` back end: a framework's own operations in bounded chunks, on any device."""
+
+import math
+from collections.abc import Sequence
+
+from minimoment.kernels import formula, noise
+from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
+from minimoment.kernels.table import Entry, Step, sum_offsets
+
+
+class PortableKernel:
+    """Implements `table.Kernel`. It never reads a value back from the device."""
+
+    name = "portable"
+
+    def __init__(self, entries: Sequence[Entry], arrays: Arrays) -> None:
+        self._entries, self._arrays = entries, arrays
+        self._offsets = sum_offsets([entry.blocks.shared for entry in entries])
+        self.sums = arrays.zeros(self._offsets[-1], "float32")
+
+    def reduce(self, step: Step) -> None:
+        arrays = self._arrays
+        self.sums[:] = 0.0
+        unscale = 1.0 if step.loss_scale is None else 1.0 / step.loss_scale
+        for index, entry in enumerate(self._entries):
+            if step.gradients[entry.source] is None:
+                continue
+            self.sums[index : index + 1] = 1.0
+            if not (entry.blocks.shared or step.clipping):
+                continue
+
+            def squares(chunk: Chunk) -> Array:
+                values = _gradient(chunk, step) * unscale
+                return values * values
+
+            total, sums = add_up(arrays, entry, squares)
+            arrays.write(self.sums, len(self._entries) + index, total)
+            if sums is not None:
+                arrays.write(self.sums, self._offsets[index], sums)
+
+    def apply(self, step: Step) -> None:
+        for index, entry in enumerate(self._entries):
+            active = self.sums[index : index + 1] > 0
+            if step.skip is not None:
+                active = active & (step.skip == 0)
+            if self._arrays.kind != "cpu":
+                self._apply(index, entry, step, active)
+            elif bool(active):
+                self._apply(index, entry, step, None)
+
+    def _apply(self, index: int, entry: Entry, step: Step, active: Array | None) -> None:
+        """Step one tensor. Where the flag `active` is given and false, old values are stored."""
+        arrays, blocks = self._arrays, entry.blocks
+
+        def chosen(new: Array, old: Array) -> Array:
+            return new if active is None else arrays.where(active, new, old)
+
+        taken = entry.step.reshape([1])
+        c = _coefficients(arrays, entry, step, arrays.cast(taken + 1, "float32"))
+        key = noise.step_key(entry.stream, arrays.cast(taken + 1, "int32"))
+        now = last = None
+        if entry.shared is not None:
+            sums = self.sums[self._offsets[index] : self._offsets[index + 1]]
+            mean = means(arrays, blocks, sums)
+            if step.clip is not None:
+                mean = mean * step.clip * step.clip
+            shared = entry.shared * c.beta2 + mean * c.gain2
+            now = line_roots(arrays, blocks, shared, c.correction)
+            if entry.format.moments == "fp8":
+                last = line_roots(arrays, blocks, entry.shared, c.last_correction)
+            arrays.write(entry.shared, 0, chosen(shared, entry.shared))
+
+        buffers = (entry.weight, entry.remainder, entry.momentum, entry.variance)
+        offsets = (entry.offset, entry.offset, entry.offset, entry.variance_offset)
+        for chunk in chunks(arrays, entry):
+            old = formula.Stored(*map(chunk.read, buffers, offsets))
+            roots = now and formula.Roots(chunk.factor(now), last and chunk.factor(last))
+            exact = entry.format.moments == "fp32" and entry.format.weight == "float32"
+            draws = noise.Draws(None, None, None) if exact else chunk.draws(key)
+            gradient, clamp = _gradient(chunk, step), blocks.rule == "factored"
+            new = formula.update(arrays, entry.format, c, old, gradient, roots, draws, clamp=clamp)
+            for buffer, offset, after, before in zip(buffers, offsets, new, old, strict=True):
+                if buffer is not None:
+                    chunk.write(buffer, offset, chosen(after, before))
+        arrays.write(entry.correction, 0, chosen(c.correction, c.last_correction))
+        arrays.write(entry.step, 0, chosen(taken + 1, taken))
+
+
+def _gradient(chunk: Chunk, step: Step) -> Array:
+    entry = chunk.entry
+    gradient = step.gradients[entry.source]
+    if gradient is None:
+        rows, columns = chunk.slab.rows, chunk.slab.columns
+        return chunk.arrays.zeros(rows * columns, "float32").reshape([rows, columns])
+    return chunk.values(gradient, entry.offset, entry.gradient_dtype)
+
+
+def _coefficients(arrays: Arrays, entry: Entry, step: Step, t: Array) -> formula.Coefficients:
+    lr, beta1, beta2, eps, weight_decay = step.groups[entry.group]
+
+    def bias(beta: float) -> Array:
+        # 1 - beta ** t, without the cancellation that float32 would suffer near beta = 1.
+        return -arrays.expm1(t * (math.log(beta) if beta else -math.inf))
+
+    scale = 1.0 if step.loss_scale is None else 1.0 / step.loss_scale
+    return formula.Coefficients(
+        keep=1.0 - lr * weight_decay if entry.decays else 1.0,
+        rate=lr / bias(beta1),
+        limit=lr * formula.FACTORED_LIMIT,
+        beta1=beta1,
+        gain1=1.0 - beta1,
+        beta2=beta2,
+        gain2=1.0 - beta2,
+        eps=eps,
+        scale=scale if step.clip is None else scale * step.clip,
+        correction=1.0 / arrays.sqrt(bias(beta2)),
+        last_correction=entry.correction.reshape([1]),
+    )

@@ -1,0 +1,129 @@
+"""The work table: what a back end is told about the tensors, and about each step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+from minimoment.core.blocks import Blocks
+from minimoment.core.formats import Format
+from minimoment.core.shards import Slab
+from minimoment.kernels.arrays import Array
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What this process holds of one tensor.
+
+    The weight, its gradient, the momentum and the remainder may be flat buffers that hold many
+    tensors; this one begins at row-major element `offset` of each. The weight and the gradient
+    may have any strides. The state is contiguous.
+
+    Attributes:
+        slabs: The elements held. There may be none: the shared v is still updated.
+        group: The index of the tensor's options in `Step.groups`.
+        source: The index of its gradient in `Step.gradients`.
+        decays: False for a bias or norm that lies in a flat buffer of a decayed group.
+        stream: `noise.stream` of its seed and ordinal.
+        variance: The per-element v, from element `variance_offset`, if the blocks have one.
+        shared: The whole shared v in float32, if the blocks have one.
+        step: The number of steps taken, as an int64 scalar.
+        correction: The last step's 1 / sqrt(1 - beta2 ** step), as a float32 scalar.
+    """
+
+    blocks: Blocks
+    slabs: Sequence[Slab]
+    format: Format
+    gradient_dtype: str
+    group: int
+    source: int
+    decays: bool
+    stream: int
+    offset: int
+    variance_offset: int
+    weight: Array
+    remainder: Array | None
+    momentum: Array
+    variance: Array | None
+    shared: Array | None
+    step: Array
+    correction: Array
+
+
+class Options(NamedTuple):
+    """A parameter group's options at one step. Off the CPU, `lr` may be a float32 device scalar."""
+
+    lr: float | Array
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+class Step(NamedTuple):
+    """What changes from step to step. The scalars are float32 arrays on the kernel's device.
+
+    Attributes:
+        gradients: None where this rank has no gradient.
+        clipping: The norm is needed, so nothing may be applied before the sums are known.
+        loss_scale: What the gradients must be divided by.
+        skip: Unless it is zero, the step changes nothing.
+        clip: What the gradients must be multiplied by. Known only to `apply`.
+    """
+
+    groups: Sequence[Options]
+    gradients: Sequence[Array | None]
+    clipping: bool = False
+    loss_scale: Array | None = None
+    skip: Array | None = None
+    clip: Array | None = None
+
+
+class Kernel(Protocol):
+    """A back end, built as `Kernel(entries, arrays)` for one table on one device.
+
+    `sums` is a float32 array, laid out as `sum_offsets` says. Between `reduce` and `apply` the
+    caller adds it up over the ranks that hold other shards. A tensor then steps if any rank had
+    its gradient; one that had none counts zeros.
+
+    A fused back end keeps the entries' addresses and not their arrays, so that state which a user
+    moves away is really freed. The caller builds a new kernel whenever an address has changed.
+    """
+
+    name: str
+    sums: Array
+
+    def reduce(self, step: Step) -> None:
+        """Fill `sums`. Unless clipping, it may also apply the update to blocks that it holds."""
+
+    def apply(self, step: Step) -> None:
+        """Update each shared v and step count from `sums`, and all that `reduce` left."""
+
+
+def sum_offsets(shared: Sequence[int]) -> list[int]:
+    """The layout of `Kernel.sums` for n tensors whose shared v have these lengths.
+
+    First come n flags (this rank has the gradient), then n totals of g² (filled only when
+    clipping), then each tensor's sums of g², one for each value of its shared v. Returns where
+    each tensor's sums begin and, last, the length of the whole.
+    """
+    return list(accumulate(shared, initial=2 * len(shared)))
+
+
+def split(slab: Slab, rows: int, columns: int) -> Iterator[Slab]:
+    """A slab in tiles of at most this size. A tile's rows stay `slab.columns` elements apart."""
+    for row in range(0, slab.rows, rows):
+        for column in range(0, slab.columns, columns):
+            yield Slab(
+                slab.offset + row * slab.columns + column,
+                slab.stack,
+                slab.row + row,
+                min(rows, slab.rows - row),
+                slab.column + column,
+                min(columns, slab.columns - column),
+            )
+
+
+def first_index(blocks: Blocks, slab: Slab) -> int:
+    """The row-major index, in the whole tensor, of a slab's first element."""
+    return (slab.stack * blocks.view.rows + slab.row) * blocks.view.columns + slab.column

@@ -1,0 +1,97 @@
+"""PyTorch's side of `kernels.arrays.Arrays`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minimoment.kernels.arrays import Strides
+
+#: The signed integer type that has each narrow type's bits.
+_WORDS = {
+    torch.bfloat16: torch.int16,
+    torch.float16: torch.int16,
+    torch.int16: torch.int16,
+    torch.uint8: torch.int8,
+    torch.int8: torch.int8,
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class TorchArrays:
+    """The array operations on one device."""
+
+    device: torch.device
+
+    sqrt = staticmethod(torch.sqrt)
+    expm1 = staticmethod(torch.expm1)
+    address = staticmethod(Tensor.data_ptr)
+
+    @property
+    def kind(self) -> str:
+        return self.device.type
+
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def bits(self, x: Tensor) -> Tensor:
+        return x.view(torch.int32)
+
+    def real(self, x: Tensor) -> Tensor:
+        return x.view(torch.float32)
+
+    def minimum(self, x: Tensor, bound: Any) -> Tensor:
+        return x.clamp(max=bound)
+
+    def maximum(self, x: Tensor, bound: Any) -> Tensor:
+        return x.clamp(min=bound)
+
+    def where(self, condition: Tensor, yes: Any, no: Any) -> Tensor:
+        return torch.where(condition, yes, no)
+
+    def zeros(self, count: int, dtype: str) -> Tensor:
+        return torch.zeros(count, dtype=getattr(torch, dtype), device=self.device)
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, device="cpu").to(self.device, non_blocking=True)
+
+    def fetch(self, x: Tensor) -> Tensor:
+        return x.to(self.device)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=-1)
+
+    def strides(self, x: Tensor) -> Strides | None:
+        return None if x.is_contiguous() else (tuple(x.shape), x.stride())
+
+    def read(self, x: Tensor, start: int, count: int) -> Tensor:
+        flat, where = self._locate(x, start, count)
+        return flat[where].int() if x.dtype in _WORDS else flat[where]
+
+    def write(self, x: Tensor, start: int, values: Tensor) -> None:
+        flat, where = self._locate(x, start, values.numel())
+        flat[where] = values.to(flat.dtype)
+
+    def _locate(self, x: Tensor, start: int, count: int) -> tuple[Tensor, slice | Tensor]:
+        """A flat view of the tensor's memory, and where these row-major elements lie in it."""
+        x = x.detach().view(_WORDS.get(x.dtype, x.dtype))
+        if x.is_contiguous():
+            return x.view(-1), slice(start, start + count)
+        rest = torch.arange(start, start + count, device=x.device)
+        where, span = torch.zeros_like(rest), 1
+        for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
+            where += rest % size * stride
+            rest //= size
+            span += (size - 1) * stride
+        return x.as_strided((span,), (1,)), where

@@ -1,0 +1,246 @@
+"""The `torch.optim.Optimizer` contract, common to the three optimizers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from minimoment.core.blocks import Algorithm
+from minimoment.core.description import Description, describe_parameter
+from minimoment.core.errors import InputError
+from minimoment.core.formats import Format
+from minimoment.core.options import check_rates, check_settings
+from minimoment.torch import backward
+from minimoment.torch.checkpoints import VERSION, VERSION_KEY
+from minimoment.torch.checkpoints.adopting import adopt
+from minimoment.torch.checkpoints.loading import check_algorithm, read_checkpoint
+from minimoment.torch.checkpoints.saving import export
+from minimoment.torch.layout import Held, Layout
+from minimoment.torch.registry import Group, Member, Registry, Roster
+from minimoment.torch.state import format_of
+from minimoment.torch.stepper import Stepper
+
+Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
+
+    Attributes:
+        max_grad_norm: As given; it may be changed between steps.
+        grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
+    """
+
+    _algorithm: ClassVar[Algorithm]
+    _overrides: Mapping[str, str] | None = None
+    # GradScaler then hands over its scale and its verdict as tensors, and the host never waits.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        moments: str = "bf16",
+        master_bits: int = 32,
+        max_grad_norm: float | None = None,
+        backend: str = "auto",
+        seed: int = 0,
+        model: nn.Module | None = None,
+    ) -> None:
+        self.max_grad_norm, self._backend = max_grad_norm, backend
+        self.grad_norm: Tensor | None = None
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults |= {"moments": moments, "master_bits": master_bits, "seed": seed}
+        self._check_group(defaults)
+        if isinstance(params, Tensor):
+            raise TypeError("Give the optimizer a module or a list of tensors, not one tensor.")
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model= must be a torch.nn.Module, not a {type(model).__name__}.")
+        whole_model = isinstance(params, nn.Module)
+        if isinstance(params, nn.Module) and model is None:
+            model = params
+        self._registry = Registry(self._algorithm, model, self._overrides)
+        self._rebuild()
+        given: list[Any] = (
+            self._registry.groups_of(params) if isinstance(params, nn.Module) else list(params)
+        )
+        # All the first groups are tracked together, for one warning and one order of ordinals.
+        self._building = True
+        super().__init__(given, {**defaults, VERSION_KEY: VERSION})
+        self._building = False
+        pairs = [pair for group in self.param_groups for pair in _named(group)]
+        members = iter(self._registry.add(pairs, whole_model=whole_model))
+        for group in self.param_groups:
+            self._enrol(group, [next(members) for _ in group["params"]])
+
+    def _rebuild(self) -> None:
+        self._stepper = Stepper(Layout(self._registry))
+        self._backward_steps: backward.BackwardSteps | None = None
+
+    def _check_group(self, group: Mapping[str, Any]) -> None:
+        check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
+        check_settings(self.max_grad_norm, self._backend, group["seed"])
+        check_algorithm(group)
+        Format(moments=group["moments"], master_bits=group["master_bits"])
+        for key in ("max_grad_norm", "backend", "blocks"):
+            if key in group:
+                raise InputError(f"{key} is an argument of the optimizer, not of one group.")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. Its roles come from the model that the optimizer was built with."""
+        if isinstance(param_group, dict):
+            self._check_group({**self.defaults, **param_group})
+        # Names are ours to keep, so torch need not insist that all groups have them or none.
+        others, self.param_groups = self.param_groups, []
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = others
+        taken = {id(tensor) for group in others for tensor in group["params"]}
+        if any(id(tensor) in taken for tensor in param_group["params"]):
+            raise InputError("Some parameters appear in more than one parameter group.")
+        members = None if self._building else self._registry.add(_named(param_group))
+        others.append(param_group)
+        if members is not None:
+            self._enrol(param_group, members)
+            self._watch_gradients()
+
+    def _enrol(self, group: Group, members: list[Member]) -> None:
+        self._registry.rosters.append(Roster(group, group["params"], members))
+        for roster in self._registry.rosters if self._registry.named else ():
+            roster.group.setdefault("param_names", [m.tracked[0].name for m in roster.members])
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The back ends that have stepped so far, such as `("numba",)`."""
+        return self._stepper.backends
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, and return the closure's result."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._backward_steps:
+            if hasattr(self, "found_inf"):
+                raise backward.refusal("a loss scaler", "Train in bfloat16 without GradScaler")
+            self._backward_steps._on_step()
+        layout = self._stepper.layout
+        self._update(self.param_groups, [layout.stepping(group) for group in self.param_groups])
+        return loss
+
+    @torch.no_grad()
+    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[Held]]) -> None:
+        items, limit = self._stepper.items(held, self.state), self.max_grad_norm
+        if not any(item.gradient is not None or item.holding.peers for item in items):
+            self.grad_norm = None if limit is None else torch.zeros(())
+        elif plan := self._stepper.plan(items, groups, self.state, self._backend, limit):
+            scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            self.grad_norm = plan.run(items, groups, limit, *scaler)
+
+    def step_in_backward(self) -> backward.BackwardSteps:
+        """Update each parameter as soon as its gradient is complete, and free the gradient.
+
+        The weights are those of the ordinary step. Accumulation, clipping, a loss scaler and
+        several ranks are refused. Returns a handle whose `remove()` undoes this.
+        """
+        backward.check_alone(self.max_grad_norm)
+        if self._backward_steps is None:
+            for tensor, holding in (pair for pairs in self._resolve() for pair in pairs):
+                if holding.flat or tensor.grad is not None:
+                    raise backward.refusal(
+                        f"the {'sharding' if holding.flat else 'gradient'} that {holding.name} has",
+                        "Run one process" if holding.flat else "Call zero_grad() first",
+                    )
+            self._backward_steps = backward.BackwardSteps(
+                self._update_one, lambda: setattr(self, "_backward_steps", None)
+            )
+            self._watch_gradients()
+        return self._backward_steps
+
+    def _watch_gradients(self) -> None:
+        if self._backward_steps:
+            self._homes = {
+                id(pair[0]): (group, pair)
+                for group, pairs in zip(self.param_groups, self._resolve(), strict=True)
+                for pair in pairs
+            }
+            self._backward_steps._watch([(h.name, t) for _, (t, h) in self._homes.values()])
+
+    def _update_one(self, parameter: Tensor) -> None:
+        backward.check_alone(self.max_grad_norm)
+        group, pair = self._homes[id(parameter)]
+        self._update([group], [[pair]])
+        self._opt_called = True  # what a scheduler checks before it warns of a missing step
+
+    def describe(self) -> Description:
+        """Each parameter's role, blocks and state bytes, as rows that print as a table."""
+        rows = {}
+        for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
+            for tensor, holding in pairs:
+                trained = tensor.requires_grad or self.state.get(tensor)
+                form = format_of(tensor, group) if trained else Format()
+                for tracked in (piece.tracked for piece in holding.pieces):
+                    row = describe_parameter(tracked.name, tracked.role, tracked.blocks, form)
+                    rows[tracked.ordinal] = row if trained else replace(row, state_bytes=0)
+        return Description(rows[ordinal] for ordinal in sorted(rows))
+
+    def _resolve(self) -> list[list[Held]]:
+        return [self._stepper.layout.resolve(group) for group in self.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in a form that `torch.load(weights_only=True)` reads."""
+        for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
+            for tensor, holding in pairs:
+                self._stepper.carry_over(tensor, holding, group, self.state)
+
+        def finish(optimizer: Any, packed: dict[str, Any]) -> None:
+            export(packed, [self._stepper.layout.stepping(group) for group in self.param_groups])
+
+        # As a hook, so that the user's own hooks see the finished form.
+        with self.register_state_dict_post_hook(finish, prepend=True):
+            return super().state_dict()
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our state in any format, or `torch.optim.AdamW`'s. A refusal changes nothing."""
+        state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
+        held = self._resolve()
+        loaded = read_checkpoint(state_dict, self.param_groups, held, self._registry)
+        self._stepper.forget_plans()
+        self.state.clear()
+        for group, pairs, (options, sources) in zip(self.param_groups, held, loaded, strict=True):
+            group.update(options)
+            for (tensor, holding), found in zip(pairs, sources, strict=True):
+                if any(found):
+                    self.state[tensor] = adopt(tensor, holding, group, found)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._resolve()
+        own = ("max_grad_norm", "grad_norm", "_backend", "_building", "_registry")
+        return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_registry" in state:
+            for roster in self._registry.rosters:
+                for tensor, member in zip(roster.tensors, roster.members, strict=True):
+                    member.identity = id(tensor)
+            self._rebuild()
+
+
+def _named(group: Group) -> list[tuple[str | None, Tensor]]:
+    names = group.get("param_names") or [None] * len(group["params"])
+    return list(zip(names, group["params"], strict=True))

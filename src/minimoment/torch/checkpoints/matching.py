@@ -1,0 +1,79 @@
+"""Decide which saved parameter is which of ours. A `torch.optim` state is only positional."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minimoment.core.errors import InputError, some_of
+from minimoment.core.tracked import Tracked
+from minimoment.torch.registry import Group, Registry
+from minimoment.torch.roles import clean_name
+
+
+def match_parameters(
+    saved: Sequence[Group],
+    has_state: Mapping[Any, Any],
+    groups: Sequence[Sequence[Tracked]],
+    registry: Registry,
+) -> dict[Tracked, Any]:
+    """The saved key of each parameter: by name, else by structure, else in the model's order."""
+    ours = [tracked for group in groups for tracked in group]
+    keys = [key for group in saved for key in group["params"]]
+    names = _saved_names(saved, keys)
+    if names and registry.named:
+        by_name = {_plain(name): key for name, key in zip(names, keys, strict=True)}
+        found = {t: by_name[_plain(t.name)] for t in ours if _plain(t.name) in by_name}
+        if found:
+            _check_cover([t for t in ours if t not in found], names, keys, found, has_state)
+            return found
+    if [len(group["params"]) for group in saved] == [len(group) for group in groups]:
+        return dict(zip(ours, keys, strict=True))
+    if len(saved) == 1 and registry.model_order:
+        trained = [ordinal for ordinal in registry.model_order if ordinal is not None]
+        for order in (trained, registry.model_order):
+            if len(order) == len(keys):
+                places = zip(order, keys, strict=True)
+                found = {registry.tracked[i]: key for i, key in places if i is not None}
+                labels = [f"parameter {place}" for place in range(len(keys))]
+                _check_cover([t for t in ours if t not in found], labels, keys, found, has_state)
+                return found
+    raise InputError(
+        f"The saved groups have {[len(group['params']) for group in saved]} parameters and this "
+        f"optimizer's have {[len(group) for group in groups]} ({some_of(t.name for t in ours)}), "
+        "and no names or model order match them up. Build it with the groups that were saved, or "
+        "save from an optimizer that was given model.named_parameters()."
+    )
+
+
+def _saved_names(saved: Sequence[Group], keys: Sequence[Any]) -> list[str] | None:
+    if all(isinstance(key, str) for key in keys):
+        return list(keys)
+    if all(len(group.get("param_names", ())) == len(group["params"]) for group in saved):
+        names = [name for group in saved for name in group.get("param_names", ())]
+        return names if len(set(names)) == len(names) else None
+    return None
+
+
+def _plain(name: str) -> str:
+    """A name as it is without DDP, `torch.compile` or another wrapper."""
+    return clean_name(name).removeprefix("module.")
+
+
+def _check_cover(
+    missing: Sequence[Tracked],
+    names: Sequence[str],
+    keys: Sequence[Any],
+    found: Mapping[Tracked, Any],
+    has_state: Mapping[Any, Any],
+) -> None:
+    if missing:
+        raise InputError(
+            f"The saved state knows nothing of {some_of(tracked.name for tracked in missing)}. "
+            "Load it into an optimizer of the saved parameters, then use add_param_group."
+        )
+    used = set(found.values())
+    left = [n for n, key in zip(names, keys, strict=True) if key not in used and has_state.get(key)]
+    if left:
+        raise InputError(
+            f"The saved state has moments for {some_of(left)}, which this optimizer does not "
+            "train. Give it the same parameters."
+        )

@@ -1,0 +1,76 @@
+"""Turn the live state into what every engine's checkpoint code can carry."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minimoment.core.shards import FlatShard
+from minimoment.torch.arrays import dtype_name
+from minimoment.torch.checkpoints import RECORDS_KEY
+from minimoment.torch.engines import dtensor
+from minimoment.torch.engines.holding import Holding
+from minimoment.torch.layout import Held
+from minimoment.torch.state import PER_ELEMENT, State, variance_offsets
+
+
+def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
+    """Rewrite torch's packed state dict. Tensors are not copied, unless FSDP1 needs it."""
+    live = packed["state"]
+    packed["state"] = saved = {key: dict(state) for key, state in live.items() if state}
+    flattened = []
+    for group, pairs in zip(packed["param_groups"], held, strict=True):
+        for key, (tensor, holding) in zip(group["params"], pairs, strict=True):
+            state = saved.get(key)
+            if state is None or (holding.flat and "records" not in state):
+                continue
+            if holding.flat:
+                group.setdefault(RECORDS_KEY, {}).update(_take_records(state, tensor, holding))
+            if holding.flat == "zero":
+                state["pieces"] = pieces_of(holding)
+            if holding.flat == "fsdp1":
+                flattened.append(state)
+    dtypes = {state[key].dtype for state in flattened for key in PER_ELEMENT if key in state}
+    if len(dtypes) > 1:
+        _unify(flattened, torch.float32 if torch.float32 in dtypes else torch.bfloat16)
+    for state in saved.values():
+        remainder = state.get("remainder")
+        if remainder is not None and remainder.dtype == torch.int16:
+            # gloo cannot carry int16.
+            bits = dtensor.local(remainder).view(torch.bfloat16)
+            state["remainder"] = dtensor.sharded_like(remainder, bits)
+
+
+def pieces_of(holding: Holding) -> list[list[Any]]:
+    """[name, start, stop, offset in the partition] of each parameter in a ZeRO partition."""
+    return [
+        [piece.tracked.name, piece.shard.start, piece.shard.stop, piece.offset]
+        for piece in holding.pieces
+        if isinstance(piece.shard, FlatShard)
+    ]
+
+
+def _take_records(state: State, tensor: Tensor, holding: Holding) -> dict[str, State]:
+    """Leave only tensors of the buffer's own shape in its state, and return the rest by name."""
+    offsets = variance_offsets(holding)
+    if offsets and any(piece.tracked.blocks.rule == "element" for piece in holding.pieces):
+        dtype = torch.float32 if state["exp_avg"].dtype == torch.float32 else torch.bfloat16
+        spread = torch.zeros_like(tensor, dtype=dtype)
+        for piece, start, stop in zip(holding.pieces, offsets, offsets[1:], strict=False):
+            if stop > start:
+                spread[piece.offset : piece.offset + stop - start] = state["exp_avg_sq"][start:stop]
+        state["exp_avg_sq"] = spread
+    dtypes = {key: dtype_name(state[key].dtype) for key in PER_ELEMENT if key in state}
+    return {
+        piece.tracked.name: {**record, "dtypes": dtypes}
+        for piece, record in zip(holding.pieces, state.pop("records"), strict=True)
+    }
+
+
+def _unify(states: Sequence[State], carrier: torch.dtype) -> None:
+    """FSDP1 gathers all state in one dtype. Each value is exact in it; `dtypes` has the way back."""
+    for state in states:
+        for key in PER_ELEMENT:
+            if key in state and (state[key].dtype, carrier) != (torch.int16, torch.bfloat16):
+                state[key] = state[key].to(carrier)

@@ -1,0 +1,153 @@
+"""One parameter's saved state, checked and brought to this rank's shard."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minimoment.core.blocks import blocks_for
+from minimoment.core.errors import InputError
+from minimoment.core.formats import Format
+from minimoment.core.shards import BoxShard, FlatShard
+from minimoment.core.tracked import Piece
+from minimoment.kernels.table import Entry
+from minimoment.torch.arrays import dtype_name
+from minimoment.torch.engines import dtensor
+from minimoment.torch.state import PER_ELEMENT, State
+
+_MOMENTS = {"float32": "fp32", "bfloat16": "bf16", "uint8": "fp8"}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A whole tensor that lies in flat parts, which are read only where a rank needs them."""
+
+    shape: tuple[int, ...]
+    parts: list[tuple[int, Tensor]]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.parts[0][1].dtype
+
+    def between(self, start: int, stop: int) -> Tensor:
+        cuts = [part[max(start - at, 0) : max(stop - at, 0)] for at, part in self.parts]
+        return torch.cat(cuts)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What was saved for a piece: its record and its per-element tensors, in one dictionary.
+
+    Attributes:
+        local: The tensors hold just this piece, flat. Otherwise they stand for the whole.
+        beta2: For a state without a saved bias correction, as `torch.optim.AdamW`'s is.
+    """
+
+    piece: Piece
+    values: State
+    local: bool
+    beta2: float
+
+    @property
+    def per_element(self) -> bool:
+        """Whether the saved v is one for each element."""
+        return "exp_avg_sq" in self.values
+
+    def check(self, tensor: Tensor) -> None:
+        """Refuse, by name, a state that `entry` could not read."""
+        tracked, values = self.piece.tracked, self.values
+        name, blocks = tracked.name, tracked.blocks
+        lacking = [key for key in ("step", "exp_avg") if key not in values]
+        if lacking or not ("exp_avg_sq" in values or "shared_sq" in values):
+            raise InputError(
+                f"The saved state of {name} has {sorted(values)} and is not that of minimoment or "
+                "torch.optim.AdamW, which have step, exp_avg and a second moment."
+            )
+        step = dtensor.local(values["step"])
+        if torch.as_tensor(step).numel() != 1 or not 0 <= float(step) < math.inf:
+            raise InputError(f"The saved step count of {name} is {step}.")
+        shape = (self.piece.shard.numel,) if self.local else tracked.role.shape
+        for key in (key for key in PER_ELEMENT if key in values):
+            value = values[key]
+            found = tuple(value.shape) if isinstance(value, Tensor | Scattered) else value
+            if found != shape:
+                raise InputError(
+                    f"The saved {key} of {name} has the shape {found}, where {shape} is needed. "
+                    "It comes from another model, order of parameters or sharding."
+                )
+            if dtensor.is_dtensor(value) and not dtensor.is_dtensor(tensor):
+                raise InputError(f"The saved {key} of {name} is a DTensor. Gather it first.")
+            ours = "correction" in values and (key == "remainder" or value.dtype == torch.uint8)
+            if value.dtype not in _FLOATS and not ours:
+                raise InputError(f"The saved {key} of {name} is {value.dtype}, an unknown format.")
+        if not self.per_element:
+            shared = values.get("shared_sq")
+            fits = isinstance(shared, Tensor) and shared.shape == (blocks.shared,)
+            if not fits or values.get("blocks") != blocks.fingerprint:
+                raise InputError(
+                    f"The saved v of {name} is shared over other blocks than this optimizer's (one "
+                    f"for each {blocks.label}) and cannot be taken apart. Resume with the class, "
+                    "model= and blocks= that saved it."
+                )
+
+    def fill_record(self, record: State) -> None:
+        step = int(dtensor.local(self.values["step"]))
+        record["step"].fill_(step)
+        if "correction" in self.values and float(self.values["correction"]):
+            record["correction"].fill_(float(self.values["correction"]))
+        elif step:
+            record["correction"].fill_((1 - self.beta2**step) ** -0.5)
+        record["ordinal"] = int(self.values.get("ordinal", record["ordinal"]))
+
+    def entry(self, tensor: Tensor, new: Entry) -> Entry:
+        """The saved state as a table entry over the same slabs as `new`."""
+        momentum, variance, remainder = (self._read(key, tensor) for key in PER_ELEMENT)
+        assert momentum is not None
+        if variance is not None:
+            # The formats pair fp32 momentum with fp32 v, and narrower momentum with bf16 v.
+            if torch.float32 in (momentum.dtype, variance.dtype) and momentum.is_floating_point():
+                momentum, variance = momentum.float(), variance.float()
+            blocks, shared = blocks_for("adamw", self.piece.tracked.role), None
+        else:
+            blocks = new.blocks
+            shared = self.values["shared_sq"].to(momentum.device, torch.float32).contiguous()
+        bits = 16 if remainder is None else 16 + 8 * remainder.element_size()
+        return replace(
+            new,
+            blocks=blocks,
+            format=Format("bfloat16", _MOMENTS[dtype_name(momentum.dtype)], bits),
+            offset=0,
+            variance_offset=0,
+            momentum=momentum,
+            variance=variance,
+            remainder=remainder,
+            shared=shared,
+        )
+
+    def _read(self, key: str, tensor: Tensor) -> Tensor | None:
+        if key not in self.values:
+            return None
+        value = self._cut(self.values[key], tensor).to(dtensor.local(tensor).device)
+        dtype = getattr(torch, self.values.get("dtypes", {}).get(key, ""), value.dtype)
+        if key == "remainder" and value.dtype == torch.bfloat16 and dtype != torch.int8:
+            return value.view(torch.int16)
+        return value.to(torch.float32 if dtype in (torch.float16, torch.float64) else dtype)
+
+    def _cut(self, value: Any, tensor: Tensor) -> Tensor:
+        shard = self.piece.shard
+        if self.local or dtensor.is_dtensor(value):
+            return dtensor.local_part(tensor, value).detach()
+        if isinstance(shard, BoxShard):
+            if isinstance(value, Scattered):
+                value = value.between(0, math.prod(value.shape)).view(value.shape)
+            for dimension, ranges in enumerate(shard.ranges):
+                parts = [value.narrow(dimension, r.start, len(r)) for r in ranges or [range(0)]]
+                value = parts[0] if len(parts) == 1 else torch.cat(parts, dimension)
+            return value.detach()
+        if isinstance(value, Scattered):
+            return value.between(shard.start, shard.stop)
+        whole = shard == FlatShard(0, value.numel())
+        return value.detach() if whole else value.detach().reshape(-1)[shard.start : shard.stop]

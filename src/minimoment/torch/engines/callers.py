@@ -1,0 +1,21 @@
+"""Who called `step()`. Some engines leave no other sign, so the first step looks up the stack."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+
+def frames() -> Iterator[tuple[str, FrameType]]:
+    """The callers from the innermost outwards, each with the name of its module."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_globals.get("__name__") or "", frame
+        frame = frame.f_back
+
+
+def called_from(package: str, function: str | None = None) -> bool:
+    """Whether a caller lies in `package` and, if one is given, is the function of that name."""
+    return any(
+        f"{module}.".startswith(f"{package}.") and function in (None, frame.f_code.co_name)
+        for module, frame in frames()
+    )
