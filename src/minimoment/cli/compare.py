@@ -47,7 +47,7 @@ def command(
     ] = None,
     sequence_length: Annotated[
         int | None,
-        typer.Option("--sequence_length", help="In tokens.", show_default="64; 128 with --model"),
+        typer.Option("--sequence_length", help="In tokens.", show_default="64"),
     ] = None,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="For new weights, batch order and rounding.")

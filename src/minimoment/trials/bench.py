@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from minimoment.core.errors import InputError, check_choice
+from minimoment.core.recipes import Recipe
 from minimoment.torch.memory import tensor_bytes
 from minimoment.trials.contenders import (
     Contender,
@@ -155,7 +156,7 @@ def _enter(contender: Contender, model: torch.nn.Module, max_grad_norm: float | 
     if contender.recipe is None:
         again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
     else:
-        again = tensor_bytes(model) if max_grad_norm else _read_twice(optimizer, model)
+        again = tensor_bytes(model) if max_grad_norm else _read_twice(contender.recipe, model)
     facts = {"options": contender.options, "backend": contender.backend(optimizer), "version": None}
     return _entry(step, model, optimizer, again, facts)
 
@@ -167,7 +168,7 @@ def _enter_peer(name: str, model: torch.nn.Module, max_grad_norm: float | None) 
     for _ in range(_WARM_UP):
         step()
     again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
-    facts = {"options": {}, "backend": peer.class_name, "version": peer.version()}
+    facts: dict[str, Any] = {"options": {}, "backend": peer.class_name, "version": peer.version()}
     return _entry(step, model, optimizer, again, facts)
 
 
@@ -184,18 +185,16 @@ def _entry(
     return _Entry(step, moved, {**facts, "state_bytes": state})
 
 
-def _read_twice(optimizer: Any, model: torch.nn.Module) -> int:
-    """The bytes of the gradients whose sums our unclipped step takes in a pass of their own."""
-    columns = {
-        f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)
-    }
-    twice = 0
-    for row in optimizer.describe():
-        p = model.get_parameter(row.name)
-        by_row = row.rule in ("neuron", "token") and row.name not in columns
-        if not (row.rule == "element" or by_row):
-            twice += p.nbytes
-    return twice
+def _read_twice(recipe: Recipe, model: torch.nn.Module) -> int:
+    """The bytes of the gradients that our unclipped step sums in a pass of their own.
+
+    A block of rows is summed and updated while it is in the cache. A column's sum cannot be.
+    """
+    if recipe.algorithm == "factored":
+        return sum(p.nbytes for p in model.parameters() if p.ndim == 2)
+    if recipe.algorithm == "mini":
+        return sum(each.weight.nbytes for each in model.modules() if isinstance(each, Conv1D))
+    return 0
 
 
 def _probe(elements: int, device: torch.device) -> _Entry:

@@ -28,9 +28,10 @@ from minimoment.trials.devices import (
 from minimoment.trials.subjects import Subject, find_subject
 from minimoment.trials.training import Outcome, Settings, train
 
-# Steps, batch size and sequence length. Both jobs take a few minutes on two cores.
-_BUILTIN_JOB = (300, 16, 64)
-_MODEL_JOB = (30, 2, 128)
+# Steps and batch size. On two cores, the built-in model and one of 135M take a few minutes.
+_BUILTIN_JOB = (300, 16)
+_MODEL_JOB = (30, 2)
+_LENGTH = 64
 
 
 def compare(
@@ -67,9 +68,9 @@ def compare(
     needed = subject.count_parameters() * weights.itemsize * (1 if lora_rank else 4)
     check_room(where, needed, f"Training {model}", "Try --lora_rank 8, or a smaller model.")
 
-    default_steps, default_batch, default_length = _MODEL_JOB if model else _BUILTIN_JOB
+    default_steps, default_batch = _MODEL_JOB if model else _BUILTIN_JOB
     steps, batch_size = steps or default_steps, batch_size or default_batch
-    length = sequence_length or min(default_length, subject.positions or default_length)
+    length = sequence_length or min(_LENGTH, subject.positions or _LENGTH)
     if length > (subject.positions or length):
         raise InputError(
             f"--sequence_length {length} is more than the model's {subject.positions} positions."

@@ -161,4 +161,4 @@ def _train_tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
         show_progress=False,
     )
     trained.train_from_iterator(texts, trainer)
-    return Tokenizer(lambda text: trained.encode(text).ids, end=(trained.token_to_id(special[0]),))
+    return Tokenizer(lambda text: trained.encode(text).ids, end=(special.index("<end>"),))
