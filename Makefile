@@ -24,3 +24,6 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs against other projects, each in an environment of its own. They are too slow for CI.
+include $(wildcard integration/*.mk)

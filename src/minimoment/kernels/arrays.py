@@ -22,6 +22,12 @@ class Arithmetic(Protocol):
     def real(self, x: Array) -> Array:
         """The float32 with the same bits as an int32."""
 
+    def half(self, x: Array) -> Array:
+        """The float32 value of the float16 whose bits are the low 16 of an int32."""
+
+    def multiply_add(self, x: Array, y: Array, z: Array) -> Array:
+        """x * y + z, with one rounding or two."""
+
     def sqrt(self, x: Array) -> Array: ...
 
     def minimum(self, x: Array, bound: Array) -> Array:

@@ -1,7 +1,7 @@
 """A decode and an encode for each stored format.
 
 Narrow values arrive and leave as int32 words, and all rounding is done with integer operations.
-So every back end stores the same bits, and none needs hardware for fp16 or e4m3. `draw` is 16
+So every back end stores the same bits, and none needs hardware for e4m3. `draw` is 16
 uniform random bits: adding it below the last place and truncating rounds without bias.
 """
 
@@ -33,11 +33,6 @@ def _to_places(ops: Arithmetic, magnitude: Array, normal: float, normal_bits: in
     return ops.bits(magnitude + ops.maximum(magnitude, normal)) - normal_bits
 
 
-def _from_places(ops: Arithmetic, places: Array, normal: float, normal_bits: int) -> Array:
-    lifted = ops.real(places + normal_bits)
-    return ops.minimum(lifted * 0.5, lifted - normal)
-
-
 def _to_fixed(ops: Arithmetic, dtype: str, value: Array) -> Array:
     """A float32 as a 16-bit float's code, followed by 16 bits of fractions of its last place."""
     bits = ops.bits(value)
@@ -49,18 +44,22 @@ def _to_fixed(ops: Arithmetic, dtype: str, value: Array) -> Array:
     return ops.where(value != value, HALF_NAN << 16, fixed | (bits & SIGN))
 
 
-def _from_fixed(ops: Arithmetic, dtype: str, fixed: Array) -> Array:
+def from_fixed(ops: Arithmetic, dtype: str, fixed: Array) -> Array:
+    """The reverse of `_to_fixed`."""
     if dtype == "bfloat16":
         return ops.real(fixed)
     places = (fixed & MAGNITUDE) >> 3
-    finite = ops.bits(_from_places(ops, places, HALF_NORMAL, HALF_NORMAL_BITS))
+    lifted = ops.real(places + HALF_NORMAL_BITS)
+    finite = ops.bits(ops.minimum(lifted * 0.5, lifted - HALF_NORMAL))
     magnitude = ops.where(places >= HALF_INFINITY << 13, places | INFINITY, finite)
     return ops.real(magnitude | (fixed & SIGN))
 
 
 def decode(ops: Arithmetic, dtype: str, stored: Array) -> Array:
     """A float32, bfloat16 or float16 buffer's values."""
-    return stored if dtype == "float32" else _from_fixed(ops, dtype, stored << 16)
+    if dtype == "float32":
+        return stored
+    return ops.real(stored << 16) if dtype == "bfloat16" else ops.half(stored)
 
 
 def encode_moment(ops: Arithmetic, dtype: str, value: Array, draw: Array) -> Array:
@@ -68,12 +67,14 @@ def encode_moment(ops: Arithmetic, dtype: str, value: Array, draw: Array) -> Arr
     return value if dtype == "float32" else (ops.bits(value) + draw) >> 16
 
 
-def decode_momentum(ops: Arithmetic, form: Format, stored: Array, root: Array) -> Array:
-    """The momentum. `root` is the bias-corrected root of v at the step that stored it."""
+def decode_momentum(
+    ops: Arithmetic, form: Format, stored: Array, root: Array, factor: Array
+) -> Array:
+    """The momentum times `factor`. `root` is that of v, bias-corrected, when it was stored."""
     if form.moments != "fp8":
-        return decode(ops, form.momentum, stored)
-    magnitude = _from_places(ops, (stored & 0x7F) << 20, E4M3_NORMAL, E4M3_NORMAL_BITS)
-    return ops.real(ops.bits(magnitude) | (stored & SIGN)) * (root + UNIT_FLOOR)
+        return decode(ops, form.momentum, stored) * factor
+    # With a zero before its exponent, an e4m3 code is the float16 of 1/256 of its value.
+    return ops.half((stored << 7) & ~0x4000) * ((root + UNIT_FLOOR) * (factor * 256.0))
 
 
 def encode_momentum(ops: Arithmetic, form: Format, value: Array, root: Array, draw: Array) -> Array:
@@ -82,7 +83,7 @@ def encode_momentum(ops: Arithmetic, form: Format, value: Array, root: Array, dr
     bits = ops.bits(value * (1.0 / (root + UNIT_FLOOR)))
     magnitude = ops.real(ops.minimum(bits & MAGNITUDE, E4M3_LARGEST_BITS))
     places = _to_places(ops, magnitude, E4M3_NORMAL, E4M3_NORMAL_BITS)
-    return (((places >> 4) + draw) >> 16) | ((bits >> 24) & -0x80)
+    return (((places << 4) + (draw << 8)) | (bits & SIGN)) >> 24
 
 
 def decode_weight(ops: Arithmetic, form: Format, weight: Array, remainder: Array) -> Array:
@@ -92,7 +93,7 @@ def decode_weight(ops: Arithmetic, form: Format, weight: Array, remainder: Array
     coarse = weight << 16
     fixed = coarse + (remainder if form.master_bits == 32 else remainder << 8)
     # A negative remainder beside a weight that the user set to zero would borrow from the sign.
-    return _from_fixed(ops, form.weight, ops.where((fixed ^ coarse) < 0, coarse, fixed))
+    return from_fixed(ops, form.weight, ops.where((fixed ^ coarse) < 0, coarse, fixed))
 
 
 def encode_weight(ops: Arithmetic, form: Format, value: Array, draw: Array) -> tuple[Array, Array]:

@@ -38,7 +38,7 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
         )
         words = chunk.read(old.momentum, old.offset)
         if old.format.moments != new.format.moments or sums is not None:
-            m = codecs.decode_momentum(arrays, old.format, words, old_root)
+            m = codecs.decode_momentum(arrays, old.format, words, old_root, 1.0)
             words = codecs.encode_momentum(arrays, new.format, m, new_root, draws.momentum)
         chunk.write(new.momentum, new.offset, words)
         if old.remainder is not None and new.remainder is not None:

@@ -59,11 +59,11 @@ def update(
     clamp: bool,
 ) -> Stored:
     """Decode, take one AdamW step in fp32, and encode. Without `roots`, v is the element's own."""
-    gradient = gradient * c.scale
     variance = None
     if roots is None:
         last = codecs.decode(ops, form.variance, old.variance)
-        v = last * c.beta2 + gradient * c.gain2 * gradient
+        scaled = gradient * c.scale
+        v = ops.multiply_add(scaled * c.gain2, scaled, last * c.beta2)
         variance = codecs.encode_moment(ops, form.variance, v, draws.variance)
         root = unit = ops.sqrt(v) * c.correction
         last_unit = None
@@ -73,7 +73,8 @@ def update(
     else:
         root, unit, last_unit = roots.now, roots.now, roots.last
 
-    m = codecs.decode_momentum(ops, form, old.momentum, last_unit) * c.beta1 + gradient * c.gain1
+    decayed = codecs.decode_momentum(ops, form, old.momentum, last_unit, c.beta1)
+    m = ops.multiply_add(gradient, c.scale * c.gain1, decayed)
     change = m * (c.rate / (root + c.eps))
     if clamp:
         change = ops.maximum(ops.minimum(change, c.limit), -c.limit)

@@ -35,7 +35,8 @@ def stream(seed: int, ordinal: int) -> int:
 
 def step_key(stream: Array, step: Array) -> Array:
     """The key of one parameter at one step."""
-    x = _mix(stream + step * MIX_B) * MIX_B
+    x = _mix(stream + step * MIX_B)
+    x = (x ^ _shift(x, 15)) * MIX_B
     return x ^ _shift(x, 16)
 
 
@@ -46,12 +47,11 @@ def counter(key: Array, index: Array) -> Array:
 
 def draws(counter: Array) -> Draws:
     word = _mix(counter)
-    return Draws(word & 0xFFFF, _shift(word, 16), _shift(word * MIX_B, 16))
+    return Draws(_shift(word, 16), word & 0xFFFF, _shift(word * MIX_B, 16))
 
 
 def _mix(x: Array) -> Array:
-    x = (x ^ _shift(x, 16)) * MIX_A
-    return x ^ _shift(x, 15)
+    return (x ^ _shift(x, 16)) * MIX_A
 
 
 def _shift(x: Array, places: int) -> Array:

@@ -48,6 +48,12 @@ class TorchArrays:
     def real(self, x: Tensor) -> Tensor:
         return x.view(torch.float32)
 
+    def half(self, x: Tensor) -> Tensor:
+        return x.to(torch.int16).view(torch.float16).float()
+
+    def multiply_add(self, x: Tensor, y: Any, z: Any) -> Tensor:
+        return x * y + z
+
     def minimum(self, x: Tensor, bound: Any) -> Tensor:
         return x.clamp(max=bound)
 

@@ -63,7 +63,7 @@ class Stepper:
         if max_grad_norm is not None and deepspeed.is_calling():
             raise InputError(
                 "max_grad_norm cannot be used under DeepSpeed, which steps one group at a time and "
-                'clips by itself. Leave it out, and set "gradient_clipping" in the DeepSpeed config.'
+                'clips by itself. Leave it out, and set "gradient_clipping" in its config.'
             )
         for item in items:
             check_item(item)

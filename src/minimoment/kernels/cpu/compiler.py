@@ -48,6 +48,12 @@ def compile_function(name: str, function: Callable[..., None], *, arguments: int
     return compiled
 
 
+def converts_half(context: Any) -> bool:
+    """Whether the processor can widen float16. If not, LLVM calls a helper that Numba lacks."""
+    triple, _, features = context.codegen().magic_tuple()
+    return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+
+
 def cache_folders() -> list[Path]:
     """Where kernels are looked for. New ones go to the first folder that can be written."""
     if chosen := os.environ.get("MINIMOMENT_CACHE_DIR"):

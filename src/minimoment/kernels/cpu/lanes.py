@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from minimoment.core.formats import ITEM_BYTES
+from minimoment.kernels import codecs
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -101,8 +102,8 @@ class Emitter:
     Addresses are int64 scalars. A `width` of None means a scalar.
     """
 
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self.builder = builder
+    def __init__(self, builder: ir.IRBuilder, converts_half: bool) -> None:
+        self.builder, self._converts_half = builder, converts_half
 
     def bits(self, x: Lanes) -> Lanes:
         return x.converted("bitcast", INT32)
@@ -110,9 +111,17 @@ class Emitter:
     def real(self, x: Lanes) -> Lanes:
         return x.converted("bitcast", FLOAT)
 
+    def half(self, x: Lanes) -> Lanes:
+        if not self._converts_half:
+            return codecs.from_fixed(self, "float16", x << 16)
+        bits = x.converted("trunc", ir.IntType(16))
+        return bits.converted("bitcast", ir.HalfType()).converted("fpext", FLOAT)
+
+    def multiply_add(self, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
+        return self._math("fmuladd", x, y, z)
+
     def sqrt(self, x: Lanes) -> Lanes:
-        name = f"llvm.sqrt.v{x.width}f32" if x.width else "llvm.sqrt.f32"
-        return Lanes(self.builder, self._call(name, x.value.type, [x.value]))
+        return self._math("sqrt", x)
 
     def minimum(self, x: Lanes, bound: Any) -> Lanes:
         return self.where(x > bound, bound, x)
@@ -141,11 +150,11 @@ class Emitter:
         pointer = self._pointer(address, index, dtype, words.width)
         self.builder.store(words.value, pointer, align=1)
 
-    def prefetch(self, address: Lanes, index: Any, dtype: str, locality: int = 3) -> None:
+    def prefetch(self, address: Lanes, index: Any, dtype: str) -> None:
         """Start to load a cache line. The address need not be valid."""
         pointer = self._pointer(address, index, dtype, None)
         line = self.builder.bitcast(pointer, cgutils.voidptr_t)
-        arguments = [line, INT32(0), INT32(locality), INT32(1)]
+        arguments = [line, INT32(0), INT32(3), INT32(1)]
         self._call("llvm.prefetch.p0", ir.VoidType(), arguments)
 
     @contextmanager
@@ -168,6 +177,12 @@ class Emitter:
         base = self.builder.inttoptr(address.value, element.as_pointer())
         pointer = self.builder.gep(base, [address.paired(index)[1]])
         return self.builder.bitcast(pointer, kind.as_pointer())
+
+    def _math(self, name: str, *operands: Lanes) -> Lanes:
+        width = max(x.width or 0 for x in operands)
+        values = [x.spread(width) for x in operands]
+        suffix = f"v{width}f32" if width else "f32"
+        return Lanes(self.builder, self._call(f"llvm.{name}.{suffix}", values[0].type, values))
 
     def _call(self, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])

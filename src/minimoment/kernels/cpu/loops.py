@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from minimoment.core.blocks import Rule
 from minimoment.core.formats import ITEM_BYTES, Format
 from minimoment.kernels import codecs, formula, noise
-from minimoment.kernels.cpu.compiler import compile_function
+from minimoment.kernels.cpu.compiler import compile_function, converts_half
 from minimoment.kernels.cpu.lanes import FLOAT, INT32, INT64, Emitter, Lanes
 from minimoment.kernels.cpu.records import SPAN, TENSOR
 
@@ -38,11 +38,11 @@ def square_loop(dtype: str, by_column: bool) -> int:
                             ops.prefetch(span.gradient + 2 * PREFETCH, at + line, dtype)
                     words = ops.load(span.gradient, at, dtype, width)
                     gradient = codecs.decode(ops, dtype, words) * tensor.unscale
-                    square = gradient * gradient
-                    lanes.set(lanes.get() + square)
+                    lanes.set(ops.multiply_add(gradient, gradient, lanes.get()))
                     if by_column:
                         sums = ops.load(span.column_values, column, "float32", width)
-                        ops.store(span.column_values, column, "float32", sums + square)
+                        sums = ops.multiply_add(gradient, gradient, sums)
+                        ops.store(span.column_values, column, "float32", sums)
                 total.set(total.get() + lanes.get().total())
             ops.store(span.row_values, row, "float32", total.get())
 
@@ -132,7 +132,7 @@ def _fields(ops: Emitter, address: Lanes, record: np.dtype) -> SimpleNamespace:
 
 def _compile(name: str, trace: Callable[[Emitter, Any, Any], None]) -> int:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        ops = Emitter(builder)
+        ops = Emitter(builder, converts_half(context))
         span = _fields(ops, Lanes(builder, arguments[0]), SPAN)
         trace(ops, span, _fields(ops, span.tensor, TENSOR))
         return context.get_dummy_value()

@@ -12,7 +12,7 @@ def _copy(
 ) -> None:
     """Gather elements of a strided tensor by row-major index, or scatter them back.
 
-    `strides` points to the number of dimensions, then a size and a stride for each, innermost first.
+    `strides` points to the number of dimensions, then each size and stride, innermost first.
     """
     layout, done = longs(strides), 0
     while done < count:

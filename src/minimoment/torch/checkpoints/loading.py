@@ -21,11 +21,11 @@ from minimoment.torch.roles import clean_name
 from minimoment.torch.state import State
 
 #: What a load leaves as this optimizer has it, and the switches of torch's own implementations.
-_NOT_LOADED = frozenset(
-    ("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY)
-    + ("amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable")
-    + ("decoupled_weight_decay",)
-)
+_NOT_LOADED = {
+    *("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY),
+    *("amsgrad", "maximize", "decoupled_weight_decay"),
+    *("foreach", "fused", "capturable", "differentiable"),
+}
 
 
 class Loaded(NamedTuple):
@@ -181,8 +181,8 @@ def _buffer_sources(
 
 def _other_sharding(name: str) -> InputError:
     return InputError(
-        f"The saved state of {name} is one rank's part under another sharding. Resume with the same "
-        "ranks and engine settings, or reshard it as docs/sharding.md describes."
+        f"The saved state of {name} is one rank's part under another sharding. Resume with the "
+        "same ranks and engine settings, or reshard it as docs/sharding.md describes."
     )
 
 

@@ -69,7 +69,7 @@ def _take_records(state: State, tensor: Tensor, holding: Holding) -> dict[str, S
 
 
 def _unify(states: Sequence[State], carrier: torch.dtype) -> None:
-    """FSDP1 gathers all state in one dtype. Each value is exact in it; `dtypes` has the way back."""
+    """FSDP1 gathers all state in one dtype. Values are exact in it; `dtypes` has the way back."""
     for state in states:
         for key in PER_ELEMENT:
             if key in state and (state[key].dtype, carrier) != (torch.int16, torch.bfloat16):

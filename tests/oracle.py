@@ -1,0 +1,39 @@
+"""The three algorithms in float64, from their definitions. It shares no code with the product."""
+
+import numpy as np
+
+
+class Oracle:
+    """One tensor. `rule` is "factored", or an array that gives each element its block's number."""
+
+    def __init__(self, weight, rule, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
+        self.w = np.array(weight, np.float64)
+        self.rule, self.lr, self.betas, self.eps, self.decay = rule, lr, betas, eps, weight_decay
+        self.t, self.m, self.v, self.r, self.c = 0, 0.0, 0.0, 0.0, 0.0
+
+    def step(self, gradient):
+        g = np.array(gradient, np.float64)
+        beta1, beta2 = self.betas
+        self.t += 1
+        self.m = beta1 * self.m + (1 - beta1) * g
+        limit = np.inf
+        if isinstance(self.rule, str):
+            self.r = beta2 * self.r + (1 - beta2) * (g**2).mean(-1, keepdims=True)
+            self.c = beta2 * self.c + (1 - beta2) * (g**2).mean(-2, keepdims=True)
+            mean = self.c.mean(-1, keepdims=True)
+            self.v, limit = self.r * self.c / np.where(mean > 0, mean, 1), 10
+        else:
+            blocks = np.broadcast_to(self.rule, g.shape)
+            sums = np.bincount(blocks.ravel(), (g**2).ravel())
+            self.v = beta2 * self.v + (1 - beta2) * (sums / np.bincount(blocks.ravel()))[blocks]
+        root = np.sqrt(self.v / (1 - beta2**self.t))
+        update = np.clip(self.m / (1 - beta1**self.t) / (root + self.eps), -limit, limit)
+        self.w = self.w * (1 - self.lr * self.decay) - self.lr * update
+
+
+def each_element(shape):
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape)
+
+
+def by_rows(count, width=1):
+    return (np.arange(count) // width)[:, None]

@@ -1,0 +1,194 @@
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import minimoment as mm
+from tests.zoo import CLASSES, SOME_FORMATS, Zoo, distance, raw, snapshot, train, weights
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, map_location="cpu")
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize(("dtype", "moments", "bits"), SOME_FORMATS)
+def test_a_resumed_run_is_bit_identical(cls, dtype, moments, bits, backend):
+    options = {"moments": moments, "master_bits": bits, "backend": backend}
+    model = Zoo(dtype)
+    optimizer = cls(model, lr=1e-2, seed=5, **options)
+    train(model, optimizer, 2)
+    optimizer.param_groups[0]["betas"] = (0.9, 0.5)
+    resumed = copy.deepcopy(model)
+    fresh, saved = cls(resumed, **options), through_a_file(optimizer.state_dict())
+    before = raw(saved)
+    fresh.load_state_dict(saved)
+    assert snapshot(resumed, fresh) == snapshot(model, optimizer)
+    train(model, optimizer, 2, 2)
+    train(resumed, fresh, 2, 2)
+    assert snapshot(resumed, fresh) == snapshot(model, optimizer)
+    assert raw(saved) == before
+    assert saved["param_groups"][0]["minimoment_version"] == 1
+
+
+def test_fp8_momentum_survives_a_change_of_beta2():
+    found = []
+    for moments in ("fp32", "fp8"):
+        model = Zoo()
+        optimizer = mm.AdamMini(model, moments=moments)
+        train(model, optimizer, 5)
+        optimizer.param_groups[0]["betas"] = (0.9, 0.5)
+        train(model, optimizer, 5, 5)
+        found.append(weights(model))
+    assert distance(*found, weights(Zoo())) < 0.05
+
+
+def reversed_names(model):
+    return list(model.named_parameters())[::-1]
+
+
+def two_groups(model):
+    decayed = [p for name, p in model.named_parameters() if "norm" not in name and p.requires_grad]
+    return [{"params": decayed}, {"params": model.norm.parameters(), "weight_decay": 0}]
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("given", [reversed_names, two_groups, nn.Module.parameters])
+def test_torchs_state_becomes_what_ours_would_have_been(cls, given):
+    model, steady = Zoo(), Zoo()
+    for each in (model, steady):
+        each.embed.requires_grad_(False)
+    options = {"lr": 3e-3, "betas": (0.8, 0.9), "weight_decay": 0}
+    theirs, reference = (
+        torch.optim.AdamW(given(model), **options),
+        cls(steady, moments="fp32", **options),
+    )
+    for pair in ((model, theirs), (steady, reference)):
+        pair[0].parameters = lambda own=pair[0]: [
+            p for p in nn.Module.parameters(own) if p.requires_grad
+        ]
+        train(*pair, 4)
+    del model.parameters
+    ours = cls(model, moments="fp32")
+    ours.load_state_dict(through_a_file(theirs.state_dict()))
+    torch.testing.assert_close(ours.state_dict()["state"], reference.state_dict()["state"])
+    assert [(g["lr"], g["betas"]) for g in ours.param_groups] == [(3e-3, (0.8, 0.9))] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_torchs_16_bit_state_loads_and_our_norms_stay_undecayed(dtype):
+    model = Zoo(dtype)
+    theirs = torch.optim.AdamW(model.parameters(), weight_decay=0.3)
+    train(model, theirs, 2)
+    ours = mm.AdamW(model, moments="fp32")
+    ours.load_state_dict(theirs.state_dict())
+    for key in ("exp_avg", "exp_avg_sq"):
+        parameter = model.conv.weight
+        assert torch.equal(ours.state[parameter][key], theirs.state[parameter][key].float())
+    assert [group["weight_decay"] for group in ours.param_groups] == [0.3, 0]
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(("fp32", 32), ("fp8", 24)), (("fp8", 24), ("fp32", 32)), (("fp8", 32), ("bf16", 24))],
+)
+def test_a_run_goes_on_in_another_format(cls, old, new):
+    model = Zoo(torch.bfloat16)
+    optimizer = cls(model, lr=1e-2, moments=old[0], master_bits=old[1])
+    train(model, optimizer, 4)
+    switched, start = copy.deepcopy(model), weights(model)
+    fresh = cls(switched, moments=new[0], master_bits=new[1])
+    fresh.load_state_dict(optimizer.state_dict())
+    fractions = [
+        each.state[m.embed.weight]["remainder"] / 2 ** (bits - 16)
+        for each, m, bits in ((optimizer, model, old[1]), (fresh, switched, new[1]))
+    ]
+    assert (fractions[0] - fractions[1]).abs().max() <= 1 / 256
+    train(model, optimizer, 4, 4)
+    train(switched, fresh, 4, 4)
+    assert fresh.param_groups[0]["moments"] == new[0]
+    assert distance(weights(switched), weights(model), start) < 0.06
+
+
+def saved_by(build, change=None):
+    model = Zoo()
+    if change:
+        change(model)
+    optimizer = build(model)
+    train(model, optimizer, 1)
+    return optimizer.state_dict()
+
+
+def widen(model):
+    model.up = nn.ConvTranspose1d(6, 5, 5, bias=False)
+
+
+def newer():
+    saved = saved_by(mm.AdamMini)
+    saved["param_groups"][1]["minimoment_version"] = 2
+    return saved
+
+
+def in_halves(model):
+    parameters = list(model.parameters())
+    return torch.optim.AdamW([{"params": parameters[:4]}, {"params": parameters[4:]}])
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (lambda: saved_by(mm.AdamMini, widen), r"exp_avg of up.weight has the shape \(6, 5, 5\)"),
+        (lambda: saved_by(mm.AdamMini, lambda m: delattr(m, "up")), "nothing of up.weight"),
+        (lambda: saved_by(mm.AdamMini, lambda m: m.add_module("x", nn.Linear(1, 1))), "x.weight"),
+        (lambda: saved_by(mm.AdamFactored), "v of embed.weight is shared over other blocks"),
+        (lambda: saved_by(lambda m: mm.AdamMini(m, blocks={"up*": "tensor"})), "up.weight"),
+        (lambda: saved_by(in_halves), r"saved groups have \[4, 4\]"),
+        (lambda: saved_by(lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True)), "amsgrad"),
+        (lambda: saved_by(lambda m: torch.optim.Adam(m.parameters(), weight_decay=1)), "L2"),
+        (lambda: saved_by(lambda m: torch.optim.SGD(m.parameters(), momentum=0.9)), "no betas"),
+        (lambda: saved_by(lambda m: torch.optim.Adamax(m.parameters())), "state of gain has"),
+        (newer, "Upgrade minimoment"),
+        (lambda: Zoo().state_dict(), "'state' and 'param_groups'"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_by_name(saved, message):
+    model = Zoo()
+    optimizer = mm.AdamMini(model, lr=0.5)
+    train(model, optimizer, 2)
+    before = snapshot(model, optimizer)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved())
+    assert snapshot(model, optimizer) == before
+
+
+def test_an_empty_state_resets_and_hooks_see_the_saved_form():
+    model, seen = Zoo(torch.bfloat16), []
+    optimizer = mm.AdamMini(model)
+    empty = optimizer.state_dict()
+    train(model, optimizer, 1)
+    optimizer.register_state_dict_post_hook(
+        lambda _, s: seen.append(s["state"][0]["remainder"].dtype)
+    )
+    optimizer.register_load_state_dict_pre_hook(lambda *_: empty)
+    optimizer.register_load_state_dict_post_hook(lambda own: seen.append(len(own.state)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [torch.bfloat16, 0]
+
+
+def test_a_loaded_scheduler_goes_on():
+    model = Zoo()
+    theirs = torch.optim.AdamW(model.parameters(), lr=0.1)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(theirs, 0.5)
+    train(model, theirs, 1)
+    schedule.step()
+    ours = mm.AdamMini(model)
+    ours.load_state_dict(theirs.state_dict())
+    torch.optim.lr_scheduler.ExponentialLR(ours, 0.5, last_epoch=1)
+    assert ours.param_groups[1]["initial_lr"] == 0.1
+    assert ours.param_groups[1]["lr"] in (0.05, 0.025)

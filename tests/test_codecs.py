@@ -1,0 +1,71 @@
+"""The integer codecs against torch's own number formats."""
+
+import pytest
+import torch
+
+from minimoment.core.formats import Format
+from minimoment.kernels import codecs, noise
+from minimoment.torch.arrays import TorchArrays
+
+OPS = TorchArrays(torch.device("cpu"))
+DRAWS = torch.arange(1 << 16, dtype=torch.int32)
+FP8, ONE = Format(moments="fp8"), torch.tensor(1.0)
+
+
+def test_fp8_codes_are_e4m3():
+    codes = torch.arange(-128, 128).to(torch.int8)
+    codes = codes[codes & 0x7F != 0x7F]
+    values = codecs.decode_momentum(OPS, FP8, codes.int(), ONE, 1.0)
+    assert torch.equal(values, codes.view(torch.float8_e4m3fn).float())
+    for draw in (0, 0xFFFF):
+        assert torch.equal(codecs.encode_momentum(OPS, FP8, values, ONE, draw), codes.int())
+
+
+@pytest.mark.parametrize("value", [1e-4, -3e-3, 0.0157, 0.3, -447.0, 1e9])
+def test_fp8_rounds_without_bias_and_saturates(value):
+    codes = codecs.encode_momentum(OPS, FP8, torch.tensor(value), ONE, DRAWS)
+    mean = codecs.decode_momentum(OPS, FP8, codes, ONE, 1.0).double().mean()
+    assert mean == pytest.approx(min(value, 448), rel=1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("bits", [32, 24, 16])
+def test_weights_round_without_bias_and_keep_special_values(dtype, bits):
+    form, kind = Format(dtype, "bf16", bits), getattr(torch, dtype)
+    for value in (1.2345678, -0.0199999, 0.99999, 3.3e-5, -1.1e-7):
+        stored = codecs.encode_weight(OPS, form, torch.full((1 << 16,), value), DRAWS)
+        decoded = codecs.decode_weight(OPS, form, *stored)
+        assert decoded.double().mean() == pytest.approx(value, rel=2e-7, abs=1e-11)
+        if bits > 16:
+            error = (stored[0].short().view(kind).float() - decoded).abs()
+            assert (error <= (decoded.to(kind).float() - decoded).abs()).all()
+    nans = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
+    special = torch.cat([torch.tensor([0.0, float("inf"), -float("inf"), 2.0**20]), nans])
+    weight = codecs.encode_weight(OPS, form, special, 0xFFFF)[0].short().view(kind)
+    torch.testing.assert_close(weight, special.to(kind), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_float16_decodes_with_integers_alone():
+    codes = DRAWS - (1 << 15)
+    found = codecs.from_fixed(OPS, "float16", codes << 16)
+    torch.testing.assert_close(found, OPS.half(codes), rtol=0, atol=0, equal_nan=True)
+
+
+def test_draws_are_uniform_and_uncorrelated():
+    steps = torch.arange(1, 257, dtype=torch.int32)[:, None]
+    keys = noise.step_key(noise.stream(0, 0), steps)
+    draws = torch.stack(noise.draws(noise.counter(keys, DRAWS[:4096]))) / 65536 - 0.5
+    assert draws.mean((1, 2)).abs().max() < 1e-3
+    others = [draws.roll(1, 0), draws.roll(1, 1), *(draws.roll(lag, 2) for lag in (1, 2, 64, 987))]
+    for other in others:
+        assert (12 * draws * other).mean((1, 2)).abs().max() < 1e-2
+
+
+def test_the_random_bits_are_frozen():
+    """A checkpoint resumes bit for bit only for as long as these stay the same."""
+    key = noise.step_key(noise.stream(3, 5), torch.tensor(7, dtype=torch.int32))
+    assert [int(draw) for draw in noise.draws(noise.counter(key, DRAWS[11]))] == [
+        20874,
+        16425,
+        8439,
+    ]

@@ -1,0 +1,93 @@
+"""What is particular to the Numba back end: threads and the cache on disk."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import minimoment as mm
+from minimoment.kernels.cpu import compiler, kernel, loops
+from tests.zoo import CLASSES, Zoo, snapshot, train
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_the_number_of_threads_is_torchs_and_changes_no_bit(cls, max_grad_norm, monkeypatch):
+    asked, run, before, found = [], kernel.run_on_threads, torch.get_num_threads(), []
+    monkeypatch.setattr(kernel, "run_on_threads", lambda *a: (asked.append(a[2]), run(*a)))
+    try:
+        for threads in (1, 3):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(700, 1500), nn.ConvTranspose1d(900, 100, 7))
+            optimizer = cls(model, max_grad_norm=max_grad_norm)
+            torch.set_num_threads(threads)
+            train(model, optimizer, 2)
+            assert max(asked) == torch.get_num_threads() == threads
+            found.append(snapshot(model, optimizer))
+    finally:
+        torch.set_num_threads(before)
+    assert found[0] == found[1]
+
+
+def test_optimizers_step_from_several_threads_at_once():
+    pairs = [(model, mm.AdamFactored(model)) for model in (Zoo(), Zoo(), Zoo())]
+    train(*pairs[0], 50)
+    workers = [threading.Thread(target=train, args=(*pair, 50)) for pair in pairs[1:]]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert snapshot(*pairs[0]) == snapshot(*pairs[1]) == snapshot(*pairs[2])
+
+
+def test_a_schedule_builds_no_new_kernel(monkeypatch):
+    model = Zoo()
+    optimizer = mm.AdamMini(model)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50)
+    train(model, optimizer, 1)
+    monkeypatch.setattr(kernel, "NumbaKernel", None)
+    for step in range(50):
+        train(model, optimizer, 1, step)
+        schedule.step()
+    assert optimizer.state[model.gain]["step"] == 51
+
+
+def test_the_cache_is_read_without_writing_and_mended_when_damaged(tmp_path, monkeypatch):
+    def compiles():
+        """Whether asking for a loop, as a new process would, had to compile it."""
+        loops.square_loop.__wrapped__("float32", False)
+        return not compiler._compiled[-1].cache_hits
+
+    monkeypatch.setenv("MINIMOMENT_CACHE_DIR", str(tmp_path / "kernels"))
+    assert compiles()
+    (file,) = (tmp_path / "kernels").iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compiles()
+    monkeypatch.setattr(compiler.tempfile, "NamedTemporaryFile", None)
+    assert not compiles()
+    monkeypatch.setenv("MINIMOMENT_CACHE_DIR", str(file / "below-a-file"))
+    with pytest.warns(UserWarning, match="MINIMOMENT_CACHE_DIR"):
+        assert compiles()
+
+
+def test_a_processor_without_vector_extensions_and_a_forked_child(tmp_path):
+    program = """
+import os, torch, minimoment as mm
+weight = torch.nn.Parameter(torch.ones(600, 600, dtype=torch.float16))
+weight.grad = torch.ones_like(weight)
+optimizer = mm.AdamMini([weight], lr=0.125, weight_decay=0, moments="fp8")
+torch.set_num_threads(2)
+optimizer.step()
+if hasattr(os, "fork") and not os.fork():
+    optimizer.step()
+    os._exit(int(abs(weight[-1, -1].item() - 0.75) > 0.02))
+print(weight[-1, -1].item(), os.wait()[1])
+"""
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "MINIMOMENT_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.stdout.split() == ["0.875", "0"], result.stderr

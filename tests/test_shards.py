@@ -1,0 +1,118 @@
+"""Tensors cut at random, in one process: the pieces equal the whole, random bits included."""
+
+import math
+from dataclasses import replace
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minimoment.core import roles
+from minimoment.core.blocks import blocks_for
+from minimoment.core.formats import Format
+from minimoment.core.shards import BoxShard, FlatShard, chunk
+from minimoment.core.tracked import Piece, Tracked
+from minimoment.kernels.backends import build_kernel
+from minimoment.kernels.stepping import Job, take_step
+from minimoment.kernels.table import Options, Step
+from minimoment.torch import state as states
+from minimoment.torch.arrays import TorchArrays, dtype_name
+from minimoment.torch.engines.holding import Holding
+from tests.zoo import SOME_FORMATS, raw
+
+QKV = [("q", 3), ("k", 1), ("v", 1)]
+ROLES = [
+    roles.matrix("linear", (13, 37)),
+    roles.matrix("linear", (13, 37), "columns"),
+    roles.matrix("convolution", (5, 4, 3)),
+    roles.matrix("experts", (3, 7, 19), stacked=True),
+    roles.matrix("experts", (3, 7, 19), "columns", stacked=True),
+    roles.attention(roles.matrix("query", (20, 21)), [("q", 5)], 4),
+    roles.attention(roles.matrix("qkv", (30, 9)), QKV, 3, repeat=2),
+    roles.attention(roles.matrix("qkv", (9, 30), "columns"), QKV, 6),
+    roles.vector("bias", (41,)),
+    roles.vector("norm", (41,)),
+]
+
+
+@st.composite
+def cuts(draw, shape):
+    """Shards that cover a tensor, each with the whole tensor's indices of its elements."""
+    index = torch.arange(math.prod(shape), device="cpu")
+    if draw(st.booleans()):
+        edges = sorted([0, len(index), *draw(st.lists(st.integers(0, len(index)), max_size=3))])
+        return [(FlatShard(a, b), index[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    boxes = [([(range(size),) for size in shape], index.view(shape))]
+    for _ in range(draw(st.integers(1, 2))):
+        axis = draw(st.integers(0, len(shape) - 1))
+        count, parts = draw(st.integers(2, 3)), draw(st.integers(1, 2))
+        cut = []
+        for ranges, _ in boxes:
+            for rank in range(count):
+                held = [chunk(chunk(ranges[axis], parts, p), count, rank) for p in range(parts)]
+                own = [*ranges[:axis], sum(held, ()), *ranges[axis + 1 :]]
+                picked = index.view(shape)
+                for dimension, each in enumerate(own):
+                    lines = torch.tensor([i for part in each for i in part], device="cpu").long()
+                    picked = picked.index_select(dimension, lines)
+                cut.append((own, picked))
+        boxes = cut
+    return [(BoxShard(shape, tuple(ranges)), picked.flatten()) for ranges, picked in boxes]
+
+
+def run(tracked, shards, form, backend, max_grad_norm, silent):
+    """Step each shard as a rank would. Rank `silent` has no gradient, which counts as zeros."""
+    generator, ranks = torch.Generator().manual_seed(0), []
+    device, dtype = torch.empty(0).device, getattr(torch, form.weight)
+    # Small whole numbers, so that sums of squares are exact in any order.
+    start, *gradients = torch.randint(
+        -8, 9, (4, tracked.role.numel), generator=generator, device="cpu"
+    )
+    for gradient in gradients:
+        gradient[silent] = 0
+    arrays = TorchArrays(device)
+    for shard, index in shards:
+        weight = torch.cat([start[:3], start[index]]).to(device, dtype) / 64
+        holding = Holding((Piece(tracked, shard, offset=3),), flat="zero")
+        state = states.new_state(weight, holding, form)
+        entries = list(states.entries(state, weight, holding, form, seed=1))
+        ranks.append((weight, state, index, build_kernel(backend, entries, arrays)))
+
+    def share():
+        total = sum(kernel.sums for *_, kernel in ranks)
+        for *_, kernel in ranks:
+            kernel.sums.copy_(total)
+
+    for gradient in gradients:
+        jobs = []
+        for _, _, index, kernel in ranks:
+            local = torch.cat([start[:3], gradient[index]]).to(device, dtype)
+            step = Step([Options(0.01, 0.9, 0.99, 1e-8, 0.1)], [None if index is silent else local])
+            # Every rank holds the total after sharing, so only the first counts toward the norm.
+            jobs.append(Job(kernel, arrays, 0 if jobs else 1, step))
+        take_step(jobs, share, max_grad_norm)
+
+    order = torch.cat([index for _, index in shards]).argsort()
+    joined = {"weight": torch.cat([weight[3:] for weight, *_ in ranks]).cpu()[order]}
+    for key in set(states.PER_ELEMENT) & set(ranks[0][1]):
+        joined[key] = torch.cat([state[key][3:] for _, state, *_ in ranks]).cpu()[order]
+    for weight, state, *_ in ranks:
+        assert raw(state["records"]) == raw(ranks[0][1]["records"])
+        assert torch.equal(weight[:3].cpu(), start[:3].to(dtype) / 64)
+    return raw({**joined, "records": ranks[0][1]["records"]})
+
+
+@settings(max_examples=120)
+@given(data=st.data())
+def test_the_pieces_equal_the_whole(data, backend):
+    role = data.draw(st.sampled_from(ROLES))
+    algorithm = data.draw(st.sampled_from(["mini", "factored", "adamw"]))
+    override = data.draw(st.sampled_from([None, None, "tensor"]))
+    tracked = Tracked("w", role, blocks_for(algorithm, role, override), ordinal=2)
+    dtype, moments, bits = data.draw(st.sampled_from(SOME_FORMATS))
+    form = replace(Format(dtype_name(dtype)), moments=moments, master_bits=bits)
+    shards = data.draw(cuts(role.shape))
+    silent = shards[0][1] if len(shards) > 1 and data.draw(st.booleans()) else []
+    rest = form, backend, data.draw(st.sampled_from([None, 3.0])), silent
+    whole = [(FlatShard(0, role.numel), torch.arange(role.numel, device="cpu"))]
+    assert run(tracked, shards, *rest) == run(tracked, whole, *rest)
