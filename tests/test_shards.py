@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from hypothesis import given, settings
@@ -41,7 +42,7 @@ def cuts(draw, shape):
     index = torch.arange(math.prod(shape), device="cpu")
     if draw(st.booleans()):
         edges = sorted([0, len(index), *draw(st.lists(st.integers(0, len(index)), max_size=3))])
-        return [(FlatShard(a, b), index[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+        return [(FlatShard(a, b), index[a:b]) for a, b in pairwise(edges)]
     boxes = [([(range(size),) for size in shape], index.view(shape))]
     for _ in range(draw(st.integers(1, 2))):
         axis = draw(st.integers(0, len(shape) - 1))
