@@ -1,0 +1,97 @@
+"""The settings that decide a run's memory and arithmetic, under one name in every framework."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Framework = Literal["trainer", "llamafactory", "swift", "paddlenlp"]
+Engine = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the run will really do, after every file, flag and default has had its say.
+
+    Dtypes are "float32", "bfloat16" or "float16".
+    """
+
+    #: A Hub name, a folder or a config.json. It has no default.
+    model: str | None
+    #: The weights as they are held in training. None is the dtype in the model's config.
+    dtype: str | None
+    #: The weights that train. PEFT and LLaMA-Factory lift them to float32. None is `dtype`.
+    trainable_dtype: str | None
+    #: The 16-bit dtype of the arithmetic (`--bf16`, `--fp16`), if there is one.
+    mixed_precision: str | None
+    #: Whether the engine keeps a float32 copy beside 16-bit weights (DeepSpeed, Paddle's O2).
+    master_weights: bool
+    #: The dtype that gradients accumulate in. None is that of their weights.
+    grad_dtype: str | None
+
+    #: 0 is full training.
+    lora_rank: int
+    #: Module names. Empty is every linear layer but the output head.
+    lora_target: tuple[str, ...]
+    lora_dropout: float
+    #: Modules that train whole beside the adapters, such as embed_tokens and lm_head.
+    modules_to_save: tuple[str, ...]
+    #: 4 or 8 for a quantised base, else 0.
+    quantization_bit: int
+    double_quantization: bool
+
+    engine: Engine
+    #: What is sharded: 1 the optimizer state, 2 the gradients too, 3 the weights too. FSDP's
+    #: FULL_SHARD is 3, SHARD_GRAD_OP (no resharding after the forward pass) 2 and NO_SHARD 0.
+    zero_stage: int
+    #: 1 or 2 under FSDP, else 0.
+    fsdp_version: int
+    #: "none", "cpu" or "nvme".
+    offload_optimizer: str
+    offload_param: str
+    overlap_comm: bool
+    contiguous_gradients: bool
+    #: DeepSpeed's sizes, in elements. None is an "auto" that waits for `Setup.with_model`.
+    reduce_bucket_size: int | None
+    allgather_bucket_size: int
+    prefetch_bucket_size: int | None
+    param_persistence_threshold: int | None
+    max_live_parameters: int
+    max_reuse_distance: int
+    sub_group_size: int
+    #: Whether a GPU only ever holds its shard while the model loads (zero.Init and the like).
+    sharded_loading: bool
+    tensor_parallel: int
+    pipeline_parallel: int
+
+    gradient_checkpointing: bool
+    #: "eager", "sdpa" or "flash".
+    attn_implementation: str
+    #: "float32" if the model casts its logits up. None leaves them as the model's code does.
+    logits_dtype: str | None
+    #: Whether the loss is fused with the output head, so that the logits never exist whole.
+    chunked_loss: bool
+
+    #: The optimizer that really steps, as `--optim` spells it. Beyond the Trainer's names and
+    #: ours: "adam_mini_package", "paddle_adamw", "deepspeed_adam" (a JSON section, fused or on
+    #: the CPU), "deepspeed_TYPE" for its other types, "galore_adamw", "apollo_adamw", "badam"
+    #: and "muon".
+    optim: str
+    #: The one that the user asked for, which a DeepSpeed JSON can replace.
+    requested_optim: str
+    optim_args: str
+    step_in_backward: bool
+    learning_rate: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    weight_decay: float
+    #: As the arguments have it; 0 is no clipping. DeepSpeed's own is in its JSON.
+    max_grad_norm: float
+
+    #: Sequences on one GPU in one forward pass.
+    batch_size: int
+    gradient_accumulation_steps: int
+    seq_len: int
+    #: On all nodes together.
+    gpus: int
+    #: The bytes of one GPU, if they were given.
+    gpu_memory: int | None
