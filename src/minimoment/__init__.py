@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW
+    from minimoment.trainers.registration import register
 
 __version__ = "0.1.0"
-__all__ = ["AdamFactored", "AdamMini", "AdamW"]
+__all__ = ["AdamFactored", "AdamMini", "AdamW", "register"]
 
 _HOMES = {
     "AdamFactored": "minimoment.torch.optimizers",
     "AdamMini": "minimoment.torch.optimizers",
     "AdamW": "minimoment.torch.optimizers",
+    "register": "minimoment.trainers.registration",
 }
 
 

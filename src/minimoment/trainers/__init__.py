@@ -1,0 +1,1 @@
+"""One flag in the trainers that people already use."""
