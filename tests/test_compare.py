@@ -72,6 +72,7 @@ def test_the_default_job_prints_only_json_and_plots(tmp_path, monkeypatch):
         saved = theirs["state_bytes"] - result["state_bytes"]
         assert theirs["peak_bytes"] - result["peak_bytes"] == pytest.approx(saved, rel=0.05)
     assert "[24/24] adamw_factored" in done.stderr
+    assert "Memory block" not in done.stderr
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -106,7 +106,9 @@ def train(
     peak = None
     if PeakMeter.supports(device):
         largest = max(batches.training, key=lambda batch: batch.inputs.numel())
-        with PeakMeter(device, held=[model, optimizer]) as meter:
+        # The step replaces `grad_norm`, and torch warns if an older tensor is freed in a meter.
+        held = [model, optimizer, getattr(optimizer, "grad_norm", None)]
+        with PeakMeter(device, held=held) as meter:
             _backward(model, largest)
             step()
             optimizer.zero_grad()
