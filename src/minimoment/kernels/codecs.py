@@ -78,9 +78,18 @@ def decode_momentum(
 
 
 def encode_momentum(ops: Arithmetic, form: Format, value: Array, root: Array, draw: Array) -> Array:
+    return encode_units(ops, form, in_units(form, value, root), draw)
+
+
+def in_units(form: Format, momentum: Array, root: Array) -> Array:
+    """The momentum in the units that its format stores."""
+    return momentum * (1.0 / (root + UNIT_FLOOR)) if form.moments == "fp8" else momentum
+
+
+def encode_units(ops: Arithmetic, form: Format, value: Array, draw: Array) -> Array:
     if form.moments != "fp8":
         return encode_moment(ops, form.momentum, value, draw)
-    bits = ops.bits(value * (1.0 / (root + UNIT_FLOOR)))
+    bits = ops.bits(value)
     magnitude = ops.real(ops.minimum(bits & MAGNITUDE, E4M3_LARGEST_BITS))
     places = _to_places(ops, magnitude, E4M3_NORMAL, E4M3_NORMAL_BITS)
     return (((places << 4) + (draw << 8)) | (bits & SIGN)) >> 24

@@ -47,6 +47,13 @@ class Roots(NamedTuple):
     last: Array
 
 
+class Exact(NamedTuple):
+    """An element after a step and before rounding. `fp8` momentum is in its own units."""
+
+    weight: Array
+    momentum: Array
+
+
 def update(
     ops: Arithmetic,
     form: Format,
@@ -59,6 +66,22 @@ def update(
     clamp: bool,
 ) -> Stored:
     """Decode, take one AdamW step in fp32, and encode. Without `roots`, v is the element's own."""
+    exact, variance = advance(ops, form, c, old, gradient, roots, draws, clamp=clamp)
+    return encode(ops, form, exact, draws)._replace(variance=variance)
+
+
+def advance(
+    ops: Arithmetic,
+    form: Format,
+    c: Coefficients,
+    old: Stored,
+    gradient: Array,
+    roots: Roots | None,
+    draws: Draws,
+    *,
+    clamp: bool,
+) -> tuple[Exact, Array]:
+    """The first half of `update`. An element's own v is encoded here: `fp8` units depend on it."""
     variance = None
     if roots is None:
         last = codecs.decode(ops, form.variance, old.variance)
@@ -79,7 +102,11 @@ def update(
     if clamp:
         change = ops.maximum(ops.minimum(change, c.limit), -c.limit)
     value = codecs.decode_weight(ops, form, old.weight, old.remainder) * c.keep - change
+    return Exact(value, codecs.in_units(form, m, unit)), variance
 
-    weight, remainder = codecs.encode_weight(ops, form, value, draws.weight)
-    momentum = codecs.encode_momentum(ops, form, m, unit, draws.momentum)
-    return Stored(weight, remainder, momentum, variance)
+
+def encode(ops: Arithmetic, form: Format, exact: Exact, draws: Draws) -> Stored:
+    """The second half of `update`."""
+    weight, remainder = codecs.encode_weight(ops, form, exact.weight, draws.weight)
+    momentum = codecs.encode_units(ops, form, exact.momentum, draws.momentum)
+    return Stored(weight, remainder, momentum, None)

@@ -52,60 +52,103 @@ def square_loop(dtype: str, by_column: bool) -> int:
 @cache
 def update_loop(form: Format, gradient_dtype: str, rule: Rule) -> int:
     """The address of a loop that updates a span in place."""
-    own_variance = form.variance if rule == "element" else None
-    dtypes = (form.weight, form.remainder, form.momentum, own_variance)
 
     def trace(ops: Emitter, span: Any, tensor: Any) -> None:
-        c = formula.Coefficients(*(getattr(tensor, name) for name in formula.Coefficients._fields))
-        addresses = (span.weight, span.remainder, span.momentum, span.variance)
-        buffers = list(zip(addresses, dtypes, strict=True))
-        factors = [(span.row_values, span.column_values)]
-        if form.moments == "fp8":
-            factors.append((span.last_row_values, span.last_column_values))
-
-        def roots(by_row: list[Any], column: Lanes, width: int) -> formula.Roots | None:
-            if rule == "element":
-                return None
-            values = by_row
-            if rule != "rows":
-                loaded = [ops.load(columns, column, "float32", width) for _, columns in factors]
-                values = [x * y for x, y in zip(loaded, by_row, strict=True)] if by_row else loaded
-            return formula.Roots(values[0], values[-1])
-
         with ops.loop(0, span.rows) as row:
-            by_row = []
-            if rule in ("rows", "factored"):
-                by_row = [ops.load(rows, row, "float32", None) for rows, _ in factors]
+            tracer = _Row(ops, span, tensor, row, form, gradient_dtype, rule)
             for width, start, stop in _stretches(ops, span.columns, WIDTHS):
-                first = noise.counter(tensor.key, span.index + row * span.index_pitch + start)
-                lanes = noise.counter(first.converted("trunc", INT32), ops.integers(range(width)))
-                counter = ops.variable(lanes)
-                with ops.loop(start, stop, width) as column:
-                    at = row * span.pitch + column
-                    if width == WIDTHS[0]:
-                        ops.prefetch(span.ahead + PREFETCH, at, gradient_dtype)
-                        for address, dtype in buffers:
-                            if dtype:
-                                ops.prefetch(address + PREFETCH, at, dtype)
-                    old = formula.Stored(*(t and ops.load(a, at, t, width) for a, t in buffers))
-                    words = ops.load(span.gradient, at, gradient_dtype, width)
-                    new = formula.update(
-                        ops,
-                        form,
-                        c,
-                        old,
-                        codecs.decode(ops, gradient_dtype, words),
-                        roots(by_row, column, width),
-                        noise.draws(counter.get()),
-                        clamp=rule == "factored",
-                    )
-                    for (address, dtype), words in zip(buffers, new, strict=True):
-                        if dtype:
-                            ops.store(address, at, dtype, words)
-                    counter.set(counter.get() + noise.wrap(width * noise.STRIDE))
+                (tracer.overlapped if width == WIDTHS[0] else tracer.plain)(start, stop, width)
 
-    name = "_".join(map(str, (*dtypes, gradient_dtype, rule)))
+    name = "_".join(map(str, (*_dtypes(form, rule), gradient_dtype, rule)))
     return _compile(f"update_{name}", trace)
+
+
+def _dtypes(form: Format, rule: Rule) -> formula.Stored:
+    variance = form.variance if rule == "element" else None
+    return formula.Stored(form.weight, form.remainder, form.momentum, variance)
+
+
+class _Row:
+    """Writes the instructions that update one row of a span."""
+
+    def __init__(
+        self,
+        ops: Emitter,
+        span: Any,
+        tensor: Any,
+        row: Lanes,
+        form: Format,
+        gradient_dtype: str,
+        rule: Rule,
+    ) -> None:
+        self.ops, self.span, self.form, self.rule = ops, span, form, rule
+        self.gradient_dtype, self.start = gradient_dtype, row * span.pitch
+        self.c = formula.Coefficients(*(getattr(tensor, n) for n in formula.Coefficients._fields))
+        self.key, self.index = tensor.key, span.index + row * span.index_pitch
+        addresses = (span.weight, span.remainder, span.momentum, span.variance)
+        self.buffers = list(zip(addresses, _dtypes(form, rule), strict=True))
+        self.row_roots = []
+        if rule in ("rows", "factored"):
+            by_row = (span.row_values, span.last_row_values)[: 1 + (form.moments == "fp8")]
+            self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
+
+    def plain(self, start: Lanes, stop: Lanes, width: int) -> None:
+        with self.ops.loop(start, stop, width) as column:
+            counter = self._counter(column, width)
+            self._encode(column, self._advance(column, width, counter), counter)
+
+    def overlapped(self, start: Lanes, stop: Lanes, width: int) -> None:
+        """Encode each vector beside the arithmetic of the next.
+
+        One vector's chain of dependent instructions is longer than a processor looks ahead.
+        """
+        ops, counter = self.ops, self.ops.variable(self._counter(start, width))
+        pending = [ops.variable(x) for x in self._advance(start, width, counter.get())]
+        with ops.loop(start + width, stop, width) as column:
+            ops.prefetch(self.span.ahead + PREFETCH, self.start + column, self.gradient_dtype)
+            for address, dtype in self.buffers:
+                if dtype:
+                    ops.prefetch(address + PREFETCH, self.start + column, dtype)
+            following = counter.get() + noise.wrap(width * noise.STRIDE)
+            exact = self._advance(column, width, following)
+            self._encode(column - width, formula.Exact(*(x.get() for x in pending)), counter.get())
+            for variable, value in zip([*pending, counter], [*exact, following], strict=True):
+                variable.set(value)
+        self._encode(stop - width, formula.Exact(*(x.get() for x in pending)), counter.get())
+
+    def _counter(self, column: Lanes, width: int) -> Lanes:
+        first = noise.counter(self.key, self.index + column).converted("trunc", INT32)
+        return noise.counter(first, self.ops.integers(range(width)))
+
+    def _roots(self, column: Lanes, width: int) -> formula.Roots | None:
+        if self.rule == "element":
+            return None
+        values, span = self.row_roots, self.span
+        if self.rule != "rows":
+            by_column = (span.column_values, span.last_column_values)
+            by_column = by_column[: 1 + (self.form.moments == "fp8")]
+            values = [self.ops.load(each, column, "float32", width) for each in by_column]
+            if self.row_roots:
+                values = [x * y for x, y in zip(values, self.row_roots, strict=True)]
+        return formula.Roots(values[0], values[-1])
+
+    def _advance(self, column: Lanes, width: int, counter: Lanes) -> formula.Exact:
+        ops, at = self.ops, self.start + column
+        old = formula.Stored(*(t and ops.load(a, at, t, width) for a, t in self.buffers))
+        words = ops.load(self.span.gradient, at, self.gradient_dtype, width)
+        gradient, roots = codecs.decode(ops, self.gradient_dtype, words), self._roots(column, width)
+        draws, clamp = noise.draws(counter), self.rule == "factored"
+        exact, v = formula.advance(ops, self.form, self.c, old, gradient, roots, draws, clamp=clamp)
+        self._store(column, formula.Stored(None, None, None, v))
+        return exact
+
+    def _encode(self, column: Lanes, exact: formula.Exact, counter: Lanes) -> None:
+        self._store(column, formula.encode(self.ops, self.form, exact, noise.draws(counter)))
+
+    def _store(self, column: Lanes, new: formula.Stored) -> None:
+        for (address, dtype), words in zip(self.buffers, new, strict=True):
+            if words is not None:
+                self.ops.store(address, self.start + column, dtype, words)
 
 
 def _stretches(
