@@ -1,6 +1,7 @@
 """The few array operations that a front end gives to the kernels."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -50,10 +51,23 @@ class Arrays(Arithmetic, Protocol):
     def threads(self) -> int:
         """How many threads the framework has been told to use on the CPU."""
 
+    @property
+    def device_index(self) -> int:
+        """The number that the GPU's driver gives to the device; 0 for the CPU."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """Make a GPU this thread's current device for a while. Other devices need nothing."""
+
+    def stream(self) -> int:
+        """The driver's handle of the GPU stream on which the framework now queues its work."""
+
     def zeros(self, count: int, dtype: str) -> Array: ...
 
     def upload(self, values: np.ndarray) -> Array:
-        """A copy of host values on the device."""
+        """A copy of host values on the device. The caller may change `values` at once.
+
+        On a GPU the copy is queued on `stream`, and the host does not wait for it.
+        """
 
     def fetch(self, x: Array) -> Array:
         """An array from any device, on this one."""

@@ -1,6 +1,7 @@
 """PyTorch's side of `kernels.arrays.Arrays`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,16 @@ class TorchArrays:
     def threads(self) -> int:
         return torch.get_num_threads()
 
+    @property
+    def device_index(self) -> int:
+        return self.device.index or 0
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.kind == "cuda" else nullcontext()
+
+    def stream(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream
+
     def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)
 
@@ -67,7 +78,12 @@ class TorchArrays:
         return torch.zeros(count, dtype=getattr(torch, dtype), device=self.device)
 
     def upload(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, device="cpu").to(self.device, non_blocking=True)
+        staged = torch.tensor(values, device="cpu")
+        if self.kind == "cuda":
+            # Only a copy from pinned memory never waits. Torch reuses it once the copy is done.
+            with self.current():
+                staged = staged.pin_memory()
+        return staged.to(self.device, non_blocking=True)
 
     def fetch(self, x: Tensor) -> Tensor:
         return x.to(self.device)
