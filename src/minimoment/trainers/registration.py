@@ -10,7 +10,19 @@ from typing import Any
 
 #: A framework's module, and the function of this package that is called with it, once, as soon as
 #: its body has run. The module's parents may be only partly imported at that time.
-PATCHES: dict[str, str] = {}
+PATCHES: dict[str, str] = {
+    "transformers.training_args": "transformers:patch_arguments",
+    "transformers.hf_argparser": "transformers:patch_parser",
+    "transformers.trainer_callback": "transformers:patch_callbacks",
+    "transformers.trainer": "transformers:patch_trainer",
+    "accelerate.accelerator": "accelerate:patch_accelerator",
+    "llamafactory": "children:register_in_children",
+    "llamafactory.hparams.parser": "llamafactory:patch_parser",
+    "llamafactory.train.trainer_utils": "llamafactory:patch_optimizers",
+    "swift.cli": "children:register_in_children",
+    "swift.optimizers.mapping": "swift:add_optimizers",
+    "swift.trainers.arguments": "swift:patch_arguments",
+}
 
 _MARK = "_minimoment_patched"
 

@@ -1,0 +1,52 @@
+"""The two things that we do to other projects' code: wrap a function and extend an enum."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from enum import Enum
+from typing import Any
+
+from minimoment.core.errors import InputError
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function of a module or class by `wrapper(original, *args, **kwargs)`."""
+    original = need(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    static = isinstance(vars(owner).get(name), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if static else wrapped)
+
+
+def need(owner: Any, name: str) -> Any:
+    """An attribute of a framework's module or class, or an error that names its release."""
+    if not hasattr(owner, name):
+        package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
+        version = getattr(sys.modules.get(package), "__version__", "of this release")
+        raise InputError(
+            f"minimoment cannot register with {package} {version}, which has no "
+            f"{owner.__name__}.{name}. Install a release named in docs/trainers.md, or use "
+            "minimoment.trainers.use_optimizer, which patches nothing."
+        )
+    return getattr(owner, name)
+
+
+def extend_enum(enum: type[Enum], values: Iterable[str]) -> None:
+    """Add members to an enum of strings. A value that it already has is left alone."""
+    for value in values:
+        if value in enum._value2member_map_:
+            continue
+        member: Any = str.__new__(enum, value)  # type: ignore[type-var]
+        member._name_, member._value_ = value.upper(), value
+        # Saved training arguments must load where minimoment is not registered, or not installed.
+        member.__reduce_ex__ = functools.partial(_pickled_as_text, value)
+        type.__setattr__(enum, member._name_, member)
+        enum._member_map_[member._name_] = enum._value2member_map_[value] = member
+        enum._member_names_.append(member._name_)
+
+
+def _pickled_as_text(value: str, protocol: int) -> tuple[type[str], tuple[str]]:
+    return str, (value,)

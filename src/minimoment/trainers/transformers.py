@@ -1,0 +1,71 @@
+"""Patches for transformers, which has no registry of optimizers. All that we assume is here."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from minimoment.core.errors import check_choice, nearest
+from minimoment.core.recipes import NAMES
+from minimoment.trainers import trainer
+from minimoment.trainers.patching import extend_enum, need, wrap
+
+Original = Callable[..., Any]
+
+
+def patch_arguments(module: ModuleType) -> None:
+    """Accept the names, and check all that can be checked before a model is loaded."""
+    names = need(module, "OptimizerNames")
+    extend_enum(names, NAMES)
+
+    def post_init(original: Original, args: Any, *rest: Any, **more: Any) -> None:
+        if isinstance(args.optim, str):
+            check_choice("optim", trainer.optim_name(args), [name.value for name in names])
+        recipe = trainer.recipe_of(args)
+        original(args, *rest, **more)
+        if recipe:
+            trainer.prepare_arguments(args, recipe)
+
+    wrap(need(module, "TrainingArguments"), "__post_init__", post_init)
+
+
+def patch_parser(module: ModuleType) -> None:
+    """Name the nearest choice for a misspelt `--optim`, which argparse refuses before we see it."""
+
+    def converter(original: Original, choices: list[Any]) -> Original:
+        def convert(word: str) -> str:
+            if word not in choices:
+                raise ArgumentTypeError(f"{word!r} is not known. {nearest(word, choices)}")
+            return word
+
+        return convert if all(name in choices for name in NAMES) else original(choices)
+
+    # Only a better message depends on it.
+    if hasattr(module, "make_choice_type_function"):
+        wrap(module, "make_choice_type_function", converter)
+
+
+def patch_trainer(module: ModuleType) -> None:
+    """Build our optimizers. LLaMA-Factory and ms-swift call this method for their own groups."""
+
+    def choose(original: Original, args: Any, model: Any = None) -> Any:
+        recipe = trainer.recipe_of(args)
+        if recipe is None:
+            return original(args, model)
+        # Again, because `set_optimizer` and assignments get past `__post_init__`.
+        trainer.prepare_arguments(args, recipe)
+        return trainer.class_and_options(recipe, args, model)
+
+    wrap(need(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
+
+
+def patch_callbacks(module: ModuleType) -> None:
+    """Look at the optimizer last of all, when nothing can replace it any more."""
+
+    def on_train_begin(original: Original, handler: Any, args: Any, *rest: Any, **more: Any) -> Any:
+        # TRL's trainers with a loop of their own may not tell the handler of their optimizer.
+        if trainer.optim_name(args) in NAMES and handler.optimizer is not None:
+            trainer.check_not_replaced(handler.optimizer, trainer.optim_name(args))
+        return original(handler, args, *rest, **more)
+
+    wrap(need(module, "CallbackHandler"), "on_train_begin", on_train_begin)
