@@ -1,0 +1,97 @@
+"""`minimoment verify`."""
+
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from minimoment.cli._output import print_json, print_table, say
+from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
+
+__all__ = ["CONTEXT_SETTINGS", "command"]
+
+#: A launcher ends every rank when one fails, so the others wait this long for rank 0 to print.
+_LINGER_SECONDS = 3
+
+
+def command(
+    words: Words = None,
+    timeout: Annotated[
+        float,
+        typer.Option(min=1, max=86400, metavar="SECONDS", help="End the ranks after this long."),
+    ] = 600,
+    compile_ops: Annotated[
+        bool,
+        typer.Option(
+            "--compile_ops",
+            help="Compile DeepSpeed's own Adam if it is not built, which takes minutes. "
+            "Without this, torch's stands in for it.",
+        ),
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Print the ranks' own output to stderr.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+) -> None:
+    """Train a tiny model under your DeepSpeed config, and compare it with one plain process.
+
+    Exit status: 0 if they agree, 1 on a mismatch, 2 if it could not run.
+    """
+    from minimoment.advice.verify.job import CouldNotRun
+    from minimoment.advice.verify.launch import launch, launcher_rank
+    from minimoment.advice.verify.prepare import prepare
+
+    setup = read_words(words)
+    job = prepare(setup, compile_ops=compile_ops)
+    speaks = not launcher_rank()
+
+    def announce(phase: str) -> None:
+        if speaks:
+            say(f"{phase}...", style="dim", stderr=True)
+
+    try:
+        report = launch(
+            job, timeout, announce, (lambda log: say(log, stderr=True)) if verbose else None
+        )
+    except (CouldNotRun, OSError) as error:
+        say(f"error: could not run. {error}", stderr=True)
+        raise typer.Exit(2) from None
+    if speaks and as_json:
+        print_json(report | {"notes": list(setup.notes)})
+    elif speaks:
+        print_notes(setup)
+        _print(report)
+    elif not report["sound"]:
+        time.sleep(_LINGER_SECONDS)
+    raise typer.Exit(0 if report["sound"] else 1)
+
+
+def _print(report: dict[str, Any]) -> None:
+    run = report["run"]
+    say(f"DeepSpeed {run['deepspeed']} on {run['ranks']} {run['device']} rank(s)", style="bold")
+    clipping = f"clipping at {run['max_grad_norm']:g}" if run["max_grad_norm"] else "no clipping"
+    stepped = f", {run['optimizer']}" if run["optimizer"] else ""
+    say(
+        f"ZeRO stage {run['zero_stage']}, {run['dtype']}, {run['gradient_accumulation_steps']} "
+        f"micro-batch(es) a step, {clipping}{stepped}\n"
+    )
+    print_table(["check", "error", "tolerance", "result"], map(_row, report["checks"]), align="<>>")
+    for title, key in (("Adapted", "adapted"), ("Not exercised", "not_exercised")):
+        if report[key]:
+            say(f"\n{title}:", style="bold")
+        for line in report[key]:
+            say(f"- {line}")
+    say()
+    for finding in report["findings"]:
+        say(Text.assemble((f"Mismatch in {finding['cause']}. ", "bold red"), finding["message"]))
+    if report["sound"]:
+        say("Sound: all that was exercised agrees with one plain process.", style="bold green")
+
+
+def _row(check: dict[str, Any]) -> list[str | Text]:
+    tolerance = f"{check['tolerance']:.2g}"
+    if check["error"] is None:
+        return [check["name"], "-", tolerance, "not judged"]
+    result = Text("differs", "red") if check["failed"] else Text("agrees", "green")
+    return [check["name"], f"{check['error']:.2g}", tolerance, result]
