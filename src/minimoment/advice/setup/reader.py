@@ -70,6 +70,10 @@ class Setup:
         """The same set-up, with what follows from the model's config."""
         return _resolve(self._sources, hidden_size, dtype)
 
+    def by_arguments(self) -> "Setup":
+        """The same set-up with no argument taken from the DeepSpeed JSON, to compare the two."""
+        return _resolve(self._sources, *self._model, literals=False)
+
 
 def read_setup(files: Sequence[str | Path] = (), flags: Sequence[str] = ()) -> Setup:
     """Read a set-up. A later file overrides an earlier one, and the flags override them all.
@@ -86,8 +90,10 @@ def read_setup(files: Sequence[str | Path] = (), flags: Sequence[str] = ()) -> S
         return _resolve(read_sources(files).with_layer(layer), None, None)
 
 
-def _resolve(sources: Sources, hidden_size: int | None, dtype: str | None) -> Setup:
-    run = Resolution(sources, hidden_size, dtype)
+def _resolve(
+    sources: Sources, hidden_size: int | None, dtype: str | None, literals: bool = True
+) -> Setup:
+    run = Resolution(sources, hidden_size, dtype, literals)
     resolve_sharding(run)
     resolve_adapters(run)
     resolve_precision(run)

@@ -19,7 +19,12 @@ TITLES: dict[Framework, str] = {
 
 
 class Resolution:
-    def __init__(self, sources: Sources, hidden_size: int | None, model_dtype: str | None) -> None:
+    """`literals` is whether a value in the DeepSpeed JSON stands in for a missing argument."""
+
+    def __init__(
+        self, sources: Sources, hidden_size: int | None, model_dtype: str | None, literals: bool
+    ) -> None:
+        self.literals = literals
         self.sources, self.hidden_size, self.model_dtype = sources, hidden_size, model_dtype
         self.arguments = Arguments(sources.arguments)
         self.launcher = Arguments(sources.launcher)
@@ -57,4 +62,4 @@ class Resolution:
         return entry if self.sources.complete else assumed(guess, f"no {flag} was given")
 
     def in_json(self, convert: Callable[[Any], Any], *keys: str) -> Entry | None:
-        return self.deepspeed.find(convert, *keys) if self.deepspeed else None
+        return self.deepspeed.find(convert, *keys) if self.deepspeed and self.literals else None

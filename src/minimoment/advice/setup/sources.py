@@ -94,6 +94,7 @@ def read_sources(files: Sequence[str | Path]) -> Sources:
                 f"{reference.origin} names {brief(written)}, which was not found, so its settings "
                 "are missing. Pass it as a file."
             )
+            sources.complete = False
     return sources
 
 
