@@ -47,6 +47,9 @@ for _found in pkgutil.iter_modules(__path__):
 
 def main() -> None:
     """Run the command line. Input that cannot be used ends it with one message and status 2."""
+    # DeepSpeed's launcher puts the script's `--local_rank=N` before everything else.
+    if sys.argv[2:3] == ["run"] and sys.argv[1].startswith(("--local_rank=", "--local-rank=")):
+        sys.argv[1], sys.argv[2] = sys.argv[2], sys.argv[1]
     try:
         app(prog_name="minimoment")
     except (InputError, MissingExtraError) as error:

@@ -17,6 +17,7 @@ from minimoment.torch.checkpoints import VERSION, VERSION_KEY
 from minimoment.torch.checkpoints.adopting import adopt
 from minimoment.torch.checkpoints.loading import check_algorithm, read_checkpoint
 from minimoment.torch.checkpoints.saving import export
+from minimoment.torch.engines.trainers import TrainerAware
 from minimoment.torch.layout import Held, Layout
 from minimoment.torch.registry import Group, Member, Registry, Roster
 from minimoment.torch.state import format_of
@@ -25,7 +26,7 @@ from minimoment.torch.stepper import Stepper
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(TrainerAware, torch.optim.Optimizer):
     """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
 
     Attributes:
@@ -35,8 +36,6 @@ class Optimizer(torch.optim.Optimizer):
 
     _algorithm: ClassVar[Algorithm]
     _overrides: Mapping[str, str] | None = None
-    # GradScaler then hands over its scale and its verdict as tensors, and the host never waits.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,

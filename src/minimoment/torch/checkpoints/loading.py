@@ -9,6 +9,7 @@ from torch import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.core.options import check_rates
+from minimoment.core.tracked import Piece
 from minimoment.torch.checkpoints import RECORDS_KEY, VERSION, VERSION_KEY
 from minimoment.torch.checkpoints.adopting import flat_source
 from minimoment.torch.checkpoints.matching import match_parameters
@@ -103,11 +104,13 @@ def _by_parameter(
         for roster in registry.rosters
         if roster.group is group
     ]
-    keys = match_parameters(saved, state, members, registry)
+    pairs = [pair for each in held for pair in each]
+    trained = [p.tracked for t, holding in pairs if t.requires_grad for p in holding.pieces]
+    keys = match_parameters(saved, state, members, trained, registry)
     home = {key: group for group in saved for key in group["params"]}
 
-    def source(piece: Any) -> Source | None:
-        key = keys[piece.tracked]
+    def source(piece: Piece) -> Source | None:
+        key = keys.get(piece.tracked)
         if not state.get(key):
             return None
         # FSDP1's gathered state has its records in the groups.
@@ -118,15 +121,15 @@ def _by_parameter(
         return Source(piece, values, local=False, beta2=_beta2(home[key]))
 
     loaded = []
-    for index, (own, pairs) in enumerate(zip(members, held, strict=True)):
-        homes = list({id(home[keys[t]]): home[keys[t]] for t in own}.values())
+    for index, (own, each) in enumerate(zip(members, held, strict=True)):
+        homes = list({id(home[keys[t]]): home[keys[t]] for t in own if t in keys}.values())
         if not own and len(saved) == len(groups):
             homes = [saved[index]]
         options = _agreed_options(homes, index)
         if len(saved) < len(groups) and not groups[index]["weight_decay"]:
             # Our group of biases and norms stays undecayed when one saved group is split.
             options.pop("weight_decay", None)
-        loaded.append(Loaded(options, [[*map(source, holding.pieces)] for _, holding in pairs]))
+        loaded.append(Loaded(options, [[*map(source, holding.pieces)] for _, holding in each]))
     return loaded
 
 

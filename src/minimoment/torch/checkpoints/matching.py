@@ -1,6 +1,6 @@
 """Decide which saved parameter is which of ours. A `torch.optim` state is only positional."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from minimoment.core.errors import InputError, some_of
@@ -13,28 +13,32 @@ def match_parameters(
     saved: Sequence[Group],
     has_state: Mapping[Any, Any],
     groups: Sequence[Sequence[Tracked]],
+    trained: Collection[Tracked],
     registry: Registry,
 ) -> dict[Tracked, Any]:
-    """The saved key of each parameter: by name, else by structure, else in the model's order."""
+    """The saved key of each parameter: by name, else by structure, else in the model's order.
+
+    Only those that are `trained` must have one.
+    """
     ours = [tracked for group in groups for tracked in group]
     keys = [key for group in saved for key in group["params"]]
     names = _saved_names(saved, keys)
-    if names and registry.named:
+    if names:
         by_name = {_plain(name): key for name, key in zip(names, keys, strict=True)}
         found = {t: by_name[_plain(t.name)] for t in ours if _plain(t.name) in by_name}
         if found:
-            _check_cover([t for t in ours if t not in found], names, keys, found, has_state)
+            _check_cover(trained, names, keys, found, has_state)
             return found
     if [len(group["params"]) for group in saved] == [len(group) for group in groups]:
         return dict(zip(ours, keys, strict=True))
     if len(saved) == 1 and registry.model_order:
-        trained = [ordinal for ordinal in registry.model_order if ordinal is not None]
-        for order in (trained, registry.model_order):
+        given = [ordinal for ordinal in registry.model_order if ordinal is not None]
+        for order in (given, registry.model_order):
             if len(order) == len(keys):
                 places = zip(order, keys, strict=True)
                 found = {registry.tracked[i]: key for i, key in places if i is not None}
                 labels = [f"parameter {place}" for place in range(len(keys))]
-                _check_cover([t for t in ours if t not in found], labels, keys, found, has_state)
+                _check_cover(trained, labels, keys, found, has_state)
                 return found
     raise InputError(
         f"The saved groups have {[len(group['params']) for group in saved]} parameters and this "
@@ -59,13 +63,13 @@ def _plain(name: str) -> str:
 
 
 def _check_cover(
-    missing: Sequence[Tracked],
+    trained: Collection[Tracked],
     names: Sequence[str],
     keys: Sequence[Any],
     found: Mapping[Tracked, Any],
     has_state: Mapping[Any, Any],
 ) -> None:
-    if missing:
+    if missing := [tracked for tracked in trained if tracked not in found]:
         raise InputError(
             f"The saved state knows nothing of {some_of(tracked.name for tracked in missing)}. "
             "Load it into an optimizer of the saved parameters, then use add_param_group."

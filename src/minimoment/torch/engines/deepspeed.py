@@ -7,8 +7,10 @@ say how they were cut.
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -120,3 +122,64 @@ def refuse_model_parallel(originals: Originals) -> None:
                 f"{tracked.name} is cut by Megatron-style tensor parallelism, whose shards "
                 "minimoment cannot join into blocks. Use minimoment.AdamW, or DTensor."
             )
+
+
+class SavedRank(NamedTuple):
+    """One rank's file: our state dict, its master partitions in the same order, and ZeRO's own."""
+
+    state_dict: dict[str, Any]
+    masters: list[Tensor]
+    loss_scaler: Any
+
+
+def read_checkpoint(folder: Path) -> tuple[list[SavedRank], dict[str, Any]]:
+    """Every rank's optimizer file and the engine's own record, mapped and not yet read.
+
+    DeepSpeed pickles objects of its own, so the files are trusted as its own loader trusts them.
+    """
+    files = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
+    records = sorted(folder.glob("*mp_rank_00_model_states.pt"))
+    if not files or not records:
+        raise InputError(f"{folder} holds no checkpoint of ZeRO stage 1, 2 or 3.")
+    if any("mp_rank_00_" not in file.name for file in files):
+        raise InputError(f"{folder} was saved with model parallelism, which cannot be resharded.")
+
+    def read(file: Path) -> Any:
+        return torch.load(file, map_location="cpu", mmap=True, weights_only=False)
+
+    ranks = []
+    try:
+        for zero in (read(file)["optimizer_state_dict"] for file in files):
+            state_dict = zero.get("base_optimizer_state") or zero["optimizer_state_dict"]
+            masters = zero.get("fp32_flat_groups") or zero["single_partition_of_fp32_groups"]
+            ranks.append(SavedRank(state_dict, masters, zero.get("loss_scaler")))
+    except KeyError as error:
+        raise _unknown(f"its checkpoint has no {error}") from error
+    return ranks, read(records[0])
+
+
+def client_optimizer(engine: Any) -> Any:
+    with _internals():
+        return engine.basic_optimizer
+
+
+@torch.no_grad()
+def set_weight(parameter: Tensor, whole: Tensor) -> None:
+    """Set a model's parameter under any stage. All ranks call it together."""
+    with sys.modules["deepspeed"].zero.GatheredParameters(parameter, modifier_rank=0):
+        parameter.copy_(whole.view(parameter.shape))
+
+
+@torch.no_grad()
+def restore_engine(engine: Any, record: dict[str, Any], loss_scaler: Any) -> None:
+    """Restore the model's buffers, the schedule, the loss scale and the step counts."""
+    with _internals():
+        for name, buffer in engine.module.named_buffers():
+            if name in (record.get("module") or ()):
+                buffer.copy_(record["module"][name])
+        if engine.lr_scheduler is not None and record.get("lr_scheduler") is not None:
+            engine.lr_scheduler.load_state_dict(record["lr_scheduler"])
+        if getattr(loss_scaler, "dynamic", False) and engine.fp16_enabled():
+            engine.optimizer.loss_scaler = loss_scaler
+        for count in ("global_steps", "global_samples", "skipped_steps"):
+            setattr(engine, count, record[count])

@@ -1,0 +1,92 @@
+"""Resume a ZeRO checkpoint on another number of ranks, or at another stage."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minimoment.core.errors import InputError
+from minimoment.core.shards import FlatShard
+from minimoment.core.tracked import Tracked
+from minimoment.torch.base import Optimizer
+from minimoment.torch.checkpoints import RECORDS_KEY
+from minimoment.torch.checkpoints.sources import Scattered
+from minimoment.torch.engines import deepspeed
+from minimoment.torch.state import PER_ELEMENT
+
+
+def load_zero_checkpoint(
+    engine: Any, load_dir: str | os.PathLike[str], tag: str | None = None
+) -> dict[str, Any]:
+    """Load what `engine.save_checkpoint` wrote, however many ranks and whichever stage wrote it.
+
+    Call it on every rank, in place of `engine.load_checkpoint`. It restores the trained weights
+    and their masters, the model's buffers, the optimizer, the scheduler and the step counts. Frozen
+    weights stay as the model was built. A rank reads its own part of the state, and the weights
+    one at a time.
+
+    Returns:
+        DeepSpeed's record of the run, which includes the `client_state` that was saved.
+    """
+    optimizer = deepspeed.client_optimizer(engine)
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"The engine's optimizer is {type(optimizer).__name__}, not minimoment's.")
+    if tag is None:
+        latest = Path(load_dir, "latest")
+        if not latest.is_file():
+            raise InputError(f"{latest} does not exist. Name the checkpoint's folder with tag=.")
+        tag = latest.read_text().strip()
+    ranks, record = deepspeed.read_checkpoint(Path(load_dir, tag))
+    state_dict, masters = _join(ranks, optimizer._registry.tracked)
+    optimizer.load_state_dict(state_dict)
+
+    for roster in optimizer._registry.rosters:
+        for parameter, tracked in roster.originals():
+            if tracked.name in masters:
+                deepspeed.set_weight(
+                    parameter, masters[tracked.name].between(0, tracked.role.numel)
+                )
+    with torch.no_grad():
+        for tensor, holding in (pair for pairs in optimizer._resolve() for pair in pairs):
+            for piece in holding.pieces:
+                if isinstance(piece.shard, FlatShard) and piece.tracked.name in masters:
+                    part = masters[piece.tracked.name].between(piece.shard.start, piece.shard.stop)
+                    tensor.view(-1)[piece.offset : piece.offset + len(part)] = part
+    deepspeed.restore_engine(engine, record, ranks[0].loss_scaler)
+    return {key: value for key, value in record.items() if key != "module"}
+
+
+def _join(
+    ranks: Sequence[deepspeed.SavedRank], ours: Sequence[Tracked]
+) -> tuple[dict[str, Any], dict[str, Scattered]]:
+    """A state dict of whole parameters, by name, and their master weights. Nothing is read yet."""
+    groups = ranks[0].state_dict["param_groups"]
+    if not any(RECORDS_KEY in group for group in groups):
+        raise InputError(
+            "This checkpoint has no state of minimoment's, or was saved before a step."
+        )
+    shapes = {tracked.name: tracked.role.shape for tracked in ours}
+    state: dict[str, dict[str, Scattered]] = {}
+    for state_dict, masters, _ in ranks:
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        for key, master in zip(keys, masters, strict=True):
+            saved = {**state_dict["state"][key], "master": master.detach()}
+            for name, start, stop, offset in saved["pieces"]:
+                for buffer in saved.keys() & {*PER_ELEMENT, "master"}:
+                    whole = Scattered(shapes.get(name, ()), [])
+                    part = saved[buffer][offset : offset + stop - start]
+                    state.setdefault(name, {}).setdefault(buffer, whole).parts.append((start, part))
+    for tracked in (each for each in ours if each.name in state):
+        for whole in state[tracked.name].values():
+            whole.parts.sort(key=lambda part: part[0])
+        found = sum(len(part) for _, part in state[tracked.name]["master"].parts)
+        if found != tracked.role.numel:
+            raise InputError(
+                f"The checkpoint has {found:,} elements of {tracked.name}, which has "
+                f"{tracked.role.numel:,}. A rank's file is missing, or it is of another model."
+            )
+    weights = {name: buffers.pop("master") for name, buffers in state.items()}
+    named = [{**group, "params": list(group.get(RECORDS_KEY, ()))} for group in groups]
+    return {"state": state, "param_groups": named}, weights
