@@ -1,0 +1,153 @@
+"""Paddle's side of `kernels.arrays.Arrays`. Floats are tensors, and int32 arrays are `Words`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from minimoment.kernels.arrays import Array, Strides
+from minimoment.paddle.words import Words, operand, unwrap
+
+#: The signed integer type that has each narrow type's bits.
+_SIGNED = {
+    "bfloat16": "int16",
+    "float16": "int16",
+    "int16": "int16",
+    "uint8": "int8",
+    "int8": "int8",
+}
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("paddle.")
+
+
+def as_number(value: Any) -> Any:
+    """The value of a one-element tensor, which `float()` refuses under NumPy 2.4."""
+    return value.item() if isinstance(value, Tensor) and value.size == 1 else value
+
+
+def _wrap(tensor: Tensor) -> Array:
+    return Words(tensor) if tensor.dtype == paddle.int32 else tensor
+
+
+def _as_words(x: Tensor) -> Tensor:
+    """The same memory, as integers if its type is narrow."""
+    name = dtype_name(x)
+    return x.detach() if _SIGNED.get(name, name) == name else x.detach().view(_SIGNED[name])
+
+
+@dataclass(frozen=True)
+class PaddleArrays:
+    """The array operations on one place."""
+
+    place: Any
+
+    sqrt = staticmethod(paddle.sqrt)
+    expm1 = staticmethod(paddle.expm1)
+
+    @property
+    def kind(self) -> str:
+        if self.place.is_cpu_place():
+            return "cpu"
+        return "cuda" if self.place.is_gpu_place() else str(self.place)
+
+    @property
+    def threads(self) -> int:
+        """Paddle takes its own number from this variable, and uses one thread without it."""
+        count = os.environ.get("OMP_NUM_THREADS", "")
+        return max(int(count), 1) if count.isdigit() else 1
+
+    @property
+    def device_index(self) -> int:
+        return self.place.gpu_device_id() if self.kind == "cuda" else 0
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        if self.kind != "cuda":
+            yield
+            return
+        core = paddle.base.core
+        before = core.get_cuda_current_device_id()
+        core.set_cuda_current_device_id(self.device_index)
+        try:
+            yield
+        finally:
+            core.set_cuda_current_device_id(before)
+
+    def stream(self) -> int:
+        return paddle.device.current_stream(f"gpu:{self.device_index}").stream_base.cuda_stream
+
+    def bits(self, x: Tensor) -> Words:
+        return Words(x.view("int32"))
+
+    def real(self, x: Words) -> Tensor:
+        return x.tensor.view("float32")
+
+    def half(self, x: Words) -> Tensor:
+        return x.tensor.astype("int16").view("float16").astype("float32")
+
+    def multiply_add(self, x: Tensor, y: Any, z: Any) -> Tensor:
+        return x * y + z
+
+    def minimum(self, x: Array, bound: Any) -> Array:
+        return self.where(x > bound, bound, x)
+
+    def maximum(self, x: Array, bound: Any) -> Array:
+        return self.where(x < bound, bound, x)
+
+    def where(self, condition: Tensor, yes: Any, no: Any) -> Array:
+        like = unwrap(yes if isinstance(no, int | float) else no)
+        return _wrap(paddle.where(condition, operand(yes, like), operand(no, like)))
+
+    def zeros(self, count: int, dtype: str) -> Tensor:
+        return paddle.zeros([count], dtype, device=self.place)
+
+    def upload(self, values: np.ndarray) -> Array:
+        if self.kind != "cuda":
+            return _wrap(paddle.to_tensor(values, place=self.place))
+        # Only a copy from pinned memory never waits. Paddle keeps its source until it is done.
+        staged = paddle.to_tensor(values, place=paddle.CUDAPinnedPlace())
+        return _wrap(staged._copy_to(self.place, False))
+
+    def fetch(self, x: Tensor) -> Tensor:
+        return x if x.place == self.place else x._copy_to(self.place, True)
+
+    def cast(self, x: Tensor, dtype: str) -> Array:
+        return _wrap(x.astype(dtype))
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return paddle.concat(list(parts), axis=-1)
+
+    def address(self, x: Array) -> int:
+        return unwrap(x).data_ptr()
+
+    def strides(self, x: Tensor) -> Strides | None:
+        return None if x.is_contiguous() else (tuple(x.shape), tuple(x.strides))
+
+    def read(self, x: Tensor, start: int, count: int) -> Array:
+        words = _as_words(x)
+        if x.is_contiguous():
+            words = words.view([-1])[start : start + count]
+        else:
+            words = self._gather(words, start, count)
+        return Words(words.astype("int32")) if dtype_name(x) in _SIGNED else words
+
+    def write(self, x: Tensor, start: int, values: Array) -> None:
+        """Only gradients may have strides, and they are never written."""
+        flat, values = _as_words(x).view([-1]), unwrap(values).reshape([-1])
+        flat[start : start + values.shape[0]] = values.astype(flat.dtype)
+
+    def _gather(self, x: Tensor, start: int, count: int) -> Tensor:
+        """Row-major elements of a strided tensor, with no copy of the rest."""
+        rest = paddle.arange(start, start + count, dtype="int64", device=self.place)
+        where, span = paddle.zeros_like(rest), 1
+        for size, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
+            where, rest = where + rest % size * stride, rest // size
+            span += (size - 1) * stride
+        return paddle.gather(paddle.as_strided(x, [span], [1], offset=x.offset), where)

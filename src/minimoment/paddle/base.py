@@ -1,0 +1,331 @@
+"""The `paddle.optimizer.Optimizer` contract, common to the three optimizers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NoReturn
+
+import paddle
+from paddle import Tensor, nn
+from paddle.optimizer.lr import LambdaDecay, LRScheduler
+
+from minimoment.core.blocks import Algorithm
+from minimoment.core.description import Description, describe_parameter
+from minimoment.core.errors import InputError
+from minimoment.core.formats import Format
+from minimoment.core.options import check_rates, check_settings
+from minimoment.kernels.table import Options
+from minimoment.paddle import checkpoints, engines, gradients
+from minimoment.paddle.arrays import as_number, dtype_name
+from minimoment.paddle.gradients import Pairs
+from minimoment.paddle.registry import Registry
+from minimoment.paddle.state import master_weight
+from minimoment.paddle.stepper import Item, Stepper, run
+
+Group = Mapping[str, Any]
+
+_REFUSED = {
+    "use_lowprecision_moment": 'Use moments="bf16" or "fp8", which round without bias.',
+    "lazy_mode": "Every element is updated at every step.",
+    "amsgrad": "Use paddle.optimizer.AdamW for it.",
+}
+_NOT_OF_GROUPS = ("moments", "master_bits", "multi_precision", "backend", "seed", "blocks")
+
+
+class Optimizer(paddle.optimizer.Optimizer):
+    """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
+
+    The attributes that Paddle's wrappers read and replace have the names that its AdamW gives them.
+    """
+
+    _algorithm: ClassVar[Algorithm]
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.001,
+        beta1: float | Tensor = 0.9,
+        beta2: float | Tensor = 0.999,
+        epsilon: float | Tensor = 1e-8,
+        parameters: nn.Layer | Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+        weight_decay: float | Tensor = 0.01,
+        use_lowprecision_moment: bool = False,
+        lr_ratio: Callable[[Tensor], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Any = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = False,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        moments: str = "bf16",
+        master_bits: int | None = None,
+        backend: str = "auto",
+        seed: int = 0,
+        model: nn.Layer | None = None,
+        blocks: Mapping[str, str] | None = None,
+    ) -> None:
+        _check_dynamic()
+        self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
+        self._weight_decay, self._grad_clip, self._lr_ratio = weight_decay, grad_clip, lr_ratio
+        self._apply_decay_param_fun = apply_decay_param_fun
+        self._master_bits, self._wants_master = master_bits, multi_precision
+        flags = dict(zip(_REFUSED, (use_lowprecision_moment, lazy_mode, amsgrad), strict=True))
+        _check_group({**self._defaults(), **flags})
+        check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
+        check_settings(None, backend, seed)
+        Format(moments=moments, master_bits=self._bits)
+        if blocks is not None and self._algorithm != "mini":
+            raise TypeError(f"blocks= is an argument of AdamMini, not of {type(self).__name__}.")
+        if model is not None and not isinstance(model, nn.Layer):
+            raise TypeError(f"model= must be a paddle.nn.Layer, not a {type(model).__name__}.")
+
+        whole_model = isinstance(parameters, nn.Layer)
+        if isinstance(parameters, nn.Layer):
+            model = parameters if model is None else model
+            parameters = [p for p in parameters.parameters() if not p.stop_gradient]
+        self._registry = Registry(self._algorithm, model, blocks)
+        self._stepper = Stepper(moments, backend, int(seed))
+        super().__init__(learning_rate, parameters, None, grad_clip, name)
+        if not self._parameter_list:
+            raise InputError("There is no parameter to train. Pass or unfreeze some first.")
+        pairs = [(p, at) for at, group in enumerate(self._groups()) for p in group["params"]]
+        self._registry.add(pairs, spare_vectors=whole_model and apply_decay_param_fun is None)
+
+    def _defaults(self) -> dict[str, Any]:
+        keys = ("beta1", "beta2", "epsilon", "weight_decay", "grad_clip")
+        return {key: getattr(self, f"_{key}") for key in keys}
+
+    def _groups(self) -> Sequence[Group]:
+        """The groups as they are now. Sharding replaces the list of parameters."""
+        if self._param_groups and isinstance(self._param_groups[0], dict):
+            return self._param_groups
+        return [{**self._defaults(), "params": self._parameter_list}]
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for group in self._groups() for tensor in group["params"]]
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._default_dict = self._defaults()
+        _check_group({**self._default_dict, **param_group})
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError("A group's parameters must be in a fixed order: use a list, not a set.")
+        members = [given] if isinstance(given, Tensor) else list(given)
+        taken = {id(p) for group in self._param_groups for p in group["params"]}
+        if not taken.isdisjoint(map(id, members)):
+            raise InputError("Some parameters appear in more than one parameter group.")
+        if self._registry.members:  # the first groups are tracked together, for one warning
+            self._registry.add([(p, len(self._param_groups)) for p in members])
+        for parameter in members:
+            parameter.optimize_attr["learning_rate"] = param_group.get("learning_rate", 1.0)
+        self._param_groups.append({**self._default_dict, **param_group, "params": members})
+
+    @property
+    def _bits(self) -> int:
+        if self._master_bits is None:
+            return 32 if self._wants_master else 16
+        return self._master_bits
+
+    @property
+    def _multi_precision(self) -> bool:
+        """`amp.decorate` sets this. The Trainers read it as whether master weights are saved."""
+        parameters = (member.parameter for member in self._registry.members.values())
+        narrow = any(not p.stop_gradient and p.dtype != paddle.float32 for p in parameters)
+        return narrow and self._bits > 16
+
+    @_multi_precision.setter
+    def _multi_precision(self, wanted: bool) -> None:
+        self._wants_master = wanted
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The back ends that have stepped so far, such as `("numba",)`."""
+        return self._stepper.backends
+
+    def describe(self) -> Description:
+        """Each parameter's role, blocks and state bytes, as rows that print as a table."""
+        rows = []
+        for name, (parameter, tracked, _) in self._registry.members.items():
+            trained = not parameter.stop_gradient or name in self._stepper.states
+            dtype = dtype_name(parameter) if trained else "float32"
+            form = Format(dtype, self._stepper.moments, self._bits)
+            row = describe_parameter(tracked.name, tracked.role, tracked.blocks, form)
+            rows.append(row if trained else replace(row, state_bytes=0))
+        return Description(rows)
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient or a `main_grad`."""
+        self._apply_optimize(None, None, [(p, gradients.of(p)) for p in self._tensors()])
+
+    def apply_gradients(self, params_grads: Pairs) -> None:
+        """Step with these (parameter, gradient) pairs."""
+        self._apply_optimize(None, None, params_grads)
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """Zero or free each gradient and `main_grad`."""
+        for tensor in self._tensors():
+            if not tensor.stop_gradient:
+                gradients.clear(tensor, set_to_zero)
+
+    @paddle.no_grad()
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Pairs | Group, param_group_idx: int = 0
+    ) -> None:
+        """Where every step arrives: `minimize` and fleet's wrappers do not call `step`."""
+        _check_dynamic()
+        groups = self._groups()
+        given = params_grads["params"] if isinstance(params_grads, Mapping) else params_grads
+        by_group: dict[int, list[tuple[Tensor, Tensor]]] = {0: []} if len(groups) == 1 else {}
+        for tensor, gradient in given:
+            if gradients.is_present(gradient) and not tensor.stop_gradient:
+                index = self._registry.member(tensor).group
+                by_group.setdefault(index, []).append((tensor, gradient))
+        found_inf = self._get_auxiliary_var("found_inf")
+        if isinstance(found_inf, Tensor):  # the scaler reads its verdict back from here
+            found_inf = bool(found_inf)
+            self._set_auxiliary_var("found_inf", found_inf)
+        with paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext():
+            # A skipped step still creates the state, so that a checkpoint has all its keys.
+            ready = [
+                self._prepare(index, groups[index], pairs, clip=not found_inf)
+                for index, pairs in by_group.items()
+            ]
+            for take in () if found_inf else ready:
+                take()
+
+    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> Callable[[], None]:
+        """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
+        members = [self._registry.member(tensor) for tensor in group["params"]]
+        holdings = [
+            engines.holding(tensor, member.parameter, member.tracked.role.numel)
+            for tensor, member in zip(group["params"], members, strict=True)
+        ]
+        limit = None
+        if clip:
+            sliced = any(holding.peers is not None for holding in holdings)
+            pairs, limit = gradients.prepare(self, pairs, group["grad_clip"], sliced=sliced)
+        present = {tensor.name: gradient for tensor, gradient in pairs}
+        kinds: dict[tuple[float, bool], int] = {}
+        items = {}
+        for member, holding in zip(members, holdings, strict=True):
+            name = member.parameter.name
+            # The ranks that share slices need the same table, whatever each of them holds.
+            if name in present or name in self._stepper.states or holding.peers is not None:
+                kind = kinds.setdefault(self._kind(member.parameter, name), len(kinds))
+                items[name] = Item(name, member, holding, present.get(name), kind)
+        table = list(items.values())
+        parts = self._stepper.plan(index, table, self._bits)
+        lr, (*rates, decay) = float(as_number(self.get_lr())), map(float, _rates(group))
+        options = [Options._make([lr * x, *rates, decay * decays]) for x, decays in kinds]
+        return partial(run, parts, table, options, limit)
+
+    def _kind(self, parameter: Tensor, name: str) -> tuple[float, bool]:
+        """What a parameter's learning rate is multiplied by, and whether it decays."""
+        own = getattr(parameter, "optimize_attr", None) or {}
+        ratio = float(as_number(own.get("learning_rate", 1.0)))
+        if self._lr_ratio is not None:
+            ratio *= float(self._lr_ratio(parameter))
+        if self._apply_decay_param_fun is None:
+            return ratio, self._registry.members[name].tracked.decays
+        return ratio, bool(self._apply_decay_param_fun(name))
+
+    @paddle.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """The state of what this rank holds, under the keys of Paddle's AdamW."""
+        saved, masters = {}, {}
+        for name in (tensor.name for tensor in self._tensors()):
+            state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
+            if state is not None and state.shard.numel:
+                saved.update(checkpoints.export(name, state))
+                master = master_weight(state) if master is None else master
+            if master is not None:
+                master.name = f"{name}_fp32_master_0"
+                masters[name] = master
+        return {
+            **saved,
+            **({checkpoints.MASTERS: masters} if masters else {}),
+            **super().state_dict(),
+        }
+
+    @paddle.no_grad()
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load our state in any format, or that of Paddle's AdamW. A refusal changes nothing."""
+        members, stepper, groups = self._registry.members, self._stepper, self._groups()
+        own = {tensor.name: tensor for tensor in self._tensors()}
+        # A rank with slices saves nothing for a parameter of which it holds none.
+        whole = (name for name, t in own.items() if t is self._registry.member(t).parameter)
+        expected = [name for name in whole if own[name].size and not own[name].stop_gradient]
+        loaded = {}
+        for name, saved in checkpoints.sort_by_parameter(state_dict, members, expected).items():
+            if name in own:
+                member = members[name]
+                beta2 = float(as_number(groups[member.group]["beta2"]))
+                settings = stepper.moments, stepper.seed, beta2
+                loaded[name] = checkpoints.read_state(saved, member, *settings)
+        masters = checkpoints.read_masters(state_dict, {name: members[name] for name in own})
+        schedule = state_dict.get(checkpoints.SCHEDULER)
+        if isinstance(self._learning_rate, LRScheduler):
+            if schedule:
+                self._learning_rate.set_state_dict(schedule)
+            elif not isinstance(self._learning_rate, LambdaDecay):
+                raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
+        stepper.load(loaded, masters)
+
+    load_state_dict = set_state_dict
+
+    # The rest is how the engines that we cannot serve make themselves known.
+
+    @property
+    def _master_weights(self) -> dict[str, Tensor]:
+        engines.refuse_group_sharding()
+        return {}
+
+    @_master_weights.setter
+    def _master_weights(self, masters: dict[str, Tensor]) -> None:
+        if masters:
+            self._create_master_weight(None)
+
+    @property
+    def _optim(self) -> NoReturn:
+        engines.refuse_group_sharding()
+        raise AttributeError("_optim")
+
+    def _create_master_weight(self, param: Tensor | None) -> NoReturn:
+        raise engines.unsupported("a wrapper that keeps the weights as float32 master copies alone")
+
+    def use_fusion_storage(self) -> NoReturn:
+        raise InputError(
+            "minimoment.paddle's state cannot be fused. Turn off fuse_optimizer_states."
+        )
+
+    def sharded_state_dict(self, *arguments: Any) -> NoReturn:
+        raise InputError(
+            "minimoment.paddle does not support flex checkpoints, which cannot hold a shared v. "
+            "Use state_dict(), or the Trainer's unified_checkpoint."
+        )
+
+    _create_accumulators = sharded_state_dict
+
+
+def _check_dynamic() -> None:
+    if not paddle.in_dynamic_mode():
+        raise InputError(
+            "minimoment.paddle does not support static graphs. Step the optimizer in dynamic mode, "
+            "outside paddle.jit.to_static."
+        )
+
+
+def _rates(group: Group) -> list[Any]:
+    return [as_number(group[key]) for key in ("beta1", "beta2", "epsilon", "weight_decay")]
+
+
+def _check_group(group: Group) -> None:
+    *betas, epsilon, decay = _rates(group)
+    check_rates(as_number(group.get("learning_rate", 1.0)), betas, epsilon, decay)
+    for key, instead in _REFUSED.items():
+        if group.get(key):
+            raise InputError(f"minimoment.paddle does not support {key}=True. {instead}")
+    for key in _NOT_OF_GROUPS:
+        if key in group:
+            raise InputError(f"{key} is an argument of the optimizer, not of one group.")

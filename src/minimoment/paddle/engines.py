@@ -1,0 +1,101 @@
+"""What `paddle.distributed` does to an optimizer's parameters. Its private API is read only here.
+
+Sharding stage 1 either hands each rank some whole parameters, which needs nothing from us, or
+(`split_param`) replaces every parameter by a flat view, under the same name, of a part of it.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import fleet
+
+from minimoment.core.errors import InputError
+from minimoment.core.shards import FlatShard, overlap
+
+_USE_STAGE_1 = "Use fleet's sharding stage 1, or paddle.optimizer.AdamW."
+_GROUP_SHARDED = {
+    "group_sharded_optimizer_stage2": 'stage 2 (group_sharded_parallel at level "os" or "os_g")',
+    "group_sharded_stage3": 'stage 3 (group_sharded_parallel at level "p_g_os")',
+}
+
+
+class Holding(NamedTuple):
+    """What this rank holds of a parameter.
+
+    Attributes:
+        weight: Its memory, from the shard's first element on.
+        peers: The group whose ranks hold the other shards, if there are any.
+    """
+
+    weight: Tensor
+    shard: FlatShard
+    peers: Any = None
+
+
+def holding(tensor: Tensor, whole: Tensor, numel: int) -> Holding:
+    """What `tensor`, which stands for the parameter `whole` in the optimizer, holds of it."""
+    if tensor is whole:
+        return Holding(whole, FlatShard(0, numel))
+    topology, color = _topology(), getattr(whole, "color", None)
+    if topology is None or topology.get_sharding_parallel_world_size() < 2:
+        raise unknown_tensor(tensor)
+    peers = topology.get_sharding_parallel_group()
+    if isinstance(color, dict):  # experts are sharded over a group of their own
+        peers = color.get("group", peers)
+    if not tensor._is_initialized():
+        return Holding(whole, FlatShard(0, 0), peers)
+    if not tensor._is_shared_buffer_with(whole) or tensor.data_ptr() < whole.data_ptr():
+        raise unknown_tensor(tensor)
+    start = (tensor.data_ptr() - whole.data_ptr()) // whole.element_size()
+    return Holding(tensor, overlap(numel, 0, start, start + tensor.size)[0], peers)
+
+
+def add_over_peers(buffers: Sequence[tuple[Tensor, Any]]) -> None:
+    """Sum each buffer, in place, over its group."""
+    for buffer, peers in buffers:
+        if peers is not None and peers.nranks > 1:
+            dist.all_reduce(buffer, group=peers)
+
+
+def is_on_several_stages(parameter: Tensor) -> bool:
+    return hasattr(parameter, "is_firstly_shared")
+
+
+def check_whole(name: str, parameter: Tensor) -> None:
+    """Refuse a parameter that is itself a part of a larger tensor."""
+    if parameter.is_dist() or hasattr(parameter, "_need_shard"):
+        raise unsupported(f"auto parallel and fully_shard, which have distributed {name}")
+    if getattr(parameter, "is_distributed", False):
+        topology = _topology()
+        if topology is not None and topology.get_model_parallel_world_size() > 1:
+            raise unsupported(f"tensor parallelism, which has split {name}")
+
+
+def refuse_group_sharding() -> None:
+    """Refuse if stage 2 or 3 is calling. They say nothing to the optimizer that they wrap."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "").rpartition(".")[2]
+        if module in _GROUP_SHARDED:
+            raise unsupported(f"sharding {_GROUP_SHARDED[module]}")
+        frame = frame.f_back
+
+
+def unsupported(what: str) -> InputError:
+    return InputError(f"minimoment.paddle does not support {what}. {_USE_STAGE_1}")
+
+
+def unknown_tensor(tensor: Tensor) -> InputError:
+    return InputError(
+        f"The optimizer was not built with the tensor {tensor.name}, so it cannot tell which "
+        "elements are whose. Sharding stage 1 makes such tensors with tensor_fusion, or with "
+        "comm_overlap and no split_param: turn those off. Otherwise build the optimizer after "
+        "whatever replaces or renames the parameters."
+    )
+
+
+def _topology() -> Any:
+    return getattr(fleet.fleet, "_hcg", None)
