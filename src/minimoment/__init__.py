@@ -7,16 +7,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from minimoment.advice.plan.callback import MemoryCallback
+    from minimoment.advice.plan.live import memory_breakdown
+    from minimoment.torch.checkpoints.resharding import load_zero_checkpoint
     from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW
     from minimoment.trainers.registration import register
 
 __version__ = "0.1.0"
-__all__ = ["AdamFactored", "AdamMini", "AdamW", "register"]
+__all__ = [
+    "AdamFactored",
+    "AdamMini",
+    "AdamW",
+    "MemoryCallback",
+    "load_zero_checkpoint",
+    "memory_breakdown",
+    "register",
+]
 
 _HOMES = {
     "AdamFactored": "minimoment.torch.optimizers",
     "AdamMini": "minimoment.torch.optimizers",
     "AdamW": "minimoment.torch.optimizers",
+    "MemoryCallback": "minimoment.advice.plan.callback",
+    "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
+    "memory_breakdown": "minimoment.advice.plan.live",
     "register": "minimoment.trainers.registration",
 }
 

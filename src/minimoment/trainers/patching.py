@@ -39,7 +39,7 @@ def extend_enum(enum: type[Enum], values: Iterable[str]) -> None:
     for value in values:
         if value in enum._value2member_map_:
             continue
-        member: Any = str.__new__(enum, value)  # type: ignore[type-var]
+        member: Any = str.__new__(enum, value) if issubclass(enum, str) else object.__new__(enum)
         member._name_, member._value_ = value.upper(), value
         # Saved training arguments must load where minimoment is not registered, or not installed.
         member.__reduce_ex__ = functools.partial(_pickled_as_text, value)

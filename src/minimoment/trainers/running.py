@@ -7,8 +7,10 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from minimoment.core.errors import InputError
@@ -51,7 +53,17 @@ def run_program(target: str, arguments: Sequence[str]) -> None:
     elif path.suffix != ".py" and path.is_file() and shutil.which(target) and not _is_python(path):
         _hand_over([os.path.abspath(target), *arguments])
     _begin(str(path), arguments, str(path.resolve().parent if path.is_file() else path.resolve()))
-    _as_main(lambda: runpy.run_path(os.path.abspath(path), run_name="__main__"))
+    _as_main(lambda: _run_file(os.path.abspath(path)))
+
+
+def _run_file(file: str) -> None:
+    if os.path.isdir(file):
+        runpy.run_path(file, run_name="__main__")
+        return
+    # runpy would change sys.argv[0] and `__package__`, and remove `__main__` before atexit runs.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, main.__loader__ = file, SourceFileLoader("__main__", file)
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
 def _begin(program: str, arguments: Sequence[str], folder: str) -> None:

@@ -1,0 +1,107 @@
+"""A tiny run of the real Trainer, the same in one process and on ranks."""
+
+import socket
+from contextlib import contextmanager
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import Trainer, TrainingArguments
+
+from tests.models import tiny_qwen2
+
+STEPS = 4
+#: Sequences in one step, over all ranks and all accumulated batches.
+BATCH = 8
+
+
+def dataset(length=12, vocabulary=257, size=64):
+    tokens = torch.randint(vocabulary, (size, length), generator=torch.Generator().manual_seed(1))
+    return [{"input_ids": row, "labels": row} for row in tokens]
+
+
+def arguments(folder, world=1, **overrides):
+    """Accumulation, a clip that always bites, and no default left in AdamW's numbers."""
+    settings = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "max_steps": STEPS,
+        "per_device_train_batch_size": BATCH // 2 // world,
+        "gradient_accumulation_steps": 2,
+        "max_grad_norm": 0.25,
+        "learning_rate": 3e-3,
+        "adam_beta1": 0.8,
+        "adam_beta2": 0.95,
+        "adam_epsilon": 1e-5,
+        "weight_decay": 0.1,
+        "optim": "adamw_mini",
+        "save_strategy": "no",
+        "save_steps": STEPS // 2,
+        "logging_steps": 1,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return TrainingArguments(**{**settings, **overrides})
+
+
+def trainer_for(args, model=None, cls=Trainer, **more):
+    return cls(model=model or tiny_qwen2(), args=args, train_dataset=dataset(), **more)
+
+
+@contextmanager
+def stepping():
+    """Collect every `torch.optim.Optimizer` that really steps, however deep it is wrapped."""
+    seen = []
+
+    def note(optimizer, *_):
+        if not any(optimizer is other for other in seen):
+            seen.append(optimizer)
+
+    with register_optimizer_step_post_hook(note):
+        yield seen
+
+
+def train(trainer, resume=None):
+    """Train, and return the one optimizer that stepped."""
+    with stepping() as seen:
+        trainer.train(resume_from_checkpoint=resume and str(resume))
+    (optimizer,) = seen
+    return optimizer
+
+
+def weights(model):
+    return {name: tensor.detach().clone() for name, tensor in model.named_parameters()}
+
+
+def grad_norms(trainer):
+    return [float(line["grad_norm"]) for line in trainer.state.log_history if "grad_norm" in line]
+
+
+def zero(stage, **more):
+    """A DeepSpeed config as the Trainer's users write it."""
+    automatic = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    small_buckets = {"reduce_bucket_size": 20_000, "allgather_bucket_size": 20_000}
+    return {
+        **dict.fromkeys(automatic, "auto"),
+        "bf16": {"enabled": "auto"},
+        "zero_optimization": {"stage": stage, **small_buckets, **more},
+    }
+
+
+def compat_optimizer(cls, model):
+    """Either `Adam_mini`, built and adjusted as that package's users do."""
+    optimizer = cls(
+        model.named_parameters(), 3e-3, (0.8, 0.95), 1e-5, 0.1, dim=64, n_heads=4, verbose=False
+    )
+    optimizer.wv_names = {}
+    return optimizer
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
