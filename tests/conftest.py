@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.gpu import running
+
 # The tests run two at a time, and start ranks of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -12,7 +14,35 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["numba", "portable"])
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the contract suite on a real GPU.")
+    parser.addoption(
+        "--all-triton",
+        action="store_true",
+        help="Interpret and compile every Triton case, not a subset that covers each value.",
+    )
+
+
+def pytest_configure(config):
+    # Triton reads this when it is imported, which torch may do at any time.
+    os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = running.left_out(config, items)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(params=["numba", "portable", "triton"])
 def backend(request):
     """Each back end. A test that takes this belongs to the contract suite."""
-    return request.param
+    with running.placed(request.config, request.param):
+        yield request.param
+
+
+@pytest.fixture
+def triton_device(request):
+    """Where Triton runs, as torch's default device: the GPU, or the CPU for its interpreter."""
+    with running.placed(request.config, "triton"):
+        yield "cuda" if request.config.getoption("gpu") else "cpu"

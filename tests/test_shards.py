@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -61,7 +62,7 @@ def cuts(draw, shape):
     return [(BoxShard(shape, tuple(ranges)), picked.flatten()) for ranges, picked in boxes]
 
 
-def run(tracked, shards, form, backend, max_grad_norm, silent):
+def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3):
     """Step each shard as a rank would. Rank `silent` has no gradient, which counts as zeros."""
     generator, ranks = torch.Generator().manual_seed(0), []
     device, dtype = torch.empty(0).device, getattr(torch, form.weight)
@@ -73,8 +74,8 @@ def run(tracked, shards, form, backend, max_grad_norm, silent):
         gradient[silent] = 0
     arrays = TorchArrays(device)
     for shard, index in shards:
-        weight = torch.cat([start[:3], start[index]]).to(device, dtype) / 64
-        holding = Holding((Piece(tracked, shard, offset=3),), flat="zero")
+        weight = torch.cat([start[:offset], start[index]]).to(device, dtype) / 64
+        holding = Holding((Piece(tracked, shard, offset=offset),), flat="zero")
         state = states.new_state(weight, holding, form)
         entries = list(states.entries(state, weight, holding, form, seed=1))
         ranks.append((weight, state, index, build_kernel(backend, entries, arrays)))
@@ -87,25 +88,34 @@ def run(tracked, shards, form, backend, max_grad_norm, silent):
     for gradient in gradients:
         jobs = []
         for _, _, index, kernel in ranks:
-            local = torch.cat([start[:3], gradient[index]]).to(device, dtype)
+            local = torch.cat([start[:offset], gradient[index]]).to(device, dtype)
             step = Step([Options(0.01, 0.9, 0.99, 1e-8, 0.1)], [None if index is silent else local])
             # Every rank holds the total after sharing, so only the first counts toward the norm.
             jobs.append(Job(kernel, arrays, 0 if jobs else 1, step))
         take_step(jobs, share, max_grad_norm)
 
     order = torch.cat([index for _, index in shards]).argsort()
-    joined = {"weight": torch.cat([weight[3:] for weight, *_ in ranks]).cpu()[order]}
+    joined = {"weight": torch.cat([weight[offset:] for weight, *_ in ranks]).cpu()[order]}
     for key in set(states.PER_ELEMENT) & set(ranks[0][1]):
-        joined[key] = torch.cat([state[key][3:] for _, state, *_ in ranks]).cpu()[order]
+        joined[key] = torch.cat([state[key][offset:] for _, state, *_ in ranks]).cpu()[order]
     for weight, state, *_ in ranks:
         assert raw(state["records"]) == raw(ranks[0][1]["records"])
-        assert torch.equal(weight[:3].cpu(), start[:3].to(dtype) / 64)
+        assert torch.equal(weight[:offset].cpu(), start[:offset].to(dtype) / 64)
     return raw({**joined, "records": ranks[0][1]["records"]})
 
 
-@settings(max_examples=120)
-@given(data=st.data())
-def test_the_pieces_equal_the_whole(data, backend):
+def test_the_pieces_equal_the_whole(backend, pytestconfig):
+    few = backend == "triton" and not any(map(pytestconfig.getoption, ("gpu", "all_triton")))
+
+    @settings(max_examples=25 if few else 120)
+    @given(data=st.data())
+    def check(data):
+        check_a_random_cut(data, backend)
+
+    check()
+
+
+def check_a_random_cut(data, backend):
     role = data.draw(st.sampled_from(ROLES))
     algorithm = data.draw(st.sampled_from(["mini", "factored", "adamw"]))
     override = data.draw(st.sampled_from([None, None, "tensor"]))
@@ -116,4 +126,25 @@ def test_the_pieces_equal_the_whole(data, backend):
     silent = shards[0][1] if len(shards) > 1 and data.draw(st.booleans()) else []
     rest = form, backend, data.draw(st.sampled_from([None, 3.0])), silent
     whole = [(FlatShard(0, role.numel), torch.arange(role.numel, device="cpu"))]
+    assert run(tracked, shards, *rest) == run(tracked, whole, *rest)
+
+
+@pytest.mark.parametrize("edges", [(88, 392), (91, 389), "columns"], ids=str)
+@pytest.mark.parametrize("axis", ["rows", "columns", "factored", "element"])
+def test_pieces_of_rows_that_are_whole_vectors(axis, edges, backend):
+    """Aligned pieces take a GPU's wide path, the others do not, and the whole does."""
+    role = roles.matrix("linear", (12, 48), "columns" if axis == "columns" else "rows")
+    algorithm = {"factored": "factored", "element": "adamw"}.get(axis, "mini")
+    tracked = Tracked("w", role, blocks_for(algorithm, role), ordinal=2)
+    index = torch.arange(role.numel, device="cpu")
+    if edges == "columns":
+        shards = [
+            (BoxShard(role.shape, ((range(12),), (part,))), index.view(12, 48)[:, part].flatten())
+            for part in (range(16), range(16, 48))
+        ]
+    else:
+        pairs = zip((0, *edges), (*edges, role.numel), strict=True)
+        shards = [(FlatShard(a, b), index[a:b]) for a, b in pairs]
+    rest = Format("bfloat16", "fp8", 24), backend, None, shards[0][1], 8
+    whole = [(FlatShard(0, role.numel), index)]
     assert run(tracked, shards, *rest) == run(tracked, whole, *rest)

@@ -14,6 +14,12 @@ Array = Any
 Strides = tuple[tuple[int, ...], tuple[int, ...]]
 
 
+def pack_strides(strides: Strides) -> list[int]:
+    """The number of dimensions, then a size and a stride for each, innermost first."""
+    pairs = list(zip(*strides, strict=True))[::-1]
+    return [len(pairs), *(number for pair in pairs for number in pair)]
+
+
 class Arithmetic(Protocol):
     """What the formula needs besides operators. A second operand may be a Python number."""
 

@@ -1,0 +1,1 @@
+"""The `triton` back end: a few launches step every tensor of a table."""

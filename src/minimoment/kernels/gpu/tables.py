@@ -1,0 +1,236 @@
+"""Turn a work table into records on the device, and lay out the scratch memory."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import prod
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from minimoment.core.blocks import Blocks, Rule
+from minimoment.core.formats import ITEM_BYTES, Format
+from minimoment.core.roles import Axis, Run
+from minimoment.kernels import noise
+from minimoment.kernels.arrays import Array, Arrays, pack_strides
+from minimoment.kernels.chunks import block_edges
+from minimoment.kernels.gpu import records, tiling
+from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
+from minimoment.kernels.table import Entry, sum_offsets
+
+Fields = dict[str, int]
+
+
+class Work(NamedTuple):
+    """An entry's number, that of one of its regions or segments, and the programs that it takes."""
+
+    tensor: int
+    item: int
+    programs: int
+
+
+class Pass(NamedTuple):
+    """A region's work in each phase, and what decides which kernels do it."""
+
+    summing: Work
+    updating: Work
+    fusable: bool
+    source: int
+    rule: Rule
+    access: int
+    gradient: str
+    form: Format
+
+
+class _Scratch(int):
+    """An address, counted from the beginning of the scratch memory until that is allocated."""
+
+    def after(self, floats: int) -> "_Scratch":
+        return _Scratch(self + 4 * floats)
+
+
+class Tables:
+    """All that stays the same from step to step.
+
+    Attributes:
+        sums: `Kernel.sums`.
+        sources: The gradients that the entries use, each as its index in `Step.gradients`.
+        passes: One for each region.
+        collecting: The segments that fill the blocks' sums.
+        totalling: The segments that fill the tensors' totals, for clipping.
+        scaling: The segments of the shared v.
+        tensors, regions, segments: The addresses of the records.
+    """
+
+    def __init__(self, entries: Sequence[Entry], arrays: Arrays) -> None:
+        self._arrays, self._kept, self._floats = arrays, list[Array](), 0
+        offsets = sum_offsets([entry.blocks.shared for entry in entries])
+        self.sums = arrays.zeros(offsets[-1], "float32")
+        self.passes: list[Pass] = []
+        self.collecting, self.totalling, self.scaling = list[Work](), list[Work](), list[Work]()
+        self._regions, self._segments, self._parts = list[Fields](), list[Fields](), list[Fields]()
+        sources = {source: i for i, source in enumerate(dict.fromkeys(e.source for e in entries))}
+        self.sources, tensors, sums = list(sources), [], arrays.address(self.sums)
+        for index, entry in enumerate(entries):
+            tensors.append({**self._describe(entry), "source": sources[entry.source]})
+            total = sums + 4 * (len(entries) + index)
+            self._add_entry(index, entry, tensors[-1], sums + 4 * offsets[index], total)
+        self._scratch = self._keep(arrays.zeros(self._floats, "float32"))
+        parts = self._upload(records.PART, self._parts)
+        for segment in self._segments:
+            segment["parts"] = parts + 8 * records.PART.words * segment.get("parts", 0)
+        self.tensors = self._upload(records.TENSOR, tensors)
+        self.regions = self._upload(records.REGION, self._regions)
+        self.segments = self._upload(records.SEGMENT, self._segments)
+        del self._regions, self._segments, self._parts
+
+    def _describe(self, entry: Entry) -> Fields:
+        address, strides = self._arrays.address, self._arrays.strides(entry.weight)
+        fields = {
+            "weight": address(entry.weight),
+            "momentum": address(entry.momentum),
+            "step": address(entry.step),
+            "correction_at": address(entry.correction),
+            "group": entry.group,
+            "decays": entry.decays,
+            "stream": entry.stream,
+        }
+        if strides:
+            packed = np.array(pack_strides(strides), np.int64)
+            fields["weight_strides"] = self._keep(self._arrays.upload(packed))
+        if entry.remainder is not None:
+            fields["remainder"] = address(entry.remainder)
+        if entry.variance is not None:
+            ahead = (entry.variance_offset - entry.offset) * ITEM_BYTES[entry.format.variance]
+            fields["variance"] = address(entry.variance) + ahead
+        return fields
+
+    def _add_entry(self, index: int, entry: Entry, tensor: Fields, sums: int, total: int) -> None:
+        blocks, axes = entry.blocks, list(_axes(entry.blocks))
+        kinds = ("roots", "last_roots") if entry.format.moments == "fp8" else ("roots",)
+        roots = {
+            (stack, axis): {kind: self._reserve(blocks.view.lines(axis)) for kind in kinds}
+            for stack in range(blocks.view.stacks)
+            for axis, _ in axes
+        }
+        regions = [region for slab in entry.slabs for region in tiling.regions(blocks, slab)]
+        cuts = [tiling.tilings(blocks, region) for region in regions]
+        tiles = sum(prod(cut[0].grid(r.slab)) for r, cut in zip(regions, cuts, strict=True))
+        totals = self._reserve(tiles)
+        all_tiles = [{"address": totals, "first": 0, "lines": tiles, "layers": 1}]
+        shared = 0 if entry.shared is None else self._arrays.address(entry.shared)
+
+        parts: dict[tuple[int, Axis], list[Fields]] = defaultdict(list)
+        for region, (summing, updating) in zip(regions, cuts, strict=True):
+            slab, fields = region.slab, _place(entry, region)
+            down, across = summing.grid(slab)
+            fields["totals"], totals = totals, totals.after(down * across)
+            spans = {
+                "rows": ("row", slab.row, slab.rows, across),
+                "columns": ("column", slab.column, slab.columns, down),
+            }
+            for axis, _ in axes:
+                line, first, lines, layers = spans[axis]
+                fields[f"{line}_sums"] = address = self._reserve(lines * layers)
+                part = {"address": address, "first": first, "lines": lines, "layers": layers}
+                parts[slab.stack, axis].append(part)
+                for kind, start in roots[slab.stack, axis].items():
+                    fields[kind.replace("roots", f"{line}_roots")] = start.after(first)
+            if region.fusable:
+                block = slab.stack * blocks.per_matrix + _block_of_row(blocks, slab.row)
+                fields["shared"] = shared + 4 * block
+            works = []
+            for cut in (summing, updating):
+                works.append(Work(index, len(self._regions), prod(cut.grid(slab))))
+                self._regions.append({**fields, **cut._asdict()})
+            how = blocks.rule, _access(entry, tensor, region), entry.gradient_dtype, entry.format
+            self.passes.append(Pass(works[0], works[1], region.fusable, tensor["source"], *how))
+
+        self.totalling.append(self._segment(index, Run(1, tiles), {"sums": total}, all_tiles))
+        # Many programs have already summed a tensor that is one large block.
+        by_tiles = blocks.shared == 1 and not any(region.fusable for region in regions)
+        for stack, axis, run, first, block in _runs(blocks):
+            across = blocks.view.columns if axis == "rows" else blocks.view.rows
+            fields = {kind: start.after(first) for kind, start in roots[stack, axis].items()}
+            fields.update(sums=sums + 4 * block, shared=shared + 4 * block, size=run.width * across)
+            fields.update(first=first, relative=blocks.rule == "factored" and axis == "columns")
+            stop = first + run.number * run.width
+            near = [p for p in parts[stack, axis] if first - p["lines"] < p["first"] < stop]
+            work = self._segment(index, run, fields, near)
+            self.scaling.append(work._replace(programs=1) if fields["relative"] else work)
+            if by_tiles:
+                work = self._segment(index, Run(1, tiles), {"sums": sums}, all_tiles)
+            self.collecting.append(work)
+
+    def _segment(self, index: int, run: Run, fields: Fields, parts: list[Fields]) -> Work:
+        shift = tiling.covering_shift(run.width)
+        own = {"blocks": run.number, "width": run.width, "shift": shift}
+        self._segments.append(
+            {**fields, **own, "parts": len(self._parts), "part_count": len(parts)}
+        )
+        self._parts += parts
+        return Work(index, len(self._segments) - 1, tiling.ceiling(run.number << shift, VECTORS))
+
+    def _reserve(self, floats: int) -> _Scratch:
+        start = self._floats
+        self._floats += LANES * tiling.ceiling(floats, LANES)
+        return _Scratch(4 * start)
+
+    def _upload(self, record: SimpleNamespace, rows: list[Fields]) -> int:
+        words = np.zeros((len(rows), record.words), np.int64)
+        for own, fields in zip(words, rows, strict=True):
+            for name, value in fields.items():
+                own[getattr(record, name)] = value + self._scratch * isinstance(value, _Scratch)
+        return self._keep(self._arrays.upload(words.reshape(-1)))
+
+    def _keep(self, array: Array) -> int:
+        self._kept.append(array)
+        return self._arrays.address(array)
+
+
+def _place(entry: Entry, region: tiling.Region) -> Fields:
+    return {
+        "position": entry.offset + region.slab.offset,
+        "pitch": region.pitch,
+        "index": noise.wrap(region.first),
+        "index_pitch": noise.wrap(region.index_pitch),
+        "rows": region.slab.rows,
+        "columns": region.slab.columns,
+    }
+
+
+def _access(entry: Entry, tensor: Fields, region: tiling.Region) -> int:
+    """The best that the weight, the state and the roots allow. The gradient may allow less."""
+    if "weight_strides" in tensor:
+        return STRIDED
+    slab = region.slab
+    counts = [entry.offset + slab.offset, slab.columns, region.pitch]
+    if entry.blocks.rule in ("columns", "factored"):
+        counts.append(slab.column)
+    buffers = (tensor.get(name, 0) for name in ("weight", "remainder", "momentum", "variance"))
+    aligned = all(n % LANES == 0 for n in counts) and all(at % 16 == 0 for at in buffers)
+    return WIDE if aligned else PLAIN
+
+
+def _axes(blocks: Blocks) -> Iterator[tuple[Axis, tuple[Run, ...]]]:
+    """The axes along which g² is summed, with their blocks, in the order of the shared v."""
+    if blocks.rule == "factored":
+        yield "rows", (Run(blocks.view.rows, 1),)
+        yield "columns", (Run(blocks.view.columns, 1),)
+    elif blocks.rule != "element":
+        yield blocks.rule, blocks.runs
+
+
+def _runs(blocks: Blocks) -> Iterator[tuple[int, Axis, Run, int, int]]:
+    """Each run of the shared v: its stack and axis, itself, its first line and its first block."""
+    block = 0
+    for stack in range(blocks.view.stacks):
+        for axis, runs in _axes(blocks):
+            line = 0
+            for run in runs:
+                yield stack, axis, run, line, block
+                line, block = line + run.number * run.width, block + run.number
+
+
+def _block_of_row(blocks: Blocks, row: int) -> int:
+    return int(np.searchsorted(block_edges(blocks.runs), row))
