@@ -22,6 +22,10 @@ PATCHES: dict[str, str] = {
     "swift.cli": "children:register_in_children",
     "swift.optimizers.mapping": "swift:add_optimizers",
     "swift.trainers.arguments": "swift:patch_arguments",
+    "paddlenlp.trainer.training_args": "paddle:patch_arguments",
+    "paddlenlp.trainer.trainer": "paddle:patch_trainer",
+    "paddleformers.trainer.training_args": "paddle:patch_arguments",
+    "paddleformers.trainer.trainer": "paddle:patch_trainer",
 }
 
 _MARK = "_minimoment_patched"
