@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -54,6 +54,17 @@ def _contents(holder: Any) -> Iterable[Any]:
     return [field for field in fields if isinstance(field, torch.Tensor)]
 
 
+_MARK = "minimoment.mark"
+
+
+class Span(NamedTuple):
+    """From one mark of a `PeakMeter` to the next: the rise at its start, and its highest."""
+
+    label: str
+    start: int
+    peak: int
+
+
 class PeakMeter:
     """The most memory that torch's allocator has handed out at once inside a `with` block.
 
@@ -70,8 +81,10 @@ class PeakMeter:
 
     Attributes:
         held_bytes: What `held` took on the device when the block began.
+        other_bytes: What else the device's allocator had handed out then. A CPU's does not say.
         added_bytes: The highest rise above the start of the block.
         left_bytes: The rise that remained at its end.
+        spans: The parts into which `mark` cut the block. The first has no label.
     """
 
     def __init__(self, device: torch.device | str = "cpu", held: object = ()) -> None:
@@ -79,7 +92,9 @@ class PeakMeter:
         if not self.supports(self.device):
             raise InputError(f"torch keeps no record of peak memory on {self.device.type}.")
         self._held = held
-        self.held_bytes = self.added_bytes = self.left_bytes = 0
+        self.held_bytes = self.other_bytes = self.added_bytes = self.left_bytes = 0
+        self.spans = [Span("", 0, 0)]
+        self._labels: list[str] = []
 
     @staticmethod
     def supports(device: torch.device) -> bool:
@@ -104,7 +119,17 @@ class PeakMeter:
             counters = torch.get_device_module(self.device)
             counters.reset_peak_memory_stats(self.device)
             self._start = counters.memory_allocated(self.device)
+            self.other_bytes = self._start - self.held_bytes
         return self
+
+    def mark(self, label: str) -> None:
+        """Begin a new span."""
+        if self.device.type == "cpu":
+            with torch.autograd.profiler.record_function(_MARK):
+                self._labels.append(label)
+        else:
+            self._read_counters()
+            self.spans.append(Span(label, self.left_bytes, self.left_bytes))
 
     def __exit__(self, *failure: Any) -> None:
         if self.device.type == "cpu":
@@ -112,9 +137,18 @@ class PeakMeter:
             self._replay(self._profile.kineto_results)
             del self._profile
         else:
-            counters = torch.get_device_module(self.device)
-            self.added_bytes = counters.max_memory_allocated(self.device) - self._start
-            self.left_bytes = counters.memory_allocated(self.device) - self._start
+            self._read_counters()
+        self.added_bytes = max(span.peak for span in self.spans)
+
+    def _rise(self, level: int) -> None:
+        if level > self.spans[-1].peak:
+            self.spans[-1] = self.spans[-1]._replace(peak=level)
+
+    def _read_counters(self) -> None:
+        counters = torch.get_device_module(self.device)
+        self._rise(counters.max_memory_allocated(self.device) - self._start)
+        self.left_bytes = counters.memory_allocated(self.device) - self._start
+        counters.reset_peak_memory_stats(self.device)
 
     def _replay(self, results: Any) -> None:
         """Follow each address: the profiler's own total keeps blocks from earlier profiles."""
@@ -122,13 +156,18 @@ class PeakMeter:
         while pending:
             event = pending.pop()
             pending += event.children
-            if event.name == "[memory]" and event.extra_fields.device.type == "cpu":
+            if event.name == _MARK:
+                events.append((event.start_time_ns, -1, 0))
+            elif event.name == "[memory]" and event.extra_fields.device.type == "cpu":
                 fields = event.extra_fields
                 events.append((event.start_time_ns, fields.ptr, fields.alloc_size))
         live: dict[int, int] = {}
+        labels = iter(self._labels)
         for _, address, size in sorted(events):
             self.left_bytes -= live.pop(address, 0)
-            if size > 0:
+            if address < 0:
+                self.spans.append(Span(next(labels), self.left_bytes, self.left_bytes))
+            elif size > 0:
                 live[address] = size
                 self.left_bytes += size
-                self.added_bytes = max(self.added_bytes, self.left_bytes)
+                self._rise(self.left_bytes)

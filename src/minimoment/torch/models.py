@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from torch import nn
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 from minimoment.core.text import read_text
+from minimoment.torch.remote import built_in_values
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -28,10 +30,32 @@ _LARGEST_CONFIG = 64 << 20
 def load_config(model: str | Path) -> "PretrainedConfig":
     """The config of a model on the Hugging Face Hub, of a folder, or in a JSON file."""
     require("transformers", extra="hf")
+    file = _find_config(str(model))
+    return _config_from(_read_json(file), file, model)
+
+
+@lru_cache(maxsize=8)
+def nearest_config(model: str) -> tuple["PretrainedConfig", str | None]:
+    """As `load_config`, but a model that needs remote code gets the nearest built-in architecture.
+
+    The second value is then the model's own type. The config is shared: copy it to change it.
+    """
+    require("transformers", extra="hf")
     import transformers
 
-    file = _find_config(str(model))
+    file = _find_config(model)
     values = _read_json(file)
+    kind = values.get("model_type")
+    if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
+        built_in = built_in_values(values)
+        if built_in is not None:
+            return _config_from(built_in, file, model), kind
+    return _config_from(values, file, model), None
+
+
+def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> "PretrainedConfig":
+    import transformers
+
     kind = values.get("model_type")
     if not isinstance(kind, str):
         base = values.get("base_model_name_or_path")
@@ -53,10 +77,10 @@ def load_config(model: str | Path) -> "PretrainedConfig":
     # A config can name attention kernels to be fetched from the Hub, and no shape depends on them.
     values = _without_kernels(values)
     try:
-        with _quiet():
+        with quiet():
             config = transformers.CONFIG_MAPPING[kind].from_dict(values)
     except Exception as error:
-        raise InputError(f"{file} is not a valid {kind} config: {_brief(error)}") from error
+        raise InputError(f"{file} is not a valid {kind} config: {brief(error)}") from error
     config.name_or_path = str(model)
     return config
 
@@ -69,12 +93,12 @@ def build_on_meta(config: "PretrainedConfig") -> nn.Module:
     """
     build = _model_class(config)
     try:
-        with _quiet(), torch.device("meta"):
+        with quiet(), torch.device("meta"):
             model: nn.Module = build(config)
     except Exception as error:
         source = config.name_or_path or "the config"
         raise InputError(
-            f"transformers could not build {build.__name__} from {source}: {_brief(error)}"
+            f"transformers could not build {build.__name__} from {source}: {brief(error)}"
         ) from error
     return model
 
@@ -116,7 +140,7 @@ def _download(name: str) -> Path:
     except errors.EntryNotFoundError:
         cause = "its repository has no config.json. Name a transformers model"
     except Exception as error:  # the HTTP client, and so its errors, differ between versions
-        cause = f"the Hub did not send it ({_brief(error)}). Try again"
+        cause = f"the Hub did not send it ({brief(error)}). Try again"
     raise InputError(
         f"{name} is not a local file or folder, and {cause}, or pass the path of a config.json."
     )
@@ -170,7 +194,7 @@ def _model_class(config: "PretrainedConfig") -> Any:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hold back advice on generation and kernels, which does not apply to a model never run."""
     logger = logging.getLogger("transformers")
     level = logger.level
@@ -183,5 +207,6 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
+    """A library's error as one short line."""
     return " ".join(str(error).split())[:300] or type(error).__name__
