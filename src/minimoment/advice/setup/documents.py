@@ -41,7 +41,7 @@ class Document:
         return {key: Entry(value, self.origin(*section, key)) for key, value in held.items()}
 
     def _mark(self, keys: Keys, line: int) -> None:
-        if keys in self.lines:
+        if keys in self.lines and len(self.notes) < 20:
             self.notes.append(
                 f"{self.file} sets {'.'.join(keys)} on line {self.lines[keys]} and again on line "
                 f"{line}. The last was used."
@@ -131,12 +131,14 @@ def parse_yaml(text: str, file: str) -> Document:
 
 def _explain_yaml(text: str, file: str, error: Any) -> str:
     # A key without its colon, or a quote left open, is only noticed on a later line.
-    began = error.context_mark and "scanning" in (error.context or "")
+    began = error.context_mark and re.search("simple key|quoted scalar", error.context or "")
     mark = error.context_mark if began else error.problem_mark
     lines = text.split("\n")
     row = min(mark.line, len(lines) - 1) if mark else 0
     hint = ""
-    if re.match(r" *\t", lines[row]):
+    if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
+        _check_depth(DEEPEST + 1, file, row + 1)
+    elif re.match(r" *\t", lines[row]):
         hint = " Indent with spaces, not tabs."
     elif re.match(r"\s*\w+(：|:\S)", lines[row]):
         hint = " A key ends with an ASCII colon and a space."

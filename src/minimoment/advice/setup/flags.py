@@ -73,6 +73,8 @@ def _takes(name: str, word: str, taken: int) -> bool:
         is_file = names_a_file(word) or os.path.isfile(word.replace(UNKNOWN, ""))
         return name in _LISTS and not is_file
     if known().get(name):
+        if UNKNOWN in word:  # Its value, unless the variable looks like a place for more flags.
+            return not re.search("@|[*]|arg|opt|flag|extra|param", word.lower())
         # Any other word is taken too, so that `--bf16 ture` is refused as a value.
         is_file = names_a_file(word) or " " in word or word == "-"
         return values.is_switch_word(word) or not (is_file or os.path.isfile(word))

@@ -150,7 +150,8 @@ def _program(words: list[Word], names: list[str]) -> int | None:
     # A program that a variable names, as in `torchrun $SCRIPT --bf16`.
     if _LAUNCHERS.fullmatch(names[0]) or UNKNOWN in words[0].text:
         for at, word in enumerate(words):
-            if UNKNOWN in word.text and not is_flag(word.text) and not is_flag(words[at - 1].text):
+            is_value = at and is_flag(words[at - 1].text) and "=" not in words[at - 1].text
+            if UNKNOWN in word.text and not is_flag(word.text) and not is_value:
                 return at
     return None
 

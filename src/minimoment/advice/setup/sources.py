@@ -103,7 +103,9 @@ def read_file(file: str) -> str:
         hint = " If it holds the model, pass it as --model."
         raise InputError(f"{file} is a folder. Name a file in it.{hint}")
     try:
-        with open(path, "rb") as stream:
+        if os.path.isfile(path) and 0 < os.path.getsize(path) <= LARGEST and "\0" not in file:
+            return read_text(file)
+        with open(path, "rb") as stream:  # A pipe tells no size, and may never end.
             return _decode(stream.read(LARGEST + 1), file)
     except FileNotFoundError:
         raise InputError(f"{file} does not exist. Check the path.") from None

@@ -215,7 +215,7 @@ def resolve_forward(run: Resolution) -> None:
     run.decide(
         "logits_dtype",
         arguments.choose(logits_dtype=values.dtype, upcast_lmhead_output=when_on("float32", None)),
-        assumed("float32", "early LLaMA-Factory (train_bash.py) cast the logits up")
+        assumed("float32", "train_bash.py is early LLaMA-Factory, which before 0.5 cast them")
         if early
         else run.default(None),
     )

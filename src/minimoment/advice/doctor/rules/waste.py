@@ -103,7 +103,7 @@ def logits_dominate(case: Case) -> Problems:
     if size >= (settings.gpu_memory / 4 if settings.gpu_memory else 8 * _GIB):
         yield Problem(
             "warning",
-            case.origin("seq_len"),
+            case.origin("seq_len" if case.origin("seq_len").stated else "model"),
             f"For a full batch, the logits of {settings.batch_size} x {settings.seq_len} tokens x "
             f"{vocabulary} words and their copies take about {size / _GIB:.1f} GiB on every GPU. "
             "No ZeRO stage shards them.",
