@@ -4,6 +4,7 @@ import os
 import socket
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 from tests.ranks import launch
 
@@ -49,3 +50,31 @@ def allow_split_param():
     helper.get_current_device_type = lambda: "gpu"
     dist.reduce_scatter = reduce_scatter
     helper.FusedCommBuffer.sync_params = sync_params
+
+
+def pretend_gpu():
+    """Stage 2 checks for a GPU, reads its number and moves its buffers there."""
+    import paddle
+    from paddle.distributed.fleet.meta_parallel.sharding import (
+        group_sharded_optimizer_stage2 as stage,
+    )
+    from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_storage as storage
+
+    core = SimpleNamespace(**{**vars(paddle.base.core), "is_compiled_with_cuda": lambda: True})
+    stack = ExitStack()
+    stack.enter_context(mock.patch.object(stage, "core", core))
+    stack.enter_context(mock.patch.object(paddle, "get_device", lambda: "cpu:0"))
+    stack.enter_context(mock.patch.object(storage, "cvt_to_device", lambda tensor, *_: tensor))
+    stack.enter_context(mock.patch.object(paddle.Tensor, "cpu", lambda tensor: tensor.clone()))
+    return stack
+
+
+def stage_2(model, optimizer, **options):
+    """The model and the optimizer, wrapped for sharding stage 2."""
+    from paddle.distributed.sharding import group_sharded as wrappers
+
+    with pretend_gpu():
+        optimizer = wrappers.GroupShardedOptimizerStage2(
+            model.parameters(), optimizer, device="cpu", **options
+        )
+        return wrappers.GroupShardedStage2(model, optimizer, device="cpu"), optimizer

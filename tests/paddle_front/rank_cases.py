@@ -21,6 +21,7 @@ def start(sharding=2, mp_degree=1):
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": mp_degree, "sharding_degree": sharding}
     strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
+    fleet.base.topology._HYBRID_PARALLEL_GROUP = None  # or fleet would keep its first topology
     fleet.init(is_collective=True, strategy=strategy)
 
 
@@ -30,15 +31,20 @@ def shard(optimizer, split, fusion=False):
     return fleet.distributed_optimizer(optimizer)
 
 
-def train(model, optimizer, steps, sharded=True):
+def train(model, optimizer, steps, sharded=True, wrapper=None):
     """The ranks' gradients differ, and their mean is exactly that of the one process."""
-    for step in steps:
+
+    def forward(step):
         share = (1.5, 0.5)[dist.get_rank()] if sharded else 1.0
         found, loss = kit.gradients(model, step), 0
         for name, parameter in model.named_parameters():
             gradient = paddle.to_tensor(np.round(found[name] * 4).clip(-80, 80) / 4 * share)
             loss += (parameter.astype("float32") * gradient).sum()
-        loss.backward()
+        return loss
+
+    model.forward = forward
+    for step in steps:
+        (wrapper or model)(step).backward()
         optimizer.step()
         optimizer.clear_grad()
     return kit.weights(model)
@@ -96,18 +102,26 @@ def a_slice_does_not_load_in_one_process():
     model, optimizer = build(mp.AdamMini, main_grad=True)
     train(model, shard(optimizer, split=True), [0])
     other, alone = build(mp.AdamMini)
-    with pytest.warns(UserWarning, match="start afresh"):
-        alone.set_state_dict(optimizer.state_dict())
+    alone.set_state_dict(optimizer.state_dict())
     with pytest.raises(InputError, match="sharding that saved it"):
         train(other, alone, [1], sharded=False)
 
 
-def stage_2_is_refused():
-    model, optimizer = build(mp.AdamMini)
-    with pytest.raises(InputError, match="sharding stage 2"):
-        fleet.meta_parallel.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2(
-            model.parameters(), optimizer, device="cpu"
-        )
+def stage_2_matches_one_process():
+    narrow = {"dtype": "bfloat16", "multi_precision": True}
+    for options, tolerance in (({"clip": 1.0, "moments": "fp32"}, 1e-6), (narrow, 0)):
+        expected = train(*build(mp.AdamMini, **options), range(4), sharded=False)
+        model, inner = build(mp.AdamMini, **options)
+        wrapper, optimizer = fleet_stand_ins.stage_2(model, inner)
+        train(model, optimizer, range(2), wrapper=wrapper)
+        optimizer.set_state_dict(optimizer.state_dict())
+        assert_same(train(model, optimizer, range(2, 4), wrapper=wrapper), expected, tolerance)
+        assert 0 < sum("moment1" in key for key in inner.state_dict()) < len(expected)
+
+
+def offload_is_refused():
+    with pytest.raises(InputError, match="sharding with offload"):
+        fleet_stand_ins.stage_2(llama("float16"), mp.AdamW(parameters=llama()), offload=True)
 
 
 def stage_3_is_refused():
@@ -120,7 +134,7 @@ def stage_3_is_refused():
                 stage3.GroupShardedStage3(model, optimizer, device="cpu")
 
 
-def fused_tensors_are_refused():
+def tensor_fusion_is_refused():
     model, optimizer = build(mp.AdamMini)
     optimizer._parameter_list = [paddle.create_parameter([5], "float32", "fused")]
     with pytest.raises(InputError, match="tensor_fusion"):
@@ -148,6 +162,7 @@ def main():
     for case in (matches_one_process, draws_the_same_bits_and_resumes):
         cases[f"{case.__name__}, whole"] = lambda case=case: case(False)
         cases[f"{case.__name__}, slices"] = lambda case=case: case(True)
+    cases["stage 2"] = stage_2_matches_one_process
     cases |= {name: case for name, case in globals().items() if name.endswith("_refused")}
     cases = {"a_slice_does_not_load_in_one_process": a_slice_does_not_load_in_one_process, **cases}
     for name, case in cases.items():

@@ -123,5 +123,6 @@ def test_other_blocks_are_refused_and_a_missing_parameter_is_named():
     with pytest.raises(InputError, match="other blocks"):
         mp.AdamFactored(parameters=model).set_state_dict(optimizer.state_dict())
     part = {key: tensor for key, tensor in optimizer.state_dict().items() if KEY not in key}
-    with pytest.warns(UserWarning, match="nothing for layers.0.self_attn.q_proj.weight"):
-        optimizer.set_state_dict(part)
+    optimizer.set_state_dict(part)
+    with pytest.warns(UserWarning, match="nothing for layers.0.self_attn.q_proj.weight:"):
+        train(model, optimizer, [1])

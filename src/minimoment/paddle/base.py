@@ -175,12 +175,17 @@ class Optimizer(paddle.optimizer.Optimizer):
         """Where every step arrives: `minimize` and fleet's wrappers do not call `step`."""
         _check_dynamic()
         groups = self._groups()
-        given = params_grads["params"] if isinstance(params_grads, Mapping) else params_grads
-        by_group: dict[int, list[tuple[Tensor, Tensor]]] = {0: []} if len(groups) == 1 else {}
-        for tensor, gradient in given:
-            if gradients.is_present(gradient) and not tensor.stop_gradient:
-                index = self._registry.member(tensor).group
-                by_group.setdefault(index, []).append((tensor, gradient))
+        # A sharded clip is a collective, so a group in which this rank has no gradient joins too.
+        by_group: dict[int, list[tuple[Tensor, Tensor]]] = {at: [] for at in range(len(groups))}
+        if isinstance(params_grads, Mapping):  # one group, from MixPrecisionOptimizer
+            clip, params_grads = params_grads["grad_clip"], params_grads["params"]
+            same = (at for at, group in enumerate(groups) if group["grad_clip"] is clip)
+            by_group = {} if params_grads else {next(same): []}
+        for tensor, gradient in params_grads:
+            if not tensor.stop_gradient:
+                pairs = by_group.setdefault(self._registry.member(tensor).group, [])
+                if gradients.is_present(gradient):
+                    pairs.append((tensor, gradient))
         found_inf = self._get_auxiliary_var("found_inf")
         if isinstance(found_inf, Tensor):  # the scaler reads its verdict back from here
             found_inf = bool(found_inf)
@@ -253,11 +258,9 @@ class Optimizer(paddle.optimizer.Optimizer):
         """Load our state in any format, or that of Paddle's AdamW. A refusal changes nothing."""
         members, stepper, groups = self._registry.members, self._stepper, self._groups()
         own = {tensor.name: tensor for tensor in self._tensors()}
-        # A rank with slices saves nothing for a parameter of which it holds none.
-        whole = (name for name, t in own.items() if t is self._registry.member(t).parameter)
-        expected = [name for name in whole if own[name].size and not own[name].stop_gradient]
-        loaded = {}
-        for name, saved in checkpoints.sort_by_parameter(state_dict, members, expected).items():
+        trained = [name for name, tensor in own.items() if not tensor.stop_gradient]
+        found, loaded = checkpoints.sort_by_parameter(state_dict, members, trained), {}
+        for name, saved in found.items():
             if name in own:
                 member = members[name]
                 beta2 = float(as_number(groups[member.group]["beta2"]))
@@ -270,7 +273,7 @@ class Optimizer(paddle.optimizer.Optimizer):
                 self._learning_rate.set_state_dict(schedule)
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
-        stepper.load(loaded, masters)
+        stepper.load(loaded, masters, set(trained) - set(found) if found else set())
 
     load_state_dict = set_state_dict
 
@@ -278,20 +281,20 @@ class Optimizer(paddle.optimizer.Optimizer):
 
     @property
     def _master_weights(self) -> dict[str, Tensor]:
-        engines.refuse_group_sharding()
+        """Stage 2 puts float32 copies here. The remainders stand for them, so they are dropped."""
         return {}
 
     @_master_weights.setter
     def _master_weights(self, masters: dict[str, Tensor]) -> None:
         if masters:
-            self._create_master_weight(None)
+            raise engines.unsupported("sharding with offload")
 
     @property
     def _optim(self) -> NoReturn:
-        engines.refuse_group_sharding()
+        engines.refuse_stage_3()
         raise AttributeError("_optim")
 
-    def _create_master_weight(self, param: Tensor | None) -> NoReturn:
+    def _create_master_weight(self, param: Tensor) -> NoReturn:
         raise engines.unsupported("a wrapper that keeps the weights as float32 master copies alone")
 
     def use_fusion_storage(self) -> NoReturn:

@@ -5,7 +5,6 @@ everything travels under those.
 """
 
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -46,7 +45,7 @@ def export(name: str, state: State) -> dict[str, Tensor]:
 def sort_by_parameter(
     saved: Any, members: Mapping[str, Member], expected: Collection[str]
 ) -> dict[str, dict[str, Any]]:
-    """The saved tensors of each parameter. Those that are `expected` should have some."""
+    """The saved tensors of each parameter. Strangers are fine while none `expected` lacks any."""
     if not isinstance(saved, Mapping):
         raise InputError(f"An optimizer's state is a dict, not a {type(saved).__name__}.")
     found: dict[str, dict[str, Any]] = {}
@@ -67,9 +66,6 @@ def sort_by_parameter(
             f"has {some_of(missing or members, 3)}. Paddle numbers parameters as they are made, so "
             "build the same model first in its process, or inside paddle.utils.unique_name.guard()."
         )
-    if found and missing:
-        names = some_of(members[name].tracked.name for name in missing)
-        warnings.warn(f"The state has nothing for {names}: they start afresh.", stacklevel=3)
     return {name: tensors for name, tensors in found.items() if name in members}
 
 

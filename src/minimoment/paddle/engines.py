@@ -2,6 +2,7 @@
 
 Sharding stage 1 either hands each rank some whole parameters, which needs nothing from us, or
 (`split_param`) replaces every parameter by a flat view, under the same name, of a part of it.
+Stage 2 leaves a rank the gradients of some whole parameters, which needs nothing from us either.
 """
 
 import inspect
@@ -14,12 +15,6 @@ from paddle.distributed import fleet
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard, overlap
-
-_USE_STAGE_1 = "Use fleet's sharding stage 1, or paddle.optimizer.AdamW."
-_GROUP_SHARDED = {
-    "group_sharded_optimizer_stage2": 'stage 2 (group_sharded_parallel at level "os" or "os_g")',
-    "group_sharded_stage3": 'stage 3 (group_sharded_parallel at level "p_g_os")',
-}
 
 
 class Holding(NamedTuple):
@@ -74,18 +69,20 @@ def check_whole(name: str, parameter: Tensor) -> None:
             raise unsupported(f"tensor parallelism, which has split {name}")
 
 
-def refuse_group_sharding() -> None:
-    """Refuse if stage 2 or 3 is calling. They say nothing to the optimizer that they wrap."""
+def refuse_stage_3() -> None:
+    """Refuse if stage 3 is calling. It says nothing to the optimizer that it wraps."""
     frame = inspect.currentframe()
     while frame is not None:
-        module = frame.f_globals.get("__name__", "").rpartition(".")[2]
-        if module in _GROUP_SHARDED:
-            raise unsupported(f"sharding {_GROUP_SHARDED[module]}")
+        if frame.f_globals.get("__name__", "").endswith(".group_sharded_stage3"):
+            raise unsupported('sharding stage 3 (group_sharded_parallel at level "p_g_os")')
         frame = frame.f_back
 
 
 def unsupported(what: str) -> InputError:
-    return InputError(f"minimoment.paddle does not support {what}. {_USE_STAGE_1}")
+    return InputError(
+        f"minimoment.paddle does not support {what}. Use plain sharding of stage 1 or 2, or "
+        "paddle.optimizer.AdamW."
+    )
 
 
 def unknown_tensor(tensor: Tensor) -> InputError:

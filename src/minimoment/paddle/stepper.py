@@ -1,11 +1,12 @@
 """Take steps: keep the state current and the kernels valid, then run them."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from minimoment.core.errors import InputError
+from minimoment.core.errors import InputError, some_of
 from minimoment.core.formats import Format
 from minimoment.kernels import noise
 from minimoment.kernels.backends import build_kernel
@@ -48,10 +49,13 @@ class Stepper:
     def __init__(self, moments: str, backend: str, seed: int) -> None:
         self.moments, self.backend, self.seed = moments, backend, seed
         self.backends: tuple[str, ...] = ()
-        self.load({}, {})
+        self.load({}, {}, set())
 
-    def load(self, loaded: dict[str, states.State], masters: dict[str, Tensor]) -> None:
-        self.states, self.masters = loaded, masters
+    def load(
+        self, loaded: dict[str, states.State], masters: dict[str, Tensor], unsaved: set[str]
+    ) -> None:
+        """Replace the state. `unsaved` parameters get a warning if this rank comes to step them."""
+        self.states, self.masters, self._unsaved = loaded, masters, unsaved
         self._plans: dict[Hashable, tuple[list[Any], list[_Part]]] = {}
 
     def plan(self, key: Hashable, items: Sequence[Item], master_bits: int) -> list[_Part]:
@@ -68,6 +72,14 @@ class Stepper:
         _check_distinct(items)
         forms = [Format(dtype_name(i.holding.weight), self.moments, master_bits) for i in items]
         firsts = [self._first_of_master(*pair) for pair in zip(items, forms, strict=True)]
+
+        fresh = [item for item in items if item.name in self._unsaved and item.holding.shard.numel]
+        if fresh:
+            self._unsaved -= {item.name for item in fresh}
+            names = some_of(item.member.tracked.name for item in fresh)
+            warnings.warn(
+                f"The loaded state has nothing for {names}: they start afresh.", stacklevel=2
+            )
 
         tables: dict[tuple[Any, Any], list[Entry]] = {}
         for source, (item, form, first) in enumerate(zip(items, forms, firsts, strict=True)):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, Optional
 
 from minimoment.core.errors import InputError
 from minimoment.core.recipes import NAMES, parse_recipe
@@ -25,7 +25,8 @@ _REFUSED = {
 
 @dataclasses.dataclass(kw_only=True)
 class _Added:
-    optim_args: str | None = dataclasses.field(
+    # Their parser does not know `str | None`.
+    optim_args: Optional[str] = dataclasses.field(  # noqa: UP045
         default=None, metadata={"help": "minimoment's options, such as moments=fp8,master_bits=24"}
     )
 
