@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -152,9 +154,8 @@ case(4, 8, **each(hsdp, both, fsdp1_hybrid))(trains_a_llama)
 @case(3, **each(ddp, fsdp2, fsdp1, fsdp1_flat))
 def in_every_format(wrap):
     for cls in CLASSES:
-        for moments, dtype in (("bf16", torch.float32), ("fp8", torch.float32)):
-            build = functools.partial(cls, moments=moments, **OPTIONS)
-            follow(wrap, functools.partial(probe, dtype), build, probe_loss)
+        for moments in ("bf16", "fp8"):
+            follow(wrap, probe, functools.partial(cls, moments=moments, **OPTIONS), probe_loss)
 
 
 @case(2, **each(ddp, fsdp2, fsdp1))
@@ -254,6 +255,13 @@ def a_partial_gradient_is_reduced_and_a_partial_parameter_refused():
         MINI([("odd", odd)]).step()
 
 
+@case(4)
+def tensor_parallelism_inside_fsdp1_is_refused():
+    model = fsdp1(tensor_parallel(llama(), mesh(2, 2)["inner"]), device_mesh=mesh(2, 2)["outer"])
+    with pytest.raises(ValueError, match="Use fully_shard"):
+        MINI(model)
+
+
 @case(2)
 def step_in_backward_is_refused():
     with pytest.raises(ValueError, match="reduce gradients later"):
@@ -266,9 +274,13 @@ def accelerate_swaps_in_sharded_parameters():
     alone, model = probe(), probe()
     before, optimizer = named_weights(alone), MINI(model, **OPTIONS)
     expected = train_alone(alone, MINI(alone, **OPTIONS), probe_loss, range(2), 2)
+    optimizer.load_state_dict(optimizer.state_dict())
+    old = weakref.ref(model.lm_head.weight)
     fsdp2(model)
     for group in optimizer.param_groups:
         group["params"][:] = map(model.get_parameter, group["param_names"])
+    gc.collect()
+    assert old() is None
     assert_matches(train(model, optimizer, probe_loss, range(2), place()), expected, before)
 
 
@@ -304,6 +316,8 @@ def live_state(optimizer):
     fsdp2_full=(fsdp2, MINI, {"full_state_dict": True}),
     fsdp2_from_rank_0=(fsdp2, MINI, {"full_state_dict": True, "cpu_offload": True}),
     tensor_parallel=(tensor_parallel, MINI, {}),
+    fsdp1_sharded=(fsdp1, MINI, {}),
+    fsdp1_flat_sharded=(fsdp1_flat, mm.AdamW, {}),
     fsdp1_full=(fsdp1, mm.AdamW, {"full_state_dict": True}),
     fsdp1_mini_full=(fsdp1, MINI, {"full_state_dict": True}),
     fsdp1_flat_full=(fsdp1_flat, FACTORED, {"full_state_dict": True}),
@@ -378,5 +392,10 @@ def switches_from_torchs_adamw(wrap):
     adamw = torch.optim.AdamW(theirs.parameters(), **OPTIONS)
     train(theirs, adamw, probe_loss, range(2), place())
     optimizer = MINI(ours.parameters(), model=ours, moments="fp32")
-    restore(ours, optimizer, checkpoint(theirs, adamw, full_state_dict=True), full_state_dict=True)
+    saved, full = checkpoint(theirs, adamw, full_state_dict=True), {"full_state_dict": True}
+    if wrap is fsdp2:  # torch's helper fails on keys that our groups do not have
+        states.set_model_state_dict(ours, saved["model"], options=states.StateDictOptions(**full))
+        optimizer.load_state_dict(saved["optimizer"])
+    else:
+        restore(ours, optimizer, saved, **full)
     assert_matches(train(ours, optimizer, probe_loss, range(2, 4), place()), expected, before)

@@ -26,27 +26,30 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
         None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, correction)
         for entry in (old, new)
     )
+    same_moments = old.format.moments == new.format.moments and sums is None
     for chunk in chunks(arrays, new):
-        draws = chunk.draws(key)
         if new.variance is not None:
-            v = _variance(chunk, old)
-            words = codecs.encode_moment(arrays, new.format.variance, v, draws.variance)
+            words = chunk.read(old.variance, old.variance_offset)
+            if not same_moments:
+                v, draw = _variance(chunk, old), chunk.draws(key).variance
+                words = codecs.encode_moment(arrays, new.format.variance, v, draw)
             chunk.write(new.variance, new.variance_offset, words)
-        old_root, new_root = (
-            chunk.factor(lines) if lines else arrays.sqrt(_variance(chunk, entry)) * correction
-            for lines, entry in ((old_lines, old), (new_lines, new))
-        )
         words = chunk.read(old.momentum, old.offset)
-        if old.format.moments != new.format.moments or sums is not None:
+        if not same_moments:
+            old_root, new_root = (
+                chunk.factor(lines) if lines else arrays.sqrt(_variance(chunk, entry)) * correction
+                for lines, entry in ((old_lines, old), (new_lines, new))
+            )
             m = codecs.decode_momentum(arrays, old.format, words, old_root, 1.0)
-            words = codecs.encode_momentum(arrays, new.format, m, new_root, draws.momentum)
+            draw = chunk.draws(key).momentum
+            words = codecs.encode_momentum(arrays, new.format, m, new_root, draw)
         chunk.write(new.momentum, new.offset, words)
         if old.remainder is not None and new.remainder is not None:
             words = chunk.read(old.remainder, old.offset)
             if old.format.master_bits < new.format.master_bits:
                 words = words << 8
             elif old.format.master_bits > new.format.master_bits:
-                words = arrays.minimum((words + (draws.weight >> 8)) >> 8, 127)
+                words = arrays.minimum((words + (chunk.draws(key).weight >> 8)) >> 8, 127)
             chunk.write(new.remainder, new.offset, words)
 
 

@@ -101,6 +101,7 @@ class Optimizer(TrainerAware, torch.optim.Optimizer):
             super().add_param_group(param_group)
         finally:
             self.param_groups = others
+        param_group["seed"] = int(param_group["seed"])
         taken = {id(tensor) for group in others for tensor in group["params"]}
         if any(id(tensor) in taken for tensor in param_group["params"]):
             raise InputError("Some parameters appear in more than one parameter group.")
@@ -196,12 +197,13 @@ class Optimizer(TrainerAware, torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` reads."""
-        for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
+        held = self._resolve()
+        for group, pairs in zip(self.param_groups, held, strict=True):
             for tensor, holding in pairs:
                 self._stepper.carry_over(tensor, holding, group, self.state)
 
         def finish(optimizer: Any, packed: dict[str, Any]) -> None:
-            export(packed, [self._stepper.layout.stepping(group) for group in self.param_groups])
+            export(packed, held)
 
         # As a hook, so that the user's own hooks see the finished form.
         with self.register_state_dict_post_hook(finish, prepend=True):
@@ -222,7 +224,8 @@ class Optimizer(TrainerAware, torch.optim.Optimizer):
             group.update(options)
             for (tensor, holding), found in zip(pairs, sources, strict=True):
                 if any(found):
-                    self.state[tensor] = adopt(tensor, holding, group, found)
+                    new = adopt(tensor, holding, group, found)
+                    self._stepper.keep(tensor, holding, new, self.state)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -15,38 +15,31 @@ Held = tuple[Tensor, Holding]
 
 
 class Layout:
-    """The holdings of an optimizer's tensors. A tensor that it has seen is kept alive."""
+    """The holdings of an optimizer's tensors."""
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._known: dict[int, Held] = {}
-        #: For each parameter, the tensors that stood for it before an engine replaced them.
-        self.former: dict[Tracked, list[int]] = {}
+        # Filled by steps alone: before the first, an engine may still replace a tensor to free it.
+        self._stepped: dict[int, dict[int, Held]] = {}
 
     def stepping(self, group: Group) -> list[Held]:
         """The tensors that are in the group now."""
-        try:
-            return [self._known[id(tensor)] for tensor in group["params"]]
-        except KeyError:
-            self.resolve(group)
-        if any(id(tensor) not in self._known for tensor in group["params"]):
-            raise _swapped(group["params"], self._roster(group))
-        return self.stepping(group)
+        known = self._stepped.get(id(group), {})
+        if not all(id(tensor) in known for tensor in group["params"]):
+            known = self._stepped[id(group)] = {id(pair[0]): pair for pair in self.resolve(group)}
+            if not all(id(tensor) in known for tensor in group["params"]):
+                raise _swapped(group["params"], self._roster(group))
+        return [known[id(tensor)] for tensor in group["params"]]
 
     def resolve(self, group: Group) -> list[Held]:
         """All the tensors of a group, also those that ZeRO-3 keeps out of it between steps."""
         tensors, roster = group["params"], self._roster(group)
         originals = roster.originals()
         deepspeed.refuse_model_parallel(originals)
-        held = deepspeed.partitions(tensors, originals)
-        if held:
-            for tensor, tracked in originals:
-                self.former[tracked] = [id(tensor)]
-        else:
-            roster.members, roster.tensors = self._members(tensors, roster), tensors
-            held = [(t, _holding(t, m)) for t, m in zip(tensors, roster.members, strict=True)]
-        self._known.update((id(pair[0]), pair) for pair in held)
-        return held
+        if partitions := deepspeed.partitions(tensors, originals):
+            return partitions
+        roster.members, roster.tensors = self._members(tensors, roster), tensors
+        return [(t, _holding(t, m)) for t, m in zip(tensors, roster.members, strict=True)]
 
     def _roster(self, group: Group) -> Roster:
         for roster in self.registry.rosters:
@@ -67,7 +60,6 @@ class Layout:
         for members in (roster.members, [m for tensor, m in pairs if tensor.requires_grad]):
             if len(members) == len(tensors) and all(map(_fits, tensors, members)):
                 for tensor, member in zip(tensors, members, strict=True):
-                    self.former.setdefault(member.tracked[0], []).append(member.identity)
                     member.identity = id(tensor)
                 return list(members)
         for tensor, known in zip(tensors, found, strict=True):

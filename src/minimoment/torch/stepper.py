@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.core.tracked import Tracked
 from minimoment.torch import state as states
 from minimoment.torch.checkpoints.adopting import adopt, live_sources
 from minimoment.torch.checkpoints.sources import Source
@@ -26,6 +27,7 @@ class Stepper:
         self.backends: tuple[str, ...] = ()
         # ZeRO steps one partition at a time, so there is a plan for each set of tensors.
         self._plans: dict[tuple[int, bool], tuple[list[Any], Plan]] = {}
+        self._owners: dict[Tracked, Tensor] = {}
 
     def forget_plans(self) -> None:
         self._plans.clear()
@@ -69,8 +71,7 @@ class Stepper:
             check_item(item)
             states.format_of(item.tensor, groups[item.group])
         for tensor, holding, index, _ in items:
-            self.carry_over(tensor, holding, groups[index], state)
-            _make_current(tensor, holding, groups[index], state)
+            self._make_current(tensor, holding, groups[index], state)
         if deepspeed.is_start_up_step() or dtensor.is_start_up_step():
             return None
         plan = Plan(items, [state[item.tensor] for item in items], groups, backend)
@@ -78,33 +79,37 @@ class Stepper:
         self.backends = tuple(dict.fromkeys(self.backends + plan.backends))
         return plan
 
+    def keep(self, tensor: Tensor, holding: Holding, new: states.State, state: LiveState) -> None:
+        """Make `new` the tensor's state."""
+        state[tensor] = new
+        if not holding.flat:
+            self._owners[holding.pieces[0].tracked] = tensor
+
     def carry_over(self, tensor: Tensor, holding: Holding, group: Group, state: LiveState) -> None:
-        """Give a tensor the state that was loaded for the parameters that it has replaced."""
-        former = [self.layout.former.get(piece.tracked, ()) for piece in holding.pieces]
-        if not any(former) or state.get(tensor):
+        """Give a tensor the state of the parameters that an engine has replaced by it."""
+        if state.get(tensor):
             return
-        alive = {id(key): key for key in state if key is not tensor and state[key]}
-        keys = [next((alive[i] for i in ids if i in alive), None) for ids in former]
-        if any(key is not None for key in keys):
-            sources = [
-                None if key is None else Source(piece, state[key], False, float(group["betas"][1]))
-                for piece, key in zip(holding.pieces, keys, strict=True)
-            ]
-            state[tensor] = adopt(tensor, holding, group, sources)
-            for key in keys:
-                if key is not None:
-                    del state[key]
+        owners = [self._owners.pop(piece.tracked, None) for piece in holding.pieces]
+        taken = [None if owner is None else state.pop(owner, None) for owner in owners]
+        sources = [
+            Source(piece, values, False, float(group["betas"][1])) if values else None
+            for piece, values in zip(holding.pieces, taken, strict=True)
+        ]
+        if any(sources):
+            self.keep(tensor, holding, adopt(tensor, holding, group, sources), state)
 
-
-def _make_current(tensor: Tensor, holding: Holding, group: Group, state: LiveState) -> None:
-    form = states.format_of(tensor, group)
-    if not state.get(tensor):
-        state[tensor] = states.new_state(tensor, holding, form)
-    elif not states.is_current(state[tensor], tensor, holding, form):
-        sources = live_sources(state[tensor], holding, float(group["betas"][1]))
-        for source in sources:
-            source.check(tensor)
-        state[tensor] = adopt(tensor, holding, group, sources)
+    def _make_current(
+        self, tensor: Tensor, holding: Holding, group: Group, state: LiveState
+    ) -> None:
+        self.carry_over(tensor, holding, group, state)
+        form = states.format_of(tensor, group)
+        if not state.get(tensor):
+            self.keep(tensor, holding, states.new_state(tensor, holding, form), state)
+        elif not states.is_current(state[tensor], tensor, holding, form):
+            sources = live_sources(state[tensor], holding, float(group["betas"][1]))
+            for source in sources:
+                source.check(tensor)
+            self.keep(tensor, holding, adopt(tensor, holding, group, sources), state)
 
 
 def _signature(items: Sequence[Item], state: LiveState) -> list[Any]:

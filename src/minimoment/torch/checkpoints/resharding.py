@@ -33,6 +33,9 @@ def load_zero_checkpoint(
     optimizer = deepspeed.client_optimizer(engine)
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"The engine's optimizer is {type(optimizer).__name__}, not minimoment's.")
+    held = [pair for pairs in optimizer._resolve() for pair in pairs]
+    if not all(holding.flat == "zero" for _, holding in held):
+        raise InputError("load_zero_checkpoint needs an engine of ZeRO stage 1, 2 or 3.")
     if tag is None:
         latest = Path(load_dir, "latest")
         if not latest.is_file():
@@ -49,7 +52,7 @@ def load_zero_checkpoint(
                     parameter, masters[tracked.name].between(0, tracked.role.numel)
                 )
     with torch.no_grad():
-        for tensor, holding in (pair for pairs in optimizer._resolve() for pair in pairs):
+        for tensor, holding in held:
             for piece in holding.pieces:
                 if isinstance(piece.shard, FlatShard) and piece.tracked.name in masters:
                     part = masters[piece.tracked.name].between(piece.shard.start, piece.shard.stop)

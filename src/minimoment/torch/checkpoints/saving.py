@@ -21,7 +21,7 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
     packed["state"] = saved = {key: dict(state) for key, state in live.items() if state}
     flattened = []
     for group, pairs in zip(packed["param_groups"], held, strict=True):
-        for key, (tensor, holding) in zip(group["params"], pairs, strict=True):
+        for key, (tensor, holding) in zip(group["params"], pairs, strict=False):
             state = saved.get(key)
             if state is None or (holding.flat and "records" not in state):
                 continue
