@@ -9,7 +9,7 @@ from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.portable import PortableKernel
 from minimoment.kernels.table import Entry, Kernel
 
-#: The GPUs whose user has been told that Triton does not work there.
+#: The GPUs whose user has been told that Triton does not work there. `auto` tries no more.
 _warned: set[int] = set()
 
 
@@ -24,7 +24,8 @@ def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kern
         from minimoment.kernels.cpu.kernel import NumbaKernel
 
         return NumbaKernel(entries, arrays)
-    if backend == "triton" or (backend == "auto" and arrays.kind == "cuda"):
+    usable = arrays.kind == "cuda" and arrays.device_index not in _warned
+    if backend == "triton" or (backend == "auto" and usable):
         try:
             return _build_triton(entries, arrays)
         except Exception as error:  # Triton, its compilers and the driver may fail in any way.
@@ -35,14 +36,13 @@ def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kern
                     f'backend="triton" cannot be used: {_cause(error)}. Mend that, or use '
                     'backend="auto".'
                 ) from error
-            if arrays.device_index not in _warned:
-                _warned.add(arrays.device_index)
-                warnings.warn(
-                    f"minimoment steps with its portable back end on GPU {arrays.device_index}, "
-                    f"which is many times slower than its Triton kernels: {_cause(error)}. Pass "
-                    'backend="portable" to accept this, or backend="triton" for the full error.',
-                    stacklevel=2,
-                )
+            _warned.add(arrays.device_index)
+            warnings.warn(
+                f"minimoment steps with its portable back end on GPU {arrays.device_index}, "
+                f"which is many times slower than its Triton kernels: {_cause(error)}. Pass "
+                'backend="portable" to accept this, or backend="triton" for the full error.',
+                stacklevel=2,
+            )
     return PortableKernel(entries, arrays)
 
 

@@ -54,7 +54,7 @@ def prepare(
     """
     index = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     live = index < count
-    index = tl.where(live, index, 0)
+    index = tl.minimum(index, count - 1)
     tensor = words(tensors) + index.to(tl.int64) * records.TENSOR.words
     source = words(gradients) + 2 * tl.load(tensor + records.TENSOR.source)
     gradient, strides = tl.load(source), tl.load(source + 1)

@@ -55,7 +55,8 @@ class TritonKernel:
             gradients += address, where
             accesses.append(access)
         options = [self._pack(group) for group in step.groups]
-        self._call = arrays.upload(np.concatenate([*options, np.array(gradients + strides)]))
+        words = np.array(gradients + strides, np.int64)
+        self._call = arrays.upload(np.concatenate([*options, words]))
         conditions = step.clipping, tuple(accesses)
         if conditions != self._conditions:
             # Both phases are compiled before either has changed anything.
