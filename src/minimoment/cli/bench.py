@@ -26,7 +26,10 @@ def command(
     ] = "llama",
     size: Annotated[
         str | None,
-        typer.Option(help="Parameters, such as 500M.", show_default="50M; 448 tensors for lora"),
+        typer.Option(
+            help="Parameters, such as 500M.",
+            show_default="50M, or up to 1B on a GPU; 448 tensors for lora",
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="Weights and gradients: fp32, bf16 or fp16.")] = "fp32",
     max_grad_norm: Annotated[

@@ -35,6 +35,8 @@ _ADAM: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight
 _WARM_UP = 2
 #: The most fp32 elements in each array of the bandwidth probe. No cache is near this size.
 _PROBE_LIMIT = 2**27
+#: A GPU's free bytes for each parameter by default. All states and peers need about half of this.
+_GPU_BYTES = 96
 #: `clip_grad_norm_` reads the gradients for their norm, then reads and writes them to scale them.
 _CLIP_PASSES = 3
 
@@ -75,7 +77,7 @@ def bench(
     weights, where = parse_dtype(dtype), parse_device(device)
     for contender in contenders:
         contender.check(weights, where)
-    model = outline(shapes, None if size is None else parse_size(size))
+    model = outline(shapes, _default_size(shapes, where) if size is None else parse_size(size))
     count = sum(p.numel() for p in model.parameters())
     # Weights, gradients and torch's two moments, and at least a byte for each of ours.
     needed = count * (4 * weights.itemsize + len(contenders) - 1)
@@ -98,7 +100,7 @@ def bench(
         except Exception as error:  # Another project's code, which may fail in any way.
             skipped[name] = _reason(error)
 
-    probe = _probe(min(count, _PROBE_LIMIT), where)
+    probe = _probe(_PROBE_LIMIT if where.type == "cuda" else min(count, _PROBE_LIMIT), where)
     for turn in range(rounds):
         report("timing", total - rounds + turn, total)
         # Nobody always inherits the caches and the spinning threads of the same neighbour.
@@ -142,6 +144,13 @@ def bench(
     }
 
 
+def _default_size(shapes: str, device: torch.device) -> int | None:
+    """On a GPU, enough that the step is bound by memory and not by its launches."""
+    if device.type != "cuda" or shapes == "lora":
+        return None
+    return min(10**9, torch.cuda.mem_get_info(device)[0] // _GPU_BYTES)
+
+
 def _choose_peers(peers: Iterable[str]) -> list[str]:
     names = split_names(peers) or ["all"]
     for name in names:
@@ -156,7 +165,8 @@ def _enter(contender: Contender, model: torch.nn.Module, max_grad_norm: float | 
     if contender.recipe is None:
         again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
     else:
-        again = tensor_bytes(model) if max_grad_norm else _read_twice(contender.recipe, model)
+        twice = _read_twice(contender.recipe, model, contender.backend(optimizer))
+        again = tensor_bytes(model) if max_grad_norm else twice
     facts = {"options": contender.options, "backend": contender.backend(optimizer), "version": None}
     return _entry(step, model, optimizer, again, facts)
 
@@ -185,15 +195,21 @@ def _entry(
     return _Entry(step, moved, {**facts, "state_bytes": state})
 
 
-def _read_twice(recipe: Recipe, model: torch.nn.Module) -> int:
+def _read_twice(recipe: Recipe, model: torch.nn.Module, backend: str) -> int:
     """The bytes of the gradients that our unclipped step sums in a pass of their own.
 
-    A block of rows is summed and updated while it is in the cache. A column's sum cannot be.
+    A block of rows is summed and updated while it is in the cache. A column's sum cannot be,
+    and an attention head is too much for one program of a GPU.
     """
     if recipe.algorithm == "factored":
         return sum(p.nbytes for p in model.parameters() if p.ndim == 2)
     if recipe.algorithm == "mini":
-        return sum(each.weight.nbytes for each in model.modules() if isinstance(each, Conv1D))
+        heads = ("q_proj", "k_proj") if backend == "triton" else ()
+        return sum(
+            layer.weight.nbytes
+            for name, layer in model.named_modules()
+            if isinstance(layer, Conv1D) or name.endswith(heads)
+        )
     return 0
 
 
