@@ -41,6 +41,4 @@ class Description(tuple[ParameterDescription, ...]):
         blocks = sum(row.blocks for row in self)
         lines.append(("total", "", "", "", f"{blocks:,}", f"{self.state_bytes:,}"))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(
-            "  ".join(map("{:{}{}}".format, line, "<<<<>>", widths)) for line in lines
-        )
+        return "\n".join("  ".join(map("{:{}{}}".format, line, "<<<<>>", widths)) for line in lines)

@@ -35,6 +35,11 @@ def read_text(path: str | Path) -> str:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes, path: str | Path) -> str:
+    """The same for bytes that were already read. `path` names them in errors."""
     for start, kind in _PACKED.items():
         if raw.startswith(start):
             raise InputError(f"{path} is a {kind} archive. Unpack it first.")

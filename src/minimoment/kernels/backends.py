@@ -39,7 +39,7 @@ def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kern
             _warned.add(arrays.device_index)
             warnings.warn(
                 f"minimoment steps with its portable back end on GPU {arrays.device_index}, "
-                f"which is many times slower than its Triton kernels: {_cause(error)}. Pass "
+                f"which is slow, in place of its Triton kernels: {_cause(error)}. Pass "
                 'backend="portable" to accept this, or backend="triton" for the full error.',
                 stacklevel=2,
             )

@@ -24,7 +24,8 @@ class Chunk(NamedTuple):
     entry: Entry
     slab: Slab
 
-    def read(self, buffer: Array | None, offset: int) -> Array | None:
+    def read(self, buffer: Array | None, offset: int) -> Array:
+        """This chunk's stored words, or None for a buffer that the format does not have."""
         if buffer is None:
             return None
         rows, columns = self.slab.rows, self.slab.columns

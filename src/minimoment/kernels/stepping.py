@@ -9,11 +9,11 @@ from minimoment.kernels.table import Kernel, Step
 
 
 class Job(NamedTuple):
-    """A kernel of `count` entries, and its input for this step."""
+    """A kernel of `size` entries, and its input for this step."""
 
     kernel: Kernel
     arrays: Arrays
-    count: int
+    size: int
     step: Step
 
 
@@ -31,7 +31,7 @@ def take_step(
     norm = None
     if max_grad_norm is not None and jobs:
         first = jobs[0].arrays
-        totals = [first.fetch(job.kernel.sums[job.count : 2 * job.count]) for job in jobs]
+        totals = [first.fetch(job.kernel.sums[job.size : 2 * job.size]) for job in jobs]
         norm = first.sqrt(first.concat(totals).sum(0))
         # The same small term as in `torch.nn.utils.clip_grad_norm_`.
         clip = first.minimum(max_grad_norm / (norm + 1e-6), 1.0)

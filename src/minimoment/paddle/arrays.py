@@ -42,6 +42,11 @@ def _as_words(x: Tensor) -> Tensor:
     return x.detach() if _SIGNED.get(name, name) == name else x.detach().view(_SIGNED[name])
 
 
+def _memory(x: Tensor, count: int) -> Tensor:
+    """A flat view from a tensor's first element on. `view` would refuse a scalar."""
+    return paddle.as_strided(x, [count], [1], offset=x.offset)
+
+
 @dataclass(frozen=True)
 class PaddleArrays:
     """The array operations on one place."""
@@ -133,14 +138,14 @@ class PaddleArrays:
     def read(self, x: Tensor, start: int, count: int) -> Array:
         words = _as_words(x)
         if x.is_contiguous():
-            words = words.view([-1])[start : start + count]
+            words = _memory(words, x.size)[start : start + count]
         else:
             words = self._gather(words, start, count)
         return Words(words.astype("int32")) if dtype_name(x) in _SIGNED else words
 
     def write(self, x: Tensor, start: int, values: Array) -> None:
         """Only gradients may have strides, and they are never written."""
-        flat, values = _as_words(x).view([-1]), unwrap(values).reshape([-1])
+        flat, values = _memory(_as_words(x), x.size), unwrap(values).reshape([-1])
         flat[start : start + values.shape[0]] = values.astype(flat.dtype)
 
     def _gather(self, x: Tensor, start: int, count: int) -> Tensor:
@@ -150,4 +155,4 @@ class PaddleArrays:
         for size, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
             where, rest = where + rest % size * stride, rest // size
             span += (size - 1) * stride
-        return paddle.gather(paddle.as_strided(x, [span], [1], offset=x.offset), where)
+        return paddle.gather(_memory(x, span), where)

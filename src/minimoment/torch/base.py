@@ -54,7 +54,12 @@ class Optimizer(TrainerAware, torch.optim.Optimizer):
     ) -> None:
         self.max_grad_norm, self._backend = max_grad_norm, backend
         self.grad_norm: Tensor | None = None
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
         defaults |= {"moments": moments, "master_bits": master_bits, "seed": seed}
         self._check_group(defaults)
         if isinstance(params, Tensor):

@@ -124,7 +124,7 @@ class Registry:
         return [members[id(tensor)] for _, tensor in tensors]
 
     def _catalog(self, tensors: Sequence[Tensor]) -> dict[int, list[Listing]]:
-        model = self._model and self._model()
+        model = self._model() if self._model else None
         catalog = {} if model is None else read_catalog(model)
         missing = [t for t in tensors if fsdp1.is_flattened(t) and id(t) not in catalog]
         if missing:
@@ -160,7 +160,7 @@ class Registry:
         if listings:
             known = {tracked.name: tracked for tracked in self.tracked}
             in_order = [added.get(id(x)) or known.get(x.names[0]) for x in listings]
-            self.model_order = [tracked and tracked.ordinal for tracked in in_order]
+            self.model_order = [tracked.ordinal if tracked else None for tracked in in_order]
 
 
 def _unlisted(name: str | None, tensor: Tensor) -> Listing:

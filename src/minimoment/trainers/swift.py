@@ -19,7 +19,7 @@ def patch_arguments(module: ModuleType) -> None:
     """Pass `--optimizer NAME` on as `optim`, whose choices were fixed before plugins loaded."""
 
     def post_init(original: Callable[..., None], args: Any) -> None:
-        if args.optimizer in NAMES:
+        if getattr(args, "optimizer", None) in NAMES:
             # With no plugin named, `--vit_lr` and `--aligner_lr` still get their groups.
             args.optim, args.optimizer = args.optimizer, None
         original(args)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.errors import check_choice, nearest
+from minimoment.core.errors import InputError, nearest
 from minimoment.core.recipes import NAMES
 from minimoment.trainers import trainer
 from minimoment.trainers.patching import extend_enum, need, wrap
@@ -15,12 +15,16 @@ Original = Callable[..., Any]
 
 def patch_arguments(module: ModuleType) -> None:
     """Accept the names, and check all that can be checked before a model is loaded."""
-    names = need(module, "OptimizerNames")
-    extend_enum(names, NAMES)
+    extend_enum(need(module, "OptimizerNames"), NAMES)
 
     def post_init(original: Original, args: Any, *rest: Any, **more: Any) -> None:
-        if isinstance(args.optim, str):
-            check_choice("optim", trainer.optim_name(args), [name.value for name in names])
+        # Looked up again, because other libraries put an enum of their own in its place.
+        known = module.OptimizerNames
+        try:
+            known(args.optim)
+        except ValueError:
+            hint = nearest(args.optim, [name.value for name in known])
+            raise InputError(f"optim={args.optim!r} is not known. {hint}") from None
         recipe = trainer.recipe_of(args)
         original(args, *rest, **more)
         if recipe:

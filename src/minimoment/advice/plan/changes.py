@@ -8,16 +8,9 @@ from minimoment.advice.plan.job import Job, job_of
 from minimoment.advice.plan.planner import Plan, make_plan
 from minimoment.advice.setup import Setup
 from minimoment.core.errors import InputError
+from minimoment.core.recipes import NAMES
 
 _SMALLEST = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
-_OPTIMIZERS = (
-    "--optim adamw_torch_fused --optim_args=",
-    "--optim adamw_bnb_8bit --optim_args=",
-    "--optim adamw_16bit_moment --optim_args=",
-    "--optim adamw_mini --optim_args=",
-    "--optim adamw_factored --optim_args=",
-    _SMALLEST,
-)
 #: A change that saves less than this part of the peak is not worth naming.
 _NOTABLE = 0.005
 
@@ -95,8 +88,8 @@ def _sharding_options(job: Job) -> Iterator[_Option]:
             yield _Option("--offload_param cpu", "host memory and a slower step")
         return
     if job.offload_optimizer == "none":
-        stage = "" if job.zero_stage else "--zero_stage 2 "
-        yield _Option(f"{stage}--offload_optimizer cpu", "host memory and a slower step")
+        engine = "" if job.zero_stage else "--zero_stage 2 "
+        yield _Option(f"{engine}--offload_optimizer cpu", "host memory and a slower step")
     if job.offload_param == "none":
         flags = "--zero_stage 3 --offload_optimizer cpu --offload_param cpu"
         yield _Option(flags, "host memory and much slower passes")
@@ -152,5 +145,11 @@ def _joined(first: str, second: str) -> str:
 def full_training(setup: Setup, plan: Plan) -> list[Change]:
     """What training all the weights would take, with each of the usual optimizers."""
     full = "--lora_rank 0 --quantization_bit 0 " if plan.job.lora_rank else ""
-    tried = (_try(setup, plan, full + flags) for flags in _OPTIMIZERS)
-    return [change for change in tried if change and change.plan.job.optim in change.flags.split()]
+    others = ["adamw"] if plan.job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
+    names = [*others, "adamw_16bit_moment", "adamw_mini", "adamw_factored"]
+    choices = [*(f"--optim {name} --optim_args=" for name in names), _SMALLEST]
+    found: dict[tuple[str, str], Change] = {}
+    for change in filter(None, (_try(setup, plan, full + flags) for flags in choices)):
+        job = change.plan.job  # DeepSpeed may put the same optimizer in the place of several.
+        found.setdefault((job.optim, job.optim_args if job.optim in NAMES else ""), change)
+    return list(found.values())

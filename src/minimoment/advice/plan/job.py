@@ -34,6 +34,8 @@ class Pass:
     chunked_loss: bool
     batch_size: int
     seq_len: int
+    #: zero.Init's own linear layer makes gradients that autograd can add to without a copy.
+    sums_in_place: bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Job(Settings):
             chunked_loss=self.chunked_loss,
             batch_size=self.batch_size,
             seq_len=self.seq_len,
+            sums_in_place=self.engine == "deepspeed" and self.sharded_loading,
         )
 
 

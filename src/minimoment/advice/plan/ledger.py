@@ -56,6 +56,10 @@ class Ledger:
     def clear(self, line: str) -> None:
         self.add(line, -self.now[line])
 
+    def forget_largest(self) -> None:
+        """Copies that exist only while the model loads show in that phase, not on their lines."""
+        self._largest = dict(self.now)
+
     def begin(self, phase: Phase) -> None:
         self.phase = phase
         self.add(PASSING, 0)

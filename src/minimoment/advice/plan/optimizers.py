@@ -34,6 +34,11 @@ class Held(NamedTuple):
 class Optimizer:
     """The bytes that an optimizer needs. The methods take the tensors of one parameter group."""
 
+    @property
+    def table_bytes(self) -> int:
+        """The state that all tensors share."""
+        return 0
+
     def state(self, group: Sequence[Held]) -> int:
         raise NotImplementedError
 
@@ -106,6 +111,10 @@ class EightBit(Optimizer):
     """bitsandbytes: a byte an element and a scale for 256 of them; float32 for small tensors."""
 
     moments: int
+
+    @property
+    def table_bytes(self) -> int:
+        return self.moments * 256 * 4
 
     def state(self, group: Sequence[Held]) -> int:
         counts = [held.numel for held in group]

@@ -6,10 +6,11 @@ peaks, and an engine's buffers must be laid over the whole course of the pass.
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 from unittest import mock
 
@@ -109,8 +110,10 @@ class _Recorder(TorchDispatchMode):
         if func is aten._local_scalar_dense.default:
             # A test of the data, such as for a dropped layer or a longer rotary table.
             return False if args[0].dtype == torch.bool else 0
+        if func is aten.add.Tensor and self._spec.sums_in_place and all(map(self._passing, args)):
+            return args[0]
         if func._schema.name == "aten::_grouped_mm":  # Its fake version takes only bfloat16.
-            result = _grouped_product(*args[:2], args[2] if args[2:] else kwargs.get("offs"))
+            result = _grouped_product(args[0], args[1], args[2] if args[2:] else kwargs.get("offs"))
         else:
             result = func(*args, **(kwargs or {}))
         for tensor in (result,) if isinstance(result, Tensor) else tree_leaves(result):
@@ -121,6 +124,11 @@ class _Recorder(TorchDispatchMode):
             self.note(Event("memory", "activations", size))
             self.note(Event("memory", "activations", -size))
         return result
+
+    def _passing(self, value: Any) -> bool:
+        """Whether this is one use's gradient of a tied weight."""
+        found = isinstance(value, Tensor) and self._live.get(id(value.untyped_storage()))
+        return bool(found and found[0].line == PASSING)
 
     def _track(self, func: Any, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -302,24 +310,33 @@ def _extend(skeleton: Skeleton, stretches: list[_Stretch]) -> Iterator[Event]:
         if stretch.layer is not None:
             run[stretch.layer] = stretch
             continue
-        backward = list(run) != sorted(run)
         layers = [pair for pair in enumerate(skeleton.doubles) if pair[1] in run]
-        layers = layers[::-1] if backward else layers
+        layers = layers if list(run) == sorted(run) else layers[::-1]
         last = {double: layer for layer, double in layers}
+        # What all layers share, such as a mask, is freed only once.
+        usual = {double: _events(run[double], lambda b: b.layer is not None) for double in last}
         for layer, double in layers:
-            for step in run[double].steps:
-                if isinstance(step, Event):
-                    named = step.kind != "memory" and layer != double
-                    yield step._replace(name=skeleton.moved(step.name, layer)) if named else step
-                elif step[0].layer is not None or layer == last[double]:
-                    # What all layers share, such as a mask, is freed only once.
-                    yield Event("memory", step[0].line, step[0].size * step[1])
+            events = _events(run[double], lambda b: 1) if layer == last[double] else usual[double]
+            for kind, name, size in events:
+                yield Event(kind, name if kind == "memory" else skeleton.moved(name, layer), size)
         run = {}
-        for step in stretch.steps:
-            if isinstance(step, Event):
-                yield step
-            else:
-                # What each layer left behind, such as autocast's weights, is freed for them all.
-                block, sign = step
-                times = 1 if block.layer is None else copies[block.layer]
-                yield Event("memory", block.line, block.size * sign * times)
+        # What each layer left behind, such as autocast's weights, is freed for them all.
+        yield from _events(stretch, lambda b: 1 if b.layer is None else copies[b.layer])
+
+
+def _events(stretch: _Stretch, times: Callable[[_Block], int]) -> list[Event]:
+    """A stretch's events. A row of changes to one line becomes its highest rise and a fall."""
+
+    def change(block: _Block, sign: int) -> Event:
+        return Event("memory", block.line, block.size * sign * times(block))
+
+    steps = (step if isinstance(step, Event) else change(*step) for step in stretch.steps)
+    events: list[Event] = []
+    for (kind, name), row in groupby(steps, key=lambda event: (event.kind, event.name)):
+        if kind == "memory":
+            levels = list(accumulate((event.size for event in row), initial=0))
+            sizes = max(levels), levels[-1] - max(levels)
+            events += [Event(kind, name, size) for size in sizes if size]
+        else:
+            events += row
+    return events

@@ -224,6 +224,8 @@ def _from_document(document: Document) -> DeepSpeedConfig:
             config.written[ZERO] = {"stage": int(held)}
         elif not isinstance(held, dict):
             raise config.origin(key).error(f"must be a section in braces, not {brief(held)}.")
+    if get(config.written, ZERO, {}).get("stage", 0) is None:
+        raise config.origin(f"{ZERO}.stage").error("must be one of 0, 1, 2, 3, not null.")
     for key in _BATCH_KEYS:
         config.find(values.whole(1), key)
     return config

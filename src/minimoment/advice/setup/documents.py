@@ -51,6 +51,7 @@ class Document:
 
 def parse_json(text: str, file: str) -> Document:
     document = Document(file)
+    _check_pasting(text, file)
     _find_json_keys(text, document)
     try:
         parsed = json.loads(text)
@@ -114,6 +115,7 @@ _SCALAR_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", 
 
 def parse_yaml(text: str, file: str) -> Document:
     document = Document(file)
+    _check_pasting(text, file)
     try:
         _check_yaml_limits(text, file)
         loader = _Loader(text)
@@ -202,6 +204,15 @@ def _plain(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
         except (ValueError, LookupError):
             pass  # Such as `!!int many`. It stays text, and is refused if a number is needed.
     return node.value
+
+
+def _check_pasting(text: str, file: str) -> None:
+    """Name what comes along from a web page. YAML would take a wide space as part of a key."""
+    if found := re.search(r"(?m)^```|^ *(?:\w+:)?([\u00a0\u3000])[^\S\n]*[^\s#]", text):
+        place = f"{file}, line {line_at(text, found.start())}"
+        if not found[1]:
+            raise InputError(f"{place}: this is a Markdown fence. Remove it and its partner.")
+        raise InputError(f"{place}: U+{ord(found[1]):04X} only looks like a space. Retype it.")
 
 
 def _check_depth(depth: int, file: str, line: int) -> None:

@@ -59,6 +59,11 @@ def parse_script(text: str, file: str, watched: tuple[str, ...] = ()) -> Script:
     return _Parser(text + "\n", file, watched).parse()
 
 
+def _unknown(text: str) -> str:
+    """Shortened to one word, so that it stays whole where a variable is split."""
+    return UNKNOWN + re.sub(r"(?s)\s.*(.)", r"...\1", text)
+
+
 class _Parser:
     def __init__(self, text: str, file: str, watched: tuple[str, ...]) -> None:
         self.text, self.file, self.watched = text, file, watched
@@ -155,7 +160,7 @@ class _Parser:
                 parts.append(self._quoted())
             elif char in "$`":
                 value = self._expansion()
-                if assigning or UNKNOWN in value[:1]:
+                if assigning:
                     parts.append(value)
                     continue
                 for index, piece in enumerate(re.split(r"\s+", value)):
@@ -184,7 +189,8 @@ class _Parser:
         return inside
 
     def _quoted(self) -> str:
-        line, parts = self.line, []
+        line = self.line
+        parts: list[str] = []
         self._move(self.at + 1)
         while self.at < len(self.text):
             char = self.text[self.at]
@@ -206,7 +212,7 @@ class _Parser:
         if self.text[start] == "`":
             inside = self._until("`")
             # A command that is only a comment is how people annotate a continued line.
-            return "" if inside.lstrip().startswith("#") else f"{UNKNOWN}`{inside}`"
+            return "" if inside.lstrip().startswith("#") else _unknown(f"`{inside}`")
         value: str | None
         if after == "(":
             inside = self._bracketed("(", ")")
@@ -219,7 +225,7 @@ class _Parser:
         else:
             self._move(start + 1)
             return "$"
-        return UNKNOWN + self.text[start : self.at] if value is None else value
+        return _unknown(self.text[start : self.at]) if value is None else value
 
     def _bracketed(self, opening: str, closing: str) -> str:
         depth = 0

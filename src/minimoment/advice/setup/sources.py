@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from minimoment.advice.setup.launch import read_launch
 from minimoment.advice.setup.origins import Entry, Origin, brief
 from minimoment.advice.setup.settings import Framework
 from minimoment.core.errors import InputError
-from minimoment.core.text import read_text
+from minimoment.core.text import decode_text
 
 LARGEST = 1 << 20
 
@@ -103,8 +102,6 @@ def read_file(file: str) -> str:
         hint = " If it holds the model, pass it as --model."
         raise InputError(f"{file} is a folder. Name a file in it.{hint}")
     try:
-        if os.path.isfile(path) and 0 < os.path.getsize(path) <= LARGEST and "\0" not in file:
-            return read_text(file)
         with open(path, "rb") as stream:  # A pipe tells no size, and may never end.
             return _decode(stream.read(LARGEST + 1), file)
     except FileNotFoundError:
@@ -117,13 +114,7 @@ def read_file(file: str) -> str:
 def _decode(raw: bytes, file: str) -> str:
     if len(raw) > LARGEST:
         raise InputError(f"{file} is over 1 MB, so it is not a config or a launch script.")
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "text")
-        copy.write_bytes(raw)
-        try:
-            return read_text(copy)
-        except InputError as error:
-            raise InputError(str(error).replace(str(copy), file)) from None
+    return decode_text(raw, file)
 
 
 def locate(reference: Entry) -> str | None:

@@ -84,7 +84,7 @@ def names(value: Any) -> tuple[str, ...]:
 
 def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
     def convert(value: Any) -> T:
-        key = str(value).strip().lower()
+        key = str(value).strip().lower().removesuffix(".0")
         if key not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
         return choices[key]

@@ -18,6 +18,10 @@ from minimoment.core.errors import some_of
 
 #: Two weights that are closer than this are taken for the same.
 _SAME = 0.05
+CORRUPTION = (
+    "A buffer may have been overwritten or read too early: try overlap_comm false, or another "
+    "DeepSpeed release."
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class _Fit:
         weights, margin = self.weights, _SAME * float(self.weights.abs().max())
         if abs(self.leftover) > _SAME:
             return "zeroing"
-        if weights.abs().max() < 1e-4:
+        if not weights.any():
             return "weights"
         if (weights.amax(0) - weights.amin(0)).max() > margin:
             return "averaging"
@@ -58,6 +62,11 @@ def _fit(seen: Tensor, terms: Tensor, earlier: Tensor | None, tolerance: float) 
     return _Fit(weights[:count].view(terms.shape[:2]), leftover)
 
 
+def along(seen: Tensor, due: Tensor) -> float:
+    """The factor on `due` that comes nearest to `seen`."""
+    return float(seen @ due / (due @ due))
+
+
 def diagnose(
     reference: Reference, seen: Tensor, terms: Tensor, earlier: Tensor | None, tolerance: float
 ) -> Finding | float:
@@ -68,6 +77,9 @@ def diagnose(
         earlier: Those of the step before, if there was one.
     """
     due = terms.sum((0, 1))
+    factor = along(seen, due)
+    if 0 < factor < 1e-3 and factor * due.norm() > 0.7 * seen.norm():
+        return factor  # So small that fp16 kept too few of its digits for a fit.
     wrong = reference.errors(seen, due) > tolerance
     where = wrong.repeat_interleave(torch.tensor(reference.sizes)).nonzero()[:, 0]
 
@@ -87,11 +99,8 @@ def diagnose(
     tensors = "every tensor" if wrong.all() else some_of(names, 3)
     if found is None:
         what = "is not finite" if not seen.isfinite().all() else "is no sum of the ranks' gradients"
-        return Finding(
-            "gradients",
-            f"What reached the optimizer {what}, in {tensors}. A buffer may have been overwritten "
-            "or read too early: try overlap_comm false, or another DeepSpeed release.",
-        )
+        message = f"What reached the optimizer {what}, in {tensors}. {CORRUPTION}"
+        return Finding("gradients", message)
     if found.cause is None and everywhere and wrong.all():
         return float(found.weights.mean())
     place = f"In {tensors}" if everywhere else f"In parts of {tensors}"
@@ -136,14 +145,17 @@ def _listed(weights: Tensor) -> str:
 
 
 def explain_factor(factor: float, alone: float, ranks: int, accumulation: int) -> list[Finding]:
-    """Split a factor on the whole gradient, given that it is `alone` with one micro-batch a step."""
+    """Split a factor on the whole gradient, which is `alone` with one micro-batch a step."""
     findings = []
     rest = factor / alone if alone else 1.0
     accumulated = abs(rest - 1) > _SAME
     if abs(alone - 1) > _SAME or not accumulated:
         hint = _hint(alone, ranks, "ranks")
+        cause: Cause = "averaging" if hint else "gradients"
+        if not hint and not 0.01 < abs(alone) < 100:
+            hint = ": a loss scale may be applied and not removed, or removed and not applied"
         message = f"The gradient is {alone:.3g} times the mean of the ranks' gradients{hint}."
-        findings.append(Finding("averaging" if hint else "gradients", message))
+        findings.append(Finding(cause, message))
     if accumulated:
         hint = _hint(rest, accumulation, "micro-batches")
         message = (

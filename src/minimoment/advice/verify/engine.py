@@ -128,9 +128,12 @@ class Engine:
             self.missing_op = name
         return self.missing_op is None
 
-    def step(self, batches: Iterable[tuple[Tensor, Tensor]], factor: float) -> None:
-        """The Trainer scales the loss itself, marks the last micro-batch, and steps only there."""
-        engine = self._engine
+    def step(self, batches: Iterable[tuple[Tensor, Tensor]], factor: float) -> bool:
+        """Take one step, and return whether DeepSpeed skipped it for an overflow.
+
+        The Trainer scales the loss itself, marks the last micro-batch, and steps only there.
+        """
+        engine, skipped = self._engine, self._engine.skipped_steps
         can_unscale = "scale_wrt_gas" in inspect.signature(engine.backward).parameters
         for done, tensors in enumerate(batches, 1):
             loss = engine(*(tensor.to(self.device) for tensor in tensors)) * factor
@@ -140,6 +143,7 @@ class Engine:
             else:
                 engine.backward(loss * self.accumulation)
         engine.step()
+        return bool(engine.skipped_steps > skipped)
 
     def weights(self) -> Tensor:
         """This rank's whole weights, as one float32 vector."""
@@ -149,3 +153,8 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+        if (self._config.get("zero_optimization") or {}).get("zero_hpz_partition_size", 1) > 1:
+            # The next engine would refuse to make this group a second time.
+            name = "_ZERO_PARAM_INTRA_PARALLEL_GROUP"
+            _need("deepspeed.utils.groups", name)
+            setattr(import_module("deepspeed.utils.groups"), name, None)

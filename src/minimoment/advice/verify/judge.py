@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.advice.verify.diagnosis import diagnose, explain_factor
+from minimoment.advice.verify.diagnosis import CORRUPTION, along, diagnose, explain_factor
 from minimoment.advice.verify.job import Check, Finding, Job
 from minimoment.advice.verify.optimizers import for_reference
 from minimoment.advice.verify.reference import Reference, Step, clipped
@@ -53,15 +53,23 @@ class Judge:
         self._errors[name] = max(error, self._errors.get(name, 0.0))
         return error > self._tolerances[name]
 
+    def _missed(self, steps: Sequence[Step]) -> bool:
+        """Report the first step that left the optimizer out, if there is one."""
+        step = next((step for step in steps if not step.stepped), None)
+        if step is not None and step.overflowed:
+            message = f"Step {step.index + 1} was skipped: its gradient became inf or NaN."
+            self.findings.append(Finding("gradients", f"{message} {CORRUPTION}"))
+        elif step is not None:
+            message = f"DeepSpeed did not call the optimizer in step {step.index + 1}."
+            self.findings.append(Finding("optimizer", message))
+        return step is not None
+
     def _error(self, seen: Tensor, due: Tensor) -> float:
         return float(self._reference.errors(seen, due).max())
 
-    def gradients(
-        self, steps: Sequence[Step], gains: Sequence[float], stepped: bool
-    ) -> float | None:
+    def gradients(self, steps: Sequence[Step], gains: Sequence[float]) -> float | None:
         """Judge the probe's steps. Returns a factor on the whole gradient that needs explaining."""
-        if not stepped:
-            self.findings.append(Finding("optimizer", "DeepSpeed never called the optimizer."))
+        if self._missed(steps):
             return None
         seen = [step.after / gain for step, gain in zip(steps, gains, strict=True)]
         terms = [self._reference.contributions(step) for step in steps]
@@ -90,7 +98,7 @@ class Judge:
         alone = factor
         if control is not None:
             due = self._reference.contributions(control).sum((0, 1))
-            alone = float(control.after @ due / (due @ due)) / gain
+            alone = along(control.after / gain, due)
         self.findings += explain_factor(
             factor, alone, self._reference.ranks, self._job.accumulation
         )
@@ -119,25 +127,27 @@ class Judge:
             message = "After a step, the ranks no longer hold the same weights."
             self.findings.append(Finding("weights", message))
 
-    def updates(self, steps: Sequence[Step], stepped: Sequence[Any], name: str | None) -> None:
-        """Judge the steps of the real optimizer, which goes by `name`."""
+    def updates(
+        self, steps: Sequence[Step], stepped: Sequence[Any], name: str | None, warmed: bool
+    ) -> None:
+        """Judge the real optimizer, called `name`. If `warmed`, it first stepped on zeros."""
         job, message = self._job, None
-        if not self.findings and job.algorithm is not None:
-            error = self._update_error(steps)
+        if not self.findings and not self._missed(steps) and job.algorithm is not None:
+            error = self._update_error(steps, warmed)
             if self._fails("updates", error):
                 message = f"The updates of {name} differ from those of {job.asked} in one process."
-        if not stepped:
-            message = None if self.findings else "DeepSpeed never called the optimizer."
-        else:
+        if stepped:
             message = self._wrong_optimizer(stepped[0], name) or message
         if message:
             self.findings.append(Finding("optimizer", message))
         self._replicas(steps)
 
-    def _update_error(self, steps: Sequence[Step]) -> float:
+    def _update_error(self, steps: Sequence[Step], warmed: bool) -> float:
         reference, worst = self._reference, 0.0
         optimizer = for_reference(self._job, reference.model)
         squares = torch.zeros_like(steps[0].before)
+        if warmed:
+            reference.update(optimizer, steps[0].before, torch.zeros_like(squares))
         for step in steps:
             gradient = clipped(reference.contributions(step).sum((0, 1)), self._clip)
             due = reference.update(optimizer, step.before, gradient)
@@ -153,10 +163,9 @@ class Judge:
         swap = f"{name} stepped, and not {job.asked}"
         if job.replaced:
             return f'{swap}: the config\'s "optimizer" section overrules it. Delete the section.'
+        wanted = "torch.SGD" if job.algorithm == "sgd" else name
         if job.algorithm in NAMES:
             wanted = f"minimoment.{CLASS_NAMES[NAMES[job.algorithm]]}"
-        else:
-            wanted = "torch.SGD" if job.algorithm == "sgd" else name
         if name != wanted:
             if name == "DeepSpeedCPUAdam":
                 swap += (

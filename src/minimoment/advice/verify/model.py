@@ -1,8 +1,8 @@
 """The tiny model and its data.
 
-It is a transformer with tied embeddings and sizes that do not divide evenly. Each weight is added
-to a fixed random one, and starts at zero. So whatever an optimizer writes into the weights keeps
-the model healthy, and can be read back to the full precision of their dtype.
+It is one transformer block with tied embeddings and sizes that do not divide evenly. Each weight
+is added to a fixed random one, and starts at zero. So whatever an optimizer writes into the weights
+keeps the model healthy, and can be read back to the full precision of their dtype.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minimoment.advice.verify.job import HIDDEN_SIZE, MICRO_BATCH
 
-_VOCABULARY, _INNER, _HEADS, _LAYERS, _LENGTH = 131, 107, 3, 2, 32
+_VOCABULARY, _INNER, _HEADS, _LENGTH = 131, 107, 3, 32
 
 
 def _fixed(random: np.random.Generator, rows: int, columns: int) -> Tensor:
@@ -98,18 +98,17 @@ class TinyModel(nn.Module):
         random = np.random.default_rng(0)
         self.reentrant = reentrant
         self.embed_tokens = _Embedding(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
-        self.layers = nn.ModuleList(_Block(random) for _ in range(_LAYERS))
+        self.block = _Block(random)
         self.norm = _RMSNorm()
         self.lm_head = _Linear(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
         self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.embed_tokens(tokens)
-        for layer in self.layers:
-            if self.reentrant is None:
-                x = layer(x)
-            else:
-                x = checkpoint(layer, x, use_reentrant=self.reentrant)
+        if self.reentrant is None:
+            x = self.block(x)
+        else:
+            x = checkpoint(self.block, x, use_reentrant=self.reentrant)
         return (self.lm_head(self.norm(x)).float() * targets).sum()
 
 

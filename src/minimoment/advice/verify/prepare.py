@@ -24,11 +24,11 @@ _SECTIONS = (
 _SIZES = {
     "reduce_bucket_size": 6000,
     "allgather_bucket_size": 4000,
-    "sub_group_size": 10000,
+    "sub_group_size": 4000,
     "stage3_prefetch_bucket_size": 3000,
     "stage3_param_persistence_threshold": 10 * HIDDEN_SIZE,
-    "stage3_max_live_parameters": 20000,
-    "stage3_max_reuse_distance": 20000,
+    "stage3_max_live_parameters": 12000,
+    "stage3_max_reuse_distance": 12000,
 }
 #: Modes that depart from plain training on purpose, or that run only on compiled ops.
 _MODES = (

@@ -25,6 +25,8 @@ class Step:
         factor: What each micro-batch's loss was multiplied by.
         before, after: The weights.
         spread: The largest difference between two ranks' copies of a weight afterwards.
+        stepped: Whether the optimizer was called.
+        overflowed: Whether DeepSpeed skipped the step for a gradient that was not finite.
     """
 
     index: int
@@ -33,6 +35,8 @@ class Step:
     before: Tensor
     after: Tensor
     spread: float
+    stepped: bool
+    overflowed: bool
 
 
 class Reference:

@@ -50,7 +50,7 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
         judge = Judge(job, reference, clip, dtypes)
         norms, gains = [quiet, quiet, loud, quiet], [1 / quiet, 1 / quiet, 1 / unit, 1 / quiet]
         run = _train(engine, reference, norms, gains, torch.float16 in dtypes)
-    factor = _on_rank_0(lambda: judge.gradients(run.steps, gains, bool(run.stepped)))
+    factor = _on_rank_0(lambda: judge.gradients(run.steps, gains))
 
     if factor is not None:
         # The whole gradient is off by one factor. Does it stay so without accumulation?
@@ -64,7 +64,9 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
     stepped = None
     if job.algorithm is not None or job.replaced:
         announce("measuring updates")
-        with closing(Engine(job, probe=False)) as real:
+        with _watch_optimizers() as at_start:
+            real = Engine(job, probe=False)
+        with closing(real):
             norms = [unit / 2, unit / 2, loud, unit / 2]
             run = _train(real, reference, norms, None, torch.float16 in dtypes)
         stepped = real.missing_op or ", ".join(_name(found) for found in run.stepped) or None
@@ -73,7 +75,13 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
                 f"{real.missing_op}'s compiled code: torch's Adam stood in, as it is not built "
                 "(--compile_ops builds it)"
             )
-        _on_rank_0(lambda: judge.updates(run.steps, run.stepped, stepped))
+        # Our own optimizers see through such a step, and do not count it.
+        warmed = bool(at_start) and job.algorithm in ("adamw", "adam")
+        if warmed:
+            job.adapted.append(
+                "the plain run first steps on zeros, as DeepSpeed did: Adam's count is one ahead"
+            )
+        _on_rank_0(lambda: judge.updates(run.steps, run.stepped, stepped, warmed))
 
     if clip > _HIGHEST_CLIP:
         job.not_exercised.append(f"clipping at {clip:g}, which no step reached")
@@ -157,9 +165,10 @@ def _train(
         if gains:
             engine.optimizer.gain = gains[index]
         factor = reference.factor(norm, engine.accumulation)
+        batches = [batch(index, rank, micro) for micro in range(engine.accumulation)]
         for _ in range(_MOST_OVERFLOWS):
             with _watch_optimizers() as stepped:
-                engine.step((batch(index, rank, m) for m in range(engine.accumulation)), factor)
+                overflowed = engine.step(batches, factor)
             anywhere = torch.tensor(len(stepped), device=engine.device)
             dist.all_reduce(anywhere)
             if anywhere or not can_overflow:
@@ -174,9 +183,8 @@ def _train(
         extremes = torch.stack([after, -after]).nan_to_num(0, 0, 0)
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         spread = float(extremes.sum(0).max())
-        run.steps.append(
-            Step(index, engine.accumulation, factor, before.cpu(), after.cpu(), spread)
-        )
+        seen = before.cpu(), after.cpu(), spread, bool(anywhere), overflowed
+        run.steps.append(Step(index, engine.accumulation, factor, *seen))
     return run
 
 

@@ -41,7 +41,7 @@ def compile_function(name: str, function: Callable[..., None], *, arguments: int
         raise RuntimeError('NUMBA_DISABLE_JIT is set. Unset it, or pass backend="portable".')
     function.__name__ = function.__qualname__ = name
     signature = ((numba.int64,) * arguments, numba.void)
-    compiled = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
+    compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
     compiled._cache = _DiskCache(name)
     compiled.compile()
     _compiled.append(compiled)

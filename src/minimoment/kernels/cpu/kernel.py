@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from minimoment.core.formats import ITEM_BYTES
-from minimoment.kernels.arrays import Array, Arrays, Strides
+from minimoment.kernels.arrays import Array, Arrays, Strides, pack_strides
 from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.cpu import records
 from minimoment.kernels.cpu.driver import driver
 from minimoment.kernels.cpu.loops import square_loop, update_loop
 from minimoment.kernels.cpu.threads import run_on_threads
-from minimoment.kernels.cpu.tiling import tiles, uniform_width
+from minimoment.kernels.cpu.tiling import Tile, tiles, uniform_width
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
 #: A thread is woken for no less than this many elements.
@@ -30,6 +30,7 @@ class NumbaKernel:
         self.sums = arrays.zeros(offsets[-1], "float32")
         self._tensors = np.zeros(len(entries), records.TENSOR)
         rows: list[tuple[int, ...]] = []
+        names, whole = records.TENSOR.names or (), 1 + Tile._fields.index("whole")
         for index, entry in enumerate(entries):
             fields = self._describe(entry)
             own = self._tile_rows(index, entry)
@@ -37,9 +38,9 @@ class NumbaKernel:
                 sums=arrays.address(self.sums) + 4 * offsets[index],
                 first_tile=len(rows),
                 tile_count=len(own),
-                all_whole=all(row[records.TILE.names.index("whole")] for row in own),
+                all_whole=all(row[whole] for row in own),
             )
-            self._tensors[index] = tuple(fields.get(name, 0) for name in records.TENSOR.names)
+            self._tensors[index] = tuple(fields.get(name, 0) for name in names)
             rows += own
         self._tiles = np.array(rows, records.TILE)
         self._call = np.zeros(1, records.CALL)
@@ -159,6 +160,4 @@ class NumbaKernel:
 
 
 def _pack(strides: Strides) -> np.ndarray:
-    """The number of dimensions, then a size and a stride for each, innermost first."""
-    pairs = list(zip(*strides, strict=True))[::-1]
-    return np.array([len(pairs), *(number for pair in pairs for number in pair)], np.int64)
+    return np.array(pack_strides(strides), np.int64)

@@ -21,7 +21,7 @@ Conditions = tuple[bool, tuple[int, ...]]
 
 class _Launch(NamedTuple):
     run: compiler.Launch
-    count: int
+    grid: int
     programs: Array
     items: int
 
@@ -41,7 +41,7 @@ class TritonKernel:
     def reduce(self, step: Step) -> None:
         arrays, sources = self._arrays, self.tables.sources
         # One upload: the options, two words for each gradient, then any gradient's strides.
-        gradients, strides, accesses = [], list[int](), []
+        gradients, strides, accesses = list[int](), list[int](), []
         for source in sources:
             gradient = step.gradients[source]
             if gradient is None:
@@ -77,8 +77,8 @@ class TritonKernel:
         with arrays.current():
             stream = 0 if arrays.kind == "cpu" else arrays.stream()
             self._prepare(ceiling(self._count, VECTORS), stream, *arguments, int(shared))
-            for run, count, programs, items in launches:
-                run(count, stream, arrays.address(programs), tensors, items)
+            for run, grid, programs, items in launches:
+                run(grid, stream, arrays.address(programs), tensors, items)
 
     def _pack(self, group: Options) -> np.ndarray:
         """A group's `records.OPTIONS`."""

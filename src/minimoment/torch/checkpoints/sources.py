@@ -100,7 +100,8 @@ class Source:
             record["correction"].fill_(float(self.values["correction"]))
         elif step:
             record["correction"].fill_((1 - self.beta2**step) ** -0.5)
-        record["ordinal"] = int(self.values.get("ordinal", record["ordinal"]))
+        if "ordinal" in self.values:
+            record["ordinal"] = int(self.values["ordinal"])
 
     def entry(self, tensor: Tensor, new: Entry) -> Entry:
         """The saved state as a table entry over the same slabs as `new`."""

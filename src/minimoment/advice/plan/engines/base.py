@@ -71,6 +71,7 @@ class Engine:
 
     def run(self) -> None:
         self.load()
+        self.device.forget_largest()
         passes = min(self.job.gradient_accumulation_steps, 2)  # A third is like the second.
         for index in range(passes):
             self.first, self.last = index == 0, index == passes - 1
@@ -123,6 +124,7 @@ class Engine:
     def keep_state(self, groups: Iterable[Sequence[Held]]) -> None:
         """Add the optimizer's state, which appears in the first step and stays."""
         self.device.phase = "step"
+        self.home.add("optimizer_state", self.optimizer.table_bytes)
         for group in groups:
             self.home.add("optimizer_state", self.optimizer.state(group))
             self.home.add("master_weights", self.optimizer.remainders(group))

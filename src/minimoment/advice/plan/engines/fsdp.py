@@ -43,7 +43,7 @@ class Fsdp(Engine):
         self.home.add("weights", shards)
         largest = max(sum(map(self.size, unit.weights)) for unit in self._units.values())
         whole = largest if job.sharded_loading else self.whole_size() - device.total
-        device.spike("buffers", max(whole, 0))
+        device.spike("weights", max(whole, 0))
         self._tensors = [[self._shard(weight) for weight in group] for group in self.groups]
         self.keep_state(self._tensors)
         self._staged = self._scattered = 0
@@ -127,15 +127,18 @@ class Fsdp(Engine):
             self._staged = 0
 
     def come_back(self, module: str) -> None:
-        unit = self._units.get(module)
-        if unit is None or unit in self._returned:
+        owned = self.trace.owned.get(module)
+        unit = self._units.get(module) or (self._unit_of[owned[0]] if owned else None)
+        if unit is None or unit is self._active:
             return
-        self._returned.add(unit)
         # A tied embedding, and FSDP1's root, wait for the end of the backward pass.
         ends_last = any(weight.role.kind == "embedding" for weight in self._rest.weights)
         if self._active and not (self._active is self._rest and ends_last):
             self._reduce(self._active)
         self._active = unit
+        if unit in self._returned:
+            return
+        self._returned.add(unit)
         self._gather(unit, forward=False)
         if at := self._order.index(unit):
             self._fetch(self._order[at - 1])

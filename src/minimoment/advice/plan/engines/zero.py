@@ -86,7 +86,7 @@ class Zero(Engine):
         for held in self._slices:
             flat = held.numel * job.gpus * self._item
             if device.total + flat <= (job.gpu_memory or device.total + flat):
-                device.spike("buffers", flat)  # Without the room, it flattens on the host.
+                device.spike("weights", flat)  # Without the room, it flattens on the host.
             device.add("buffers", held.numel * self._item)
             self.home.add("master_weights", held.size)
             device.clear("buffers")

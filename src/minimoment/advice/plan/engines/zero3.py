@@ -34,7 +34,7 @@ class Zero3(Engine):
         (self.host if job.offload_param != "none" else device).add("weights", shards)
         # Without zero.Init, the whole model goes to the device before it is cut.
         whole = max(map(self.size, weights)) if job.sharded_loading else self.whole_size()
-        device.spike("buffers", whole - (0 if job.sharded_loading else device.total))
+        device.spike("weights", whole - (0 if job.sharded_loading else device.total))
 
         self._slices = list(self._sub_groups())
         count = sum(held.numel for held in self._slices)
