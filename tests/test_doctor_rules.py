@@ -20,14 +20,15 @@ SOUND = {
     "bf16": {"enabled": "auto"},
     "zero_optimization": {"stage": 2, "stage3_gather_16bit_weights_on_model_save": True},
 }
+DEEPSPEED = "distributed_type: DEEPSPEED\ndeepspeed_config:\n"
 FILES = {
     "config.json": json.dumps(MODEL),
     "wide.json": json.dumps(MODEL | {"hidden_size": 5120}),
     "full.yaml": "finetuning_type: full\n",
     "trainer.json": '{"output_dir": "out"}',
     "fp16.yaml": "distributed_type: MULTI_GPU\nmixed_precision: fp16\n",
-    "own.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n",
-    "file.yaml": "distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_config_file: ds.json\n",
+    "own.yaml": f"{DEEPSPEED}  zero_stage: 3\n",
+    "file.yaml": f"{DEEPSPEED}  deepspeed_config_file: ds.json\n",
     "sharded.json": '{"state_dict_type": "SHARDED_STATE_DICT"}',
     "base.sh": "python finetune.py --use_lora --model_name_or_path Qwen/Qwen-7B",
     "chat.sh": "python finetune.py --use_lora --model_name_or_path Qwen/Qwen-7B-Chat",
@@ -218,7 +219,7 @@ CASES = {
             "bf16.enabled=false --bf16": "error",
             f"gradient_accumulation_steps=null {STEPS} 4": "error",
             f"train_batch_size=64 --batch_size 4 {STEPS} 2 --gpus 4": "error",
-            "train_batch_size=9 train_micro_batch_size_per_gpu=2 trainer.json --batch_size 2": "error",
+            "train_batch_size=9 trainer.json --batch_size 2": "error",
             f"train_batch_size=64 --batch_size 4 {STEPS} 2 --gpus 8": None,
             f"train_batch_size=64 --batch_size 4 {STEPS} 2": None,
             "train_micro_batch_size_per_gpu=4 bf16.enabled=true gradient_clipping=0.5": None,

@@ -119,6 +119,7 @@ def test_a_command_line_or_files_and_flags_in_quotes():
     [
         ("python t.py --bf16 --max_length $LEN", "file:1 (--max_length) is $LEN, which only a run"),
         ("torchrun --nproc_per_node $(nproc) t.py --bf16", "is $(nproc), which only a run"),
+        ('N=$(a -b c)\nA="--nproc_per_node $N"\ntorchrun $A t.py --bf16', "is $(a...), which"),
         ("python t.py --bf16 $EXTRA", "does not set $EXTRA"),
         ("N=1\nif x; then\nN=2\nfi\npython t.py --seq_len $N", "changes $N under a condition"),
         ("#!/bin/sh\npython t.py \\\n# --fp16 \\\n --bf16", "line 4: a shell would not pass this"),
@@ -157,6 +158,9 @@ def test_nothing_is_run():
         ("bf16: true\nseed：1\nfp16: false", "line 2: .* ASCII colon"),
         ("bf16: true\ncutoff_len: long", "line 2: cutoff_len must be a whole number"),
         ("python t.py \\\n --model 'm", "line 2: this ' is never closed"),
+        ("fsdp_config:\n\u00a0\u00a0version: 2", r"line 2: U\+00A0 only looks like a space"),
+        ('{"zero_optimization":\n{"stage": null}}', "line 2: .* not null"),
+        ('{"a": 1}\n```', "line 2: this is a Markdown fence"),
         ("# nothing\n", "empty"),
         ("colour: red", "has no key of"),
         ("Dear reader", "no line of it is a training command"),

@@ -63,7 +63,7 @@ def pretend_gpu():
     core = SimpleNamespace(**{**vars(paddle.base.core), "is_compiled_with_cuda": lambda: True})
     stack = ExitStack()
     stack.enter_context(mock.patch.object(stage, "core", core))
-    stack.enter_context(mock.patch.object(paddle, "get_device", lambda: "cpu:0"))
+    stack.enter_context(mock.patch.object(paddle, "get_device", return_value="cpu:0"))
     stack.enter_context(mock.patch.object(storage, "cvt_to_device", lambda tensor, *_: tensor))
     stack.enter_context(mock.patch.object(paddle.Tensor, "cpu", lambda tensor: tensor.clone()))
     return stack

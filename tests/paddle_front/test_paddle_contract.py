@@ -113,6 +113,21 @@ def test_follows_a_model_that_is_cast_and_a_group_that_is_added():
     assert optimizer.describe()[2].name == "1.weight"
 
 
+def test_a_stale_backward_pass_fares_as_under_paddles_adamw():
+    outcomes = []
+    for cls in (paddle.optimizer.AdamW, mp.AdamW):
+        layer = nn.Linear(3, 3)
+        loss = layer(layer(paddle.ones([3]))).sum()
+        loss.backward(retain_graph=True)
+        cls(parameters=layer.parameters()).step()
+        try:
+            loss.backward()
+            outcomes.append("ran")
+        except RuntimeError:
+            outcomes.append("refused")
+    assert outcomes[0] == outcomes[1]
+
+
 def test_a_gradient_that_is_not_finite_skips_a_clipped_step():
     layer = nn.Linear(3, 2)
     optimizer = mp.AdamMini(parameters=layer, grad_clip=nn.ClipGradByGlobalNorm(1.0))

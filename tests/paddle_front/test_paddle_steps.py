@@ -1,5 +1,6 @@
 """The steps themselves: against the oracle, PyTorch, Paddle's AdamW and each other."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -76,7 +77,7 @@ def test_takes_the_steps_of_pytorch(cls):
 
 
 def scaled_run(cls, **options):
-    """LoRA in fp16 with B at zero, under a real loss scaler whose first scales overflow."""
+    """LoRA in fp16 with B at zero, with a loss scale that overflows at first."""
     model = llama("float16", rank=2)
     trained = {n: p for n, p in model.named_parameters() if not p.stop_gradient}
     oracles = {n: kit.oracle(cls, n, values(p), lr=1e-3) for n, p in trained.items()}
@@ -136,6 +137,13 @@ def test_saving_on_the_lora_of_llama_3_8b(moments, saving):
     assert held == pytest.approx(optimizer.describe().state_bytes, rel=1e-3)
 
 
+def need(backend):
+    if backend == "triton":
+        pytest.importorskip("triton")
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("Paddle's buffers are on the CPU, which only Triton's interpreter reaches")
+
+
 FORMATS = [
     (mp.AdamMini, "bfloat16", "bf16", 32),
     (mp.AdamW, "float16", "fp8", 24),
@@ -147,8 +155,7 @@ FORMATS = [
 @pytest.mark.parametrize("backend", ["portable", "triton"])
 def test_back_ends_agree_in_narrow_formats(cls, dtype, moments, bits, backend):
     """They draw the same random bits, so all but a rare element are the same."""
-    if backend == "triton":
-        pytest.importorskip("triton")
+    need(backend)
     results = []
     for name in ("numba", backend):
         paddle.seed(0)
@@ -164,8 +171,7 @@ def test_back_ends_agree_in_narrow_formats(cls, dtype, moments, bits, backend):
 
 @pytest.mark.parametrize("backend", ["numba", "portable", "triton"])
 def test_strided_gradients(backend):
-    if backend == "triton":
-        pytest.importorskip("triton")
+    need(backend)
     results = []
     for strided in (False, True):
         paddle.seed(0)
@@ -197,6 +203,51 @@ def test_16_bit_weights_with_main_grad_follow_fp32(dtype):
         optimizer.clear_grad()
     for parameter, each in oracles.items():
         np.testing.assert_allclose(kit.precise(inner, parameter), each.w, 0, 3e-7)
+
+
+def test_paddles_grad_scaler(monkeypatch):
+    """It turns itself off unless it believes that there is a GPU."""
+    gpu = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
+    monkeypatch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: gpu)
+    monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
+    scaler = paddle.amp.GradScaler(init_loss_scaling=2.0**127, decr_every_n_nan_or_inf=1)
+    layer = nn.Linear(3, 2, bias_attr=False)
+    optimizer = mp.AdamMini(parameters=layer, moments="fp32")
+    oracle, skipped = kit.oracle(mp.AdamMini, "weight", values(layer.weight)), []
+    for _ in range(5):
+        scaler.scale(layer(paddle.to_tensor([1.0, -2.0, 5.0])).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.clear_grad()
+        skipped.append(scaler._cache_found_inf)
+    assert skipped == [True, True, False, False, False]
+    for _ in range(3):
+        oracle.step([[1, 1], [-2, -2], [5, 5]])
+    np.testing.assert_allclose(values(layer.weight), oracle.w, 0, 3e-7)
+
+
+def test_other_devices_get_portable_operations(monkeypatch):
+    """Off the CPU nothing is read back, so a step that changes nothing stores the old values."""
+    results = []
+    for kind in ("cpu", "xpu"):
+        monkeypatch.setattr(mp.arrays.PaddleArrays, "kind", kind)
+        paddle.seed(0)
+        model = nn.Linear(6, 5).to(dtype="float16")
+        model.scalar = model.create_parameter([], dtype="float32", is_bias=True)
+        model.empty = model.create_parameter([0, 3], dtype="float32", is_bias=True)
+        clip = nn.ClipGradByGlobalNorm(1.0)
+        optimizer = mp.AdamMini(0.01, parameters=model, master_bits=32, grad_clip=clip)
+        for step, size in enumerate([1.0, float("inf"), 2.0, 3.0]):
+            for parameter in model.parameters():
+                parameter.grad = paddle.full(parameter.shape, size, parameter.dtype)
+            if step == 2:
+                model.bias.clear_gradient(False)
+            optimizer.step()
+            optimizer.set_state_dict(optimizer.state_dict())
+        results.append({n: kit.precise(optimizer, p) for n, p in model.named_parameters()})
+    assert optimizer.backends == ("portable",)
+    assert results[0]["scalar"] < -0.02
+    assert_same(*results, 1e-6)
 
 
 def test_needs_no_torch():

@@ -1,0 +1,1 @@
+"""Held-out loss of every optimizer and format. See docs/quality.md."""

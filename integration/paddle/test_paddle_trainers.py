@@ -1,0 +1,130 @@
+"""`minimoment run` with whichever of paddlenlp and paddleformers this environment has."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.paddle_front.fleet_stand_ins import launch_paddle
+
+IS_NLP = find_spec("paddlenlp") is not None
+SCRIPT = Path(__file__).with_name("train.py")
+COMMON = {
+    "device": "cpu",
+    "max_steps": 8,
+    "save_steps": 4,
+    "logging_steps": 1,
+    "learning_rate": 0.01,
+    "weight_decay": 0.1,
+    "per_device_train_batch_size": 8,
+    "unified_checkpoint": True,
+    "amp_master_grad": False,
+    "report_to": "none",
+    "disable_tqdm": True,
+    "overwrite_output_dir": True,
+    **({} if IS_NLP else {"save_to_hf": False, "convert_from_hf": False}),
+}
+O2 = {"fp16_opt_level": "O2"}
+#: Each case's Trainer arguments, its model, and the class and momentum that it should get.
+CASES = {
+    "full": ({"optim": "adamw_mini"}, {}, "AdamMini", "bfloat16"),
+    "lora": ({"optim": "adamw_mini"}, {"lora": True}, "AdamMini", "bfloat16"),
+    "full in bf16": (
+        {"optim": "adamw_16bit_moment", **O2},
+        {"half": "bfloat16"},
+        "AdamW",
+        "bfloat16",
+    ),
+    "lora in fp16": (
+        {"optim": "adam_mini", "optim_args": "moments=fp8,master_bits=24", **O2},
+        {"lora": True, "half": "float16"},
+        "AdamMini",
+        "uint8",
+    ),
+    "flags and a plain checkpoint": (
+        {"unified_checkpoint": False},
+        {"flags": ["--optim", "adamw_factored", "--optim_args", "moments=fp32"]},
+        "AdamFactored",
+        "float32",
+    ),
+    "untouched": ({"optim": "adamw"}, {}, None, "float32"),
+}
+
+
+def write_cases(folder, cases):
+    listed = []
+    for name, (arguments, options, *_) in cases.items():
+        file = folder / f"{name}.json"
+        file.write_text(json.dumps({**COMMON, **arguments, "output_dir": str(folder / name)}))
+        listed.append({"file": str(file), **options})
+    (folder / "cases.json").write_text(json.dumps(listed))
+    return folder / "cases.json"
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    command = [sys.executable, "-m", "minimoment", "run", SCRIPT, write_cases(folder, CASES)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return folder
+
+
+def result_of(folder, case):
+    return json.loads((folder / case / "result.json").read_text())
+
+
+def check_learnt_and_resumed(result):
+    assert result["losses"][-1] < result["losses"][0] - 0.02
+    assert result["resumed losses"] == result["losses"][4:]
+    assert result["differ"] == []
+
+
+def test_there_is_no_torch():
+    assert find_spec("torch") is None
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_trains_saves_and_resumes_exactly(results, case):
+    arguments, options, cls, momentum = CASES[case]
+    result = result_of(results, case)
+    ours = f"minimoment.paddle.optimizers.{cls}"
+    assert result["class"] == (ours if cls else "paddle.optimizer.adamw.AdamW")
+    assert result["momentum"] == [f"paddle.{momentum}"]
+    assert result["masters"] == ("half" in options)
+    check_learnt_and_resumed(result)
+    index = results / case / "checkpoint-4" / "optimizer.safetensors.index.json"
+    assert index.exists() == arguments.get("unified_checkpoint", True)
+
+
+def test_the_optimizer_is_given_the_model(results):
+    full, lora = (
+        {name.split(".", 3 + (case == "lora"))[-1]: n for name, n in blocks.items()}
+        for case in ("full", "lora")
+        for blocks in [result_of(results, case)["blocks"]]
+    )
+    attention = {"qkv_proj": 4 + 2 + 16} if IS_NLP else {"q_proj": 4, "k_proj": 2, "v_proj": 16}
+    for name, blocks in attention.items():
+        assert full[f"self_attn.{name}.weight"] == blocks
+    assert (lora["mlp.up_proj.lora_A"], lora["mlp.up_proj.lora_B"]) == (4, 48)
+
+
+STAGE_1 = {"optim": "adamw_mini", "sharding": "stage1", **O2}
+STAGE_1 |= {"sharding_parallel_config": "disable_stage1_reduce_avg"}
+SHARDED = {"whole": ({**STAGE_1, **({} if IS_NLP else {"split_param": False})}, {})}
+if not IS_NLP:
+    BY_RANK = {"unified_checkpoint_config": "ignore_merge_optimizer"}
+    SHARDED["slices"] = {**STAGE_1, **BY_RANK, "amp_master_grad": True, "bf16": True}, {}
+
+
+@pytest.mark.parametrize("case", SHARDED)
+def test_stage_1_resumes_exactly_from_a_unified_checkpoint(case, tmp_path):
+    cases = write_cases(tmp_path, {case: SHARDED[case]})
+    launch_paddle(2, "-m", "minimoment", "run", SCRIPT.with_name("rank.py"), cases)
+    result = result_of(tmp_path, case)
+    assert result["class"].endswith("AdamMini")
+    check_learnt_and_resumed(result)
+    assert len(list((tmp_path / case / "checkpoint-4").glob("optimizer*.safetensors"))) == 2

@@ -1,0 +1,18 @@
+# `make test-trainers` trains a few steps in each framework; `make test-trainers-trl` in one.
+TRAINERS := llamafactory swift trl lightning transformers4
+
+.PHONY: test-trainers $(TRAINERS:%=test-trainers-%)
+
+test-trainers: $(TRAINERS:%=test-trainers-%)
+
+$(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
+	.venv-$*/bin/pytest -p no:cacheprovider $(or $(TRAINER_TESTS_$*),integration/trainers/test_$*.py)
+
+# The oldest supported transformers runs the Trainer's own tests.
+TRAINER_TESTS_transformers4 := tests/test_trainer.py
+
+$(TRAINERS:%=.venv-%/.ready): .venv-%/.ready: integration/trainers/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -qq --no-compile -c $< torch
+	.venv-$*/bin/pip install -qq --no-compile -r $< pytest hypothesis -e .
+	touch $@

@@ -1,0 +1,67 @@
+"""Run a framework's command line on the CPU, and read from its checkpoint what stepped."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.trainers.common import free_port
+
+BIN = Path(sys.executable).parent
+STEPS = 6
+
+
+def run(folder, program, *arguments, succeeds=True, **environment):
+    """The output of one of this environment's commands."""
+    shared = {
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(Path(__file__).with_name("on_a_cpu")),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(folder / "cache"),
+        "MODELSCOPE_CACHE": str(folder / "cache"),
+    }
+    done = subprocess.run(
+        [BIN / program, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, **shared, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    (folder / "output.txt").write_text(done.stdout)
+    assert (done.returncode == 0) == succeeds, done.stdout[-8000:]
+    return done.stdout
+
+
+def optimizer_states(checkpoint):
+    """The innermost optimizer's state dict on each rank that saved one."""
+    if (checkpoint / "optimizer.pt").exists():
+        return [torch.load(checkpoint / "optimizer.pt")]
+    files = sorted(checkpoint.glob("global_step*/*optim_states.pt"))
+    zero = [torch.load(file, weights_only=False)["optimizer_state_dict"] for file in files]
+    return [each.get("base_optimizer_state") or each["optimizer_state_dict"] for each in zero]
+
+
+def assert_ours_trained(checkpoint, momentum, ranks=1):
+    """Every step was ours, with a shared v and momentum of that dtype, and the loss fell."""
+    states = optimizer_states(checkpoint)
+    assert len(states) == ranks
+    for saved in states:
+        assert all("minimoment_version" in group for group in saved["param_groups"])
+        assert {state["exp_avg"].dtype for state in saved["state"].values()} == {momentum}
+        flat = [r for group in saved["param_groups"] for r in group.get("records", {}).values()]
+        records = flat or saved["state"].values()
+        assert {int(record["step"]) for record in records} == {STEPS}
+        assert any(record["shared_sq"].any() for record in records if "shared_sq" in record)
+    history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
+    losses = [line["loss"] for line in history if "loss" in line]
+    assert losses[-1] < losses[0]

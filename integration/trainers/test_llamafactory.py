@@ -1,0 +1,97 @@
+"""LLaMA-Factory's own command line, with a YAML file."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from integration.trainers.commands import STEPS, assert_ours_trained, run
+from tests.trainers.common import zero
+
+TWO_RANKS = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
+
+
+@pytest.fixture
+def train(tmp_path, model_folder, sums):
+    (tmp_path / "sums.json").write_text(json.dumps(sums))
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"sums": {"file_name": "sums.json"}}))
+
+    def train(settings, prefix=("minimoment", "run"), **options):
+        config = {
+            "model_name_or_path": str(model_folder),
+            "stage": "sft",
+            "do_train": True,
+            "finetuning_type": "full",
+            "dataset_dir": ".",
+            "dataset": "sums",
+            "template": "empty",
+            "output_dir": "out",
+            "use_cpu": True,
+            "max_steps": STEPS,
+            "save_steps": STEPS // 2,
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "learning_rate": 0.005,
+            "logging_steps": 1,
+            "report_to": "none",
+            **settings,
+        }
+        (tmp_path / "train.yaml").write_text(yaml.safe_dump(config))
+        return run(tmp_path, *prefix, "llamafactory-cli", "train", "train.yaml", **options)
+
+    return train
+
+
+def test_optim_in_the_yaml(train, tmp_path):
+    output = train({"optim": "adamw_mini", "optim_args": "moments=fp8"})
+    assert "Optimizer: minimoment.AdamMini, moments=fp8" in output
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("settings", "config"),
+    [
+        ({"optim": "adamw_mini"}, zero(2, offload_optimizer={"device": "cpu"})),
+        ({"use_adam_mini": True}, zero(2)),
+        ({"use_adam_mini": True, "finetuning_type": "lora", "lora_rank": 3}, zero(3)),
+    ],
+    ids=["optim-zero2-offload", "use_adam_mini-zero2", "use_adam_mini-lora-zero3"],
+)
+def test_ranks_that_it_starts_itself(train, tmp_path, settings, config):
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    train({**settings, "deepspeed": "ds.json"}, **TWO_RANKS)
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16, ranks=2)
+
+
+def test_lora_plus_keeps_its_rates(train, tmp_path):
+    train({"optim": "adamw_factored", "finetuning_type": "lora", "loraplus_lr_ratio": 4.0})
+    checkpoint = tmp_path / f"out/checkpoint-{STEPS}"
+    assert_ours_trained(checkpoint, torch.bfloat16)
+    groups = torch.load(checkpoint / "optimizer.pt")["param_groups"]
+    assert {group["initial_lr"] for group in groups} == {0.005, 0.02}
+
+
+def test_a_run_of_the_adam_mini_package_goes_on(train, tmp_path):
+    # The package is installed only here, so that the other tests show that it is not needed.
+    run(tmp_path, "pip", "install", "-q", "--no-deps", "--target", "package", "adam-mini==1.1.1")
+    last = tmp_path / f"out/checkpoint-{STEPS}"
+    train({"use_adam_mini": True}, prefix=(), PYTHONPATH=str(tmp_path / "package"))
+    theirs = {name: w.clone() for name, w in load_file(last / "model.safetensors").items()}
+    shutil.rmtree(last)
+    train({"use_adam_mini": True})
+    assert_ours_trained(last, torch.float32)
+    torch.testing.assert_close(load_file(last / "model.safetensors"), theirs, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_adam_mini": True, "optim_args": "moment=fp8"}, "Did you mean moments?"),
+        ({"optim": "adamw_mini", "use_muon": True}, "use_muon would replace"),
+    ],
+)
+def test_mistakes_fail_before_the_model_loads(train, settings, message):
+    assert message in train({**settings, "model_name_or_path": "missing"}, succeeds=False)

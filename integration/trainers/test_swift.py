@@ -1,0 +1,37 @@
+"""ms-swift's own command line, which always trains in new processes."""
+
+import json
+
+import pytest
+import torch
+
+from integration.trainers.commands import STEPS, assert_ours_trained, run
+from tests.ranks import ROOT
+from tests.trainers.common import zero
+
+PLUGIN = ["--external_plugins", ROOT / "examples/swift_plugin.py"]
+
+
+@pytest.fixture
+def sft(tmp_path, model_folder, sums):
+    (tmp_path / "sums.json").write_text(json.dumps(sums))
+    flags = f"""
+        --model_type qwen2 --template qwen --dataset sums.json --output_dir out --add_version false
+        --use_cpu true --torch_dtype float32 --bf16 false --fp16 false --check_model false
+        --max_steps {STEPS} --per_device_train_batch_size 2 --gradient_accumulation_steps 2
+        --learning_rate 0.005 --logging_steps 1 --report_to none --dataloader_num_workers 0
+    """
+    return ["swift", "sft", "--model", model_folder, *flags.split()]
+
+
+def test_the_plugin_hook(sft, tmp_path):
+    ours = ["--optimizer", "adamw_mini", "--optim_args", "moments=fp8"]
+    run(tmp_path, *sft, *PLUGIN, *ours, "--tuner_type", "lora")
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.uint8)
+
+
+def test_minimoment_run_reaches_the_ranks_that_it_starts(sft, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(zero(2)))
+    flags = ["--optim", "adamw_mini", "--tuner_type", "full", "--deepspeed", "ds.json"]
+    run(tmp_path, "minimoment", "run", *sft, *flags, NPROC_PER_NODE="2")
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16, ranks=2)

@@ -1,0 +1,85 @@
+"""The real Trainer on two ranks, under DeepSpeed and FSDP, against one process."""
+
+import adam_mini
+import pytest
+import torch
+
+import minimoment as mm
+from tests import ranks
+from tests.models import tiny_qwen2
+from tests.trainers import common
+
+MINI = "minimoment.torch.optimizers.AdamMini"
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    tiny_qwen2().save_pretrained(folder / "model")
+    ranks.launch(2, ranks.ROOT / "tests/trainers/on_ranks.py", folder)
+    return torch.load(folder / "results.pt")
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    mm.register()
+    args = common.arguments(tmp_path_factory.mktemp("alone"), optim_args="moments=fp32")
+    trainer = common.trainer_for(args)
+    assert type(common.train(trainer)) is mm.AdamMini
+    assert min(common.grad_norms(trainer)) > args.max_grad_norm
+    return trainer
+
+
+def assert_same_run(found, trainer):
+    # A step moves a weight by about 3e-3, and other blocks would change that by its own size.
+    torch.testing.assert_close(found["weights"], common.weights(trainer.model), rtol=0, atol=1e-5)
+    assert found["grad_norms"] == pytest.approx(common.grad_norms(trainer), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "case", ["zero0", "zero1", "zero2", "zero3", "zero3-offload", "fsdp1", "fsdp2", "unregistered"]
+)
+def test_two_ranks_step_our_optimizer_and_agree_with_one_process(results, alone, case):
+    assert (results[case]["stepped"], results[case]["backends"]) == (MINI, ("numba",))
+    assert_same_run(results[case], alone)
+
+
+@pytest.mark.parametrize("case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2"])
+def test_resuming_is_exact(results, case):
+    torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "promised"), [("zero2", 4), ("zero3", 4), ("fsdp2", 4), ("zero2-fp8", 1)]
+)
+def test_each_rank_keeps_half_of_the_promised_state(results, case, promised):
+    each = results[case]["state_bytes"] / (tiny_qwen2().num_parameters() / 2)
+    # The shared v is whole on every rank, which shows in so narrow a model.
+    assert promised <= each < promised + 0.35
+
+
+def test_accelerate_keeps_our_optimizer_under_offload(results):
+    assert results["accelerate-offload"]["stepped"] == ["AdamMini"]
+
+
+def test_without_register_accelerate_is_stopped_from_replacing_it(results):
+    assert '"zero_force_ds_cpu_optimizer": false' in results["unregistered-accelerate"]["refusal"]
+
+
+def test_compat_under_zero_equals_the_package_in_one_process(results, tmp_path):
+    model = tiny_qwen2()
+    package = common.compat_optimizer(adam_mini.Adam_mini, model)
+    args = common.arguments(tmp_path, optim="adamw_torch")
+    trainer = common.trainer_for(args, model, optimizers=(package, None))
+    trainer.train()
+    for case in ("compat-zero2", "compat-zero3"):
+        assert results[case]["stepped"] == "minimoment.compat.Adam_mini"
+        assert_same_run(results[case], trainer)
+
+
+def test_the_peak_under_zero_2_is_below_adamws(results):
+    """The set-up in which the adam-mini package runs out of memory where AdamW fits."""
+    peaks = results["peaks"]
+    print(f"peak bytes a parameter on one of two ranks: {peaks}")
+    # Each rank has half of the state, which falls from 8 bytes a parameter to 2.
+    assert peaks["AdamW"] - peaks["AdamMini"] > 2.8

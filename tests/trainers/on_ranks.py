@@ -1,0 +1,190 @@
+"""Run the Trainer's cases on each of two ranks: `on_ranks.py FOLDER [CASE...]`.
+
+Rank 0 saves what it saw to FOLDER/results.pt, for tests/test_trainer_ranks.py to judge.
+"""
+
+import gc
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import deepspeed
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from torch.distributed.fsdp import FullyShardedDataParallel
+from transformers import AutoModelForCausalLM, Trainer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+import minimoment as mm
+from minimoment.compat import Adam_mini
+from minimoment.core.errors import InputError
+from minimoment.torch.memory import PeakMeter, tensor_bytes
+from minimoment.torch.roles import clean_name
+from minimoment.trainers import use_optimizer
+from tests.models import tiny_qwen2
+from tests.trainers import common
+from tests.trainers.common import zero
+
+# Compiling this takes minutes, and gloo does the same work.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+FOLDER = Path(sys.argv[1])
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+FP32 = {"optim_args": "moments=fp32"}
+ENVIRONMENT = dict(os.environ)
+
+
+def forget():
+    """Accelerate and transformers expect one set-up in a process, and keep it in globals."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    unset_hf_deepspeed_config()
+    os.environ.clear()
+    os.environ.update(ENVIRONMENT)
+    gc.collect()
+
+
+def build(name, cls=Trainer, **settings):
+    """A Trainer whose model is loaded after its arguments, so that ZeRO-3 loads it in shards."""
+    forget()
+    args = common.arguments(FOLDER / name, world=2, **settings)
+    if "fsdp" in settings:
+        # Accelerate turns FSDP on only for ranks with GPUs, but it then runs on any device.
+        as_on_gpus = {"distributed_type": DistributedType.MULTI_GPU, "device": torch.device("cpu")}
+        PartialState._shared_state.update(as_on_gpus)
+    trainer = common.trainer_for(args, AutoModelForCausalLM.from_pretrained(FOLDER / "model"), cls)
+    assert trainer.is_deepspeed_enabled == ("deepspeed" in settings)
+    assert trainer.is_fsdp_enabled == ("fsdp" in settings)
+    return trainer
+
+
+def whole_weights(model):
+    if isinstance(model, FullyShardedDataParallel):
+        with FullyShardedDataParallel.summon_full_params(model):
+            return {clean_name(name): w for name, w in common.weights(model).items()}
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        found = common.weights(model)
+    return {name: w.full_tensor() if hasattr(w, "full_tensor") else w for name, w in found.items()}
+
+
+def finish(trainer, resume=None):
+    optimizer = common.train(trainer, resume)
+    return {
+        "stepped": f"{type(optimizer).__module__}.{type(optimizer).__name__}",
+        "backends": optimizer.backends,
+        "state_bytes": tensor_bytes(optimizer),
+        "weights": whole_weights(trainer.model),
+        "grad_norms": common.grad_norms(trainer),
+    }
+
+
+def straight(name, **settings):
+    return finish(build(name, **settings))
+
+
+def resumed(name, **settings):
+    """An unbroken run, and the same from its checkpoint halfway."""
+    whole = straight(name, save_strategy="steps", **settings)
+    again = finish(build(f"{name}-again", **settings), FOLDER / name / "checkpoint-2")
+    return {**whole, "resumed": again["weights"]}
+
+
+def unregistered(name):
+    assert "_minimoment_patched" not in vars(sys.modules["transformers.trainer"])
+    trainer = build(name, optim="adamw_torch", deepspeed=zero(2, **OFFLOAD))
+    use_optimizer(trainer, "adamw_mini", "moments=fp32")
+    return finish(trainer)
+
+
+def compat(name, **settings):
+    class WithCompat(Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = common.compat_optimizer(Adam_mini, self.model)
+            return self.optimizer
+
+    return finish(build(name, WithCompat, optim="adamw_torch", **settings))
+
+
+def accelerate_offload(name):
+    """What stepped, or what the user was told."""
+    forget()
+    plugin = DeepSpeedPlugin(zero_stage=2, offload_optimizer_device="cpu")
+    plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 1
+    plugin.deepspeed_config["zero_optimization"]["reduce_bucket_size"] = 20_000
+    PartialState(cpu=True)
+    model, accelerator = tiny_qwen2(), Accelerator(deepspeed_plugin=plugin)
+    try:
+        model, _ = accelerator.prepare(model, mm.AdamMini(model))
+    except InputError as error:
+        return {"refusal": str(error)}
+    tokens = common.dataset()[0]["input_ids"][None]
+    with common.stepping() as seen:
+        accelerator.backward(model(tokens, labels=tokens).loss)
+    return {"stepped": [type(optimizer).__name__ for optimizer in seen]}
+
+
+def peaks(name):
+    """Qwen in bf16 under ZeRO-2, with checkpointed activations and eight accumulated batches."""
+    found = {}
+    for optim in ("adamw_torch_fused", "adamw_mini"):
+        forget()
+        buckets = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+        args = common.arguments(
+            FOLDER / name,
+            optim=optim,
+            bf16=True,
+            max_steps=2,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=8,
+            gradient_checkpointing=True,
+            deepspeed=zero(2, overlap_comm=True, contiguous_gradients=True, **buckets),
+        )
+        with PeakMeter() as meter:
+            model = tiny_qwen2(hidden_size=128, vocab_size=4096, num_hidden_layers=1).bfloat16()
+            size = model.num_parameters()
+            trainer = common.trainer_for(args, model)
+            stepped = type(common.train(trainer)).__name__
+        found[stepped] = meter.peak_bytes / size
+        del model, trainer
+    return found
+
+
+def fsdp(version):
+    wrap = {"transformer_layer_cls_to_wrap": ["Qwen2DecoderLayer"]}
+    plain = {"version": version, "sync_module_states": False, "cpu_ram_efficient_loading": False}
+    # Accelerate has FSDP1 copy a full state dict "to the CPU", which crashes when it is there.
+    plain["state_dict_type"] = "SHARDED_STATE_DICT" if version == 1 else "FULL_STATE_DICT"
+    return {"fsdp": True, "fsdp_config": {**wrap, **plain}, "save_steps": 1}
+
+
+CASES = {
+    "unregistered": unregistered,
+    "unregistered-accelerate": accelerate_offload,
+    "zero0": partial(straight, deepspeed=zero(0), **FP32),
+    "zero1": partial(straight, deepspeed=zero(1), **FP32),
+    "zero2": partial(resumed, deepspeed=zero(2), **FP32),
+    "zero3": partial(resumed, deepspeed=zero(3), **FP32),
+    "zero3-offload": partial(straight, deepspeed=zero(3, **OFFLOAD), **FP32),
+    "zero2-fp8": partial(
+        resumed, deepspeed=zero(2), bf16=True, optim="adamw_factored", optim_args="moments=fp8"
+    ),
+    "compat-zero2": partial(compat, deepspeed=zero(2)),
+    "compat-zero3": partial(compat, deepspeed=zero(3)),
+    "accelerate-offload": accelerate_offload,
+    "peaks": peaks,
+    "fsdp1": partial(resumed, **fsdp(1), **FP32),
+    "fsdp2": partial(resumed, **fsdp(2), **FP32),
+}
+
+if __name__ == "__main__":
+    results = {}
+    for case in sys.argv[2:] or CASES:
+        if not case.startswith("unregistered"):
+            mm.register()
+        print(f"case {case}", flush=True)
+        results[case] = CASES[case](case)
+    if torch.distributed.get_rank() == 0:
+        torch.save(results, FOLDER / "results.pt")
+    torch.distributed.barrier()
