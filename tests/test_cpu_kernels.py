@@ -11,7 +11,7 @@ from torch import nn
 
 import minimoment as mm
 from minimoment.kernels.cpu import compiler, kernel, loops
-from tests.zoo import CLASSES, Zoo, snapshot, train
+from tests.zoo import CLASSES, Zoo, distance, snapshot, train, weights
 
 
 @pytest.mark.parametrize("cls", CLASSES)
@@ -91,3 +91,15 @@ print(weight[-1, -1].item(), os.wait()[1])
     command = [sys.executable, "-c", program]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert result.stdout.split() == ["0.875", "0"], result.stderr
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_narrow_rows_take_the_portable_step(cls):
+    found = []
+    for backend in ("numba", "portable"):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(width, 700) for width in (*loops.NARROW, 4, 32)))
+        start = weights(model)
+        train(model, cls(model, moments="fp32", backend=backend), 3)
+        found.append(weights(model))
+    assert distance(*found, start) < 1e-5

@@ -132,6 +132,9 @@ class Emitter:
     def where(self, condition: Lanes, yes: Any, no: Lanes) -> Lanes:
         return Lanes(self.builder, self.builder.select(condition.value, *no.paired(yes)[::-1]))
 
+    def index(self, number: int) -> Lanes:
+        return Lanes(self.builder, INT64(number))
+
     def integers(self, numbers: Sequence[int]) -> Lanes:
         return Lanes(self.builder, _ints(numbers))
 
@@ -167,6 +170,20 @@ class Emitter:
     def when(self, condition: Lanes) -> Iterator[None]:
         with self.builder.if_then(condition.value):
             yield
+
+    def cases(self, value: Lanes, numbers: Sequence[int]) -> Iterator[int | None]:
+        """Yield inside a branch for each of the numbers, and None inside one for any other."""
+        builder = self.builder
+        other, end = builder.append_basic_block(), builder.append_basic_block()
+        switch = builder.switch(value.value, other)
+        for number in (*numbers, None):
+            block = other if number is None else builder.append_basic_block()
+            if number is not None:
+                switch.add_case(INT64(number), block)
+            builder.position_at_end(block)
+            yield number
+            builder.branch(end)
+        builder.position_at_end(end)
 
     def variable(self, first: Lanes) -> "Variable":
         return Variable(self.builder, first)

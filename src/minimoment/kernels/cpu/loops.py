@@ -18,6 +18,8 @@ from minimoment.kernels.cpu.records import SPAN, TENSOR
 
 #: A row is covered by vectors of the first width, and its end by each of the others in turn.
 WIDTHS = (16, 8, 4, 1)
+#: Rows of just this many elements, as in LoRA's B, get a loop of their own with no inner one.
+NARROW = (16, 8)
 #: How many bytes ahead of a loop its buffers are prefetched.
 PREFETCH = 1024
 
@@ -26,16 +28,15 @@ PREFETCH = 1024
 def square_loop(dtype: str, by_column: bool) -> int:
     """The address of a loop that stores a span's row sums of g², and adds to its column sums."""
 
-    def trace(ops: Emitter, span: Any, tensor: Any) -> None:
+    def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
             total = ops.variable(ops.zeros(None))
-            for width, start, stop in _stretches(ops, span.columns, (32, 8, 4, 1)):
+            for width, start, stop in _stretches(ops, columns, (32, 8, 4, 1)):
                 lanes = ops.variable(ops.zeros(width))
                 with ops.loop(start, stop, width) as column:
                     at = row * span.pitch + column
-                    if width == 32:
-                        for line in range(0, width, 64 // ITEM_BYTES[dtype]):
-                            ops.prefetch(span.gradient + 2 * PREFETCH, at + line, dtype)
+                    for line in range(0, width, 64 // ITEM_BYTES[dtype]):
+                        ops.prefetch(span.gradient + 2 * PREFETCH, at + line, dtype)
                     words = ops.load(span.gradient, at, dtype, width)
                     gradient = codecs.decode(ops, dtype, words) * tensor.unscale
                     lanes.set(ops.multiply_add(gradient, gradient, lanes.get()))
@@ -53,11 +54,13 @@ def square_loop(dtype: str, by_column: bool) -> int:
 def update_loop(form: Format, gradient_dtype: str, rule: Rule) -> int:
     """The address of a loop that updates a span in place."""
 
-    def trace(ops: Emitter, span: Any, tensor: Any) -> None:
+    def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
             tracer = _Row(ops, span, tensor, row, form, gradient_dtype, rule)
-            for width, start, stop in _stretches(ops, span.columns, WIDTHS):
-                (tracer.overlapped if width == WIDTHS[0] else tracer.plain)(start, stop, width)
+            tracer.prefetch(0)
+            for width, start, stop in _stretches(ops, columns, WIDTHS):
+                long = width == WIDTHS[0] and columns is span.columns
+                (tracer.overlapped if long else tracer.plain)(start, stop, width)
 
     name = "_".join(map(str, (*_dtypes(form, rule), gradient_dtype, rule)))
     return _compile(f"update_{name}", trace)
@@ -92,6 +95,11 @@ class _Row:
             by_row = (span.row_values, span.last_row_values)[: 1 + (form.moments == "fp8")]
             self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
 
+    def prefetch(self, column: Lanes | int) -> None:
+        for address, dtype in [(self.span.ahead, self.gradient_dtype), *self.buffers]:
+            if dtype:
+                self.ops.prefetch(address + PREFETCH, self.start + column, dtype)
+
     def plain(self, start: Lanes, stop: Lanes, width: int) -> None:
         with self.ops.loop(start, stop, width) as column:
             counter = self._counter(column, width)
@@ -105,10 +113,7 @@ class _Row:
         ops, counter = self.ops, self.ops.variable(self._counter(start, width))
         pending = [ops.variable(x) for x in self._advance(start, width, counter.get())]
         with ops.loop(start + width, stop, width) as column:
-            ops.prefetch(self.span.ahead + PREFETCH, self.start + column, self.gradient_dtype)
-            for address, dtype in self.buffers:
-                if dtype:
-                    ops.prefetch(address + PREFETCH, self.start + column, dtype)
+            self.prefetch(column)
             following = counter.get() + noise.wrap(width * noise.STRIDE)
             exact = self._advance(column, width, following)
             self._encode(column - width, formula.Exact(*(x.get() for x in pending)), counter.get())
@@ -152,14 +157,17 @@ class _Row:
 
 
 def _stretches(
-    ops: Emitter, columns: Lanes, widths: tuple[int, ...]
+    ops: Emitter, columns: Lanes | int, widths: tuple[int, ...]
 ) -> Iterator[tuple[int, Lanes, Lanes]]:
     """For each width, the columns that vectors of that width cover, where there are any."""
-    start = columns * 0
+    start: Any = columns * 0
     for width in widths:
-        stop = columns & -width
-        with ops.when(start < stop):
-            yield width, start, stop
+        stop: Any = columns & -width
+        if isinstance(columns, Lanes):
+            with ops.when(start < stop):
+                yield width, start, stop
+        elif start < stop:
+            yield width, ops.index(start), ops.index(stop)
         start = stop
 
 
@@ -173,11 +181,13 @@ def _fields(ops: Emitter, address: Lanes, record: np.dtype) -> SimpleNamespace:
     return SimpleNamespace(**fields)
 
 
-def _compile(name: str, trace: Callable[[Emitter, Any, Any], None]) -> int:
+def _compile(name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None]) -> int:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         ops = Emitter(builder, converts_half(context))
         span = _fields(ops, Lanes(builder, arguments[0]), SPAN)
-        trace(ops, span, _fields(ops, span.tensor, TENSOR))
+        tensor = _fields(ops, span.tensor, TENSOR)
+        for width in ops.cases(span.columns, NARROW):
+            trace(ops, span, tensor, width or span.columns)
         return context.get_dummy_value()
 
     @intrinsic
