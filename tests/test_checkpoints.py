@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import minimoment as mm
+from minimoment.torch.checkpoints import VERSION
+from tests.released import FOLDER, with_torch
 from tests.zoo import CLASSES, SOME_FORMATS, Zoo, distance, raw, snapshot, train, weights
 
 
@@ -192,3 +194,19 @@ def test_a_loaded_scheduler_goes_on():
     torch.optim.lr_scheduler.ExponentialLR(ours, 0.5, last_epoch=1)
     assert ours.param_groups[1]["initial_lr"] == 0.1
     assert ours.param_groups[1]["lr"] in (0.05, 0.025)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_what_a_release_saved_resumes(version):
+    runs = torch.load(FOLDER / f"torch-{version}.pt", weights_only=True)
+    assert len(runs) == 15
+    for key, run in runs.items():
+        model, optimizer = with_torch.build(*key)
+        model.load_state_dict(run["weights"])
+        optimizer.load_state_dict(run["state"])
+        if version == VERSION:
+            assert raw(optimizer.state_dict()) == raw(run["state"])
+        for parameter, gradient in zip(model.parameters(), run["gradients"], strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+        torch.testing.assert_close(model.state_dict(), run["next"])

@@ -6,6 +6,7 @@ import pytest
 from minimoment.core.errors import InputError
 from tests.paddle_front import kit
 from tests.paddle_front.kit import assert_same, llama, mp, nn, paddle, train
+from tests.released import FOLDER, with_paddle
 
 
 def numbers(state):
@@ -126,3 +127,16 @@ def test_other_blocks_are_refused_and_a_missing_parameter_is_named():
     optimizer.set_state_dict(part)
     with pytest.warns(UserWarning, match="nothing for layers.0.self_attn.q_proj.weight:"):
         train(model, optimizer, [1])
+
+
+@pytest.mark.parametrize("version", range(1, with_paddle.VERSION + 1))
+@pytest.mark.parametrize("key", with_paddle.RUNS)
+def test_what_a_release_saved_resumes(version, key):
+    run = paddle.load(str(FOLDER / f"paddle-{version}.pdopt"))[key]
+    model, optimizer = with_paddle.build(key)
+    model.set_state_dict(run["weights"])
+    optimizer.set_state_dict(run["state"])
+    for parameter, gradient in zip(model.parameters(), run["gradients"], strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    assert_same(kit.weights(model), {name: kit.values(w) for name, w in run["next"].items()}, 1e-6)
