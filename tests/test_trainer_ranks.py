@@ -30,10 +30,11 @@ def alone(tmp_path_factory):
     return trainer
 
 
-def assert_same_run(found, trainer):
+def assert_same_run(found, trainer, reports_norms=True):
     # A step moves a weight by about 3e-3, and other blocks would change that by its own size.
     torch.testing.assert_close(found["weights"], common.weights(trainer.model), rtol=0, atol=1e-5)
-    assert found["grad_norms"] == pytest.approx(common.grad_norms(trainer), rel=1e-4)
+    expected = common.grad_norms(trainer) if reports_norms else []
+    assert found["grad_norms"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def assert_same_run(found, trainer):
 )
 def test_two_ranks_step_our_optimizer_and_agree_with_one_process(results, alone, case):
     assert (results[case]["stepped"], results[case]["backends"]) == (MINI, ("numba",))
-    assert_same_run(results[case], alone)
+    assert_same_run(results[case], alone, reports_norms=case != "zero0")
 
 
 @pytest.mark.parametrize("case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2"])

@@ -202,10 +202,13 @@ class Optimizer(TrainerAware, torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` reads."""
-        held = self._resolve()
+        held, fresh = self._resolve(), not any(self.state.values())
         for group, pairs in zip(self.param_groups, held, strict=True):
             for tensor, holding in pairs:
                 self._stepper.carry_over(tensor, holding, group, self.state)
+                # Accelerate reads from a sharded checkpoint only the keys that it finds here.
+                if fresh and holding.flat == "fsdp1" and tensor.requires_grad:
+                    self._stepper.make_current(tensor, holding, group, self.state)
 
         def finish(optimizer: Any, packed: dict[str, Any]) -> None:
             export(packed, held)

@@ -71,7 +71,7 @@ class Stepper:
             check_item(item)
             states.format_of(item.tensor, groups[item.group])
         for tensor, holding, index, _ in items:
-            self._make_current(tensor, holding, groups[index], state)
+            self.make_current(tensor, holding, groups[index], state)
         if deepspeed.is_start_up_step() or dtensor.is_start_up_step():
             return None
         plan = Plan(items, [state[item.tensor] for item in items], groups, backend)
@@ -98,9 +98,10 @@ class Stepper:
         if any(sources):
             self.keep(tensor, holding, adopt(tensor, holding, group, sources), state)
 
-    def _make_current(
+    def make_current(
         self, tensor: Tensor, holding: Holding, group: Group, state: LiveState
     ) -> None:
+        """Create the tensor's state, or bring it to the tensor's format and device."""
         self.carry_over(tensor, holding, group, state)
         form = states.format_of(tensor, group)
         if not state.get(tensor):
