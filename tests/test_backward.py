@@ -40,7 +40,7 @@ def test_the_weights_are_those_of_the_ordinary_step(cls, reentrant, calls_step):
 def test_training_holds_about_three_bytes_a_parameter():
     peaks = []
     for early in (False, True):
-        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(48))).bfloat16()
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(96))).bfloat16()
         optimizer = mm.AdamFactored(model, moments="fp8", master_bits=16)
         if early:
             optimizer.step_in_backward()
@@ -49,7 +49,7 @@ def test_training_holds_about_three_bytes_a_parameter():
                 model(torch.ones(1, 256).bfloat16()).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        peaks.append(meter.peak_bytes / (48 * 256 * 256))
+        peaks.append(meter.peak_bytes / (96 * 256 * 256))
     assert peaks == pytest.approx([5, 3], abs=0.15)
 
 

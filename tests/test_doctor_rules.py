@@ -412,6 +412,7 @@ def test_the_installed_deepspeed_has_no_zero_key_that_is_called_unknown():
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     fields = DeepSpeedZeroConfig.model_fields
-    keys = {*fields, *(field.alias for field in fields.values() if field.alias)}
-    Path("all.json").write_text(json.dumps({"zero_optimization": dict.fromkeys(keys)}))
+    defaults = {key: f.default for name, f in fields.items() for key in (name, f.alias or name)}
+    section = {key: x if isinstance(x, int | float) else None for key, x in defaults.items()}
+    Path("all.json").write_text(json.dumps({"zero_optimization": section}))
     assert "unknown-key" not in {finding.rule for finding in examine(read("all.json")).findings}

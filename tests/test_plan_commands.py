@@ -135,6 +135,7 @@ def test_the_causes_add_up_to_the_difference(run, folder):
 
 def test_changes_are_ranked_and_do_what_they_say(run, folder):
     words = ["plan", "--model", known_model(folder, "Llama-2-7B"), "--gpu_memory", 30, "--json"]
+    words += ["--batch_size", 2]  # With one sequence, the gradients make the peak.
     report = run(*words)
     savings = [change["saves"] for change in report["changes"]]
     assert report["fits"] is False

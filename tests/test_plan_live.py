@@ -21,7 +21,8 @@ def check(measured, plan):
 def test_the_function_measures_a_step(tmp_path):
     job, _ = job_for(Case("llama", "--seq_len 128 --optim adamw_torch"), tmp_path, 1)
     model, batch, plan = build_model(job), tokens(job, 1), make_plan(job)
-    optimizer = torch.optim.AdamW(model.parameters())
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
+    optimizer = torch.optim.AdamW(groups)  # the Trainer's, which the plan assumes
 
     def step():
         model(input_ids=batch, labels=batch).loss.backward()

@@ -43,9 +43,10 @@ def bucket_not_finite():
 
 
 def last_micro_batch_only():
-    def partition(original, self, *args, **kwargs):
-        self._offload_boundary_param_ids.clear()  # A first gradient overwrites, and others add.
-        return original(self, *args, **kwargs)
+    def partition(original, self, parameters, gradients):
+        # A first gradient overwrites, and others add.
+        self._offload_boundary_param_ids -= {parameter.ds_id for parameter in parameters}
+        return original(self, parameters, gradients)
 
     return _around(Stage3, "partition_grads", partition)
 

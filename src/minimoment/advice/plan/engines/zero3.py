@@ -86,6 +86,8 @@ class Zero3(Engine):
     def _gather(self, weights: list[Weight]) -> None:
         size = sum(map(self._gathered_size, weights))
         self.device.add("buffers", size)
+        if self.job.device == "cpu" and self.job.gpus > 1:  # gloo gathers into a copy
+            self.device.spike("buffers", size)
         self._present.update(weights)
         self._live += sum(weight.numel for weight in weights)
         if len(weights) > 1 and self.job.gpus > 1:
