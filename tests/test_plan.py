@@ -102,6 +102,9 @@ def test_llama_2_state_is_the_papers(llama):
     [
         ("gemma3", "--bf16 true --gradient_checkpointing true"),
         ("llama", "--lora_rank 4 --zero_stage 3 --gpus 2 --max_live_parameters 1e5"),
+        ("llama", "--dtype bfloat16"),
+        ("qwen2", "--dtype bfloat16 --bf16 true --lora_rank 4 --quantization_bit 4"),
+        ("mixtral", "--dtype bfloat16 --chunked_loss true"),
         ("gpt2", "--fsdp_version 2 --gpus 2 --attn_implementation eager"),
     ],
 )

@@ -87,7 +87,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, skeleton: Skeleton, spec: Pass) -> None:
         super().__init__()
         self.stretches = [_Stretch(None)]
-        self.backward = self._at_head = False
+        self.backward = self._at_head = self._past_layers = False
         self._skeleton, self._spec = skeleton, spec
         self._live: dict[int, tuple[_Block, Any]] = {}
         model = skeleton.model
@@ -104,6 +104,10 @@ class _Recorder(TorchDispatchMode):
                 tensor.register_post_accumulate_grad_hook(partial(self._gradient, name))
 
     def note(self, step: Event | tuple[_Block, int]) -> None:
+        # The last layer's input dies after that layer has returned, and still belongs to it.
+        if self._past_layers and (isinstance(step, Event) or step[1] > 0):
+            self._past_layers = False
+            self.stretches.append(_Stretch(None))
         self.stretches[-1].steps.append(step)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,7 +146,9 @@ class _Recorder(TorchDispatchMode):
                 line = "logits"
             elif self.backward:
                 line = PASSING
-        block = _Block(storage.nbytes(), line, self.stretches[-1].layer)
+        block = _Block(
+            storage.nbytes(), line, None if self._past_layers else self.stretches[-1].layer
+        )
         self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))
         self.note((block, 1))
 
@@ -164,8 +170,7 @@ class _Recorder(TorchDispatchMode):
         outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.requires_grad]
         if outputs:
             outputs[0].register_hook(partial(self._return, name))
-        if self._skeleton.whole_layer(name) == len(self._skeleton.doubles) - 1:
-            self.stretches.append(_Stretch(None))
+        self._past_layers = self._skeleton.whole_layer(name) == len(self._skeleton.doubles) - 1
 
     def _return(self, name: str, gradient: Tensor) -> None:
         if (layer := self._skeleton.whole_layer(name)) is not None:
