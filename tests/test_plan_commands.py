@@ -123,7 +123,7 @@ def test_the_same_settings_in_three_frameworks(run, folder):
 
 def test_the_causes_add_up_to_the_difference(run, folder):
     b = "--zero_stage 2 --gpus 4 --bf16 --optim adamw_mini --gradient_checkpointing"
-    scripts = [f"python train.py --batch_size 1 {flags}" for flags in ("", b)]
+    scripts = ["python train.py --batch_size 1", f"--batch_size 1 {b}"]
     report = run("diff", *scripts, "--model", known_model(folder, "Llama-2-7B"), "--json")
     for line, difference in report["difference"].items():
         assert sum(cause["effects"].get(line, 0) for cause in report["causes"]) == difference

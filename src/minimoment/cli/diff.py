@@ -1,5 +1,6 @@
 """`minimoment diff`: why do two runs take different memory?"""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -34,7 +35,11 @@ def command(
     """Show which lines of two memory plans differ, by how much, and which setting causes each."""
     from minimoment.advice.setup import read_setup, split_words
 
-    files, flags = split_words(words or ())
+    # A quoted set-up may begin with a flag. One flag with its value, as in --a="b c", is none.
+    quoted = [
+        word for word in (words or ())[:2] if re.match(r"--[\w-]+(=\S*)?\s+-|--[\w-]+\s", word)
+    ]
+    files, flags = split_words([f" {word}" if word in quoted else word for word in words or ()])
     if len(files) != 2:
         raise InputError(
             f"diff compares two set-ups, and got {len(files)}. Quote the files and flags of "
@@ -68,7 +73,7 @@ def command(
     if as_json:
         print_json(report)
         return
-    say(f"A: {files[0]}\nB: {files[1]}\n")
+    say(f"A: {files[0].strip()}\nB: {files[1].strip()}\n")
     _print_lines(figures(a), figures(b), report["causes"])
     _print_causes(report["causes"])
     say()
