@@ -7,4 +7,5 @@ from tests.paddle_front import fleet_stand_ins
 
 fleet_stand_ins.become_rank()
 fleet_stand_ins.allow_split_param()
+fleet_stand_ins.allow_flex_checkpoints()
 runpy.run_path(str(Path(__file__).with_name("train.py")), run_name="__main__")

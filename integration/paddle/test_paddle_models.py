@@ -1,5 +1,6 @@
 """Roles and refusals with the real classes, which are imported before `register()` is called."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -14,8 +15,9 @@ from minimoment.core.errors import InputError
 
 IS_NLP = PACKAGE == "paddlenlp"
 #: A family, and whether its queries, keys and values come from one layer.
-FAMILIES = [("Llama", False), ("Qwen2", True)]
-FAMILIES += [("Llama", True), ("Qwen2", False), ("QWen", True)] if IS_NLP else [("Qwen3", True)]
+FAMILIES = [("Llama", False)]
+if IS_NLP:  # The Qwen models of paddleformers need paddlefleet, which is for GPUs.
+    FAMILIES += [("Llama", True), ("Qwen2", False), ("Qwen2", True), ("QWen", True)]
 
 
 @dataclass
@@ -30,10 +32,11 @@ minimoment.register()
 def test_a_block_is_what_one_head_depends_on(family, fused, monkeypatch):
     """Catch q, k and v on their way into attention, and differentiate one head of each."""
     sizes = {**SIZES, "head_dim": 8, "kv_channels": 8, "seq_length": 8}
+    sizes["tie_word_embeddings"] = False
     config = getattr(models, f"{family}Config")(**sizes)
     config.fuse_attention_qkv, config.fuse_rms_norm = fused, False
     model, caught = getattr(models, f"{family}ForCausalLM")(config), []
-    module = import_module(type(model).__module__)
+    home = import_module(type(model).__module__)
 
     def catch(*args, **kwargs):
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, paddle.Tensor)]
@@ -41,7 +44,7 @@ def test_a_block_is_what_one_head_depends_on(family, fused, monkeypatch):
         raise StopIteration
 
     if not IS_NLP:
-        monkeypatch.setattr(module, "ALL_ATTENTION_FUNCTIONS", {config._attn_implementation: catch})
+        monkeypatch.setattr(home, "ALL_ATTENTION_FUNCTIONS", defaultdict(lambda: catch))
     for layer in model.sublayers():
         if type(layer).__name__.endswith("Attention"):
             layer.attn_func = layer._attn = catch
@@ -91,7 +94,8 @@ REFUSED = [
     ({"unified_checkpoint": True}, SPLIT, "split_param"),
     ({}, {"offload_optim": True}, "offload_optim"),
 ]
-REFUSED += [] if IS_NLP else [({}, {"save_checkpoint_format": "flex_checkpoint"}, "flex")]
+FORMATS = dict.fromkeys(("save_checkpoint_format", "load_checkpoint_format"), "unified_checkpoint")
+REFUSED += [] if IS_NLP else [({}, SPLIT, "flex_checkpoint"), (FORMATS, SPLIT, "merges")]
 
 
 @pytest.mark.parametrize(("options", "changes", "message"), REFUSED)

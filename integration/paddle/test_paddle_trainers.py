@@ -12,6 +12,14 @@ from tests.paddle_front.fleet_stand_ins import launch_paddle
 
 IS_NLP = find_spec("paddlenlp") is not None
 SCRIPT = Path(__file__).with_name("train.py")
+
+
+def checkpoints(form):
+    """The arguments that choose a format. An empty one is Paddle's plain files."""
+    formats = dict.fromkeys(("save_checkpoint_format", "load_checkpoint_format"), form)
+    return {"unified_checkpoint": form == "unified_checkpoint", **({} if IS_NLP else formats)}
+
+
 COMMON = {
     "device": "cpu",
     "max_steps": 8,
@@ -20,12 +28,12 @@ COMMON = {
     "learning_rate": 0.01,
     "weight_decay": 0.1,
     "per_device_train_batch_size": 8,
-    "unified_checkpoint": True,
     "amp_master_grad": False,
     "report_to": "none",
     "disable_tqdm": True,
     "overwrite_output_dir": True,
     **({} if IS_NLP else {"save_to_hf": False, "convert_from_hf": False}),
+    **checkpoints("unified_checkpoint"),
 }
 O2 = {"fp16_opt_level": "O2"}
 #: Each case's Trainer arguments, its model, and the class and momentum that it should get.
@@ -45,7 +53,7 @@ CASES = {
         "uint8",
     ),
     "flags and a plain checkpoint": (
-        {"unified_checkpoint": False},
+        checkpoints(""),
         {"flags": ["--optim", "adamw_factored", "--optim_args", "moments=fp32"]},
         "AdamFactored",
         "float32",
@@ -114,17 +122,22 @@ def test_the_optimizer_is_given_the_model(results):
 
 STAGE_1 = {"optim": "adamw_mini", "sharding": "stage1", **O2}
 STAGE_1 |= {"sharding_parallel_config": "disable_stage1_reduce_avg"}
-SHARDED = {"whole": ({**STAGE_1, **({} if IS_NLP else {"split_param": False})}, {})}
-if not IS_NLP:
+if IS_NLP:
+    SHARDED = {"whole": (STAGE_1, {})}
+else:
+    STAGE_1 |= {"amp_master_grad": True, "bf16": True}  # Without them it cannot clip any optimizer.
+    SHARDED = {"whole": ({**STAGE_1, "split_param": False}, {})}
     BY_RANK = {"unified_checkpoint_config": "ignore_merge_optimizer"}
-    SHARDED["slices"] = {**STAGE_1, **BY_RANK, "amp_master_grad": True, "bf16": True}, {}
+    SHARDED["flex"] = {**SHARDED["whole"][0], **checkpoints("flex_checkpoint")}, {}
+    SHARDED["slices"] = {**STAGE_1, **BY_RANK}, {}
 
 
 @pytest.mark.parametrize("case", SHARDED)
-def test_stage_1_resumes_exactly_from_a_unified_checkpoint(case, tmp_path):
+def test_stage_1_resumes_exactly(case, tmp_path):
     cases = write_cases(tmp_path, {case: SHARDED[case]})
     launch_paddle(2, "-m", "minimoment", "run", SCRIPT.with_name("rank.py"), cases)
     result = result_of(tmp_path, case)
     assert result["class"].endswith("AdamMini")
     check_learnt_and_resumed(result)
-    assert len(list((tmp_path / case / "checkpoint-4").glob("optimizer*.safetensors"))) == 2
+    files = "optimizer_state/*.distcp" if case == "flex" else "optimizer*.safetensors"
+    assert len(list((tmp_path / case / "checkpoint-4").glob(files))) == 2

@@ -52,6 +52,13 @@ def allow_split_param():
     helper.FusedCommBuffer.sync_params = sync_params
 
 
+def allow_flex_checkpoints():
+    """Their loader moves every tensor on the host to a GPU before it fills it."""
+    import paddle
+
+    paddle.Tensor.cuda = lambda tensor, *_: tensor
+
+
 def pretend_gpu():
     """Stage 2 checks for a GPU, reads its number and moves its buffers there."""
     import paddle

@@ -177,10 +177,7 @@ def test_a_refused_step_changes_nothing():
     assert_same(kit.weights(model), before)
 
 
-def test_static_graphs_and_flex_checkpoints_are_refused():
-    optimizer = mp.AdamW(parameters=nn.Linear(2, 2))
-    with pytest.raises(InputError, match="flex checkpoints"):
-        optimizer.sharded_state_dict({})
+def test_static_graphs_are_refused():
     paddle.enable_static()
     try:
         with pytest.raises(InputError, match="static graphs"):

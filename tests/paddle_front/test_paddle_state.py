@@ -140,3 +140,41 @@ def test_what_a_release_saved_resumes(version, key):
         parameter.grad = gradient
     optimizer.step()
     assert_same(kit.weights(model), {name: kit.values(w) for name, w in run["next"].items()}, 1e-6)
+
+
+def through_a_flex_checkpoint(folder, saving, loading):
+    """Save one (model, optimizer) and load another, as the Trainer of paddleformers does."""
+    dist, (model, optimizer), (other, resumed) = paddle.distributed, saving, loading
+    dist.save_state_dict(optimizer.sharded_state_dict(model.sharded_state_dict()), str(folder))
+    resumed._create_accumulators(None, other.parameters())
+    dist.load_state_dict(resumed.sharded_state_dict(other.sharded_state_dict()), str(folder))
+    other.set_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "moments", "bits"),
+    [(mp.AdamMini, "bfloat16", "bf16", 32), (mp.AdamFactored, "float16", "fp8", 24)],
+)
+def test_a_flex_checkpoint_resumes_bit_for_bit(cls, dtype, moments, bits, tmp_path):
+    pairs = [
+        (model, cls(0.01, parameters=model, moments=moments, master_bits=bits, seed=seed))
+        for seed, model in enumerate((llama(dtype), llama(dtype)))
+    ]
+    train(*pairs[0], range(3))
+    through_a_flex_checkpoint(tmp_path, *pairs)
+    assert_same(train(*pairs[1], range(3, 6)), train(*pairs[0], range(3, 6)))
+    assert_same(*(numbers(optimizer.state_dict()) for _, optimizer in pairs))
+
+
+def test_a_flex_checkpoint_that_is_not_read_or_has_other_moments(tmp_path):
+    def build(moments, bits):
+        model = llama("bfloat16")
+        return model, mp.AdamMini(0.0, parameters=model, moments=moments, master_bits=bits)
+
+    saving, unread, other = build("bf16", 16), build("bf16", 32), build("fp32", 16)
+    before = train(*saving, [0])
+    unread[1]._create_accumulators(None, unread[0].parameters())
+    assert_same(train(*unread, [1]), before)
+    through_a_flex_checkpoint(tmp_path, saving, other)
+    with pytest.raises(InputError, match="Resume with the moments that saved it"):
+        train(*other, [1])

@@ -210,6 +210,8 @@ def test_paddles_grad_scaler(monkeypatch):
     gpu = SimpleNamespace(_expected_place=SimpleNamespace(is_gpu_place=lambda: True))
     monkeypatch.setattr(paddle.amp.grad_scaler, "_dygraph_tracer", lambda: gpu)
     monkeypatch.setattr(paddle.amp.grad_scaler.amp_global_state(), "amp_dtype", "float16")
+    # Under NumPy 2.4, Paddle fails to print the scale that it lowers.
+    monkeypatch.setattr(paddle.Tensor, "__float__", lambda tensor: float(tensor.item()))
     scaler = paddle.amp.GradScaler(init_loss_scaling=2.0**127, decr_every_n_nan_or_inf=1)
     layer = nn.Linear(3, 2, bias_attr=False)
     optimizer = mp.AdamMini(parameters=layer, moments="fp32")

@@ -16,7 +16,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.formats import Format
 from minimoment.core.options import check_rates, check_settings
 from minimoment.kernels.table import Options
-from minimoment.paddle import checkpoints, engines, gradients
+from minimoment.paddle import checkpoints, engines, flex, gradients
 from minimoment.paddle.arrays import as_number, dtype_name
 from minimoment.paddle.gradients import Pairs
 from minimoment.paddle.registry import Registry
@@ -86,6 +86,7 @@ class Optimizer(paddle.optimizer.Optimizer):
             parameters = [p for p in parameters.parameters() if not p.stop_gradient]
         self._registry = Registry(self._algorithm, model, blocks)
         self._stepper = Stepper(moments, backend, int(seed))
+        self._lent: flex.Saved | None = None
         super().__init__(learning_rate, parameters, None, grad_clip, name)
         if not self._parameter_list:
             raise InputError("There is no parameter to train. Pass or unfreeze some first.")
@@ -174,6 +175,7 @@ class Optimizer(paddle.optimizer.Optimizer):
     ) -> None:
         """Where every step arrives: `minimize` and fleet's wrappers do not call `step`."""
         _check_dynamic()
+        self._take_back()
         groups = self._groups()
         # A sharded clip is a collective, so a group in which this rank has no gradient joins too.
         by_group: dict[int, list[tuple[Tensor, Tensor]]] = {at: [] for at in range(len(groups))}
@@ -238,6 +240,7 @@ class Optimizer(paddle.optimizer.Optimizer):
     @paddle.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """The state of what this rank holds, under the keys of Paddle's AdamW."""
+        self._take_back()
         saved, masters = {}, {}
         for name in (tensor.name for tensor in self._tensors()):
             state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
@@ -273,9 +276,35 @@ class Optimizer(paddle.optimizer.Optimizer):
                 self._learning_rate.set_state_dict(schedule)
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
+        self._lent = None
         stepper.load(loaded, masters, set(trained) - set(found) if found else set())
 
     load_state_dict = set_state_dict
+
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """The state as a flex checkpoint saves it, or the tensors that its loader is to fill."""
+        self._refuse_slices()
+        saved = self.state_dict() if self._lent is None else self._lent
+        return flex.as_sharded(saved, self._stepper.moments, model_sharded_state_dict)
+
+    def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
+        """A flex checkpoint is about to be loaded for these parameters."""
+        self._refuse_slices()
+        members, stepper = map(self._registry.member, parameters), self._stepper
+        self._lent = flex.blank(members, stepper.moments, self._bits, stepper.seed)
+
+    def _take_back(self) -> None:
+        if self._lent is not None:
+            self.set_state_dict(
+                flex.filled(self._lent, self._stepper.moments) | super().state_dict()
+            )
+
+    def _refuse_slices(self) -> None:
+        if any(self._registry.member(t).parameter is not t for t in self._tensors()):
+            raise InputError(
+                "A flex checkpoint cannot hold a shared v under split_param. Turn that off, or "
+                "use state_dict() or the Trainer's unified_checkpoint."
+            )
 
     # The rest is how the engines that we cannot serve make themselves known.
 
@@ -301,14 +330,6 @@ class Optimizer(paddle.optimizer.Optimizer):
         raise InputError(
             "minimoment.paddle's state cannot be fused. Turn off fuse_optimizer_states."
         )
-
-    def sharded_state_dict(self, *arguments: Any) -> NoReturn:
-        raise InputError(
-            "minimoment.paddle does not support flex checkpoints, which cannot hold a shared v. "
-            "Use state_dict(), or the Trainer's unified_checkpoint."
-        )
-
-    _create_accumulators = sharded_state_dict
 
 
 def _check_dynamic() -> None:

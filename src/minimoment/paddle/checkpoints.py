@@ -23,7 +23,7 @@ from minimoment.paddle.state import State, local_shape, new_state
 
 VERSION = 1
 MASTERS, SCHEDULER = "master_weights", "LR_Scheduler"
-_KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
+KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
 #: Paddle and the Trainers put this after the name of a 16-bit parameter.
 _INFIX = "_fp32_master_0"
 _RECORD = ("version", "step", "stream", "blocks", "start", "stop")
@@ -36,7 +36,7 @@ def export(name: str, state: State) -> dict[str, Tensor]:
     numbers = [state.stream, state.blocks.fingerprint, state.shard.start, state.shard.stop]
     record = paddle.to_tensor([VERSION, state.step.item(), *numbers], "int64", state.step.place)
     tensors = (state.momentum, state.variance, record, state.correction)
-    saved = {f"{name}_{key}": tensor for key, tensor in zip(_KEYS, tensors, strict=True)}
+    saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
     for key, tensor in saved.items():
         tensor.name = key
     return saved
@@ -50,7 +50,7 @@ def sort_by_parameter(
         raise InputError(f"An optimizer's state is a dict, not a {type(saved).__name__}.")
     found: dict[str, dict[str, Any]] = {}
     for label, value in saved.items():
-        key = next((key for key in _KEYS if str(label).endswith(f"_{key}")), None)
+        key = next((key for key in KEYS if str(label).endswith(f"_{key}")), None)
         if key is not None:
             found.setdefault(label[: -len(key) - 1].removesuffix(_INFIX), {})[key] = value
         elif label not in (MASTERS, SCHEDULER, "StructuredToParameterName@@"):
@@ -74,9 +74,9 @@ def read_state(
 ) -> State:
     """A checked copy of one parameter's saved state, with its blocks and in this format."""
     tracked, arrays = member.tracked, PaddleArrays(member.parameter.place)
-    if absent := [key for key in _KEYS if key not in saved]:
+    if absent := [key for key in KEYS if key not in saved]:
         raise InputError(f"The state of {tracked.name} lacks {some_of(absent)}.")
-    tensors = [arrays.fetch(as_tensor(tracked.name, saved[key])) for key in _KEYS]
+    tensors = [arrays.fetch(as_tensor(tracked.name, saved[key])) for key in KEYS]
     if dtype_name(tensors[2]) == "int64":
         old = _read_ours(member, *tensors)
     else:
@@ -143,7 +143,7 @@ def _read_adamw(
     tracked, place = member.tracked, m.place
     value = power.astype("float32").item() if power.size == 1 else math.nan
     if not (0 <= value < 1 and beta2 > 0):
-        raise InputError(f"The step of {tracked.name} cannot be told from its {_KEYS[3]}.")
+        raise InputError(f"The step of {tracked.name} cannot be told from its {KEYS[3]}.")
     step = max(round(math.log(max(value, _SMALLEST_NORMAL)) / math.log(beta2)) - 1, 0)
     correction = (1 - beta2**step) ** -0.5 if step else 0.0
     return State(
@@ -163,9 +163,9 @@ def _check_tensors(member: Member, state: State) -> None:
     shape, own = local_shape(member.tracked, state.shard), state.blocks.rule == "element"
     variance = (shape, state.form.variance) if own else ([state.blocks.shared], "float32")
     for key, tensor, wanted in (
-        (_KEYS[0], state.momentum, (shape, state.form.momentum)),
-        (_KEYS[1], state.variance, variance),
-        (_KEYS[3], state.correction, ([1], "float32")),
+        (KEYS[0], state.momentum, (shape, state.form.momentum)),
+        (KEYS[1], state.variance, variance),
+        (KEYS[3], state.correction, ([1], "float32")),
     ):
         if (list(tensor.shape), dtype_name(tensor)) != wanted:
             raise InputError(

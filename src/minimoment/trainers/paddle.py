@@ -103,11 +103,15 @@ def _conflicts(args: Any) -> Iterator[tuple[str, str]]:
         formats = ("unified_checkpoint" if args.unified_checkpoint else None, None)
         split, by_rank = "split_param" in args.sharding_parallel_config, False
         fix = "Turn off either of them."
-    if "flex_checkpoint" in formats:
-        yield "flex_checkpoint", "Set both checkpoint formats to unified_checkpoint."
     stages = [option.value for option in args.sharding]
     for option in ("stage3", "offload"):
         if option in stages:
             yield f"sharding {option}", "Use stage1 or stage2 alone."
+    if "stage1" in stages and split and "flex_checkpoint" in formats:
+        yield (
+            "flex_checkpoint with split_param",
+            "Turn off split_param. Or set save_checkpoint_format and load_checkpoint_format to "
+            "unified_checkpoint, and add ignore_merge_optimizer to unified_checkpoint_config.",
+        )
     if "stage1" in stages and split and "unified_checkpoint" in formats and not by_rank:
         yield "a unified checkpoint that merges the slices of split_param", fix
