@@ -1,7 +1,8 @@
 """The results as Markdown tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from benchmarks.markdown import table
 from benchmarks.quality.results import Results
 from benchmarks.quality.sweep import ENTRANTS, OURS, TORCH, Entrant, Task
 
@@ -24,7 +25,7 @@ def task_table(results: Results, task: Task) -> str:
         losses = (results.loss(task, entrant, rate) for rate in task.rates)
         gaps = (_gap(a - b, limit) for a, b, limit in zip(losses, base, noise, strict=True))
         rows.append([f"`{entrant.optimizer}`, {entrant.format}", *gaps])
-    return _markdown(["Learning rate", *map(rate_text, task.rates)], rows)
+    return table(["Learning rate", *map(rate_text, task.rates)], rows)
 
 
 def format_table(results: Results, tasks: Sequence[Task]) -> str:
@@ -40,15 +41,9 @@ def format_table(results: Results, tasks: Sequence[Task]) -> str:
             )
             gaps = (_gap(cost, noise) for cost in costs)
             rows.append([f"{task.title}, {rate_text(rate)}", f"{noise:.4f}", *gaps])
-    return _markdown(["fp8 minus fp32", "seed noise", *(f"`{name}`" for name in OURS)], rows)
+    return table(["fp8 minus fp32", "seed noise", *(f"`{name}`" for name in OURS)], rows)
 
 
 def _gap(gap: float, noise: float) -> str:
     """Bold marks a loss that is higher by more than the noise, or is not a number."""
     return f"{gap:+.4f}" if gap <= noise else f"**{gap:+.4f}**"
-
-
-def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    lines.insert(1, "|---" + "|--:" * (len(header) - 1) + "|")
-    return "\n".join(lines)
