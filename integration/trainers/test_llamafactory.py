@@ -61,6 +61,8 @@ def test_optim_in_the_yaml(train, tmp_path):
     ids=["optim-zero2-offload", "use_adam_mini-zero2", "use_adam_mini-lora-zero3"],
 )
 def test_ranks_that_it_starts_itself(train, tmp_path, settings, config):
+    # On a CPU, zero.Init would check this key before DeepSpeed knows of the second rank.
+    config = {key: value for key, value in config.items() if key != "train_batch_size"}
     (tmp_path / "ds.json").write_text(json.dumps(config))
     train({**settings, "deepspeed": "ds.json"}, **TWO_RANKS)
     assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16, ranks=2)
@@ -71,7 +73,7 @@ def test_lora_plus_keeps_its_rates(train, tmp_path):
     checkpoint = tmp_path / f"out/checkpoint-{STEPS}"
     assert_ours_trained(checkpoint, torch.bfloat16)
     groups = torch.load(checkpoint / "optimizer.pt")["param_groups"]
-    assert {group["initial_lr"] for group in groups} == {0.005, 0.02}
+    assert {group["initial_lr"] for group in groups if group["params"]} == {0.005, 0.02}
 
 
 def test_a_run_of_the_adam_mini_package_goes_on(train, tmp_path):

@@ -5,6 +5,7 @@ As a script, it runs on every rank: `measure.py OUTPUT.json [CASE_NUMBER...]`.
 
 import gc
 import json
+import os
 import sys
 import tempfile
 import time
@@ -183,10 +184,22 @@ def settle(name):
     setattr(dist.ProcessGroup, name, call)
 
 
+def let_gloo_finish_first():
+    """The same for collectives that C++ starts, such as DDP's.
+
+    On one core and with no preemption at a wake-up, gloo's thread lets go before we run again.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def main(output, *numbers):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if sys.platform == "linux":
+        let_gloo_finish_first()
     dist.init_process_group("gloo")
     settle("all_gather_single")
     settle("reduce_scatter_single")
