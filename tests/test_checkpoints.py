@@ -152,7 +152,11 @@ def in_halves(model):
         (lambda: saved_by(lambda m: mm.AdamMini(m, blocks={"up*": "tensor"})), "up.weight"),
         (lambda: saved_by(in_halves), r"saved groups have \[4, 4\]"),
         (lambda: saved_by(lambda m: torch.optim.AdamW(m.parameters(), amsgrad=True)), "amsgrad"),
-        (lambda: saved_by(lambda m: torch.optim.Adam(m.parameters(), weight_decay=1)), "L2"),
+        pytest.param(
+            lambda: saved_by(lambda m: torch.optim.Adam(m.parameters(), weight_decay=1)),
+            "L2",
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="its state does not say"),
+        ),
         (lambda: saved_by(lambda m: torch.optim.SGD(m.parameters(), momentum=0.9)), "no betas"),
         (lambda: saved_by(lambda m: torch.optim.Adamax(m.parameters())), "state of gain has"),
         (newer, "Upgrade minimoment"),

@@ -43,6 +43,8 @@ def outcomes(tmp_path_factory):
 )
 def test_on_ranks(outcomes, world, name):
     failure = outcomes(world)[name]
+    if failure and failure.startswith(harness.SKIPPED):
+        pytest.skip(failure.removeprefix(harness.SKIPPED))
     assert failure is None, failure
 
 

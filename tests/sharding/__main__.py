@@ -9,6 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 
 from tests.sharding import harness, torch_cases, zero_cases  # noqa: F401  (they register cases)
@@ -23,6 +24,8 @@ for name, (worlds, function) in harness.CASES.items():
         began, error = time.process_time(), None
         try:
             function()
+        except pytest.skip.Exception as reason:
+            error = f"{harness.SKIPPED}{reason}"
         except BaseException:
             error = traceback.format_exc()
             print(error, flush=True)

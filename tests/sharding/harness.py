@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 from tests.zoo import raw
 
 #: name: (the numbers of ranks that run it, its function)
 CASES = {}
 folder = Path()
+#: How the outcome of a skipped case begins.
+SKIPPED = "skipped: "
 
 
 def case(*worlds, **variants):
@@ -25,6 +30,12 @@ def case(*worlds, **variants):
         return function
 
     return register
+
+
+def needs(package, release, feature):
+    """Skip the case under a release of an engine that lacks something, whatever the optimizer."""
+    if Version(metadata.version(package)) < Version(release):
+        pytest.skip(f"{package} {metadata.version(package)} lacks {feature}")
 
 
 def place():

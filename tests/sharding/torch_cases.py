@@ -18,8 +18,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import minimoment as mm
 from minimoment.torch.memory import tensor_bytes
-from tests.sharding import harness
-from tests.sharding.harness import assert_same_on_all_ranks, case, one_small_collective, place
+from tests.sharding import harness, old_torch
+from tests.sharding.harness import (
+    assert_same_on_all_ranks,
+    case,
+    needs,
+    one_small_collective,
+    place,
+)
 from tests.sharding.subjects import (
     OPTIONS,
     assert_matches,
@@ -35,6 +41,9 @@ from tests.zoo import CLASSES, raw, set_gradients
 
 MINI, FACTORED = mm.AdamMini, mm.AdamFactored
 FSDP1 = fsdp.FullyShardedDataParallel
+
+if torch.__version__ < "2.7":
+    old_torch.let_fsdp2_run_on_a_cpu()
 
 
 @functools.cache
@@ -86,6 +95,7 @@ def tensor_parallel(model, grid=None):
 
 
 def both(model):
+    needs("torch", "2.7", "uneven shards under FSDP2 with tensor parallelism")
     grid = mesh(place()[1] // 2, 2)
     return fsdp2(tensor_parallel(model, grid["inner"]), grid["outer"])
 

@@ -11,7 +11,7 @@ import minimoment as mm
 from minimoment.torch.memory import PeakMeter, tensor_bytes
 from tests.models import tiny_llama
 from tests.sharding import harness
-from tests.sharding.harness import case, one_small_collective, place
+from tests.sharding.harness import case, needs, one_small_collective, place
 from tests.sharding.subjects import (
     OPTIONS,
     SIZES,
@@ -137,6 +137,7 @@ def zero_in_bf16(cls, settings):
 
 @case(2, stage2=(2, 24), stage3=(3, 32))
 def zero_with_a_bf16_master(stage, bits):
+    needs("deepspeed", "0.20", "bf16 master weights")
     build = functools.partial(probe, torch.bfloat16)
     settings = config(stage, **BF16_MASTER)
     optimizer = follow(build, mixed(MINI, master_bits=bits), probe_loss, settings)
@@ -146,7 +147,7 @@ def zero_with_a_bf16_master(stage, bits):
 
 @case(3)
 def zero_init_gives_the_same_blocks():
-    with deepspeed().zero.Init(config_dict_or_path=config(3), dtype=torch.float32):
+    with deepspeed().zero.Init(config_dict_or_path=config(3)):
         model = tiny_llama(**SIZES)
     assert model.lm_head.weight.shape == (0,)
     optimizer, alone, before = exact(MINI)(model), llama(), whole_weights(model)
@@ -185,6 +186,8 @@ def zero_with_a_partition_of_padding():
 
 @case(2)
 def zero_with_empty_frozen_and_unused_layers():
+    needs("deepspeed", "0.20", "a parameter without elements")
+
     def build():
         model = llama()
         model.empty, model.unused = nn.Linear(8, 0), nn.Linear(1, 1, bias=False)
@@ -197,6 +200,7 @@ def zero_with_empty_frozen_and_unused_layers():
 
 @case(2)
 def zero_skips_a_step_that_overflows():
+    needs("deepspeed", "0.17.1", "check_grad_overflow")
     alone, model = probe(torch.bfloat16).float(), probe(torch.bfloat16)
     before = named_weights(alone)
     expected = train_alone(alone, exact(MINI)(alone), probe_loss, [0, 2], 2)
@@ -234,6 +238,8 @@ def zero_refuses_nvme_and_megatron_shards():
 
 
 def fresh(cls, settings):
+    if settings.get("bf16") == BF16_MASTER["bf16"]:
+        needs("deepspeed", "0.20", "bf16 master weights")
     model = probe(torch.bfloat16 if "bf16" in settings else torch.float32)
     return start(model, mixed(cls, master_bits=24)(model), settings)
 
