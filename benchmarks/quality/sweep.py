@@ -78,7 +78,7 @@ TASKS = (
     Task("pretrain", "Pre-training", (1e-3, 3e-3, 1e-2), (0, 1), steps=400, **_PRE),
     Task("long", "Longer pre-training", (3e-3,), (0,), steps=2000, evaluations=10, **_PRE),
     Task("full", "Full fine-tuning", (3e-5, 1e-4), (0,), noise_seeds=(1, 2), **_FINE),
-    Task("lora", "LoRA", (1e-3, 3e-3), (0,), noise_seeds=(1, 2), lora_rank=8, **_FINE),
+    Task("lora", "LoRA", (1e-3, 3e-3), (0, 1), noise_seeds=(2,), lora_rank=8, **_FINE),
 )
 
 
