@@ -103,3 +103,16 @@ def test_narrow_rows_take_the_portable_step(cls):
         train(model, cls(model, moments="fp32", backend=backend), 3)
         found.append(weights(model))
     assert distance(*found, start) < 1e-5
+
+
+@pytest.mark.parametrize("cls", [mm.AdamMini, mm.AdamFactored])
+def test_stepping_a_small_tensor_at_once_changes_no_bit(cls, monkeypatch):
+    found = []
+    for limit in (0, kernel.LARGEST_WHOLE):
+        monkeypatch.setattr(kernel, "LARGEST_WHOLE", limit)
+        torch.manual_seed(0)
+        model = nn.Sequential(Zoo(), nn.ConvTranspose1d(900, 100, 7))
+        optimizer = cls(model, moments="fp8")
+        train(model, optimizer, 3)
+        found.append(snapshot(model, optimizer))
+    assert found[0] == found[1]

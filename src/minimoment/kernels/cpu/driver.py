@@ -61,7 +61,8 @@ def _begin(call: Any, tensor: Any, index: int) -> None:
     present = gradient[0] >= 0
     tensor.gradient, tensor.gradient_strides = max(gradient[0], 0), gradient[1]
     tensor.active = present
-    tensor.fused = present and tensor.rule == ROWS and not (call.clipping or _skipped(call))
+    at_once = present and not (call.clipping or _skipped(call))
+    tensor.fused, tensor.early = at_once and tensor.rule == ROWS, at_once and tensor.small != 0
     floats(call.sums)[index] = present
     _fill(tensor.sums, tensor.stacks * tensor.per_matrix)
     factors.set_coefficients(call, tensor)
@@ -168,11 +169,26 @@ def _apply(tensor: Any, tile: Any, scratch: int) -> None:
 
 
 @internal
+def _step_early(call: Any, tensor: Any, index: int, scratch: int) -> None:
+    """All phases of one tensor, while its gradient is in the cache. Other ranks add only zeros."""
+    first = call.tiles + TILE_BYTES * tensor.first_tile
+    for i in range(tensor.tile_count):
+        _reduce(call, tensor, tile_at(first + TILE_BYTES * i), scratch)
+    _collect(call, tensor, index)
+    _scale(call, tensor, index)
+    for i in range(tensor.tile_count):
+        _apply(tensor, tile_at(first + TILE_BYTES * i), scratch)
+
+
+@internal
 def _work_on_tile(call: Any, index: int, scratch: int) -> None:
     span, tile = span_at(scratch), tile_at(call.tiles + TILE_BYTES * index)
     span.tensor = call.tensors + TENSOR_BYTES * tile.tensor
     tensor = tensor_at(span.tensor)
-    if call.phase == REDUCE:
+    if tensor.early:
+        if call.phase == REDUCE and index == tensor.first_tile:
+            _step_early(call, tensor, tile.tensor, scratch)
+    elif call.phase == REDUCE:
         if tensor.active and (tensor.rule != ELEMENT or call.clipping):
             _reduce(call, tensor, tile, scratch)
     elif tensor.active and not (tensor.fused and tile.whole):
@@ -184,6 +200,8 @@ def _work_on_tensor(call: Any, index: int) -> None:
     tensor = tensor_at(call.tensors + TENSOR_BYTES * index)
     if call.phase == BEGIN:
         _begin(call, tensor, index)
+    elif tensor.early:
+        return
     elif call.phase == COLLECT:
         _collect(call, tensor, index)
     else:

@@ -11,7 +11,7 @@ from minimoment.kernels.cpu import records
 from minimoment.kernels.cpu.driver import driver
 from minimoment.kernels.cpu.loops import square_loop, update_loop
 from minimoment.kernels.cpu.threads import run_on_threads
-from minimoment.kernels.cpu.tiling import Tile, tiles, uniform_width
+from minimoment.kernels.cpu.tiling import LARGEST_WHOLE, Tile, tiles, uniform_width
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
 #: A thread is woken for no less than this many elements.
@@ -103,6 +103,8 @@ class NumbaKernel:
         )
         width, strides = uniform_width(blocks), self._arrays.strides(entry.weight)
         variance_bytes = ITEM_BYTES[form.variance]
+        by_column = blocks.rule in ("columns", "factored")
+        held = sum(slab.rows * slab.columns for slab in entry.slabs)
         fields = {
             "rule": records.RULES[blocks.rule],
             "stacks": stacks,
@@ -110,6 +112,7 @@ class NumbaKernel:
             "columns": columns,
             "per_matrix": blocks.per_matrix,
             "width": width,
+            "small": by_column and 0 < held == stacks * rows * columns <= LARGEST_WHOLE,
             "edges": 0 if width else self._keep(block_edges(blocks.runs)),
             "group": entry.group,
             "source": entry.source,
@@ -133,7 +136,6 @@ class NumbaKernel:
             "last_roots": self._floats(lines) if form.moments == "fp8" else 0,
         }
         if entry.slabs:
-            by_column = blocks.rule in ("columns", "factored")
             fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)
             fields["update_loop"] = update_loop(form, entry.gradient_dtype, blocks.rule)
         return fields

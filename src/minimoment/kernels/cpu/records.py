@@ -26,13 +26,14 @@ CALL = _record(
 )
 
 #: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a
-#: factor for each row and then for each column of each matrix, where the rule has them.
+#: factor for each row and then for each column of each matrix, where the rule has them. A `small`
+#: tensor needs column sums, is held whole and fits in the cache; it steps `early` if it can.
 TENSOR = _record(
     "rule stacks rows columns per_matrix width edges group source decays stream "
     "offset weight weight_strides gradient gradient_strides remainder momentum variance "
     "weight_bytes gradient_bytes remainder_bytes momentum_bytes variance_bytes "
     "shared step correction_at sums roots last_roots square_loop update_loop "
-    "first_tile tile_count all_whole active fused key",
+    "first_tile tile_count all_whole small active fused early key",
     ("unscale", "f4"),
     ("clip", "f4"),
     *((name, "f4") for name in Coefficients._fields),

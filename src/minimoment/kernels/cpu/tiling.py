@@ -16,7 +16,7 @@ from minimoment.kernels.table import first_index, split
 
 #: The elements in a tile, roughly.
 TILE_SIZE = 1 << 18
-#: The largest block that is summed and updated by one thread while it is in the cache.
+#: The largest block or tensor that is summed and updated by one thread while it is in the cache.
 LARGEST_WHOLE = 1 << 21
 
 
