@@ -39,7 +39,7 @@ def test_any_unicode_file_reads_alike(write, encoding, ending):
     [
         ("one\r\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
         (b"a line\nof text\0\0\0\0", "line 2: this is binary"),
-        (gzip.compress(b"text"), "gzip archive"),
+        (gzip.compress(b"text", mtime=0), "gzip archive"),
     ],
 )
 def test_what_is_not_text_is_refused(write, content, message):
