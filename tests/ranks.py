@@ -35,7 +35,7 @@ def launch(world, *arguments, timeout=900, environment=None, python=sys.executab
             for rank, log in enumerate(logs):
                 own = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
                 with log.open("w") as out:
-                    command = [python, *map(str, arguments)]
+                    command = [python, ROOT / "tests/rank.py", *map(str, arguments)]
                     ranks.append(subprocess.Popen(command, env=own, stdout=out, stderr=out))
             deadline = time.monotonic() + timeout
             while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -72,6 +74,33 @@ def test_temporaries_inside_an_operator_and_the_backward_pass_count():
     with PeakMeter() as meter:
         loss.backward()
     assert MIB <= meter.left_bytes < MIB + 64
+
+
+def test_a_tensor_that_another_thread_frees_stops_counting():
+    with ThreadPoolExecutor(1) as other, PeakMeter() as meter:
+        box = [mebibytes(4)]
+        other.submit(box.clear).result()
+        box += [mebibytes(2), mebibytes(3)]
+    assert (meter.peak_bytes, meter.left_bytes) == (5 * MIB, 5 * MIB)
+
+
+def test_a_tensor_from_another_thread_counts_until_it_is_freed():
+    box = []
+    with ThreadPoolExecutor(1) as other, PeakMeter() as meter:
+        kept = mebibytes(1)
+        for _ in range(3):
+            other.submit(lambda: box.append(mebibytes(4))).result()
+            box.clear()
+    assert (meter.peak_bytes, meter.left_bytes) == (5 * MIB, kept.nbytes)
+
+
+def test_freeing_a_tensor_from_an_earlier_measurement_lowers_nothing():
+    with PeakMeter():
+        older = mebibytes(4)
+    with PeakMeter() as meter:
+        del older
+        kept = mebibytes(1)
+    assert (meter.peak_bytes, meter.left_bytes) == (MIB, kept.nbytes)
 
 
 def test_the_meter_prints_nothing(capfd):

@@ -5,10 +5,8 @@ As a script, it runs on every rank: `measure.py OUTPUT.json [CASE_NUMBER...]`.
 
 import gc
 import json
-import os
 import sys
 import tempfile
-import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -170,39 +168,42 @@ def measure_on_ranks(cases, ranks=2):
         return json.loads(output.read_text())
 
 
-def settle(name):
-    """The meter misses a tensor that one of gloo's threads frees, so outlive the thread's hold."""
-    collective = getattr(dist.ProcessGroup, name)
+def make_gloo_let_go():
+    """Have gloo drop a collective's tensors before the call returns.
 
-    def call(group, *args, **kwargs):
-        work = collective(group, *args, **kwargs)
-        work.wait()
-        group.barrier().wait()
-        time.sleep(0.002)
-        return work
-
-    setattr(dist.ProcessGroup, name, call)
-
-
-def let_gloo_finish_first():
-    """The same for collectives that C++ starts, such as DDP's.
-
-    On one core and with no preemption at a wake-up, gloo's thread lets go before we run again.
+    Its threads hold them a little longer, and how long depends on the scheduler. A single thread
+    has dropped one task when it finishes the next, so each collective is followed by a tiny one.
+    A barrier would not do: it keeps the tasks before it alive.
     """
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[int(os.environ["RANK"]) % len(cores)]])
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    class OneThread(dist.ProcessGroupGloo):
+        def __init__(self, store, rank, size, timeout):
+            options = self._Options()
+            options._devices = [self.create_device(hostname="127.0.0.1")]
+            options._threads, options._timeout = 1, timeout
+            super().__init__(store, rank, size, options)
+
+    allreduce, token = dist.ProcessGroup.allreduce, torch.zeros(1)
+
+    def followed(collective):
+        def call(group, *args, **kwargs):
+            work = collective(group, *args, **kwargs)
+            allreduce(group, [token]).wait()
+            return work
+
+        return call
+
+    dist.distributed_c10d.ProcessGroupGloo = OneThread
+    for name in ("all_gather_single", "reduce_scatter_single", "allreduce", "broadcast", "reduce"):
+        setattr(dist.ProcessGroup, name, followed(getattr(dist.ProcessGroup, name)))
 
 
 def main(output, *numbers):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if sys.platform == "linux":
-        let_gloo_finish_first()
+    make_gloo_let_go()
     dist.init_process_group("gloo")
-    settle("all_gather_single")
-    settle("reduce_scatter_single")
     cases = [RANKS[int(number)] for number in numbers] or RANKS
     results = []
     for case in cases:

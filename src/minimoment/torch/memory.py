@@ -1,7 +1,6 @@
 """Measuring the memory that tensors really take, and its peak, on a CPU or a GPU."""
 
 import gc
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from minimoment.core.errors import InputError
+from minimoment.torch.allocations import Recording
 
 
 def tensor_bytes(*holders: object, device: torch.device | str | None = None) -> int:
@@ -54,9 +54,6 @@ def _contents(holder: Any) -> Iterable[Any]:
     return [field for field in fields if isinstance(field, torch.Tensor)]
 
 
-_MARK = "minimoment.mark"
-
-
 class Span(NamedTuple):
     """From one mark of a `PeakMeter` to the next: the rise at its start, and its highest."""
 
@@ -76,8 +73,9 @@ class PeakMeter:
     not, nor does what an allocator has reserved and not handed out.
 
     On a CPU the figures come from torch's profiler. So meters do not nest, the block runs slower,
-    only the calling thread is seen, and freeing a tensor that is older than the block does not
-    lower the count: drop old gradients before the block, not in it.
+    and freeing a tensor that is older than the block does not lower the count: drop old gradients
+    before the block, not in it. What other threads did is added at the calling thread's next
+    allocation or release, and is missed by a build of torch that hides its flags (Windows).
 
     Attributes:
         held_bytes: What `held` took on the device when the block began.
@@ -110,11 +108,7 @@ class PeakMeter:
         self.held_bytes = tensor_bytes(self._held, device=self.device)
         self._held = ()
         if self.device.type == "cpu":
-            if torch.autograd._profiler_enabled():
-                raise RuntimeError("A PeakMeter cannot run inside another, or inside a profiler.")
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs every start and stop.
-            self._profile = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-            self._profile.__enter__()
+            self._recording = Recording()
         else:
             counters = torch.get_device_module(self.device)
             counters.reset_peak_memory_stats(self.device)
@@ -125,17 +119,17 @@ class PeakMeter:
     def mark(self, label: str) -> None:
         """Begin a new span."""
         if self.device.type == "cpu":
-            with torch.autograd.profiler.record_function(_MARK):
-                self._labels.append(label)
+            self._recording.mark()
+            self._labels.append(label)
         else:
             self._read_counters()
             self.spans.append(Span(label, self.left_bytes, self.left_bytes))
 
     def __exit__(self, *failure: Any) -> None:
         if self.device.type == "cpu":
-            self._profile.__exit__(*failure)
-            self._replay(self._profile.kineto_results)
-            del self._profile
+            self._recording.stop()
+            self._replay()
+            del self._recording
         else:
             self._read_counters()
         self.added_bytes = max(span.peak for span in self.spans)
@@ -150,24 +144,11 @@ class PeakMeter:
         self.left_bytes = counters.memory_allocated(self.device) - self._start
         counters.reset_peak_memory_stats(self.device)
 
-    def _replay(self, results: Any) -> None:
-        """Follow each address: the profiler's own total keeps blocks from earlier profiles."""
-        events, pending = [], list(results.experimental_event_tree())
-        while pending:
-            event = pending.pop()
-            pending += event.children
-            if event.name == _MARK:
-                events.append((event.start_time_ns, -1, 0))
-            elif event.name == "[memory]" and event.extra_fields.device.type == "cpu":
-                fields = event.extra_fields
-                events.append((event.start_time_ns, fields.ptr, fields.alloc_size))
-        live: dict[int, int] = {}
+    def _replay(self) -> None:
         labels = iter(self._labels)
-        for _, address, size in sorted(events):
-            self.left_bytes -= live.pop(address, 0)
-            if address < 0:
+        for change in self._recording.changes():
+            if change is None:
                 self.spans.append(Span(next(labels), self.left_bytes, self.left_bytes))
-            elif size > 0:
-                live[address] = size
-                self.left_bytes += size
+            else:
+                self.left_bytes += change
                 self._rise(self.left_bytes)
