@@ -116,3 +116,21 @@ def test_stepping_a_small_tensor_at_once_changes_no_bit(cls, monkeypatch):
         train(model, optimizer, 3)
         found.append(snapshot(model, optimizer))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("columns", [1, 8, 16, 29, 48, 640, 2100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_summing_rows_while_others_are_updated_changes_no_bit(columns, dtype):
+    """A norm that is never reached makes the step sum all rows first."""
+    found = []
+    for max_grad_norm in (None, 1e30):
+        torch.manual_seed(0)
+        layers = {
+            "rows": nn.Linear(columns, 301_000 // columns),
+            "heads": nn.MultiheadAttention(96, 4),
+        }
+        model = nn.ModuleDict(layers).to(dtype)
+        optimizer = mm.AdamMini(model, max_grad_norm=max_grad_norm)
+        train(model, optimizer, 2)
+        found.append(snapshot(model, optimizer))
+    assert found[0] == found[1]

@@ -19,6 +19,8 @@ from typing import Any
 
 import numba
 
+from minimoment.kernels.cpu.lanes import Processor
+
 try:
     from numba.core.ccallback import CFunc
     from numba.core.compiler import CompileResult
@@ -48,10 +50,12 @@ def compile_function(name: str, function: Callable[..., None], *, arguments: int
     return compiled
 
 
-def converts_half(context: Any) -> bool:
-    """Whether the processor can widen float16. If not, LLVM calls a helper that Numba lacks."""
-    triple, _, features = context.codegen().magic_tuple()
-    return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+def processor(context: Any) -> Processor:
+    triple, name, features = context.codegen().magic_tuple()
+    converts_half = "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+    # Measured on a Zen 4, whose own prefetcher does best with little help, and on a Skylake Xeon.
+    distances = (512, 0) if name.startswith("znver") else (1024, 2048)
+    return Processor(converts_half, *distances)
 
 
 def cache_folders() -> list[Path]:

@@ -40,7 +40,7 @@ from minimoment.kernels.cpu.spans import run_rows
 TENSOR_BYTES, TILE_BYTES = TENSOR.itemsize, TILE.itemsize
 CLAIMED = 8  # the offset of that field in a `CALL`
 
-#: A fused step sums about this many elements, then updates them while they are in the cache.
+#: A fused step updates about this many elements at a time, and sums the next ones meanwhile.
 BATCH = 2048
 
 
@@ -78,7 +78,7 @@ def _reduce(call: Any, tensor: Any, tile: Any, scratch: int) -> None:
     sums = tensor.sums + 4 * tile.stack * tensor.per_matrix
     fused = tile.whole != 0 and tensor.fused != 0
     wanted = max(1, min(BATCH // tile.columns, MAX_ROWS // 2)) if fused else MAX_ROWS // 2
-    row, block, total = 0, tile.block, 0.0
+    row, block, total, summed = 0, tile.block, 0.0, 0
     while row < tile.rows:
         rows, last = min(wanted, tile.rows - row), block
         if tile.whole:
@@ -90,8 +90,9 @@ def _reduce(call: Any, tensor: Any, tile: Any, scratch: int) -> None:
             lines = tile.row_sums + 4 * row
         elif tile.whole and tensor.width == 1:
             lines = sums + 4 * block
-        span.row_values = lines
-        run_rows(tensor, tile, row, rows, scratch, False)
+        if rows > summed:
+            span.row_values = lines
+            run_rows(tensor, tile, row, rows, scratch, False, 0)
         if call.clipping:
             for line in range(rows):
                 total += floats(lines)[line]
@@ -99,7 +100,8 @@ def _reduce(call: Any, tensor: Any, tile: Any, scratch: int) -> None:
             _add_lines(tensor, lines, tile.row + row, rows, sums, block)
         if fused:
             _set_fused_roots(tensor, tile.stack, block, last, scratch)
-            run_rows(tensor, tile, row, rows, scratch, True)
+            following = sums + 4 * last if tensor.width == 1 else lines
+            summed = rows * run_rows(tensor, tile, row, rows, scratch, True, following)
         row, block = row + rows, last
     tile.total = total
 
@@ -163,9 +165,11 @@ def _apply(tensor: Any, tile: Any, scratch: int) -> None:
     span, matrix = span_at(scratch), tile.stack * factors.lines_of(tensor)
     row = 4 * (matrix + tile.row)
     column = 4 * (matrix + tile.column + (tensor.rows if tensor.rule == FACTORED else 0))
-    span.row_values, span.last_row_values = tensor.roots + row, tensor.last_roots + row
     span.column_values, span.last_column_values = tensor.roots + column, tensor.last_roots + column
-    run_rows(tensor, tile, 0, tile.rows, scratch, True)
+    for first in range(0, tile.rows, MAX_ROWS):
+        at = row + 4 * first
+        span.row_values, span.last_row_values = tensor.roots + at, tensor.last_roots + at
+        run_rows(tensor, tile, first, min(MAX_ROWS, tile.rows - first), scratch, True, 0)
 
 
 @internal

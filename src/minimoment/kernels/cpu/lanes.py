@@ -6,7 +6,7 @@ classes keeps every lane at 32 bits, and fixes the order of each sum on every pr
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -96,14 +96,28 @@ def _ints(numbers: Sequence[int]) -> ir.Constant:
     return ir.VectorType(INT32, len(numbers))(list(numbers))
 
 
+class Processor(NamedTuple):
+    """What the instructions depend on. None of it changes a result.
+
+    Attributes:
+        converts_half: Whether it can widen float16. If not, LLVM calls a helper that Numba lacks.
+        update_prefetch: How many bytes ahead of the update loop its buffers are fetched.
+        square_prefetch: The same for the square loop, or 0 for not at all.
+    """
+
+    converts_half: bool
+    update_prefetch: int
+    square_prefetch: int
+
+
 class Emitter:
     """Implements `arrays.Arithmetic` on `Lanes`, with memory access and loops besides.
 
     Addresses are int64 scalars. A `width` of None means a scalar.
     """
 
-    def __init__(self, builder: ir.IRBuilder, converts_half: bool) -> None:
-        self.builder, self._converts_half = builder, converts_half
+    def __init__(self, builder: ir.IRBuilder, processor: Processor) -> None:
+        self.builder, self.processor = builder, processor
 
     def bits(self, x: Lanes) -> Lanes:
         return x.converted("bitcast", INT32)
@@ -112,7 +126,7 @@ class Emitter:
         return x.converted("bitcast", FLOAT)
 
     def half(self, x: Lanes) -> Lanes:
-        if not self._converts_half:
+        if not self.processor.converts_half:
             return codecs.from_fixed(self, "float16", x << 16)
         bits = x.converted("trunc", ir.IntType(16))
         return bits.converted("bitcast", ir.HalfType()).converted("fpext", FLOAT)

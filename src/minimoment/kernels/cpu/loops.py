@@ -1,6 +1,7 @@
 """The two inner loops, traced and compiled for each format that a model uses."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -10,9 +11,9 @@ from numba import types
 from numba.extending import intrinsic
 
 from minimoment.core.blocks import Rule
-from minimoment.core.formats import ITEM_BYTES, Format
+from minimoment.core.formats import Format
 from minimoment.kernels import codecs, formula, noise
-from minimoment.kernels.cpu.compiler import compile_function, converts_half
+from minimoment.kernels.cpu.compiler import compile_function, processor
 from minimoment.kernels.cpu.lanes import FLOAT, INT32, INT64, Emitter, Lanes
 from minimoment.kernels.cpu.records import SPAN, TENSOR
 
@@ -20,8 +21,6 @@ from minimoment.kernels.cpu.records import SPAN, TENSOR
 WIDTHS = (16, 8, 4, 1)
 #: Rows of just this many elements, as in LoRA's B, get a loop of their own with no inner one.
 NARROW = (16, 8)
-#: How many bytes ahead of a loop its buffers are prefetched.
-PREFETCH = 1024
 
 
 @cache
@@ -30,37 +29,40 @@ def square_loop(dtype: str, by_column: bool) -> int:
 
     def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
-            total = ops.variable(ops.zeros(None))
-            for width, start, stop in _stretches(ops, columns, (32, 8, 4, 1)):
-                lanes = ops.variable(ops.zeros(width))
-                with ops.loop(start, stop, width) as column:
+            squares = _Squares(ops, span.gradient, dtype, tensor.unscale)
+            for width, start, stop in _stretches(ops, columns):
+                with squares.stretch(width), ops.loop(start, stop, width) as column:
                     at = row * span.pitch + column
-                    for line in range(0, width, 64 // ITEM_BYTES[dtype]):
-                        ops.prefetch(span.gradient + 2 * PREFETCH, at + line, dtype)
-                    words = ops.load(span.gradient, at, dtype, width)
-                    gradient = codecs.decode(ops, dtype, words) * tensor.unscale
-                    lanes.set(ops.multiply_add(gradient, gradient, lanes.get()))
+                    if distance := ops.processor.square_prefetch:
+                        ops.prefetch(span.gradient + distance, at, dtype)
+                    gradient = squares.add(at, width)
                     if by_column:
                         sums = ops.load(span.column_values, column, "float32", width)
                         sums = ops.multiply_add(gradient, gradient, sums)
                         ops.store(span.column_values, column, "float32", sums)
-                total.set(total.get() + lanes.get().total())
-            ops.store(span.row_values, row, "float32", total.get())
+            ops.store(span.row_values, row, "float32", squares.total.get())
 
     return _compile(f"square_{dtype}_{by_column}", trace)
 
 
 @cache
 def update_loop(form: Format, gradient_dtype: str, rule: Rule) -> int:
-    """The address of a loop that updates a span in place."""
+    """The address of a loop that updates a span in place.
+
+    Under the "rows" rule it also sums the g² of the rows at `span.ahead`. Memory would lie idle
+    if the two loops took turns.
+    """
 
     def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
             tracer = _Row(ops, span, tensor, row, form, gradient_dtype, rule)
             tracer.prefetch(0)
-            for width, start, stop in _stretches(ops, columns, WIDTHS):
+            for width, start, stop in _stretches(ops, columns):
                 long = width == WIDTHS[0] and columns is span.columns
-                (tracer.overlapped if long else tracer.plain)(start, stop, width)
+                with tracer.ahead.stretch(width):
+                    (tracer.overlapped if long else tracer.plain)(start, stop, width)
+            if rule == "rows":
+                ops.store(span.ahead_sums, row, "float32", tracer.ahead.total.get())
 
     name = "_".join(map(str, (*_dtypes(form, rule), gradient_dtype, rule)))
     return _compile(f"update_{name}", trace)
@@ -69,6 +71,30 @@ def update_loop(form: Format, gradient_dtype: str, rule: Rule) -> int:
 def _dtypes(form: Format, rule: Rule) -> formula.Stored:
     variance = form.variance if rule == "element" else None
     return formula.Stored(form.weight, form.remainder, form.momentum, variance)
+
+
+class _Squares:
+    """Writes the instructions that sum one row's g², in the same order for both loops."""
+
+    def __init__(self, ops: Emitter, address: Lanes, dtype: str, unscale: Lanes) -> None:
+        self.ops, self.address, self.dtype, self.unscale = ops, address, dtype, unscale
+        self.total = ops.variable(ops.zeros(None))
+
+    @contextmanager
+    def stretch(self, width: int) -> Iterator[None]:
+        """Two sums take turns, so that an addition need not wait for the one before it."""
+        self.older, self.newer = (self.ops.variable(self.ops.zeros(width)) for _ in range(2))
+        yield
+        self.total.set(self.total.get() + (self.older.get() + self.newer.get()).total())
+
+    def add(self, at: Lanes, width: int) -> Lanes:
+        """Add one vector of the gradient, and return it."""
+        words = self.ops.load(self.address, at, self.dtype, width)
+        gradient = codecs.decode(self.ops, self.dtype, words) * self.unscale
+        added = self.ops.multiply_add(gradient, gradient, self.older.get())
+        self.older.set(self.newer.get())
+        self.newer.set(added)
+        return gradient
 
 
 class _Row:
@@ -90,15 +116,17 @@ class _Row:
         self.key, self.index = tensor.key, span.index + row * span.index_pitch
         addresses = (span.weight, span.remainder, span.momentum, span.variance)
         self.buffers = list(zip(addresses, _dtypes(form, rule), strict=True))
+        self.ahead = _Squares(ops, span.ahead, gradient_dtype, tensor.unscale)
         self.row_roots = []
         if rule in ("rows", "factored"):
             by_row = (span.row_values, span.last_row_values)[: 1 + (form.moments == "fp8")]
             self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
 
     def prefetch(self, column: Lanes | int) -> None:
+        distance = self.ops.processor.update_prefetch
         for address, dtype in [(self.span.ahead, self.gradient_dtype), *self.buffers]:
             if dtype:
-                self.ops.prefetch(address + PREFETCH, self.start + column, dtype)
+                self.ops.prefetch(address + distance, self.start + column, dtype)
 
     def plain(self, start: Lanes, stop: Lanes, width: int) -> None:
         with self.ops.loop(start, stop, width) as column:
@@ -139,6 +167,8 @@ class _Row:
 
     def _advance(self, column: Lanes, width: int, counter: Lanes) -> formula.Exact:
         ops, at = self.ops, self.start + column
+        if self.rule == "rows":
+            self.ahead.add(at, width)
         old = formula.Stored(*(t and ops.load(a, at, t, width) for a, t in self.buffers))
         words = ops.load(self.span.gradient, at, self.gradient_dtype, width)
         gradient, roots = codecs.decode(ops, self.gradient_dtype, words), self._roots(column, width)
@@ -156,12 +186,10 @@ class _Row:
                 self.ops.store(address, self.start + column, dtype, words)
 
 
-def _stretches(
-    ops: Emitter, columns: Lanes | int, widths: tuple[int, ...]
-) -> Iterator[tuple[int, Lanes, Lanes]]:
+def _stretches(ops: Emitter, columns: Lanes | int) -> Iterator[tuple[int, Lanes, Lanes]]:
     """For each width, the columns that vectors of that width cover, where there are any."""
     start: Any = columns * 0
-    for width in widths:
+    for width in WIDTHS:
         stop: Any = columns & -width
         if isinstance(columns, Lanes):
             with ops.when(start < stop):
@@ -183,7 +211,7 @@ def _fields(ops: Emitter, address: Lanes, record: np.dtype) -> SimpleNamespace:
 
 def _compile(name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None]) -> int:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        ops = Emitter(builder, converts_half(context))
+        ops = Emitter(builder, processor(context))
         span = _fields(ops, Lanes(builder, arguments[0]), SPAN)
         tensor = _fields(ops, span.tensor, TENSOR)
         for width in ops.cases(span.columns, NARROW):

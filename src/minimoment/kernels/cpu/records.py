@@ -48,10 +48,11 @@ TILE = _record(
     ("total", "f8"),
 )
 
-#: The arguments of an inner loop: a rectangle, with each address at its first element.
+#: The arguments of an inner loop: a rectangle, with each address at its first element. `ahead` is
+#: the gradient of another rectangle of that shape, whose row sums go to `ahead_sums`.
 SPAN = _record(
     "tensor rows columns pitch index index_pitch weight gradient remainder momentum variance "
-    "row_values column_values last_row_values last_column_values ahead"
+    "row_values column_values last_row_values last_column_values ahead ahead_sums"
 )
 
 #: A thread's own memory: a span, three values for each row, and a gathered gradient and weight.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from minimoment.kernels.cpu.pointers import internal, invoke, longs, shorts, span_at, words
-from minimoment.kernels.cpu.records import SCRATCH_GRADIENT, SCRATCH_WEIGHT
+from minimoment.kernels.cpu.records import SCRATCH_GRADIENT, SCRATCH_SUMS, SCRATCH_WEIGHT
 
 
 @internal
@@ -32,8 +32,13 @@ def _copy(
 
 
 @internal
-def run_rows(tensor: Any, tile: Any, row: int, rows: int, scratch: int, update: bool) -> None:
+def run_rows(
+    tensor: Any, tile: Any, row: int, rows: int, scratch: int, update: bool, next_sums: int
+) -> bool:
     """Run the update loop, or else the square loop, on some rows of a tile.
+
+    Given `next_sums`, an update tries to leave there the sums of as many rows after these, and
+    returns whether it did.
 
     The caller has set the row and column values of the span at `scratch`. Rows of a strided or
     missing gradient, or of a strided weight, go one at a time through the thread's own memory.
@@ -43,6 +48,8 @@ def run_rows(tensor: Any, tile: Any, row: int, rows: int, scratch: int, update: 
     direct = tensor.gradient != 0 and tensor.gradient_strides == 0 and not move_weight
     span.rows, span.columns = rows if direct else 1, tile.columns
     span.pitch, span.index_pitch = tile.pitch, tile.index_pitch
+    leads = next_sums != 0 and direct and row + 2 * rows <= tile.rows
+    span.ahead_sums = next_sums if leads else scratch + SCRATCH_SUMS
     for first in range(row, row + rows, span.rows):
         at = tile.offset + first * tile.pitch
         start = tensor.offset + at
@@ -60,9 +67,7 @@ def run_rows(tensor: Any, tile: Any, row: int, rows: int, scratch: int, update: 
             span.gradient = scratch + SCRATCH_GRADIENT
             strides, size = tensor.gradient_strides, tensor.gradient_bytes
             _copy(tensor.gradient, strides, size, start, tile.columns, span.gradient, False)
-        # A fused step has these rows' gradient in the cache already, so it fetches the next rows'.
-        lead = rows * tile.pitch if direct and tensor.fused and tile.whole else 0
-        span.ahead = span.gradient + lead * tensor.gradient_bytes
+        span.ahead = span.gradient + leads * rows * tile.pitch * tensor.gradient_bytes
         strides, size = tensor.weight_strides, tensor.weight_bytes
         if move_weight:
             span.weight = scratch + SCRATCH_WEIGHT
@@ -72,3 +77,4 @@ def run_rows(tensor: Any, tile: Any, row: int, rows: int, scratch: int, update: 
             _copy(tensor.weight, strides, size, start, tile.columns, span.weight, True)
         span.row_values += 4
         span.last_row_values += 4
+    return leads
