@@ -10,27 +10,37 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from minimoment.kernels.cpu import compiler, kernel, loops
+from minimoment.kernels.cpu import compiler, kernel, loops, threads
 from tests.zoo import CLASSES, Zoo, distance, snapshot, train, weights
 
 
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_the_number_of_threads_is_torchs_and_changes_no_bit(cls, max_grad_norm, monkeypatch):
-    asked, run, before, found = [], kernel.run_on_threads, torch.get_num_threads(), []
-    monkeypatch.setattr(kernel, "run_on_threads", lambda *a: (asked.append(a[2]), run(*a)))
+    joined, run, before, found = [], kernel.NumbaKernel._run, torch.get_num_threads(), []
+
+    def counted(self, *arguments):
+        run(self, *arguments)
+        joined.append(self._call["joined"][0])
+
+    monkeypatch.setattr(kernel.NumbaKernel, "_run", counted)
     try:
-        for threads in (1, 3):
+        for count, openmp in ((1, True), (3, True), (3, False)):
+            if not openmp:
+                monkeypatch.setattr(threads, "_openmp", lambda: None)
             torch.manual_seed(0)
             model = nn.Sequential(nn.Linear(700, 1500), nn.ConvTranspose1d(900, 100, 7))
             optimizer = cls(model, max_grad_norm=max_grad_norm)
-            torch.set_num_threads(threads)
+            torch.set_num_threads(count)
+            joined.clear()
             train(model, optimizer, 2)
-            assert max(asked) == torch.get_num_threads() == threads
+            assert max(joined) <= torch.get_num_threads() == count
+            # All of torch's threads join. A Python thread may start after the work is done.
+            assert max(joined) == count or not (openmp and sys.platform == "linux")
             found.append(snapshot(model, optimizer))
     finally:
         torch.set_num_threads(before)
-    assert found[0] == found[1]
+    assert found[0] == found[1] == found[2]
 
 
 def test_optimizers_step_from_several_threads_at_once():

@@ -37,12 +37,12 @@ except (ImportError, AttributeError) as error:
 _compiled: list[Any] = []
 
 
-def compile_function(name: str, function: Callable[..., None], *, arguments: int) -> Any:
-    """A C function of int64 arguments, with `address` and `ctypes`. The name must be unique."""
+def compile_function(name: str, function: Callable[[int], None]) -> Any:
+    """A C function of one address, with `address` and `ctypes`. The name must be unique."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError('NUMBA_DISABLE_JIT is set. Unset it, or pass backend="portable".')
     function.__name__ = function.__qualname__ = name
-    signature = ((numba.int64,) * arguments, numba.void)
+    signature = ((numba.int64,), numba.void)
     compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
     compiled._cache = _DiskCache(name)
     compiled.compile()

@@ -3,7 +3,6 @@
 It knows no format, so it is compiled once. Each thread claims tiles or tensors until none is left.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -38,7 +37,7 @@ from minimoment.kernels.cpu.records import (
 from minimoment.kernels.cpu.spans import run_rows
 
 TENSOR_BYTES, TILE_BYTES = TENSOR.itemsize, TILE.itemsize
-CLAIMED = 8  # the offset of that field in a `CALL`
+CLAIMED, JOINED = 8, 16  # the offsets of those fields in a `CALL`
 
 #: A fused step updates about this many elements at a time, and sums the next ones meanwhile.
 BATCH = 2048
@@ -212,8 +211,9 @@ def _work_on_tensor(call: Any, index: int) -> None:
         _scale(call, tensor, index)
 
 
-def _work(address: int, scratch: int) -> None:
+def _work(address: int) -> None:
     call = call_at(address)
+    scratch = longs(call.scratches)[claim(address + JOINED)]
     on_tiles = call.phase in (REDUCE, APPLY)
     while True:
         index = claim(address + CLAIMED)
@@ -226,6 +226,6 @@ def _work(address: int, scratch: int) -> None:
 
 
 @cache
-def driver() -> Callable[[int, int], None]:
-    """The function of (a `CALL`'s address, a thread's scratch address). It releases the GIL."""
-    return compile_function("driver", _work, arguments=2).ctypes
+def driver() -> Any:
+    """The compiled function of a `CALL`'s address, which each thread runs without the GIL."""
+    return compile_function("driver", _work)

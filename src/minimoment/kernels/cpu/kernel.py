@@ -10,7 +10,7 @@ from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.cpu import records
 from minimoment.kernels.cpu.driver import driver
 from minimoment.kernels.cpu.loops import square_loop, update_loop
-from minimoment.kernels.cpu.threads import run_on_threads
+from minimoment.kernels.cpu.threads import run_on_threads, scratches
 from minimoment.kernels.cpu.tiling import LARGEST_WHOLE, Tile, tiles, uniform_width
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
@@ -76,8 +76,7 @@ class NumbaKernel:
 
     def _set_call(self, step: Step) -> None:
         self._call[0] = (
-            0,
-            0,
+            *(0, 0, 0, 0),
             self._tensors.ctypes.data,
             len(self._tensors),
             self._tiles.ctypes.data,
@@ -90,9 +89,9 @@ class NumbaKernel:
         )
 
     def _run(self, phase: int, elements: int) -> None:
-        self._call["phase"], self._call["claimed"] = phase, 0
-        threads = min(self._arrays.threads, elements // THREAD_WORK)
-        run_on_threads(self._work, self._call.ctypes.data, threads)
+        threads = self._arrays.threads
+        self._call.view(np.int64)[:4] = phase, 0, 0, scratches(threads)
+        run_on_threads(self._work, self._call.ctypes.data, threads, elements // THREAD_WORK)
 
     def _describe(self, entry: Entry) -> dict[str, int]:
         """The fields of an entry's `records.TENSOR` that stay the same from step to step."""

@@ -225,4 +225,4 @@ def _compile(name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None])
     def loop(span: int) -> None:
         traced(span)
 
-    return compile_function(name, loop, arguments=1).address
+    return compile_function(name, loop).address

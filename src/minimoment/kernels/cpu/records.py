@@ -19,9 +19,10 @@ def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
 
 
 #: One call of the driver. `gradients` holds an address and a strides address for each source,
-#: `groups` the five `Options` of each group in float64, and `claimed` counts the items taken.
+#: `groups` the five `Options` of each group in float64, and `scratches` an address for each thread.
+#: `claimed` counts the items taken, and `joined` the threads.
 CALL = _record(
-    "phase claimed tensors tensor_count tiles tile_count groups gradients sums "
+    "phase claimed joined scratches tensors tensor_count tiles tile_count groups gradients sums "
     "clipping loss_scale skip clip"
 )
 

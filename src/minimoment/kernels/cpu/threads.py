@@ -1,46 +1,67 @@
 """The threads that run the driver.
 
-They are plain Python threads, because Numba's threading layers change the framework's OpenMP
-settings, abort after a fork, or refuse concurrent callers.
+They are the framework's own OpenMP threads, which spin for milliseconds after each of its
+operations and would take the cores from any others. Without such a runtime, and in a forked child,
+where it would hang, they are plain Python threads. Numba's threading layers change the framework's
+OpenMP settings, abort after a fork, or refuse concurrent callers.
 """
 
+import ctypes
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from minimoment.kernels.cpu.records import SCRATCH_BYTES
 
 _own = threading.local()
-_pool: ThreadPoolExecutor
+_PROCESS = os.getpid()
 
 
-def _start_pool() -> None:
-    global _pool
-    # It starts a thread only when a task finds none idle.
-    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="minimoment")
+def scratches(threads: int) -> int:
+    """The address of a list of addresses: a scratch for each thread that works for this caller."""
+    if len(getattr(_own, "memory", ())) < threads:
+        _own.memory = [np.empty(SCRATCH_BYTES // 8, np.int64) for _ in range(threads)]
+        _own.addresses = np.array([each.ctypes.data for each in _own.memory], np.int64)
+    return int(_own.addresses.ctypes.data)
 
 
-_start_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)
+def run_on_threads(work: Any, call: int, threads: int, useful: int) -> None:
+    """Run the compiled `work(call)` on the `useful` ones of `threads` at least, and wait."""
+    useful = min(threads, useful)
+    if useful < 2:
+        work.ctypes(call)
+    elif os.getpid() == _PROCESS and (parallel := _openmp()):
+        # With all of them: for a smaller team, libgomp would end the rest.
+        parallel(work.address, call, threads, 0)
+    else:
+        _run_on_pool(work, call, useful)
 
 
-def _run(work: Callable[[int, int], None], call: int) -> None:
-    if not hasattr(_own, "address"):
-        _own.scratch = np.empty(SCRATCH_BYTES // 8, np.int64)
-        _own.address = _own.scratch.ctypes.data
-    work(call, _own.address)
+@cache
+def _openmp() -> Any:
+    """The entry point of `#pragma omp parallel`, if the process has loaded a runtime with it."""
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
+    if parallel is not None:
+        parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        parallel.restype = None
+    return parallel
 
 
-def run_on_threads(work: Callable[[int, int], None], call: int, threads: int) -> None:
-    """Run `work(call, scratch)` on this thread and `threads - 1` others, and wait for all."""
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """It starts a thread only when a task finds none idle."""
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="minimoment")
+
+
+def _run_on_pool(work: Any, call: int, threads: int) -> None:
     helpers: list[Future[None]] = []
     try:
-        helpers.extend(_pool.submit(_run, work, call) for _ in range(threads - 1))
-        _run(work, call)
+        helpers.extend(_pool(os.getpid()).submit(work.ctypes, call) for _ in range(threads - 1))
+        work.ctypes(call)
     finally:
         # The helpers write through raw addresses, so not even Ctrl-C may leave them running.
         for helper in helpers:
