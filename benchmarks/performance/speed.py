@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 from benchmarks.markdown import table
@@ -20,6 +21,8 @@ FLOORS = {
     "--shapes lora": {"adamw_mini": 1.0},
     "--shapes in_out": {},
 }
+#: The rounds of one process agree far better than processes do, so a step is timed in several.
+_RUNS = 5
 _SIZES = ("50M", "500M")
 
 
@@ -31,8 +34,26 @@ def _bench(flags: str) -> dict[str, Any]:
     return report
 
 
+def _repeated(flags: dict[str, str]) -> Reports:
+    """The medians of several runs with each set of flags. The sets take turns."""
+    passes = [list(map(_bench, flags.values())) for _ in range(_RUNS)]
+    return {name: _medians(runs) for name, *runs in zip(flags, *passes, strict=True)}
+
+
+def _medians(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """One report with the median of each timing, and with every run's speed."""
+    results = []
+    for same in zip(*(run["results"] for run in runs), strict=True):
+        timings = ("step_seconds", "speedup", "bandwidth_share")
+        middle = {key: median(each[key] for each in same) for key in timings}
+        results.append({**same[0], **middle, "speedups": [each["speedup"] for each in same]})
+    rate = median(run["bandwidth"]["bytes_per_second"] for run in runs)
+    bandwidth = {**runs[0]["bandwidth"], "bytes_per_second": rate}
+    return {**runs[0], "bandwidth": bandwidth, "results": results}
+
+
 def measure_steps() -> Reports:
-    return {flags: _bench(f"{flags} --peers none --rounds 25") for flags in FLOORS}
+    return _repeated({flags: f"{flags} --peers none --rounds 25" for flags in FLOORS})
 
 
 def measure_peers() -> Reports:
@@ -40,7 +61,7 @@ def measure_peers() -> Reports:
 
 
 def measure_scale() -> Reports:
-    return {size: _bench(f"--size {size} --optim adamw_mini --peers none") for size in _SIZES}
+    return _repeated({size: f"--size {size} --optim adamw_mini --peers none" for size in _SIZES})
 
 
 def below_floor(reports: Reports) -> Iterator[str]:
@@ -63,12 +84,16 @@ def _time(result: dict[str, Any]) -> str:
     return f"{1e3 * result['step_seconds']:.1f}"
 
 
+def _speed(result: dict[str, Any]) -> str:
+    spread = f"{min(result['speedups']):.2f}-{max(result['speedups']):.2f}"
+    return f"{result['speedup']:.2f}x ({spread}), {result['bandwidth_share']:.0%}"
+
+
 def steps_table(reports: Reports) -> str:
     rows = []
     for flags, report in reports.items():
         theirs, *ours = report["results"]
-        cells = (f"{each['speedup']:.2f}x, {each['bandwidth_share']:.0%}" for each in ours)
-        rows.append([f"`{flags}`", _time(theirs), *cells])
+        rows.append([f"`{flags}`", _time(theirs), *map(_speed, ours)])
     return table(["`minimoment bench`", "torch, ms", *map(_name, ours)], rows)
 
 
