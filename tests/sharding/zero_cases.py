@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 import minimoment as mm
@@ -40,6 +41,10 @@ def deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
+    if Version(deepspeed.__version__) < Version("0.20.3"):
+        from minimoment.advice.verify.engine import finish_gathers_in_order
+
+        finish_gathers_in_order()
     deepspeed.init_distributed("gloo")
     return deepspeed
 

@@ -3,9 +3,10 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -39,6 +40,7 @@ def connect(rendezvous: str | None, timeout: float) -> None:
         _need("deepspeed.ops", "__compatible_ops__")["deepspeed_shm_comm"] = False
         # DeepSpeed refuses a CPU without native fp16, on which torch is only slower.
         accelerator.is_fp16_supported = lambda: True
+        finish_gathers_in_order()
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed(
         auto_mpi_discovery=False,
@@ -47,6 +49,23 @@ def connect(rendezvous: str | None, timeout: float) -> None:
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(seconds=timeout),
     )
+
+
+def finish_gathers_in_order() -> None:
+    """Make each gather complete before the next begins, as on a GPU's stream.
+
+    Older releases wait only for the last of several, which gloo's threads may finish first.
+    DeepSpeed keeps these functions when it connects, so this must come before.
+    """
+
+    def finished(gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        work = gather(*args, **kwargs)
+        if work is not None:
+            work.wait()
+        return work
+
+    for name in ("all_gather", "all_gather_into_tensor"):
+        setattr(torch.distributed, name, partial(finished, getattr(torch.distributed, name)))
 
 
 def device_kind() -> str:
