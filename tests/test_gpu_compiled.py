@@ -53,10 +53,11 @@ def test_no_atomics_approximations_or_flushed_subnormals(target, report):
 
 
 def test_code_is_loaded_once_for_each_device_and_launched_on_the_stream_without_torch(report):
-    assert report["loaded"] == [1, 0]
+    """On device 0, the third code to be loaded replaces one that spills."""
+    assert report["loaded"] == [1, 0, 0]
     assert report["launches"] == [
         [[5, 1, 1], 77, 1, [2**40, 16, 1]],
         [[5, 1, 1], 0, 1, [3, 0, 5]],
-        [[5, 1, 1], 9, 0, [1, 1, 1]],
+        [[5, 1, 1], 9, 3, [1, 1, 1]],
     ]
     assert not report["torch"]

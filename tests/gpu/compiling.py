@@ -40,6 +40,8 @@ EVERY = [Variant("reduce", *each) for each in product(RULES, ACCESSES, WEIGHT_DT
     for kernel, rule in [("fuse", "rows"), *product(["apply"], RULES)]
     for access, form in product(ACCESSES, FORMATS)
 ]
+#: Without a limit on its registers, ptxas spills 8 bytes of this one on sm_90.
+SPILLING = Variant("apply", "factored", WIDE, "bfloat16", Format("bfloat16", "fp32", 16))
 
 
 def variants(target, everything):
@@ -53,7 +55,7 @@ def variants(target, everything):
             values[each].add(each.form.moments)
             if target == "sm_90":
                 values[each] |= {(each.kernel, each.rule), (each.gradient, each.form.remainder)}
-    return [PREPARE, COLLECT, SCALE, *covering(values, target)]
+    return [PREPARE, COLLECT, SCALE, *covering(values, target), *[SPILLING] * (target == "sm_90")]
 
 
 def accesses(compiled):
@@ -82,7 +84,10 @@ def resources(compiled):
 
 
 def describe(variant, target):
-    compiled, form = compiler.compile_for(variant, TARGETS[target]), variant.form
+    compiled = compiler.compile_for(
+        variant, TARGETS[target], lambda each: target == "sm_90" and resources(each)["spilled"]
+    )
+    form = variant.form
     buffers = [form.weight, form.remainder, form.momentum] if form else []
     buffers += [form.variance] if form and variant.rule == "element" else []
     threads = compiled.metadata.num_warps * TARGETS[target].warp_size
@@ -102,12 +107,16 @@ def describe(variant, target):
 
 
 def launch_on_a_mock_driver():
-    """What Triton's own runtime hands to the driver, for launches on two devices."""
+    """What Triton's own runtime hands to the driver, for launches on two devices.
+
+    The first code that is loaded on device 0 spills.
+    """
     state = SimpleNamespace(device=None, loaded=[], launches=[])
 
     def load_binary(name, code, shared, device):
         state.loaded.append(device)
-        return (1, device, 0, 0, 1024)[: 4 if triton.__version__ < "3.4" else 5]
+        spills = state.loaded == [1, 0]
+        return (1, len(state.loaded), 0, spills, 1024)[: 4 if triton.__version__ < "3.4" else 5]
 
     def launch(x, y, z, stream, function, metadata, about, enter, leave, *arguments):
         state.launches.append([[x, y, z], stream, function, arguments])

@@ -34,6 +34,9 @@ OPTIONS = {
     "num_stages": 1,
 }
 
+#: The registers of a thread at which an NVIDIA multiprocessor holds 16, 12 and 8 warps.
+_REGISTER_LIMITS = (128, 168, 255)
+
 _WORDS = {
     "float32": "tl.float32",
     "bfloat16": "tl.int16",
@@ -61,14 +64,31 @@ class Variant(NamedTuple):
 PREPARE, COLLECT, SCALE = Variant("prepare"), Variant("collect"), Variant("scale")
 
 
-def compile_for(variant: Variant, target: Any) -> Any:
-    """The compiled kernel for a `GPUTarget`, which need not be present."""
+def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> Any:
+    """The compiled kernel for a `GPUTarget`, which need not be present.
+
+    Left to itself, ptxas now and then spills a register to make room for more warps. Such a
+    kernel is compiled again with the least limit under which it `spills` none. Any limit makes
+    ptxas take more registers, so the other kernels get none.
+    """
     function = _entry_point(variant)
     signature = dict.fromkeys(function.arg_names, "i64")
     # Without vector accesses each element needs its own addresses, so a thread gets fewer.
     threads = 128 if variant.rule and variant.access == records.WIDE else 256
     options = {**OPTIONS, "num_warps": threads // target.warp_size}
-    return triton.compile(triton.compiler.ASTSource(function, signature), target, options)
+    source = triton.compiler.ASTSource(function, signature)
+    compiled = triton.compile(source, target, options)
+    if target.backend == "cuda" and spills(compiled):
+        for limit in _REGISTER_LIMITS:
+            limited = triton.compile(source, target, {**options, "maxnreg": limit})
+            if not spills(limited):
+                return limited
+    return compiled
+
+
+def _load(compiled: Any) -> Any:
+    compiled[1, 1, 1]  # loads the code on the current device, once, without launching it
+    return compiled
 
 
 _loaded: dict[tuple[int, Variant], Any] = {}
@@ -81,9 +101,8 @@ def launcher(variant: Variant, arrays: Arrays) -> Launch:
     key = arrays.device_index, variant
     if key not in _loaded:
         with arrays.current():
-            compiled = compile_for(variant, triton.runtime.driver.active.get_current_target())
-            compiled[1, 1, 1]  # loads the code on the current device, without launching it
-        _loaded[key] = compiled
+            target = triton.runtime.driver.active.get_current_target()
+            _loaded[key] = _load(compile_for(variant, target, lambda each: _load(each).n_spills))
     kernel = _loaded[key]
     return lambda programs, stream, *arguments: kernel[programs, 1, 1](*arguments, stream=stream)
 
