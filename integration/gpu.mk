@@ -1,7 +1,9 @@
 # The contract suite and the Triton kernels' own tests on a real GPU; all are skipped without one.
 # `make setup` is not needed: PYTHON must have torch, Triton, NumPy, Numba, Typer, Rich,
 # pytest and Hypothesis.
-GPU_TESTS := $(addprefix tests/test_,$(addsuffix .py,oracle contract rounding checkpoints shards gpu_kernels gpu_bench))
+GPU_TESTS := $(addprefix tests/,$(addsuffix .py,kernels/test_oracle kernels/test_rounding \
+	kernels/test_shards kernels/gpu/test_kernels torch/test_contract \
+	torch/checkpoints/test_checkpoints benchmark/test_gpu_bench))
 
 .PHONY: test-gpu test-triton
 
@@ -10,4 +12,4 @@ test-gpu:
 
 # Every case under Triton's interpreter and compiler, where CI takes a subset.
 test-triton: $(READY)
-	$(BIN)/pytest --all-triton -k "triton or test_gpu" $(GPU_TESTS) tests/test_gpu_compiled.py
+	$(BIN)/pytest --all-triton -k "triton or gpu" $(GPU_TESTS) tests/kernels/gpu/test_compiled.py

@@ -4,7 +4,7 @@ OLDEST := .venv-oldest
 .PHONY: test-8-ranks test-oldest sharding-table
 
 test-8-ranks: $(READY)
-	MINIMOMENT_RANKS=8 $(BIN)/pytest tests/test_sharding.py
+	MINIMOMENT_RANKS=8 $(BIN)/pytest tests/torch/engines/test_sharding.py
 
 $(OLDEST)/.ready: integration/sharding/oldest.txt pyproject.toml
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
@@ -13,7 +13,8 @@ $(OLDEST)/.ready: integration/sharding/oldest.txt pyproject.toml
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -k "not triton" \
-		$(addprefix tests/test_,$(addsuffix .py,oracle contract checkpoints backward sharding))
+		tests/kernels/test_oracle.py tests/torch/test_contract.py tests/torch/test_backward.py \
+		tests/torch/checkpoints tests/torch/engines
 
 sharding-table: $(READY)
 	$(BIN)/python integration/sharding/table.py

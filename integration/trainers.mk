@@ -9,7 +9,7 @@ $(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
 	.venv-$*/bin/pytest -p no:cacheprovider $(or $(TRAINER_TESTS_$*),integration/trainers/test_$*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
-TRAINER_TESTS_transformers4 := tests/test_trainer.py
+TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py
 
 $(TRAINERS:%=.venv-%/.ready): .venv-%/.ready: integration/trainers/%.txt
 	$(PYTHON) -m venv .venv-$*

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.gpu import running
+from tests.kernels.gpu import running
 
 # The tests run two at a time, and start ranks of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -11,11 +11,11 @@ from benchmarks.quality.__main__ import main
 from benchmarks.quality.results import Results
 from benchmarks.quality.sweep import ENTRANTS, FORMATS, TASKS, TORCH, Entrant, Task, runs
 from benchmarks.quality.tables import format_table, task_table
-from minimoment.trials.batches import Batch, Batches
-from minimoment.trials.contenders import BASELINE
-from minimoment.trials.data import builtin_documents
-from minimoment.trials.subjects import find_subject
-from minimoment.trials.training import Settings, train
+from minimoment.benchmark.batches import Batch, Batches
+from minimoment.benchmark.contenders import BASELINE
+from minimoment.benchmark.data import builtin_documents
+from minimoment.benchmark.subjects import find_subject
+from minimoment.benchmark.training import Settings, train
 
 ROOT = Path(__file__).parent.parent
 TINY = Task("tiny", "Tiny", (3e-3,), (0,), 4, 2, 16, 1, evaluations=2, noise_seeds=(1,))

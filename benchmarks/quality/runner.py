@@ -17,13 +17,13 @@ import transformers
 
 from benchmarks.quality.results import Record, Results
 from benchmarks.quality.sweep import LLAMA, Run, Task
+from minimoment.benchmark.batches import Batches, Tokenizer, make_batches
+from minimoment.benchmark.contenders import Contender
+from minimoment.benchmark.data import Document, Span, read_documents
+from minimoment.benchmark.devices import describe_machine
+from minimoment.benchmark.subjects import Subject, find_subject
+from minimoment.benchmark.training import Settings, held_out_loss, train
 from minimoment.core.errors import InputError
-from minimoment.trials.batches import Batches, Tokenizer, make_batches
-from minimoment.trials.contenders import Contender
-from minimoment.trials.data import Document, Span, read_documents
-from minimoment.trials.devices import describe_machine
-from minimoment.trials.subjects import Subject, find_subject
-from minimoment.trials.training import Settings, held_out_loss, train
 
 
 def complete(results: Results, tasks: Sequence[Task], data: Path | None) -> None:

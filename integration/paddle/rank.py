@@ -3,7 +3,7 @@
 import runpy
 from pathlib import Path
 
-from tests.paddle_front import fleet_stand_ins
+from tests.paddle import fleet_stand_ins
 
 fleet_stand_ins.become_rank()
 fleet_stand_ins.allow_split_param()

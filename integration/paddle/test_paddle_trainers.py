@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.paddle_front.fleet_stand_ins import launch_paddle
+from tests.paddle.fleet_stand_ins import launch_paddle
 
 IS_NLP = find_spec("paddlenlp") is not None
 SCRIPT = Path(__file__).with_name("train.py")

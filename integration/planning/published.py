@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.planning.cases import plan_of
-from tests.planning.known import known_model
+from tests.planner.cases import plan_of
+from tests.planner.known import known_model
 
 GB, GIB, MIB = ("GB", 10**9), ("GiB", 2**30), ("MiB", 2**20)
 

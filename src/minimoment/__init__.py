@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minimoment.advice.plan.callback import MemoryCallback
-    from minimoment.advice.plan.live import memory_breakdown
+    from minimoment.planner.callback import MemoryCallback
+    from minimoment.planner.live import memory_breakdown
     from minimoment.torch.checkpoints.resharding import load_zero_checkpoint
     from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW
     from minimoment.trainers.registration import register
@@ -28,9 +28,9 @@ _HOMES = {
     "AdamFactored": "minimoment.torch.optimizers",
     "AdamMini": "minimoment.torch.optimizers",
     "AdamW": "minimoment.torch.optimizers",
-    "MemoryCallback": "minimoment.advice.plan.callback",
+    "MemoryCallback": "minimoment.planner.callback",
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
-    "memory_breakdown": "minimoment.advice.plan.live",
+    "memory_breakdown": "minimoment.planner.live",
     "register": "minimoment.trainers.registration",
 }
 

@@ -1,7 +1,7 @@
 import copy
 
 from minimoment.paddle.checkpoints import VERSION
-from tests.paddle_front.kit import feed, mp, nn, paddle, train
+from tests.paddle.kit import feed, mp, nn, paddle, train
 from tests.released import FOLDER
 
 RUNS = [

@@ -1,6 +1,6 @@
 """Run the Trainer's cases on each of two ranks: `on_ranks.py FOLDER [CASE...]`.
 
-Rank 0 saves what it saw to FOLDER/results.pt, for tests/test_trainer_ranks.py to judge.
+Rank 0 saves what it saw to FOLDER/results.pt, for tests/trainers/test_ranks.py to judge.
 """
 
 import gc
@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 import minimoment as mm
 from minimoment.compat import Adam_mini
 from minimoment.core.errors import InputError
-from minimoment.torch.memory import PeakMeter, tensor_bytes
+from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from minimoment.torch.roles import clean_name
 from minimoment.trainers import use_optimizer
 from tests.models import tiny_qwen2

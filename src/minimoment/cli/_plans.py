@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from minimoment.cli._output import say
 
 if TYPE_CHECKING:
-    from minimoment.advice.plan.planner import Plan
-    from minimoment.advice.setup import Setup
+    from minimoment.planner.planner import Plan
+    from minimoment.runconfig import Setup
 
 
 def label(line: str) -> str:
@@ -22,7 +22,7 @@ def shown(value: Any) -> str:
 
 def assumptions(setup: "Setup", plan: "Plan") -> dict[str, dict[str, Any]]:
     """The guesses that the plan rests on."""
-    from minimoment.advice.plan.difference import SETTINGS
+    from minimoment.planner.difference import SETTINGS
 
     return {
         name: {"value": getattr(plan.job, name), "why": entry.origin.why}
@@ -39,7 +39,7 @@ def print_remarks(setup: "Setup", plan: "Plan", prefix: str = "") -> None:
 
 
 def plan_json(setup: "Setup", plan: "Plan") -> dict[str, Any]:
-    from minimoment.advice.plan.difference import SETTINGS
+    from minimoment.planner.difference import SETTINGS
 
     return {
         "model": plan.job.model,

@@ -12,7 +12,7 @@ import typer
 from minimoment.cli._output import say
 
 if TYPE_CHECKING:
-    from minimoment.advice.setup import Setup
+    from minimoment.runconfig import Setup
 
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
 
@@ -30,7 +30,7 @@ Words = Annotated[
 
 def read_words(words: Sequence[str] | None) -> "Setup":
     """The set-up that a command's files and flags describe."""
-    from minimoment.advice.setup import read_setup, split_words
+    from minimoment.runconfig import read_setup, split_words
 
     return read_setup(*split_words(words or ()))
 

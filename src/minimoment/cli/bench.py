@@ -43,7 +43,7 @@ def command(
     """Time the optimizer step beside torch's fused AdamW and the peers that are installed."""
     require("torch", extra="torch")
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
-        from minimoment.trials.bench import bench
+        from minimoment.benchmark.bench import bench
 
         timings = bench(
             optim=optim or (),

@@ -39,7 +39,7 @@ def command(
         check_choice("dtype", dtype, [*_SHORT_DTYPES, *WEIGHT_DTYPES])
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.torch.models import build_on_meta, load_config, weight_dtype
+        from minimoment.hf.models import build_on_meta, load_config, weight_dtype
         from minimoment.torch.roles.partition import partition
 
         config = load_config(model)

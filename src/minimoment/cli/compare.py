@@ -64,12 +64,12 @@ def command(
     optional = ["peft"] * bool(lora_rank) + ["matplotlib"] * bool(plot)
     require("torch", "transformers", *optional, extra="hf")
     if plot:
-        from minimoment.trials.plot import check_plot_path, plot_curves
+        from minimoment.benchmark.plot import check_plot_path, plot_curves
 
         check_plot_path(plot)
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
         report("preparing", 0, 1)
-        from minimoment.trials.compare import compare
+        from minimoment.benchmark.compare import compare
 
         comparison = compare(
             model=model,

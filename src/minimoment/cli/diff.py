@@ -12,8 +12,8 @@ from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.advice.plan.planner import Plan
-    from minimoment.advice.setup import Setup
+    from minimoment.planner.planner import Plan
+    from minimoment.runconfig import Setup
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -33,7 +33,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
 ) -> None:
     """Show which lines of two memory plans differ, by how much, and which setting causes each."""
-    from minimoment.advice.setup import read_setup, split_words
+    from minimoment.runconfig import read_setup, split_words
 
     # A quoted set-up may begin with a flag. One flag with its value, as in --a="b c", is none.
     quoted = [
@@ -48,9 +48,9 @@ def command(
     setups = [read_setup([file], flags) for file in files]
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.advice.plan.difference import explain, figures
-        from minimoment.advice.plan.job import job_of
-        from minimoment.advice.plan.planner import make_plan
+        from minimoment.planner.difference import explain, figures
+        from minimoment.planner.job import job_of
+        from minimoment.planner.planner import make_plan
 
         a, b = plans = [make_plan(job_of(setup)) for setup in setups]
         causes = explain(a, b)

@@ -13,7 +13,7 @@ from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_wor
 from minimoment.core.errors import InputError
 
 if TYPE_CHECKING:
-    from minimoment.advice.doctor import Report
+    from minimoment.doctor import Report
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -36,7 +36,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find known faults in a run's configs. Exits with 1 if any finding is an error."""
-    from minimoment.advice.doctor import examine
+    from minimoment.doctor import examine
 
     if not words:
         raise InputError(

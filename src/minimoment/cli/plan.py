@@ -18,9 +18,9 @@ from minimoment.cli._setup import CONTEXT_SETTINGS, Words, read_words
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.advice.plan.changes import Change
-    from minimoment.advice.plan.job import Job
-    from minimoment.advice.plan.planner import Plan
+    from minimoment.planner.changes import Change
+    from minimoment.planner.job import Job
+    from minimoment.planner.planner import Plan
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -39,9 +39,9 @@ def command(
     setup = read_words(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.advice.plan.changes import combine_changes, full_training, rank_changes
-        from minimoment.advice.plan.job import job_of
-        from minimoment.advice.plan.planner import make_plan
+        from minimoment.planner.changes import combine_changes, full_training, rank_changes
+        from minimoment.planner.job import job_of
+        from minimoment.planner.planner import make_plan
 
         plan = make_plan(job_of(setup))
         changes = rank_changes(setup, plan) if plan.fits is False else []

@@ -38,9 +38,9 @@ def command(
 
     Exit status: 0 if they agree, 1 on a mismatch, 2 if it could not run.
     """
-    from minimoment.advice.verify.job import CouldNotRun
-    from minimoment.advice.verify.launch import launch, launcher_rank
-    from minimoment.advice.verify.prepare import prepare
+    from minimoment.verify.job import CouldNotRun
+    from minimoment.verify.launch import launch, launcher_rank
+    from minimoment.verify.prepare import prepare
 
     setup = read_words(words)
     job = prepare(setup, compile_ops=compile_ops)

@@ -1,5 +1,0 @@
-"""Finding the known faults of a training set-up before it runs. The rules are in `rules/`."""
-
-from minimoment.advice.doctor.examination import Finding, Report, examine
-
-__all__ = ["Finding", "Report", "examine"]

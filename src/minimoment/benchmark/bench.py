@@ -1,0 +1,231 @@
+"""Timing the optimizer step, ours and others', interleaved in one run."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import torch
+
+from minimoment.benchmark.contenders import (
+    Contender,
+    Report,
+    check_positive,
+    choose_contenders,
+    clip_then_step,
+    report_nothing,
+    split_names,
+)
+from minimoment.benchmark.devices import (
+    check_room,
+    describe_machine,
+    dtype_name,
+    parse_device,
+    parse_dtype,
+    seconds,
+)
+from minimoment.benchmark.peers import PEERS
+from minimoment.benchmark.shapes import Conv1D, fill, outline, parse_size
+from minimoment.core.errors import InputError, check_choice
+from minimoment.core.recipes import Recipe
+from minimoment.profiling.memory import tensor_bytes
+
+_ADAM: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+_WARM_UP = 2
+#: The most fp32 elements in each array of the bandwidth probe. No cache is near this size.
+_PROBE_LIMIT = 2**27
+#: A GPU's free bytes for each parameter by default. All states and peers need about half of this.
+_GPU_BYTES = 96
+#: `clip_grad_norm_` reads the gradients for their norm, then reads and writes them to scale them.
+_CLIP_PASSES = 3
+
+
+@dataclass
+class _Entry:
+    """Something to time, and the bytes that one call of it has to move."""
+
+    work: Callable[[], object]
+    moved: int
+    facts: dict[str, Any] = field(default_factory=dict)
+    times: list[float] = field(default_factory=list)
+
+
+def bench(
+    *,
+    optim: Iterable[str] = (),
+    optim_args: str | None = None,
+    peers: Iterable[str] = (),
+    shapes: str = "llama",
+    size: str | None = None,
+    dtype: str = "fp32",
+    max_grad_norm: float | None = None,
+    rounds: int = 15,
+    device: str = "cpu",
+    report: Report = report_nothing,
+) -> dict[str, Any]:
+    """Run `minimoment bench` with its flags, and return what `--json` prints.
+
+    All optimizers step the same weights with the same gradients, so only their states add up.
+    """
+    check_positive(max_grad_norm=max_grad_norm, rounds=rounds)
+    contenders, also_given = choose_contenders(optim, optim_args)
+    if len({max_grad_norm, also_given} - {None}) > 1:
+        raise InputError("--max_grad_norm and --optim_args give different norms. Keep one.")
+    max_grad_norm = max_grad_norm or also_given
+    rivals = _choose_peers(peers)
+    weights, where = parse_dtype(dtype), parse_device(device)
+    for contender in contenders:
+        contender.check(weights, where)
+    model = outline(shapes, _default_size(shapes, where) if size is None else parse_size(size))
+    count = sum(p.numel() for p in model.parameters())
+    # Weights, gradients and torch's two moments, and at least a byte for each of ours.
+    needed = count * (4 * weights.itemsize + len(contenders) - 1)
+    check_room(where, needed, f"Timing {count:,} parameters", "Lower --size.")
+    total = len(contenders) + len(rivals) + rounds
+    fill(model, weights, where)
+
+    entries: dict[str, _Entry] = {}
+    skipped: dict[str, str] = {}
+    for done, contender in enumerate(contenders):
+        report(f"warming up {contender.name}", done, total)
+        entries[contender.name] = _enter(contender, model, max_grad_norm)
+    for done, name in enumerate(rivals, len(contenders)):
+        if reason := PEERS[name].obstacle(where):
+            skipped[name] = reason
+            continue
+        report(f"warming up {name}", done, total)
+        try:
+            entries[name] = _enter_peer(name, model, max_grad_norm)
+        except Exception as error:  # Another project's code, which may fail in any way.
+            skipped[name] = _reason(error)
+
+    probe = _probe(_PROBE_LIMIT if where.type == "cuda" else min(count, _PROBE_LIMIT), where)
+    for turn in range(rounds):
+        report("timing", total - rounds + turn, total)
+        # Nobody always inherits the caches and the spinning threads of the same neighbour.
+        order = [(None, probe), *entries.items()]
+        random.Random(turn).shuffle(order)
+        for label, entry in order:
+            try:
+                entry.times.append(seconds(entry.work, where))
+            except Exception as error:
+                if label is None or label not in PEERS:
+                    raise
+                skipped[label] = _reason(error)
+                del entries[label]
+
+    bandwidth = probe.moved / median(probe.times)
+    baseline = median(entries[contenders[0].name].times)
+    return {
+        "settings": {
+            "shapes": shapes,
+            "parameters": count,
+            "tensors": len(list(model.parameters())),
+            "dtype": dtype_name(weights),
+            "max_grad_norm": max_grad_norm,
+            "rounds": rounds,
+        },
+        "machine": describe_machine(where),
+        "bandwidth": {**probe.facts, "bytes_per_second": bandwidth},
+        "results": [
+            {
+                "optimizer": name,
+                **entry.facts,
+                "step_seconds": median(entry.times),
+                "speedup": baseline / median(entry.times),
+                "moved_bytes": entry.moved,
+                "bandwidth_share": entry.moved / median(entry.times) / bandwidth,
+                "samples": entry.times,
+            }
+            for name, entry in entries.items()
+        ],
+        "skipped": [{"optimizer": name, "reason": reason} for name, reason in skipped.items()],
+    }
+
+
+def _default_size(shapes: str, device: torch.device) -> int | None:
+    """On a GPU, enough that the step is bound by memory and not by its launches."""
+    if device.type != "cuda" or shapes == "lora":
+        return None
+    return min(10**9, torch.cuda.mem_get_info(device)[0] // _GPU_BYTES)
+
+
+def _choose_peers(peers: Iterable[str]) -> list[str]:
+    names = split_names(peers) or ["all"]
+    for name in names:
+        check_choice("peers", name, [*PEERS, "all", "none"])
+    return [name for name in PEERS if name in names or "all" in names]
+
+
+def _enter(contender: Contender, model: torch.nn.Module, max_grad_norm: float | None) -> _Entry:
+    optimizer, step = contender.build(model, max_grad_norm=max_grad_norm, **_ADAM)
+    for _ in range(_WARM_UP):
+        step()
+    if contender.recipe is None:
+        again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
+    else:
+        twice = _read_twice(contender.recipe, model, contender.backend(optimizer))
+        again = tensor_bytes(model) if max_grad_norm else twice
+    facts = {"options": contender.options, "backend": contender.backend(optimizer), "version": None}
+    return _entry(step, model, optimizer, again, facts)
+
+
+def _enter_peer(name: str, model: torch.nn.Module, max_grad_norm: float | None) -> _Entry:
+    peer = PEERS[name]
+    optimizer = peer.build(model, **_ADAM)
+    step = clip_then_step(optimizer, list(model.parameters()), max_grad_norm)
+    for _ in range(_WARM_UP):
+        step()
+    again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
+    facts: dict[str, Any] = {"options": {}, "backend": peer.class_name, "version": peer.version()}
+    return _entry(step, model, optimizer, again, facts)
+
+
+def _entry(
+    step: Callable[[], object],
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    again: int,
+    facts: dict[str, Any],
+) -> _Entry:
+    """Weights and state are read and written once, and gradients read once and `again` bytes."""
+    state = tensor_bytes(optimizer)
+    moved = 3 * tensor_bytes(model) + 2 * state + again
+    return _Entry(step, moved, {**facts, "state_bytes": state})
+
+
+def _read_twice(recipe: Recipe, model: torch.nn.Module, backend: str) -> int:
+    """The bytes of the gradients that our unclipped step sums in a pass of their own.
+
+    A block of rows is summed and updated while it is in the cache. A column's sum cannot be,
+    and an attention head is too much for one program of a GPU.
+    """
+    if recipe.algorithm == "factored":
+        return sum(p.nbytes for p in model.parameters() if p.ndim == 2)
+    if recipe.algorithm == "mini":
+        heads = ("q_proj", "k_proj") if backend == "triton" else ()
+        return sum(
+            layer.weight.nbytes
+            for name, layer in model.named_modules()
+            if isinstance(layer, Conv1D) or name.endswith(heads)
+        )
+    return 0
+
+
+def _probe(elements: int, device: torch.device) -> _Entry:
+    """The plainest pass over memory: as many bytes a second as a step could hope to move."""
+    target, source = (torch.ones(elements, device=device) for _ in range(2))
+    if device.type == "cuda":
+        probe = _Entry(lambda: target.copy_(source), 2 * source.nbytes, {"operation": "copy"})
+    else:
+        probe = _Entry(
+            lambda: target.add_(source), 3 * source.nbytes, {"operation": "in-place add"}
+        )
+    probe.work()
+    return probe
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"failed with {type(error).__name__}: {first_line[:200]}"

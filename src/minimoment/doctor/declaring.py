@@ -1,0 +1,97 @@
+"""What a rule is made of.
+
+A rule is a function under `@rule`, in any module of `rules/`. It looks at a `Case` and yields a
+`Problem` for each thing that is wrong:
+
+    @rule("tiny-batch", "The batch is one sequence.", "Raise it.", "https://example.org/why")
+    def tiny_batch(case: Case) -> Problems:
+        if case.settings.batch_size == 1:
+            yield Problem("note", case.origin("batch_size"), "Each step sees one sequence.")
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from minimoment.doctor.model import Shape
+from minimoment.doctor.versions import Release
+from minimoment.runconfig import DeepSpeedConfig, Origin, Setup
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`message` says what will happen. `fix` is only needed where it differs from the rule's."""
+
+    severity: Severity
+    where: Origin
+    message: str
+    fix: str = ""
+
+
+Problems = Iterator[Problem]
+
+
+class Needs(Exception):
+    """Raised by a rule that cannot be decided without the flag that it names."""
+
+
+class Case:
+    """A set-up, with the releases that it will run on."""
+
+    def __init__(self, setup: Setup, releases: dict[str, Release], shape: Shape | None) -> None:
+        self.setup, self.settings, self.arguments = setup, setup.settings, setup.arguments
+        self.deepspeed, self.transformers = releases["deepspeed"], releases["transformers"]
+        self.shape = shape
+
+    def origin(self, setting: str) -> Origin:
+        return self.setup.origins[setting]
+
+    def at_stage(self, *stages: int) -> DeepSpeedConfig | None:
+        """The DeepSpeed config, if the run has one at one of these ZeRO stages."""
+        return self.setup.deepspeed if self.settings.zero_stage in stages else None
+
+    @property
+    def trainer_json(self) -> DeepSpeedConfig | None:
+        """The user's own DeepSpeed JSON, if a Trainer will complete it."""
+        config = self.setup.deepspeed
+        return config if config and config.source == "json" and not config.raw else None
+
+    def knows(self, setting: str) -> bool:
+        """Whether a setting was stated, or is a default that the run will really have."""
+        origin = self.origin(setting)
+        return origin.stated or (origin.kind == "default" and self.setup.complete)
+
+    def model(self) -> Shape:
+        if self.shape is None:
+            raise Needs("--model")
+        return self.shape
+
+
+def certain(affected: bool | None) -> Severity:
+    """A fault is an error where the release is known to have it, and else only a warning."""
+    return "error" if affected else "warning"
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    #: When it fires and what goes wrong, for the list of rules.
+    summary: str
+    fix: str
+    evidence: tuple[str, ...]
+    check: Callable[[Case], Problems]
+
+
+DECLARED: dict[str, Rule] = {}
+
+
+def rule(
+    id: str, summary: str, fix: str, *evidence: str
+) -> Callable[[Callable[[Case], Problems]], Rule]:
+    def declare(check: Callable[[Case], Problems]) -> Rule:
+        DECLARED[id] = Rule(id, summary, fix, evidence, check)
+        return DECLARED[id]
+
+    return declare

@@ -1,0 +1,283 @@
+"""Settings that contradict each other."""
+
+import json
+import re
+from typing import Any
+
+from minimoment.doctor.declaring import (
+    Case,
+    Problem,
+    Problems,
+    certain,
+    rule,
+)
+from minimoment.doctor.evidence import (
+    deepspeed_issues,
+    in_accelerate,
+    in_deepspeed,
+    in_llamafactory,
+    in_paddlenlp,
+    in_transformers,
+    issues,
+)
+from minimoment.runconfig import DeepSpeedConfig, Entry, values
+from minimoment.runconfig.deepspeed import ZERO, from_arguments, get
+
+#: The settings from which the Trainer derives each key that it compares.
+_COMPARED = {
+    "train_micro_batch_size_per_gpu": ("batch_size",),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "gradient_clipping": ("max_grad_norm",),
+    "optimizer.params.lr": ("learning_rate",),
+    "optimizer.params.betas": ("adam_beta1", "adam_beta2"),
+    "optimizer.params.eps": ("adam_epsilon",),
+    "optimizer.params.weight_decay": ("weight_decay",),
+    "scheduler.params.warmup_max_lr": ("learning_rate",),
+    "fp16.enabled": ("mixed_precision",),
+    "bf16.enabled": ("mixed_precision",),
+}
+_ONLY_IN_THE_JSON = (
+    *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
+    *("offload_optimizer_device", "offload_param_device", "mixed_precision"),
+    *("offload_optimizer_nvme_path", "offload_param_nvme_path"),
+)
+
+
+@rule(
+    "json-disagrees-with-arguments",
+    "A literal value in the DeepSpeed config differs from the Trainer's argument, or the batch "
+    "sizes do not multiply. The run stops, but only after the model has loaded.",
+    'Write "auto" in the DeepSpeed config, and set the value in the arguments.',
+    in_transformers("integrations/deepspeed.py"),
+    in_deepspeed("config.py"),
+)
+def json_disagrees_with_arguments(case: Case) -> Problems:
+    config = case.setup.deepspeed
+    if not config:
+        return
+    if not config.raw:
+        yield from _literals(case, config)
+        steps = case.settings.gradient_accumulation_steps
+        if "gradient_accumulation_steps" not in config.written and steps > 1:
+            yield Problem(
+                "error",
+                config.origin("gradient_accumulation_steps"),
+                f"This key is missing, so Accelerate writes 1, but the arguments have {steps}. The "
+                "run will stop on the mismatch or accumulate another batch than was asked for.",
+                'Add "gradient_accumulation_steps": "auto".',
+            )
+    yield from _total_batch(case, config)
+
+
+def _literals(case: Case, config: DeepSpeedConfig) -> Problems:
+    alone = case.setup.by_arguments()
+    wanted = from_arguments(alone.settings)
+    # A default is only known to hold if every argument was read.
+    defaults_hold = alone.complete and not alone.arguments.unknown
+    for key, settings in _COMPARED.items():
+        literal, origins = get(config.written, key, "auto"), [alone.origins[s] for s in settings]
+        stated = [origin for origin in origins if origin.stated]
+        if literal in ("auto", wanted[key]) or _equal_as_text(literal, wanted[key]):
+            continue
+        if not stated and not (defaults_hold and origins[0].kind == "default"):
+            continue
+        if "batch" in key and case.arguments.on("auto_find_batch_size"):
+            continue
+        # A script of the user's own may have other defaults than the Trainer.
+        sure = bool(stated) or alone.framework != "trainer"
+        yield Problem(
+            certain(sure),
+            config.origin(key),
+            f"This is {json.dumps(literal)[:80]}, but {(stated or origins)[0]} makes it "
+            f"{json.dumps(wanted[key])}. The Trainer will stop on that once the model has loaded"
+            + ("." if sure else ", unless the script sets the argument itself."),
+        )
+
+
+def _equal_as_text(literal: Any, wanted: Any) -> bool:
+    """Accelerate's own files quote numbers and switches, and it converts them."""
+    return isinstance(literal, str) and literal.lower() == str(wanted).lower()
+
+
+def _total_batch(case: Case, config: DeepSpeedConfig) -> Problems:
+    total = config.find(values.whole(1), "train_batch_size")
+    factors = []
+    for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
+        literal, setting = config.find(values.whole(1), key), _COMPARED[key][0]
+        known = case.knows(setting) and not config.raw
+        factors.append(literal.value if literal else getattr(case.settings, setting) * known)
+    if not total or not all(factors) or case.arguments.on("auto_find_batch_size"):
+        return
+    each, product = factors[0] * factors[1], f"{factors[0]} a GPU x {factors[1]} accumulated"
+    if case.origin("gpus").stated and total.value != each * case.settings.gpus:
+        product += f" x {case.settings.gpus} GPUs is {each * case.settings.gpus}"
+    elif total.value % each:
+        product += " does not divide it"
+    else:
+        return
+    yield Problem(
+        "error",
+        total.origin,
+        f"This is {total.value}, but {product}. The run will stop once the model has loaded.",
+        "Remove this key, and DeepSpeed will derive it." if config.raw else "",
+    )
+
+
+@rule(
+    "two-precisions",
+    "fp16 and bf16 are both on, across the arguments, the DeepSpeed JSON and Accelerate's config.",
+    "Keep one of them.",
+    in_transformers("training_args.py"),
+    in_accelerate("utils/dataclasses.py"),
+    in_deepspeed("config.py"),
+)
+def two_precisions(case: Case) -> Problems:
+    config, launcher = (
+        case.setup.deepspeed,
+        case.setup.launcher.find(values.word, "mixed_precision"),
+    )
+
+    def turns_on(name: str) -> Entry | None:
+        literal = config.find(values.switch, f"{name}.enabled") if config else None
+        launched = launcher if launcher and launcher.value == name else None
+        return case.arguments.on(name) or (literal if literal and literal.value else launched)
+
+    fp16, bf16 = turns_on("fp16"), turns_on("bf16")
+    if not fp16 or not bf16:
+        return
+    both = f"This turns fp16 on, and {bf16.origin} turns bf16 on."
+    if launcher in (fp16, bf16) and case.arguments.on("fp16", "bf16") in (fp16, bf16):
+        yield Problem("warning", fp16.origin, f"{both} The Trainer's argument wins.")
+    else:
+        yield Problem("error", fp16.origin, f"{both} The run will stop with an error.")
+
+
+@rule(
+    "accelerate-duplicates-json",
+    "Accelerate's config sets the stage, an offload, the accumulation, the clipping or "
+    "`mixed_precision` although there is a DeepSpeed JSON. Accelerate refuses that.",
+    "Remove them from Accelerate's config, and keep them in the JSON or the arguments.",
+    in_accelerate("utils/dataclasses.py"),
+    in_accelerate("commands/launch.py"),
+)
+def accelerate_duplicates_json(case: Case) -> Problems:
+    config, launcher = case.setup.deepspeed, case.setup.launcher
+    kind = launcher.value(values.word, "distributed_type")
+    if not config or config.source == "accelerate" or kind != "deepspeed":
+        return
+    entries = [launcher[name] for name in _ONLY_IN_THE_JSON if name in launcher]
+    # The same names as flags of `accelerate launch` are allowed.
+    doubled = [e.origin for e in entries if e.value is not None and e.origin.key[:2] != "--"]
+    if doubled:
+        keys = ", ".join(origin.key.rpartition(".")[2] for origin in doubled)
+        yield Problem(
+            "error",
+            doubled[0],
+            f"With a DeepSpeed JSON, Accelerate refuses to start if its own config sets {keys}.",
+        )
+
+
+@rule(
+    "zero3-incompatible-option",
+    "Stage 3 is refused with `device_map` or `auto_find_batch_size`, and by LLaMA-Factory with "
+    "`pure_bf16`, `pissa_init`, `use_unsloth` or `predict_with_generate`.",
+    "Drop the option, or use stage 2.",
+    in_transformers("integrations/accelerate.py"),
+    in_transformers("trainer.py"),
+    in_llamafactory("hparams/parser.py"),
+)
+def zero3_incompatible_option(case: Case) -> Problems:
+    if not case.at_stage(3):
+        return
+    names = ["auto_find_batch_size", "pure_bf16", "pissa_init", "use_unsloth"]
+    names += ["predict_with_generate"] if case.setup.framework == "llamafactory" else []
+    placed = case.arguments.find(lambda value: value or ..., "device_map")
+    for entry in filter(None, [placed, *map(case.arguments.on, names)]):
+        yield Problem("error", entry.origin, "The run will refuse this under ZeRO stage 3.")
+
+
+@rule(
+    "optimizer-needs-shapes",
+    "The adam-mini package, GaLore, APOLLO and a Muon that DeepSpeed did not build need each "
+    "parameter's shape, and ZeRO hands them flat partitions.",
+    "Use an optimizer that knows shards, such as minimoment's --optim adamw_mini, or train "
+    "without ZeRO.",
+    *issues("zyushun/Adam-mini", 15, 25),
+    *issues("hiyouga/LlamaFactory", 5303, 6680),
+    *issues("modelscope/ms-swift", 6953),
+)
+def optimizer_needs_shapes(case: Case) -> Problems:
+    asked, where = case.settings.requested_optim, case.origin("requested_optim")
+    projects = asked.startswith(("galore", "apollo"))
+    if case.setup.deepspeed and projects and case.setup.framework == "llamafactory":
+        yield Problem("error", where, "LLaMA-Factory refuses GaLore and APOLLO with DeepSpeed.")
+    elif case.at_stage(1, 2, 3) and (projects or asked in ("adam_mini_package", "muon")):
+        yield Problem(
+            "error",
+            where,
+            "This optimizer needs each parameter's shape, and ZeRO hands it flat partitions. It "
+            "will fail in its step, or run as another algorithm than its name says.",
+        )
+
+
+@rule(
+    "fractional-bucket",
+    "From 0.15.0 DeepSpeed refuses a size that is not whole, and transformers before 4.45.0 fills "
+    '`"stage3_prefetch_bucket_size": "auto"` with such a one.',
+    "Write a whole number, or upgrade transformers to 4.45.0 or later.",
+    *deepspeed_issues(6525),
+    *issues("huggingface/transformers", 33402),
+)
+def fractional_bucket(case: Case) -> Problems:
+    config, strict = case.setup.deepspeed, case.deepspeed.within("0.15.0")
+    if not config or strict is False:
+        return
+    for name, size in get(config.written, ZERO, {}).items():
+        is_size = re.search("(bucket_size|threshold|parameters|distance|group_size)$", name)
+        if is_size and isinstance(size, float) and not size.is_integer():
+            message = f"DeepSpeed 0.15.0 and later refuse {size}, which is not a whole number."
+            where = config.origin(f"{ZERO}.{name}")
+            yield Problem(certain(strict), where, message, "Write a whole number.")
+    key, unrounded = f"{ZERO}.stage3_prefetch_bucket_size", case.transformers.within(fixed="4.45.0")
+    if not case.at_stage(3) or get(config.written, key) != "auto" or unrounded is False:
+        return
+    if case.shape is None or not (0.9 * case.shape.hidden * case.shape.hidden).is_integer():
+        yield Problem(
+            certain(strict and unrounded),
+            config.origin(key),
+            "transformers before 4.45.0 fills this with 0.9 x hidden_size x hidden_size, which for "
+            "most models is a fraction, and DeepSpeed 0.15.0 and later refuse that.",
+        )
+
+
+@rule(
+    "paddle-incompatible-option",
+    "PaddleNLP refuses `adamw_mini` with tensor parallelism, a pipeline with sharding stage 2 or "
+    "3, and some overlaps without `amp_master_grad`. It does not support `offload`.",
+    "Use adamw, stage1 or amp_master_grad, as the finding says.",
+    in_paddlenlp("trainer/training_args.py"),
+)
+def paddle_incompatible_option(case: Case) -> Problems:
+    settings, arguments = case.settings, case.arguments
+    # On one GPU, PaddleNLP turns all parallelism off before it checks anything.
+    if case.setup.framework != "paddlenlp" or (case.origin("gpus").stated and settings.gpus == 1):
+        return
+    piped, sharded = settings.pipeline_parallel > 1, settings.zero_stage > 0
+    if settings.requested_optim == "adamw_mini" and settings.tensor_parallel > 1:
+        message = "PaddleNLP refuses an optimizer of this name with tensor parallelism."
+        yield Problem("error", case.origin("requested_optim"), message, "Use adamw.")
+    if piped and settings.zero_stage > 1:
+        message = "PaddleNLP refuses sharding stage 2 or 3 with pipeline parallelism."
+        yield Problem("error", case.origin("zero_stage"), message, "Use stage1.")
+    for name, options, applies in (
+        ("pipeline_parallel_config", "enable_(sharding|dp)_comm_overlap", piped and sharded),
+        ("sharding_parallel_config", "split_param", sharded),
+    ):
+        found = re.search(options, str(arguments[name].value)) if name in arguments else None
+        if found and applies and not arguments.on("amp_master_grad"):
+            message = f"With sharding, PaddleNLP refuses {found[0]} without amp_master_grad."
+            yield Problem("error", arguments[name].origin, message, "Set amp_master_grad to true.")
+    if "sharding" in arguments and "offload" in str(arguments["sharding"].value):
+        effect = "warns that offload is not supported" if sharded else "refuses offload on its own"
+        where = arguments["sharding"].origin
+        yield Problem(certain(not sharded), where, f"PaddleNLP {effect}.", 'Remove "offload".')

@@ -1,0 +1,69 @@
+"""The releases of the libraries that a run will use."""
+
+import re
+from dataclasses import dataclass
+from importlib import metadata
+
+from minimoment.core.errors import InputError, nearest
+from minimoment.runconfig.origins import brief
+
+TITLES = {"deepspeed": "DeepSpeed", "transformers": "transformers"}
+#: No rule depends on these, but they belong in a list of a run's versions.
+_TOLERATED = (
+    *("accelerate", "torch", "peft", "trl", "bitsandbytes", "torchao"),
+    *("llamafactory", "ms-swift", "paddlenlp", "paddlepaddle"),
+)
+_UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Release:
+    """A library's release. `text` is None if it is not known. `given` is whether the user said."""
+
+    library: str
+    text: str | None
+    given: bool = False
+
+    def within(self, first: str = "0", fixed: str | None = None) -> bool | None:
+        """Whether it is `first` or later, and before `fixed`. None if it is not known."""
+        if self.text is None:
+            return None
+        here = _numbers(self.text)
+        return _numbers(first) <= here and (fixed is None or here < _numbers(fixed))
+
+    def __str__(self) -> str:
+        return f"{TITLES[self.library]} {self.text or '(release unknown)'}"
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """A build such as 0.18.0+1a2b3c or 5.3.0.dev0 counts as its release."""
+    found = re.match(r"\d{1,9}(\.\d{1,9})*", version)
+    parts = [int(part) for part in found[0].split(".")] if found else []
+    return (*parts, 0, 0, 0)[:3]
+
+
+def find_releases(versions: str = "") -> dict[str, Release]:
+    """Those in `deepspeed=0.12.6,transformers=4.36.2`, and the installed ones for the rest."""
+    given: dict[str, str | None] = {}
+    for pair in re.split(r"[,\s]+", re.sub(r"\s*=+\s*", "=", versions.lower())):
+        name, _, version = pair.partition("=")
+        if not pair:
+            continue
+        if name not in (*TITLES, *_TOLERATED):
+            raise InputError(f"--versions: {brief(name)} is not a library. {nearest(name, TITLES)}")
+        if not re.fullmatch(rf"v?\d+\.\d+[\w.+-]*|{_UNKNOWN}", version, re.ASCII):
+            raise InputError(
+                f"--versions: {brief(pair)} has no release. Write {name}=1.2.3, or {name}=unknown."
+            )
+        given[name] = None if version == _UNKNOWN else version.removeprefix("v")
+    return {
+        name: Release(name, given[name], True) if name in given else Release(name, _installed(name))
+        for name in TITLES
+    }
+
+
+def _installed(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None

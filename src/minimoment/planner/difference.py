@@ -1,0 +1,82 @@
+"""Why two plans differ: one job becomes the other a setting at a time."""
+
+from dataclasses import dataclass, replace
+
+from minimoment.core.errors import InputError
+from minimoment.planner.planner import Plan, make_plan
+
+_PRECISION = ("dtype", "trainable_dtype", "mixed_precision", "master_weights", "grad_dtype")
+_SHARDING = ("zero_stage", "offload_optimizer", "offload_param")
+_ENGINE = ("engine", "fsdp_version", "paddle")
+_TUNING = (
+    *("overlap_comm", "contiguous_gradients", "reduce_bucket_size", "prefetch_bucket_size"),
+    *("param_persistence_threshold", "max_live_parameters", "max_reuse_distance"),
+    *("sub_group_size", "sharded_loading"),
+)
+#: The settings that a plan depends on, in the order that they are changed.
+SETTINGS = (
+    *("model", "device", "gpus", *_ENGINE, *_SHARDING, *_TUNING, *_PRECISION),
+    *("bf16_master_weights_and_grads", "bf16_optimizer_states"),
+    *("lora_rank", "lora_target", "lora_dropout", "modules_to_save"),
+    *("quantization_bit", "double_quantization", "optim", "optim_args", "step_in_backward"),
+    *("batch_size", "seq_len", "gradient_accumulation_steps", "gradient_checkpointing"),
+    *("attn_implementation", "logits_dtype", "chunked_loss", "gpu_memory"),
+)
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Settings that differ and go together, and what changing them from A to B does.
+
+    Attributes:
+        effects: The change of each line that moves, in the terms of `figures`.
+    """
+
+    settings: tuple[str, ...]
+    effects: dict[str, int]
+
+
+def figures(plan: Plan) -> dict[str, int]:
+    """What is compared of a plan."""
+    return {**plan.lines, "peak": plan.peak, "load": plan.phases["load"], "host": plan.host_peak}
+
+
+def _bundles(a: Plan, b: Plan) -> list[list[str]]:
+    """The differing settings. One that makes no sense without another is put with it."""
+    together = [_PRECISION, ("optim", "optim_args"), ("quantization_bit", "double_quantization")]
+    engines = {a.job.engine, b.job.engine}
+    if engines == {"single", "ddp"}:
+        together.append(("gpus", "engine"))
+    elif len(engines) > 1:  # An engine brings its own defaults.
+        together.insert(0, (*_ENGINE, *_SHARDING, *_TUNING, "master_weights"))
+    if not (a.job.lora_rank and b.job.lora_rank):
+        together.insert(0, ("lora_rank", "lora_target", "lora_dropout", "modules_to_save"))
+    bundles: dict[object, list[str]] = {}
+    for name in SETTINGS:
+        if getattr(a.job, name) != getattr(b.job, name):
+            key = next((group for group in together if name in group), name)
+            bundles.setdefault(key, []).append(name)
+    return list(bundles.values())
+
+
+def explain(a: Plan, b: Plan) -> list[Cause]:
+    """The causes of the difference from A to B. Their effects add up to it exactly."""
+    causes: list[Cause] = []
+    pending, current = _bundles(a, b), a
+    while pending:
+        names, plan = _next_step(pending, current, b)
+        before, after = figures(current), figures(plan)
+        effects = {line: after[line] - size for line, size in before.items() if after[line] != size}
+        causes.append(Cause(tuple(names), effects))
+        pending, current = [bundle for bundle in pending if bundle[0] not in names], plan
+    return causes
+
+
+def _next_step(pending: list[list[str]], current: Plan, b: Plan) -> tuple[list[str], Plan]:
+    """The first change that leaves a job which can run, or else all that are left."""
+    for names in pending if len(pending) > 1 else ():
+        try:
+            return names, make_plan(replace(current.job, **{n: getattr(b.job, n) for n in names}))
+        except InputError:
+            continue
+    return [name for names in pending for name in names], b

@@ -1,0 +1,133 @@
+"""The course of a training step, which every engine fills in."""
+
+from collections.abc import Iterable, Sequence
+
+from minimoment.core.formats import ITEM_BYTES
+from minimoment.planner.job import Job
+from minimoment.planner.ledger import Ledger
+from minimoment.planner.optimizers import Held, optimizer_of
+from minimoment.planner.skeleton import Weight
+from minimoment.planner.trace import Trace
+
+
+def share(count: int, ranks: int) -> int:
+    """The largest of `ranks` nearly equal parts."""
+    return -(-count // ranks)
+
+
+def parameter_groups(weights: Iterable[Weight]) -> list[list[Weight]]:
+    """The Trainer's groups: what decays, then biases and norms."""
+    trained = [weight for weight in weights if weight.trains]
+    groups = ([w for w in trained if w.role.decays == decays] for decays in (True, False))
+    return [group for group in groups if group]
+
+
+class Engine:
+    """One rank's memory, from loading the model to the end of a step after the first.
+
+    Attributes:
+        home: Where the optimizer lives: the device or, under offload, the host.
+        arriving: The line on which the backward pass allocates a gradient.
+        first: Whether this is the first micro-batch of the step.
+        last: Whether it is the last.
+    """
+
+    def __init__(self, job: Job, trace: Trace) -> None:
+        self.job, self.trace = job, trace
+        self.device, self.host = Ledger(), Ledger()
+        self.offloads = job.offload_optimizer != "none"
+        self.home = self.host if self.offloads else self.device
+        self.optimizer = optimizer_of(job)
+        self.groups = parameter_groups(trace.weights)
+        self.arriving = "buffers"
+        self.first = self.last = True
+        self.between_steps = 0
+
+    def load(self) -> None:
+        """Put the weights in place, then the optimizer's state."""
+        raise NotImplementedError
+
+    def begin_pass(self) -> None:
+        """A micro-batch begins."""
+
+    def enter(self, module: str) -> None:
+        """A module's forward pass begins."""
+
+    def leave(self, module: str) -> None:
+        """A module's forward pass ends."""
+
+    def come_back(self, module: str) -> None:
+        """The backward pass reaches a module."""
+
+    def take(self, weight: Weight, size: int) -> None:
+        """A gradient is complete. It lies on the line `arriving`."""
+        raise NotImplementedError
+
+    def end_pass(self) -> None:
+        """A backward pass has ended."""
+
+    def step(self) -> None:
+        raise NotImplementedError
+
+    def run(self) -> None:
+        self.load()
+        self.device.forget_largest()
+        passes = min(self.job.gradient_accumulation_steps, 2)  # A third is like the second.
+        for index in range(passes):
+            self.first, self.last = index == 0, index == passes - 1
+            self._replay()
+        self.device.begin("step")
+        self.step()
+        self.between_steps = self.device.total
+
+    def _replay(self) -> None:
+        waiting = {weight.name: weight for weight in self.trace.weights if weight.trains}
+        weights, add = dict(waiting), self.device.add
+        self.device.begin("forward")
+        self.begin_pass()
+        for kind, name, size in self.trace.events:
+            if kind == "memory":
+                add(self.arriving if name == "gradients" else name, size)
+            elif kind == "enter":
+                self.enter(name)
+            elif kind == "leave":
+                self.leave(name)
+            elif kind == "return":
+                self.come_back(name)
+            elif kind == "gradient":
+                waiting.pop(name, None)
+                self.take(weights[name], size)
+            else:
+                self.device.begin("backward")
+        for weight in waiting.values():  # What text does not reach, such as a vision tower.
+            add(self.arriving, size := weight.numel * ITEM_BYTES[weight.dtype])
+            self.take(weight, size)
+        self.end_pass()
+
+    def dtype(self, weight: Weight) -> str:
+        """How a weight is stored."""
+        return self.job.trained_dtype if weight.trains else self.job.dtype
+
+    def size(self, weight: Weight, dtype: str | None = None) -> int:
+        """The bytes of a whole weight. A quantised one has bitsandbytes' layout."""
+        if not weight.quantized:
+            return weight.numel * ITEM_BYTES[dtype or self.dtype(weight)]
+        if self.job.quantization_bit == 8:
+            return weight.numel + 4 * weight.role.shape[0]
+        blocks = share(weight.numel, 64)
+        scales = blocks + 4 * share(blocks, 256) if self.job.double_quantization else 4 * blocks
+        return share(weight.numel, 2) + scales
+
+    def whole_size(self) -> int:
+        return sum(map(self.size, self.trace.weights))
+
+    def keep_state(self, groups: Iterable[Sequence[Held]]) -> None:
+        """Add the optimizer's state, which appears in the first step and stays."""
+        self.device.phase = "step"
+        self.home.add("optimizer_state", self.optimizer.table_bytes)
+        for group in groups:
+            self.home.add("optimizer_state", self.optimizer.state(group))
+            self.home.add("master_weights", self.optimizer.remainders(group))
+
+    def update(self, group: Sequence[Held]) -> None:
+        self.home.spike("optimizer_temporaries", self.optimizer.temporaries(group))

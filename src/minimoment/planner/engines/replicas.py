@@ -1,0 +1,63 @@
+"""Whole weights on every device: one process, DDP, ZeRO-0, and Paddle's stages 1 and 2."""
+
+from minimoment.core.formats import ITEM_BYTES
+from minimoment.planner.engines.base import Engine, share
+from minimoment.planner.ledger import PASSING
+from minimoment.planner.optimizers import Held, Ours
+from minimoment.planner.skeleton import Weight
+
+#: Without ZeRO, DeepSpeed reduces gradients through flat copies of this many elements.
+_ALL_REDUCE_SIZE = 500_000_000
+
+
+class Replicas(Engine):
+    def load(self) -> None:
+        job = self.job
+        self.device.add("weights", self.whole_size())
+        self._trained = [weight for group in self.groups for weight in group]
+        if job.engine == "ddp":  # Its buckets are a second copy of the gradients.
+            self.device.add("buffers", sum(map(self.size, self._trained)))
+        # Under Paddle, ours step the 16-bit weights themselves and keep remainders.
+        replaced = job.paddle and isinstance(self.optimizer, Ours)
+        self._copies = job.master_weights and job.trained_dtype != "float32" and not replaced
+        self._tensors = [[self._held(weight) for weight in group] for group in self.groups]
+        self._copy_size = sum(held.size for group in self._tensors for held in group)
+        if self._copies:
+            self.home.add("master_weights", self._copy_size)
+        self.keep_state(self._tensors)
+
+    def _held(self, weight: Weight) -> Held:
+        shape = weight.role.shape
+        if self.job.zero_stage:  # Paddle deals whole tensors out, about evenly.
+            shape = (share(weight.numel, self.job.gpus),)
+        return Held(shape, "float32" if self._copies else self.dtype(weight), (weight,))
+
+    def _kept(self, weight: Weight) -> int:
+        size = weight.numel * ITEM_BYTES[self.job.grad_dtype or self.dtype(weight)]
+        return share(size, self.job.gpus) if self.job.zero_stage == 2 else size
+
+    def begin_pass(self) -> None:
+        job = self.job
+        as_it_is = job.zero_stage < 2 and job.grad_dtype in (None, job.trained_dtype)
+        self.arriving = "gradients" if self.first and as_it_is else PASSING
+
+    def take(self, weight: Weight, size: int) -> None:
+        if self.job.step_in_backward:
+            self.update([self._held(weight)])
+            self.device.add(self.arriving, -size)
+        elif self.arriving == PASSING:
+            self.device.add("gradients", self._kept(weight) if self.first else 0)
+            self.device.add(PASSING, -size)
+
+    def end_pass(self) -> None:
+        if self.job.engine == "deepspeed" and self.last:
+            count = min(sum(weight.numel for weight in self._trained), _ALL_REDUCE_SIZE)
+            self.device.spike("buffers", count * ITEM_BYTES[self.job.trained_dtype])
+
+    def step(self) -> None:
+        if self._copies and self.job.engine == "deepspeed":
+            self.home.add("optimizer_temporaries", self._copy_size)  # float32 gradients
+        for group in () if self.job.step_in_backward else self._tensors:
+            self.update(group)
+        self.home.clear("optimizer_temporaries")
+        self.device.clear("gradients")

@@ -1,0 +1,190 @@
+"""DeepSpeed's ZeRO stage 3, as in `runtime/zero/stage3.py` and its parameter coordinator.
+
+Every weight is cut into equal shards. A module gathers its weights just before it runs, and with
+them the next ones that will be needed.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from minimoment.core.formats import ITEM_BYTES
+from minimoment.planner.engines.base import Engine, share
+from minimoment.planner.engines.zero import NORM_BYTES, master_dtype
+from minimoment.planner.optimizers import Held
+from minimoment.planner.skeleton import Weight
+
+
+@dataclass
+class _Flight:
+    """Several weights gathered through one buffer, which lives until the last has been used."""
+
+    size: int
+    waiting: set[Weight]
+    unpacked: bool = False
+
+
+class Zero3(Engine):
+    def load(self) -> None:
+        job, device = self.job, self.device
+        self._item = ITEM_BYTES[job.trained_dtype]
+        weights = self.trace.weights
+        shards = sum(share(self.size(weight), job.gpus) for weight in weights)
+        (self.host if job.offload_param != "none" else device).add("weights", shards)
+        # Without zero.Init, the whole model goes to the device before it is cut.
+        whole = max(map(self.size, weights)) if job.sharded_loading else self.whole_size()
+        device.spike("weights", whole - (0 if job.sharded_loading else device.total))
+
+        self._slices = list(self._sub_groups())
+        count = sum(held.numel for held in self._slices)
+        offloaded = self.offloads or job.offload_param != "none"
+        if offloaded or master_dtype(job) != job.trained_dtype:  # Else it steps the shards.
+            self.home.add("master_weights", sum(held.size for held in self._slices))
+        self.home.add("gradients", count * ITEM_BYTES[job.grad_dtype or job.trained_dtype])
+        if self.offloads:
+            self.host.add("gradients", sum(held.size for held in self._slices))
+        if job.contiguous_gradients:
+            device.add("buffers", job.reduce_bucket_size * self._item)
+        self.keep_state([held] for held in self._slices)
+
+        self._bucket: list[Weight] = []
+        self._filled = self._loose = self._live = 0
+        self._present: set[Weight] = set()
+        self._flights: dict[Weight, _Flight] = {}
+        self._plan_visits()
+        for weight in weights:
+            if weight.numel <= job.param_persistence_threshold:
+                self._gather([weight])
+
+    def _sub_groups(self) -> Iterator[Held]:
+        for group in self.groups:
+            members: list[Weight] = []
+            count = 0
+            for weight in group:
+                members.append(weight)
+                count += share(weight.numel, self.job.gpus)
+                if count >= self.job.sub_group_size or weight is group[-1]:
+                    yield Held((count,), master_dtype(self.job), tuple(members))
+                    members, count = [], 0
+
+    def _plan_visits(self) -> None:
+        """The modules in the order that they run, which DeepSpeed learns in the first step."""
+        names = (name for kind, name, _ in self.trace.events if kind in ("enter", "return"))
+        self._visits = [self.trace.owned.get(name, ()) for name in names]
+        counts = (sum(weight.numel for weight in visit) for visit in self._visits)
+        self._passed = list(accumulate(counts, initial=0))
+        self._queue = [(at, weight) for at, visit in enumerate(self._visits) for weight in visit]
+        self._uses: dict[Weight, list[int]] = {}
+        for at, weight in self._queue:
+            self._uses.setdefault(weight, []).append(at)
+
+    def _gathered_size(self, weight: Weight) -> int:
+        in_place = self.job.gpus == 1 and self.job.offload_param == "none"
+        return 0 if in_place else self.size(weight)
+
+    def _gather(self, weights: list[Weight]) -> None:
+        size = sum(map(self._gathered_size, weights))
+        self.device.add("buffers", size)
+        if self.job.device == "cpu" and self.job.gpus > 1:  # gloo gathers into a copy
+            self.device.spike("buffers", size)
+        self._present.update(weights)
+        self._live += sum(weight.numel for weight in weights)
+        if len(weights) > 1 and self.job.gpus > 1:
+            self._flights.update(dict.fromkeys(weights, _Flight(size, set(weights))))
+
+    def _wait(self, weight: Weight) -> None:
+        if flight := self._flights.pop(weight, None):
+            self.device.add("buffers", 0 if flight.unpacked else flight.size)
+            flight.unpacked = True
+            flight.waiting.remove(weight)
+            self.device.add("buffers", 0 if flight.waiting else -flight.size)
+
+    def begin_pass(self) -> None:
+        self._at = -1
+        self._next = 0
+        self._returned: tuple[Weight, ...] = ()
+
+    def enter(self, module: str) -> None:
+        self._at += 1
+        needed = self._visits[self._at]
+        self._gather([weight for weight in needed if weight not in self._present])
+        for weight in needed:
+            self._wait(weight)
+        queue = self._queue
+        while self._next < len(queue) and queue[self._next][0] <= self._at:
+            self._next += 1
+        room = min(self.job.max_live_parameters - self._live, self.job.prefetch_bucket_size)
+        ahead: list[Weight] = []
+        while room > 0 and self._next < len(queue):
+            _, weight = queue[self._next]
+            self._next += 1
+            if weight not in self._present and weight not in ahead:
+                ahead.append(weight)
+                room -= weight.numel
+        self._gather(ahead)
+
+    def leave(self, module: str) -> None:
+        self._release([w for w in self.trace.owned.get(module, ()) if w not in self._returned])
+
+    def come_back(self, module: str) -> None:
+        self._release(list(self._returned))
+        self._returned = self.trace.owned.get(module, ())
+        self.enter(module)
+
+    def _release(self, weights: list[Weight]) -> None:
+        """Let go of weights, unless they are small, or already wanted again, or will be soon."""
+        fetched = self._queue[self._next - 1][0] if self._next else -1
+        for weight in weights:
+            uses = self._uses.get(weight, [])
+            again = uses[bisect_right(uses, self._at) :][:1]
+            distance = self._passed[again[0]] - self._passed[self._at + 1] if again else 0
+            if again and (again[0] <= fetched or distance < self.job.max_reuse_distance):
+                continue
+            if weight in self._present and weight.numel > self.job.param_persistence_threshold:
+                self._wait(weight)
+                self._present.remove(weight)
+                self._live -= weight.numel
+                self.device.add("buffers", -self._gathered_size(weight))
+
+    def take(self, weight: Weight, size: int) -> None:
+        limit = self.job.reduce_bucket_size
+        if self._filled + weight.numel > limit:
+            self._reduce()
+        if self.job.contiguous_gradients and weight.numel <= limit:
+            self.device.add("buffers", -size)
+        else:
+            self._loose += size
+        self._bucket.append(weight)
+        self._filled += weight.numel
+
+    def _reduce(self) -> None:
+        device, size = self.device, self._filled * self._item
+        # The gradients are joined again, in the order of their ranks.
+        joined = size if len(self._bucket) > 1 or self._filled % self.job.gpus else 0
+        device.add("buffers", joined)
+        if self.job.device == "cpu":  # gloo reduces a copy
+            device.spike("buffers", size)
+        if self.offloads and self.last and self._bucket:
+            largest = max(share(weight.numel, self.job.gpus) for weight in self._bucket)
+            device.spike("buffers", largest * NORM_BYTES)
+        device.add("buffers", -joined - self._loose)
+        self._bucket, self._filled, self._loose = [], 0, 0
+
+    def end_pass(self) -> None:
+        self._reduce()
+        self._at = len(self._visits) - 1
+        self._release([weight for weight in self.trace.weights if weight in self._present])
+
+    def step(self) -> None:
+        job, line = self.job, "optimizer_temporaries"
+        summed = job.grad_dtype or job.trained_dtype
+        if not self.offloads:
+            largest = max(weight.numel for group in self.groups for weight in group)
+            self.device.spike(line, NORM_BYTES * share(largest, job.gpus))
+        for held in self._slices:
+            if not self.offloads:
+                self.device.add(line, held.size)
+                self.device.spike(line, held.numel * ITEM_BYTES[summed] * (summed != held.dtype))
+            self.update([held])
+            self.device.clear(line)

@@ -1,0 +1,133 @@
+"""The inputs of a plan."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from minimoment.core.errors import InputError
+from minimoment.hf.models import nearest_config, weight_dtype
+from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.settings import Settings
+
+if TYPE_CHECKING:
+    from minimoment.runconfig import Setup
+
+Device = Literal["gpu", "cpu"]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """All that decides what a forward and backward pass allocates. Equal passes share a trace."""
+
+    model: str
+    device: Device
+    frozen_dtype: str
+    trained_dtype: str
+    autocast: str | None
+    lora_rank: int
+    lora_target: tuple[str, ...]
+    lora_dropout: float
+    modules_to_save: tuple[str, ...]
+    quantization_bit: int
+    gradient_checkpointing: bool
+    attn_implementation: str
+    logits_dtype: str | None
+    chunked_loss: bool
+    batch_size: int
+    seq_len: int
+    #: zero.Init's own linear layer makes gradients that autograd can add to without a copy.
+    sums_in_place: bool
+
+
+@dataclass(frozen=True)
+class Job(Settings):
+    """A set-up's settings with nothing left open, and the few more that only a plan needs."""
+
+    model: str
+    dtype: str
+    reduce_bucket_size: int
+    prefetch_bucket_size: int
+    param_persistence_threshold: int
+
+    device: Device
+    paddle: bool
+    bf16_master_weights_and_grads: bool
+    bf16_optimizer_states: bool
+
+    @property
+    def trained_dtype(self) -> str:
+        """How the weights that train are stored. Accelerate lifts FSDP's to float32."""
+        lifted = self.engine == "fsdp" and self.mixed_precision and not self.quantization_bit
+        return "float32" if lifted else self.trainable_dtype or self.dtype
+
+    @property
+    def one_pass(self) -> Pass:
+        gathered = self.mixed_precision if self.engine == "fsdp" else None
+        return Pass(
+            model=self.model,
+            device=self.device,
+            frozen_dtype=gathered or self.dtype,
+            trained_dtype=gathered or self.trained_dtype,
+            autocast=None if self.engine == "deepspeed" else self.mixed_precision,
+            lora_rank=self.lora_rank,
+            lora_target=self.lora_target if self.lora_rank else (),
+            lora_dropout=self.lora_dropout if self.lora_rank else 0.0,
+            modules_to_save=self.modules_to_save if self.lora_rank else (),
+            quantization_bit=self.quantization_bit,
+            gradient_checkpointing=self.gradient_checkpointing,
+            attn_implementation=self.attn_implementation,
+            logits_dtype=self.logits_dtype,
+            chunked_loss=self.chunked_loss,
+            batch_size=self.batch_size,
+            seq_len=self.seq_len,
+            sums_in_place=self.engine == "deepspeed" and self.sharded_loading,
+        )
+
+
+def job_of(setup: "Setup") -> Job:
+    """The job that a set-up describes, with its model's config read."""
+    if setup.settings.model is None:
+        raise InputError(
+            "The set-up names no model. Add --model with a Hub name, a folder or a config.json."
+        )
+    config, _ = nearest_config(setup.settings.model)
+    hidden_size = getattr(config.get_text_config(), "hidden_size", None)
+    if not isinstance(hidden_size, int):
+        raise InputError(
+            f"The config of {setup.settings.model} has no hidden_size. "
+            "minimoment plans language models."
+        )
+    setup = setup.with_model(hidden_size=hidden_size, dtype=weight_dtype(config))
+    bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
+    bf16 = bf16 if isinstance(bf16, dict) and bf16.get("enabled") is True else {}
+    return Job(
+        **vars(setup.settings),
+        device="cpu" if Arguments([dict(setup.arguments)]).on("use_cpu", "no_cuda") else "gpu",
+        paddle=setup.framework == "paddlenlp",
+        bf16_master_weights_and_grads=bf16.get("bf16_master_weights_and_grads") is True,
+        bf16_optimizer_states=bf16.get("bf16_optimizer_states") is True,
+    )
+
+
+def check_job(job: Job) -> None:
+    """Refuse what a plan cannot count, and what could not run."""
+    for name in ("tensor_parallel", "pipeline_parallel"):
+        if getattr(job, name) > 1:
+            raise InputError(
+                f"A plan covers data parallelism only, and {name} is {getattr(job, name)}. "
+                f"Add --{name} 1 to plan the run without it."
+            )
+    if job.quantization_bit and not job.lora_rank:
+        raise InputError(
+            f"A {job.quantization_bit}-bit base cannot be trained itself. Add --lora_rank."
+        )
+    if job.step_in_backward:
+        obstacles = {
+            "--gpus 1 and no DeepSpeed or FSDP": job.engine != "single" or job.paddle,
+            "--gradient_accumulation_steps 1": job.gradient_accumulation_steps > 1,
+            "--bf16 in place of --fp16 and its loss scaler": job.mixed_precision == "float16",
+        }
+        if needs := [need for need, stands in obstacles.items() if stands]:
+            raise InputError(
+                "step_in_backward uses each gradient as soon as it exists, so it needs "
+                f"{'; '.join(needs)}."
+            )

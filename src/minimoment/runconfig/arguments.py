@@ -1,0 +1,82 @@
+"""Named values from several files and flags, of which the last to speak wins."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minimoment.runconfig import values
+from minimoment.runconfig.origins import Entry, brief
+
+Layer = dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A value that only running the script would tell, such as `$1`."""
+
+    text: str
+
+
+def typed(entry: Entry, convert: Callable[[Any], Any]) -> Entry:
+    """An entry with its value converted, or an error that names its place."""
+    try:
+        return Entry(convert(entry.value), entry.origin)
+    except ValueError as expected:
+        bare = entry.value is True and entry.origin.key.startswith("-")
+        got = "and has no value" if bare else f"not {brief(entry.value)}"
+        raise entry.origin.error(f"must be {expected}, {got}.") from None
+
+
+class Arguments(Mapping[str, Entry]):
+    """The layers, lowest first. As a mapping it holds every name that was written, untyped."""
+
+    def __init__(self, layers: Sequence[Layer] = ()) -> None:
+        self.layers = tuple(layers)
+        self._merged = {name: entry for layer in layers for name, entry in layer.items()}
+        #: What was asked for and could not be known.
+        self.unknown: dict[str, Entry] = {}
+
+    def __getitem__(self, name: str) -> Entry:
+        return self._merged[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._merged)
+
+    def __len__(self) -> int:
+        return len(self._merged)
+
+    def choose(self, **converters: Callable[[Any], Any]) -> Entry | None:
+        """One setting that has several spellings: from the highest layer, the first one named.
+
+        A converter may answer `...` to say that its argument does not decide the setting.
+        """
+        passed: set[str] = set()
+        for layer in reversed(self.layers):
+            for name, convert in converters.items():
+                entry = layer.get(name)
+                if entry is None or name in passed:
+                    continue
+                if isinstance(entry.value, Unknown):
+                    self.unknown[name] = entry
+                    continue
+                passed.add(name)
+                if entry.value is not None and (found := typed(entry, convert)).value is not ...:
+                    return found
+        return None
+
+    def find(self, convert: Callable[[Any], Any], *names: str) -> Entry | None:
+        return self.choose(**dict.fromkeys(names, convert))
+
+    def value(self, convert: Callable[[Any], Any], *names: str, otherwise: Any = None) -> Any:
+        found = self.find(convert, *names)
+        return found.value if found else otherwise
+
+    def on(self, *names: str) -> Entry | None:
+        """The entry of a switch, if it is on."""
+        found = self.find(values.switch, *names)
+        return found if found and found.value else None
+
+
+def when_on(result: Any, off: Any = ...) -> Callable[[Any], Any]:
+    """A converter for a switch that stands for a value of another setting."""
+    return lambda value: result if values.switch(value) else off

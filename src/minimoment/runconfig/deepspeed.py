@@ -1,0 +1,273 @@
+"""A run's DeepSpeed config: as written, and as the Trainer and Accelerate complete it."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minimoment.runconfig import values
+from minimoment.runconfig.arguments import Arguments, Unknown, typed
+from minimoment.runconfig.documents import Document, Keys
+from minimoment.runconfig.origins import Entry, Origin, brief
+from minimoment.runconfig.settings import Settings
+from minimoment.runconfig.sources import Sources, read_section
+
+ZERO = "zero_optimization"
+#: Our flags that change a key of the config, whatever its file says.
+FLAGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "zero_stage": ("stage", values.stage),
+    "offload_optimizer": ("offload_optimizer.device", values.device),
+    "offload_param": ("offload_param.device", values.device),
+    "overlap_comm": ("overlap_comm", values.switch),
+    "contiguous_gradients": ("contiguous_gradients", values.switch),
+    "reduce_bucket_size": ("reduce_bucket_size", values.whole(1)),
+    "allgather_bucket_size": ("allgather_bucket_size", values.whole(0)),
+    "prefetch_bucket_size": ("stage3_prefetch_bucket_size", values.whole(0)),
+    "param_persistence_threshold": ("stage3_param_persistence_threshold", values.whole(0)),
+    "max_live_parameters": ("stage3_max_live_parameters", values.whole(0)),
+    "max_reuse_distance": ("stage3_max_reuse_distance", values.whole(0)),
+    "sub_group_size": ("sub_group_size", values.whole(0)),
+}
+_ACCELERATE_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "zero_stage": (f"{ZERO}.stage", values.stage),
+    "offload_optimizer_device": (f"{ZERO}.offload_optimizer.device", values.device),
+    "offload_param_device": (f"{ZERO}.offload_param.device", values.device),
+    "zero3_save_16bit_model": (f"{ZERO}.stage3_gather_16bit_weights_on_model_save", values.switch),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", values.whole(1)),
+    "gradient_clipping": ("gradient_clipping", values.amount),
+}
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_SECTIONS = (
+    *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params"),
+    *("data_types", ZERO, f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"),
+)
+
+
+def get(config: Mapping[str, Any], key: str, otherwise: Any = None) -> Any:
+    """The value of a key such as "bf16.enabled"."""
+    held: Any = config
+    for part in key.split("."):
+        held = held.get(part) if isinstance(held, dict) else None
+    return otherwise if held is None else held
+
+
+def put(config: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        if not isinstance(config.get(section), dict):
+            config[section] = {}
+        config = config[section]
+    config[last] = value
+
+
+def from_arguments(settings: Settings) -> dict[str, Any]:
+    """The keys that the Trainer fills if they are "auto", and else compares with its arguments."""
+    accumulated = settings.batch_size * settings.gradient_accumulation_steps
+    return {
+        "train_micro_batch_size_per_gpu": settings.batch_size,
+        "gradient_accumulation_steps": settings.gradient_accumulation_steps,
+        "train_batch_size": accumulated * settings.gpus,
+        "gradient_clipping": settings.max_grad_norm,
+        "optimizer.params.lr": settings.learning_rate,
+        "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
+        "optimizer.params.eps": settings.adam_epsilon,
+        "optimizer.params.weight_decay": settings.weight_decay,
+        "scheduler.params.warmup_max_lr": settings.learning_rate,
+        "fp16.enabled": settings.mixed_precision == "float16",
+        "bf16.enabled": settings.mixed_precision == "bfloat16",
+    }
+
+
+def from_model(hidden_size: int) -> dict[str, int]:
+    """What "auto" means for the sizes that follow the model."""
+    return {
+        f"{ZERO}.reduce_bucket_size": hidden_size**2,
+        f"{ZERO}.stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        f"{ZERO}.stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+
+
+def _fill(config: dict[str, Any], known: Mapping[str, Any]) -> None:
+    for key, value in known.items():
+        if get(config, key) == "auto":
+            put(config, key, value)
+
+
+@dataclass
+class DeepSpeedConfig:
+    """Keys are named with dots, as in "zero_optimization.stage".
+
+    Attributes:
+        source: Where it came from. "json" is the user's own; "accelerate" is built from its
+            config; "stand-in" is ours, for a preset, a file that was not found or `--zero_stage`.
+        written: As its author wrote it, with the changes that flags such as `--zero_stage` make.
+        resolved: As `deepspeed.initialize` will get it. What follows the model or the number of
+            steps is still "auto".
+        raw: Whether the script calls DeepSpeed itself, so that no Trainer fills or adds anything.
+    """
+
+    source: Literal["json", "accelerate", "stand-in"]
+    written: dict[str, Any]
+    whole: Origin
+    origins: dict[Keys, Origin] = field(default_factory=dict)
+    resolved: dict[str, Any] = field(default_factory=dict)
+    raw: bool = False
+
+    @property
+    def file(self) -> str:
+        return self.whole.file
+
+    def origin(self, key: str) -> Origin:
+        """Where a key was written. For one that is missing, the file that lacks it."""
+        if found := self.origins.get(tuple(key.split("."))):
+            return found
+        return Origin("file", key, self.file) if self.source == "json" else self.whole
+
+    def find(self, convert: Callable[[Any], Any], *keys: str) -> Entry | None:
+        """The first of some keys that has a value other than "auto"."""
+        for key in keys:
+            if (value := get(self.written, key, "auto")) != "auto":
+                return typed(Entry(value, self.origin(key)), convert)
+        return None
+
+    def set(self, key: str, entry: Entry) -> None:
+        put(self.written, key, entry.value)
+        self.origins[tuple(key.split("."))] = entry.origin
+
+    def resolve(self, settings: Settings, hidden_size: int | None) -> None:
+        config = self.resolved = deepcopy(self.written)
+        known = from_arguments(settings) | (from_model(hidden_size) if hidden_size else {})
+        _fill(config, known)
+        _fill(config, {"scheduler.params.warmup_min_lr": 0, f"{ZERO}.stage": settings.zero_stage})
+        for name in ("offload_optimizer", "offload_param"):
+            _fill(config, {f"{ZERO}.{name}.device": getattr(settings, name)})
+        _fill(config, {f"{ZERO}.stage3_gather_16bit_weights_on_model_save": False})
+        if self.raw:
+            return
+        config.setdefault("gradient_accumulation_steps", 1)
+        config.setdefault("bf16", {"enabled": known["bf16.enabled"]})
+        on = known["fp16.enabled"]
+        config.setdefault(
+            "fp16", {"enabled": True, "auto_cast": True} if on else {"enabled": False}
+        )
+        if "optimizer" not in config:
+            config["zero_allow_untested_optimizer"] = True
+
+    def filled(self, *, hidden_size: int, total_steps: int, gpus: int) -> dict[str, Any]:
+        """A fresh config for a run of another model, length and number of GPUs."""
+        config = deepcopy(self.resolved)
+        for key, size in from_model(hidden_size).items():
+            if get(self.written, key) == "auto":
+                put(config, key, size)
+        steps = {"total_num_steps": total_steps, "warmup_num_steps": 1}
+        _fill(config, {f"scheduler.params.{key}": value for key, value in steps.items()})
+        factors = [config.get(key) for key in _BATCH_KEYS[1:]]
+        if self.written.get("train_batch_size") == "auto" and None not in factors:
+            config["train_batch_size"] = gpus * math.prod(map(values.whole(1), factors))
+        return config
+
+
+def find_deepspeed(
+    sources: Sources, arguments: Arguments, launcher: Arguments, notes: list[str]
+) -> DeepSpeedConfig | None:
+    """The config that the run will use, if it uses DeepSpeed."""
+    reference = arguments.get("deepspeed")
+    raw = "deepspeed_config" in arguments
+    if raw or reference is None:
+        reference = arguments.get("deepspeed_config") or arguments.get("deepspeed_config_path")
+    if reference and reference.value in (None, "", False):
+        if reference.origin.kind == "flag" and "zero_stage" not in arguments:
+            return None
+        reference = None
+    by_launcher = uses(launcher, "deepspeed")
+    if by_launcher and not reference:
+        reference = launcher.get("deepspeed_config_file")
+        reference = None if reference and reference.value in (None, "none") else reference
+
+    if sources.deepspeed and not (reference and reference.origin.kind == "flag"):
+        config = _from_document(sources.deepspeed)
+    elif reference:
+        config = _follow(reference, notes)
+    elif by_launcher:
+        config = _stand_in("accelerate", 2, Origin("default", why="Accelerate's default"))
+        config.set(f"{ZERO}.stage3_gather_16bit_weights_on_model_save", Entry(False, config.whole))
+    elif stage := arguments.find(values.stage, "zero_stage"):
+        config = _stand_in("stand-in", stage.value, Origin("default", why="DeepSpeed's default"))
+    else:
+        return None
+    config.raw = raw
+    for name, (key, convert) in _ACCELERATE_KEYS.items() if by_launcher else ():
+        takes = config.source == "accelerate" or get(config.written, key) == "auto"
+        if takes and name in launcher and launcher[name].value not in ("auto", None):
+            config.set(key, launcher.find(convert, name) or Entry("auto", config.whole))
+    for name, (key, convert) in FLAGS.items():
+        if found := arguments.find(convert, name):
+            config.set(f"{ZERO}.{key}", found)
+    return config
+
+
+def uses(launcher: Arguments, engine: str) -> Entry | None:
+    """What makes Accelerate launch with "deepspeed" or "fsdp"."""
+    kind = launcher.find(values.word, "distributed_type")
+    return launcher.on(f"use_{engine}") or (kind if kind and kind.value == engine else None)
+
+
+def _from_document(document: Document) -> DeepSpeedConfig:
+    origins = {keys: document.origin(*keys) for keys in document.lines}
+    whole = Origin("file", file=document.file)
+    config = DeepSpeedConfig("json", deepcopy(document.values), whole, origins)
+    for key in _SECTIONS:
+        held = get(config.written, key, {})
+        if key == ZERO and isinstance(held, bool):  # DeepSpeed's first spelling of stage 1
+            config.written[ZERO] = {"stage": int(held)}
+        elif not isinstance(held, dict):
+            raise config.origin(key).error(f"must be a section in braces, not {brief(held)}.")
+    if get(config.written, ZERO, {}).get("stage", 0) is None:
+        raise config.origin(f"{ZERO}.stage").error("must be one of 0, 1, 2, 3, not null.")
+    for key in _BATCH_KEYS:
+        config.find(values.whole(1), key)
+    return config
+
+
+def _follow(reference: Entry, notes: list[str]) -> DeepSpeedConfig:
+    if document := read_section(reference):
+        notes += document.notes
+        return _from_document(document)
+    origin = reference.origin
+    name = reference.value.text if isinstance(reference.value, Unknown) else reference.value
+    preset = re.fullmatch(r"(?:default-)?zero([0-3])([_-]offload)?", name)
+    ending = re.split(r"[/\\]", name)[-1].lower()
+    told = preset or re.search(r"(?:(?<![a-z])z|zero|stage|ds)[_-]?([0-3])(?![\dbk])", ending)
+    if not told or (origin.kind == "flag" and not preset):
+        raise origin.error(f"names {brief(name)}, which was not found. Pass that JSON as a file.")
+    stage = int(told[1])
+    if preset:
+        whole = origin
+    else:
+        whole = Origin("assumed", why=f"from the name {ending}")
+        notes.append(
+            f"{origin} names {name}, which was not found. Stage {stage} and the usual sizes were "
+            "assumed from its name. Pass that JSON as a file to have it read."
+        )
+    config = _stand_in("stand-in", stage, whole)
+    zero = config.written[ZERO]
+    if stage == 3:
+        zero |= {key.removeprefix(f"{ZERO}."): "auto" for key in from_model(0)}
+    if preset:  # ms-swift's own files
+        zero["overlap_comm"] = False
+        zero |= {} if stage == 3 else {"reduce_bucket_size": 2e8, "allgather_bucket_size": 2e8}
+    if "offload" in ending:
+        for section in ("offload_optimizer", "offload_param")[: 1 + (stage == 3)]:
+            zero[section] = {"device": "cpu"}
+    return config
+
+
+def _stand_in(
+    source: Literal["accelerate", "stand-in"], stage: int, why: Origin
+) -> DeepSpeedConfig:
+    written: dict[str, Any] = dict.fromkeys((*_BATCH_KEYS, "gradient_clipping"), "auto")
+    written |= {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
+    written[ZERO] = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}
+    return DeepSpeedConfig(source, written, why)

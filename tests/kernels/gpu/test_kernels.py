@@ -1,0 +1,351 @@
+"""What is particular to the Triton back end: tiles, alignment, launches, and the first use."""
+
+import sys
+import warnings
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import minimoment as mm
+from minimoment.core import roles
+from minimoment.core.blocks import blocks_for
+from minimoment.core.formats import Format
+from minimoment.core.shards import FlatShard
+from minimoment.core.tracked import Piece, Tracked
+from minimoment.kernels import backends
+from minimoment.kernels.gpu import records
+from minimoment.kernels.stepping import Job, take_step
+from minimoment.kernels.table import Options, Step
+from minimoment.torch import state as states
+from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.engines.holding import Holding
+from tests.kernels.gpu.watching import Watcher
+from tests.zoo import CLASSES, raw, set_gradients, snapshot, train
+
+pytest.importorskip("triton")
+from minimoment.kernels.gpu import check, compiler, tables
+
+QKV = [("q", 2), ("k", 1), ("v", 1)]
+#: Several tiles down or across, chunks of every width, and blocks of mixed widths.
+ROLES = [
+    roles.matrix("linear", (9, 2056)),
+    roles.matrix("linear", (2100, 8)),
+    roles.matrix("linear", (1, 33000)),
+    roles.matrix("linear", (70, 264), "columns"),
+    roles.matrix("experts", (2, 9, 24), stacked=True),
+    roles.attention(roles.matrix("qkv", (48, 40)), QKV, 6, repeat=2),
+    roles.attention(roles.matrix("qkv", (10, 1200), "columns"), QKV, 300),
+    roles.matrix("linear", (11, 131)),
+    roles.vector("bias", (264,)),
+    roles.vector("norm", (33000,)),
+]
+
+
+class Table:
+    """Tensors of these roles on one back end, stepped without an optimizer."""
+
+    def __init__(self, backend, algorithm, form, held, arrays=None, offset=0):
+        self.arrays = arrays or TorchArrays(torch.empty(0).device)
+        self.weights, self.states, self.entries = [], [], []
+        generator = torch.Generator().manual_seed(0)
+        for source, own in enumerate(held):
+            role, shard = (own, FlatShard(0, own.numel)) if isinstance(own, roles.Role) else own
+            weight = torch.randn(shard.numel, generator=generator, device="cpu") / 16
+            weight = weight.to(self.arrays.device, getattr(torch, form.weight))
+            tracked = Tracked("w", role, blocks_for(algorithm, role), ordinal=source)
+            holding = Holding((Piece(tracked, shard, offset=0),), flat="zero")
+            state = states.new_state(weight, holding, form)
+            (entry,) = states.entries(state, weight, holding, form, seed=1)
+            self.entries.append(replace(entry, source=source, offset=offset))
+            self.weights.append(weight)
+            self.states.append(state)
+        self.kernel = backends.build_kernel(backend, self.entries, self.arrays)
+
+    def step(self, seed, max_grad_norm=None, place=lambda gradient: gradient):
+        set_gradients(self.weights, seed)
+        gradients = [place(weight.grad) for weight in self.weights]
+        step = Step([Options(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
+        job = Job(self.kernel, self.arrays, len(gradients), step)
+        return take_step([job], lambda: None, max_grad_norm)
+
+    def assert_agrees_with(self, other):
+        """Sums in another order may flip the last place of a rare element in a narrow format."""
+        for ours, theirs in zip(self.entries, other.entries, strict=True):
+            for name in ("weight", "momentum", "variance", "shared", "step", "correction"):
+                found, expected = getattr(ours, name), getattr(theirs, name)
+                if expected is not None:
+                    found, expected = found.cpu().double(), expected.double()
+                    wrong = ~torch.isclose(found, expected, rtol=2e-5, atol=1e-7)
+                    assert wrong.double().mean() <= (name != "shared") * 4e-3, (name, ours.blocks)
+
+
+def on_the_cpu(*arguments, **options):
+    return Table("numba", *arguments, TorchArrays(torch.device("cpu")), **options)
+
+
+@pytest.fixture
+def watcher(triton_device, monkeypatch):
+    return Watcher(monkeypatch) if triton_device == "cpu" else None
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "form"),
+    [
+        ("adamw", Format("float16", "fp8", 32)),
+        ("mini", Format("bfloat16", "fp8", 24)),
+        ("factored", Format("float32", "fp8")),
+    ],
+)
+def test_tiles_agree_with_the_cpu_kernels_within_bounds_and_without_races(algorithm, form, watcher):
+    ours, theirs = Table("triton", algorithm, form, ROLES), on_the_cpu(algorithm, form, ROLES)
+    assert {each.access for each in ours.kernel.tables.passes} == {records.WIDE, records.PLAIN}
+    assert float(ours.step(0, 1.0)) == pytest.approx(float(theirs.step(0, 1.0)), rel=1e-6)
+    for table in (ours, theirs):
+        table.step(1)
+    ours.assert_agrees_with(theirs)
+
+
+def misaligned(gradient):
+    return torch.cat([gradient[:1], gradient])[1:]
+
+
+def with_gaps(gradient):
+    return torch.stack([gradient, gradient], 1)[:, 0]
+
+
+@pytest.mark.parametrize("algorithm", ["mini", "factored"])
+def test_no_bit_depends_on_alignment_or_on_fusing(algorithm, watcher):
+    """Each way runs other kernels. A limit that is never reached only prevents fusing."""
+    held, found = [roles.matrix("linear", (3, 2048)), roles.matrix("linear", (40, 72))], []
+    for how in ({}, {"place": misaligned}, {"place": with_gaps}, {"max_grad_norm": 1e9}):
+        table = Table("triton", algorithm, Format("bfloat16", "fp8", 24), held)
+        for seed in range(2):
+            table.step(seed, **how)
+        found.append(raw([table.weights, table.states]))
+    assert all(each == found[0] for each in found)
+
+
+def test_whole_rows_take_one_pass_over_the_gradient(watcher):
+    if watcher is None:
+        pytest.skip("only the interpreter shows its accesses")
+    table = Table("triton", "mini", Format("bfloat16"), [roles.matrix("linear", (5, 4096))])
+    watcher.launches.clear()
+    table.step(0)
+    gradient = table.weights[0].grad.data_ptr() + 2 * np.arange(5 * 4096)
+    readers = [each.kernel for each, loads, _ in watcher.launches if np.isin(gradient, loads).any()]
+    assert readers == ["fuse"]
+
+
+@pytest.mark.parametrize("algorithm", ["adamw", "mini"])
+def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
+    """The end of a huge matrix, far into buffers of which only that end is real."""
+    role, offset = roles.matrix("linear", (256, 20_000_000)), 2**32 + 8
+    held, form = [(role, FlatShard(role.numel - 4104, role.numel))], Format("bfloat16")
+
+    class FarArrays(TorchArrays):
+        def address(self, x):
+            return x.data_ptr() - offset * x.element_size() * (
+                x.shape == (4104,) and x.itemsize == 2
+            )
+
+    class FarTable(Table):
+        def __init__(self, backend, device):
+            super().__init__("portable", algorithm, form, held, FarArrays(device), offset)
+            self.entries = [replace(self.entries[0], variance_offset=offset)]
+            self.kernel = backends.build_kernel(backend, self.entries, self.arrays)
+
+    ours, theirs = FarTable("triton", torch.empty(0).device), FarTable("numba", torch.device("cpu"))
+    before = ours.weights[0].clone()
+    for table in (ours, theirs):
+        table.step(0)
+    assert (ours.weights[0] != before).float().mean() > 0.9
+    ours.assert_agrees_with(theirs)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_a_matrix_of_more_than_2_to_the_31_elements(cls, triton_device):
+    if triton_device == "cpu" or torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs a GPU with 20 GiB free")
+    weight = nn.Parameter(torch.zeros(2**15 + 8, 2**16, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    cls([("w", weight)], lr=0.125, moments="fp8", master_bits=24, backend="triton").step()
+    assert [float(end) for end in weight.detach().aminmax()] == [-0.125, -0.125]
+
+
+@pytest.fixture
+def launches(triton_device, monkeypatch):
+    """Each launch's variant. Nothing runs."""
+    seen = []
+    monkeypatch.setattr(check, "check", lambda *_: None)
+    monkeypatch.setattr(compiler, "launcher", lambda variant, _: lambda *_: seen.append(variant))
+    return seen
+
+
+def launches_of(cls, shapes, launches, **options):
+    parameters = [nn.Parameter(torch.empty(shape)) for shape in shapes]
+    for parameter in parameters:
+        parameter.grad = torch.empty_like(parameter)
+    launches.clear()
+    cls([(f"w{i}", p) for i, p in enumerate(parameters)], backend="triton", **options).step()
+    return list(launches)
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+@pytest.mark.parametrize("cls", CLASSES)
+def test_448_lora_tensors_run_the_same_kernels_as_one_large_one(cls, max_grad_norm, launches):
+    lora = launches_of(cls, [(8, 512), (512, 8)] * 224, launches, max_grad_norm=max_grad_norm)
+    assert lora == launches_of(cls, [(1024, 1536)], launches, max_grad_norm=max_grad_norm, lr=0.3)
+    assert 3 <= len(lora) <= 6
+
+
+@pytest.mark.parametrize("algorithm", ["adamw", "mini", "factored"])
+@pytest.mark.parametrize("axis", ["rows", "columns"])
+def test_scratch_memory_is_under_a_fortieth_of_a_byte_for_each_parameter(
+    algorithm, axis, triton_device, monkeypatch
+):
+    role = roles.matrix("linear", (4096, 11008), axis)
+    small = Table("portable", algorithm, Format(moments="fp8"), [(role, FlatShard(0, 8))])
+    entry = replace(small.entries[0], slabs=FlatShard(0, role.numel).slabs(role.view))
+    built = tables.Tables([entry], small.arrays)
+    assert sum(array.nbytes for array in [built.sums, *built._kept]) < role.numel / 40
+
+
+class NoReading(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "the host would wait"
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_the_host_does_not_wait_with_clipping_or_a_scaler(max_grad_norm, triton_device):
+    model = nn.Linear(16, 8)
+    lr = torch.tensor(1e-3) if triton_device == "cuda" else 1e-3
+    optimizer = mm.AdamMini(model, lr=lr, max_grad_norm=max_grad_norm, backend="triton")
+    scaler = torch.amp.GradScaler(triton_device)
+    scaler.scale(torch.ones(()))
+    train(model, optimizer, 1)
+    guard = torch.cuda.set_sync_debug_mode if triton_device == "cuda" else lambda mode: None
+    guard("error")
+    try:
+        with NoReading():
+            scaler.step(optimizer)
+    finally:
+        guard("default")
+    assert optimizer.state[model.weight]["step"] == 2
+
+
+def test_a_step_is_queued_on_the_current_stream_of_its_own_device(triton_device):
+    if triton_device == "cpu":
+        pytest.skip("needs a GPU")
+    device, found = torch.device("cuda", torch.cuda.device_count() - 1), []
+    for stream in (torch.cuda.default_stream(device), torch.cuda.Stream(device)):
+        with torch.cuda.stream(stream):
+            torch.manual_seed(0)
+            model = nn.Linear(256, 256, device=device)
+            optimizer = mm.AdamMini(model)
+            train(model, optimizer, 1)
+            # The host runs far ahead, so a step on another stream, or with a later step's
+            # options, would not see what this one must.
+            torch.cuda._sleep(200_000_000)
+            for step in range(20):
+                for parameter in model.parameters():
+                    parameter.grad = parameter.grad.roll(1)
+                optimizer.param_groups[0]["lr"] = 1e-3 * step
+                with torch.cuda.device(0):
+                    optimizer.step()
+                if stream == torch.cuda.default_stream(device):
+                    stream.synchronize()
+            found.append(snapshot(model, optimizer))
+    assert optimizer.backends == ("triton",)
+    assert found[0] == found[1]
+
+
+class PretendGpu(TorchArrays):
+    """Host memory that is called a GPU's, so that `auto` tries Triton in the interpreter."""
+
+    kind = "cuda"
+    upload = staticmethod(torch.tensor)
+    current = staticmethod(nullcontext)
+
+    def stream(self):
+        return 0
+
+
+@pytest.fixture
+def first_use(triton_device, monkeypatch):
+    """Builds a table on a GPU that has not been used before."""
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(check, "_passed", set())
+    monkeypatch.setattr(compiler, "DEVICE_KIND", "cuda")
+    arrays = PretendGpu(torch.device("cpu")) if triton_device == "cpu" else None
+    return lambda backend: Table(backend, "mini", Format(), [ROLES[4]], arrays)
+
+
+def test_auto_picks_triton_and_checks_it_once(first_use, monkeypatch):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert first_use("auto").kernel.name == "triton"
+        monkeypatch.setattr(check, "_compare", None)
+        assert first_use("auto").kernel.name == "triton"
+
+
+def uninstall(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+
+
+def leave_the_interpreter_on(monkeypatch):
+    monkeypatch.setattr(compiler, "DEVICE_KIND", "cpu")
+
+
+def break_the_compiler(monkeypatch):
+    def fail(*_):
+        raise ValueError("a listing") from RuntimeError("more\nFailed to find C compiler.")
+
+    monkeypatch.setattr(compiler, "launcher", fail)
+
+
+def lose_a_kernel(monkeypatch):
+    real = compiler.launcher
+    monkeypatch.setattr(
+        compiler, "launcher", lambda v, a: (lambda *_: None) if v.kernel == "fuse" else real(v, a)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (uninstall, r"not installed \(pip install triton\)"),
+        (leave_the_interpreter_on, "TRITON_INTERPRET is set"),
+        (break_the_compiler, "RuntimeError: Failed to find C compiler"),
+        (lose_a_kernel, "of the weight differs from the portable"),
+    ],
+)
+def test_auto_warns_once_and_triton_raises(fault, cause, first_use, monkeypatch):
+    fault(monkeypatch)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        built = [first_use("auto") for _ in range(2)]
+    assert len([each for each in caught if each.category is UserWarning]) == 1
+    assert [table.kernel.name for table in built] == ["portable"] * 2
+    with pytest.raises(ValueError, match=cause):
+        first_use("triton")
+
+
+def test_a_lack_of_memory_is_no_reason_to_fall_back(first_use, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(TorchArrays, "zeros", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        first_use("auto")
+    assert not backends._warned
+
+
+def test_triton_refuses_cpu_tensors_outside_the_interpreter(first_use):
+    model = nn.Linear(2, 2, device="cpu")
+    with pytest.raises(ValueError, match="GPUs, and these are on cpu"):
+        train(model, mm.AdamW(model, backend="triton"), 1)

@@ -1,0 +1,180 @@
+"""Saving and resuming."""
+
+import numpy as np
+import pytest
+
+from minimoment.core.errors import InputError
+from tests.paddle import kit
+from tests.paddle.kit import assert_same, llama, mp, nn, paddle, train
+from tests.released import FOLDER, with_paddle
+
+
+def numbers(state):
+    tensors = {**state, **state.get("master_weights", {})}
+    return {key: t.numpy() for key, t in tensors.items() if isinstance(t, paddle.Tensor)}
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "moments", "bits", "as_numpy"),
+    [
+        (mp.AdamMini, "float32", "bf16", 32, False),
+        (mp.AdamMini, "bfloat16", "bf16", 32, True),
+        (mp.AdamMini, "float16", "bf16", 32, False),
+        (mp.AdamW, "float16", "fp8", 24, False),
+        (mp.AdamFactored, "bfloat16", "fp8", 16, True),
+    ],
+)
+def test_resumes_bit_for_bit(cls, dtype, moments, bits, as_numpy, tmp_path):
+    def build(seed):
+        model, schedule = llama(dtype), paddle.optimizer.lr.StepDecay(0.01, 1, 0.5)
+        options = {"moments": moments, "master_bits": bits, "seed": seed}
+        return model, schedule, cls(schedule, parameters=model, **options)
+
+    model, schedule, optimizer = build(seed=1)
+    train(model, optimizer, range(3))
+    schedule.step()
+    paddle.save(model.state_dict(), str(tmp_path / "model"))
+    paddle.save(optimizer.state_dict(), str(tmp_path / "optimizer"))
+    saved = numbers(optimizer.state_dict())
+
+    other, _, resumed = build(seed=2)
+    resumed.set_state_dict(paddle.load(str(tmp_path / "optimizer"), return_numpy=as_numpy))
+    other.set_state_dict(paddle.load(str(tmp_path / "model")))
+    assert_same(numbers(resumed.state_dict()), saved)
+    assert_same(train(other, resumed, range(3, 6)), train(model, optimizer, range(3, 6)))
+    assert_same(numbers(resumed.state_dict()), numbers(optimizer.state_dict()))
+
+
+def test_the_format_is_frozen():
+    layer = nn.Linear(3, 2, bias_attr=False).to(dtype="bfloat16")
+    optimizer = mp.AdamMini(parameters=layer, multi_precision=True)
+    train(layer, optimizer, range(2))
+    state = optimizer.state_dict()
+    master = state.pop("master_weights")["linear_0.w_0"]
+    assert (master.shape, master.dtype) == ([3, 2], paddle.float32)
+    assert {key: (t.shape, t.dtype) for key, t in state.items()} == {
+        "linear_0.w_0_moment1_0": ([3, 2], paddle.bfloat16),
+        "linear_0.w_0_moment2_0": ([2], paddle.float32),
+        "linear_0.w_0_beta1_pow_acc_0": ([6], paddle.int64),
+        "linear_0.w_0_beta2_pow_acc_0": ([1], paddle.float32),
+    }
+    assert state["linear_0.w_0_beta1_pow_acc_0"].tolist() == [1, 2, 1752639628, 1365264689, 0, 6]
+
+
+def test_a_loaded_state_is_a_copy():
+    model, other = llama(), llama()
+    optimizer, resumed = mp.AdamMini(parameters=model), mp.AdamMini(parameters=other)
+    train(model, optimizer, [0])
+    other.set_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(train(model, optimizer, [1, 2]), train(other, resumed, [1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("cls", "moments", "tolerance"),
+    [(mp.AdamW, "fp32", 1e-6), (mp.AdamMini, "fp32", 1e-6), (mp.AdamFactored, "bf16", 1e-3)],
+)
+def test_carries_on_from_paddles_adamw(cls, moments, tolerance):
+    """The mean of a block's v is the v that the block would have had."""
+    model = llama()
+    oracles = {n: kit.oracle(cls, n, w, lr=0.01) for n, w in kit.weights(model).items()}
+    theirs = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+    middle = train(model, theirs, range(4))
+    ours = cls(0.01, parameters=model, moments=moments)
+    ours.set_state_dict(theirs.state_dict())
+    for step in range(6):
+        for name, gradient in kit.gradients(model, step).items():
+            if step == 4:
+                oracles[name].w = middle[name].astype(np.float64)
+            oracles[name].step(gradient)
+    assert_same(train(model, ours, [4, 5]), {n: o.w for n, o in oracles.items()}, tolerance)
+
+
+KEY = "linear_0.w_0_"
+DAMAGE = {
+    "version 1": lambda s: s.update({KEY + "beta1_pow_acc_0": paddle.to_tensor([2, 0])}),
+    "lacks moment2_0": lambda s: s.pop(KEY + "moment2_0"),
+    r"should be \[4\] in float32": lambda s: s.update({KEY + "moment2_0": paddle.zeros([1])}),
+    r"should be \[16, 16\]": lambda s: s.update({KEY + "moment1_0": paddle.zeros([16])}),
+    "cast to float16": lambda s: s.update({KEY + "moment1_0": paddle.zeros([16, 16], "float16")}),
+    "not a tensor": lambda s: s.update({KEY + "moment1_0": None}),
+    "has the key": lambda s: s.update({KEY + "velocity_0": paddle.zeros([1])}),
+    "other parameters": lambda s: s.update({f"x{k}": s.pop(k) for k in list(s) if KEY in k}),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_refused_state_changes_nothing(message):
+    model = llama()
+    optimizer = mp.AdamMini(parameters=model)
+    train(model, optimizer, [0])
+    state = {key: tensor.clone() for key, tensor in optimizer.state_dict().items()}
+    train(model, optimizer, [1])
+    before = numbers(optimizer.state_dict())
+    DAMAGE[message](state)
+    with pytest.raises(InputError, match=message):
+        optimizer.set_state_dict(state)
+    assert_same(numbers(optimizer.state_dict()), before)
+
+
+def test_other_blocks_are_refused_and_a_missing_parameter_is_named():
+    model = llama()
+    optimizer = mp.AdamMini(parameters=model)
+    train(model, optimizer, [0])
+    with pytest.raises(InputError, match="other blocks"):
+        mp.AdamFactored(parameters=model).set_state_dict(optimizer.state_dict())
+    part = {key: tensor for key, tensor in optimizer.state_dict().items() if KEY not in key}
+    optimizer.set_state_dict(part)
+    with pytest.warns(UserWarning, match="nothing for layers.0.self_attn.q_proj.weight:"):
+        train(model, optimizer, [1])
+
+
+@pytest.mark.parametrize("version", range(1, with_paddle.VERSION + 1))
+@pytest.mark.parametrize("key", with_paddle.RUNS)
+def test_what_a_release_saved_resumes(version, key):
+    run = paddle.load(str(FOLDER / f"paddle-{version}.pdopt"))[key]
+    model, optimizer = with_paddle.build(key)
+    model.set_state_dict(run["weights"])
+    optimizer.set_state_dict(run["state"])
+    for parameter, gradient in zip(model.parameters(), run["gradients"], strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    assert_same(kit.weights(model), {name: kit.values(w) for name, w in run["next"].items()}, 1e-6)
+
+
+def through_a_flex_checkpoint(folder, saving, loading):
+    """Save one (model, optimizer) and load another, as the Trainer of paddleformers does."""
+    dist, (model, optimizer), (other, resumed) = paddle.distributed, saving, loading
+    dist.save_state_dict(optimizer.sharded_state_dict(model.sharded_state_dict()), str(folder))
+    resumed._create_accumulators(None, other.parameters())
+    dist.load_state_dict(resumed.sharded_state_dict(other.sharded_state_dict()), str(folder))
+    other.set_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "moments", "bits"),
+    [(mp.AdamMini, "bfloat16", "bf16", 32), (mp.AdamFactored, "float16", "fp8", 24)],
+)
+def test_a_flex_checkpoint_resumes_bit_for_bit(cls, dtype, moments, bits, tmp_path):
+    pairs = [
+        (model, cls(0.01, parameters=model, moments=moments, master_bits=bits, seed=seed))
+        for seed, model in enumerate((llama(dtype), llama(dtype)))
+    ]
+    train(*pairs[0], range(3))
+    through_a_flex_checkpoint(tmp_path, *pairs)
+    assert_same(train(*pairs[1], range(3, 6)), train(*pairs[0], range(3, 6)))
+    assert_same(*(numbers(optimizer.state_dict()) for _, optimizer in pairs))
+
+
+def test_a_flex_checkpoint_that_is_not_read_or_has_other_moments(tmp_path):
+    def build(moments, bits):
+        model = llama("bfloat16")
+        return model, mp.AdamMini(0.0, parameters=model, moments=moments, master_bits=bits)
+
+    saving, unread, other = build("bf16", 16), build("bf16", 32), build("fp32", 16)
+    before = train(*saving, [0])
+    unread[1]._create_accumulators(None, unread[0].parameters())
+    assert_same(train(*unread, [1]), before)
+    through_a_flex_checkpoint(tmp_path, saving, other)
+    with pytest.raises(InputError, match="Resume with the moments that saved it"):
+        train(*other, [1])

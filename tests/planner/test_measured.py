@@ -1,0 +1,33 @@
+"""Plans against the tensors of real runs. `make planning-measured` runs every case."""
+
+import pytest
+
+from tests.planner.cases import ONE_PROCESS, RANKS
+from tests.planner.measure import measure, measure_on_ranks
+
+ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11)]
+
+
+def check(result):
+    planned, measured = result["planned"], result["measured"]
+    assert planned["peak"] == pytest.approx(measured["peak"], rel=0.05)
+    for line in ("optimizer_state", "master_weights"):
+        assert planned[line] == measured[line], line
+    # ZeRO pads its flat buffers by a few elements.
+    assert planned["weights"] == pytest.approx(measured["weights"], abs=64)
+
+
+@pytest.mark.parametrize("case", ONE_PROCESS, ids=str)
+def test_one_process(case):
+    check(measure(case))
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    pytest.importorskip("deepspeed")
+    return measure_on_ranks(ON_RANKS)
+
+
+@pytest.mark.parametrize("number", range(len(ON_RANKS)), ids=map(str, ON_RANKS))
+def test_two_ranks(on_ranks, number):
+    check(on_ranks[number])
