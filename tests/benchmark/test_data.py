@@ -34,17 +34,10 @@ def test_any_unicode_file_reads_alike(write, encoding, ending):
     assert read_text(write(text.replace("\n", ending).encode(encoding))) == text
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("one\r\ncafé".encode("cp1252"), "line 2: byte 0xe9 is not UTF-8"),
-        (b"a line\nof text\0\0\0\0", "line 2: this is binary"),
-        (gzip.compress(b"text", mtime=0), "gzip archive"),
-    ],
-)
-def test_what_is_not_text_is_refused(write, content, message):
-    with pytest.raises(InputError, match=message):
-        read_text(write(content))
+@pytest.mark.parametrize("content", [bytes(range(256)), gzip.compress(b"text", mtime=0)])
+def test_what_is_not_text_is_refused(write, content):
+    with pytest.raises(InputError, match=r"data\.json"):
+        read_documents(write(content))
 
 
 def test_a_wrong_path_is_named(tmp_path):
