@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from minimoment.cli import main
-from minimoment.doctor.listing import with_current_rules
-from tests.runconfig.test_setup import _among_the_samples  # noqa: F401
+from tests.doctor.listing import with_current_rules
 
 OLD = "deepspeed=0.12.6,transformers=4.36.2"
 NEW = "deepspeed=0.20.3,transformers=5.27.1"
@@ -150,5 +149,37 @@ def test_false_alarms(doctor, line, expected):
 
 def test_the_list_of_rules_in_the_manual_is_current():
     page = (Path(__file__).parents[2] / "docs/doctor.md").read_text(encoding="utf-8")
-    renew = "Run: python -m minimoment.doctor.listing docs/doctor.md"
+    renew = "Run: python -m tests.doctor.listing docs/doctor.md"
     assert page == with_current_rules(page), renew
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        pytest.param('{"a":' * 5000 + "1" + "}" * 5000, "32 nested levels", id="nested JSON"),
+        pytest.param("a: " + "[" * 5000 + "]" * 5000, "32 nested levels", id="nested YAML"),
+        ('{"train_micro_batch_size_per_gpu": 1e9}', "limit of 65,536"),
+        ("per_device_train_batch_size: 1e9", "limit of 65,536"),
+    ],
+)
+def test_an_absurd_config_is_refused_with_its_cause(doctor, text, cause):
+    Path("file").write_text(text)
+    status, output = doctor("file")
+    assert status == 2
+    assert cause in " ".join(output.split())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"zero_optimization": {"stage": 2, "\u001b[2Jstage": 1}}',
+        r'{"zero_optimization": {"stage": "\u001b[2J"}}',
+        r'finetuning_type: "\e[2J"',
+        "python t.py --bf16 --max_length $(\x1b[2J)",
+    ],
+)
+def test_a_terminal_escape_in_a_key_or_value_is_shown_as_text(doctor, text):
+    Path("file").write_text(text)
+    output = doctor("file")[1].lower()
+    assert "\\x1b[2j" in output
+    assert "\x1b" not in output

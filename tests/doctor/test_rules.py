@@ -7,9 +7,9 @@ import pytest
 
 from minimoment.doctor import examine
 from minimoment.doctor.rules import RULES
-from minimoment.runconfig.deepspeed import put
+from minimoment.runconfig.translate.deepspeed import put
 from tests.doctor.test_doctor import MODEL, NEW
-from tests.runconfig.test_setup import _among_the_samples, read  # noqa: F401
+from tests.runconfig.reading import read
 
 SOUND = {
     "train_batch_size": "auto",

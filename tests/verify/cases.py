@@ -1,4 +1,4 @@
-"""Many trials in one launch of real ranks."""
+"""Many set-ups in one launch of real ranks."""
 
 import json
 import os
@@ -22,14 +22,14 @@ def main(folder):
     from minimoment.verify.rank import start
 
     start(None, 600, use_cpu=True)
-    from minimoment.verify.trial import run_trial
+    from minimoment.verify.measure import measure
     from tests.verify import faults
 
     reports = []
     for words, fault in json.loads((folder / "cases.json").read_text()):
         print("case:", *words, fault, flush=True)
         with getattr(faults, fault)() if fault else nullcontext():
-            reports.append(run_trial(prepare(read_setup(*split_words(words)))))
+            reports.append(measure(prepare(read_setup(*split_words(words)))))
     if os.environ["RANK"] == "0":
         (folder / "reports.json").write_text(json.dumps(reports))
 

@@ -12,6 +12,8 @@ import pytest
 
 from tests.ranks import launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(tmp_path):

@@ -9,12 +9,12 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 from minimoment.runconfig import Setup, values
-from minimoment.runconfig.documents import parse_json
-from minimoment.runconfig.sources import read_file
+from minimoment.runconfig.parse.documents import parse_json
+from minimoment.runconfig.read import read_file
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSizes:
     hidden: int
     intermediate: int
     layers: int
@@ -32,7 +32,7 @@ class Shape:
         return rank * self.layers * (11 * self.hidden + 3 * self.intermediate)
 
 
-def find_shape(setup: Setup) -> Shape | None:
+def find_shape(setup: Setup) -> ModelSizes | None:
     """Only `--model` may download or fail. A model that a config names is used if it is at hand."""
     model = setup.settings.model
     if not model:
@@ -65,7 +65,7 @@ def _local_config(model: str) -> Path | None:
     return repository / "snapshots" / (repository / "refs/main").read_text().strip() / "config.json"
 
 
-def _shape(config: dict[str, Any]) -> Shape:
+def _shape(config: dict[str, Any]) -> ModelSizes:
     """Raises ValueError if it is not the config of a language model."""
     if isinstance(config.get("text_config"), dict):
         config = config | {key: value for key, value in config["text_config"].items() if value}
@@ -74,7 +74,7 @@ def _shape(config: dict[str, Any]) -> Shape:
         return values.whole(1)(next((config[key] for key in keys if config.get(key)), otherwise))
 
     hidden = size("hidden_size", "n_embd", "d_model")
-    return Shape(
+    return ModelSizes(
         hidden,
         size("intermediate_size", "ffn_hidden_size", "n_inner", "d_ff", otherwise=4 * hidden),
         size("num_hidden_layers", "n_layer", "num_layers"),

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from importlib import metadata
 
+from packaging.version import Version
+
 from minimoment.core.errors import InputError, nearest
 from minimoment.runconfig.origins import brief
 
@@ -28,18 +30,17 @@ class Release:
         """Whether it is `first` or later, and before `fixed`. None if it is not known."""
         if self.text is None:
             return None
-        here = _numbers(self.text)
-        return _numbers(first) <= here and (fixed is None or here < _numbers(fixed))
+        here = _release(self.text)
+        return Version(first) <= here and (fixed is None or here < Version(fixed))
 
     def __str__(self) -> str:
         return f"{TITLES[self.library]} {self.text or '(release unknown)'}"
 
 
-def _numbers(version: str) -> tuple[int, ...]:
-    """A build such as 0.18.0+1a2b3c or 5.3.0.dev0 counts as its release."""
-    found = re.match(r"\d{1,9}(\.\d{1,9})*", version)
-    parts = [int(part) for part in found[0].split(".")] if found else []
-    return (*parts, 0, 0, 0)[:3]
+def _release(version: str) -> Version:
+    """A build such as 0.18.0+1a2b3c, 5.3.0.dev0 or 0.14.0-patched counts as its release."""
+    found = re.match(r"\d{1,9}(\.\d{1,9}){0,2}", version)
+    return Version(found[0] if found else "0")
 
 
 def find_releases(versions: str = "") -> dict[str, Release]:

@@ -1,14 +1,19 @@
-"""Reading a training set-up from the files and flags that its owner already has.
+"""From a user's files and flags to one description of a run, in a straight line:
 
-Nothing here imports a framework, and nothing that is read is ever run. Text becomes entries
-(`documents`, `shell`, `launch`, `flags`), the entries are gathered (`sources`), and each setting is
-then decided once (`sharding`, `training`, `optimizer`).
+    read.py      finds a file and returns its text
+    parse/       turns JSON, YAML, shell and flags into keys and values, each with its line
+    translate/   tells whose keys they are, and what they mean
+    merge/       decides each setting once, from flags, files and defaults, into a `Setup`
+
+A stage imports only the stages before it. They all consult `frameworks/`, which has one file for
+each training framework's keys and defaults: to support another, add a file there. The other modules
+hold the types that pass along the line. Nothing imports a framework, and nothing read is ever run.
 """
 
-from minimoment.runconfig.deepspeed import DeepSpeedConfig
-from minimoment.runconfig.flags import split_words
-from minimoment.runconfig.origins import Entry, Origin
-from minimoment.runconfig.reader import Setup, read_setup
+from minimoment.runconfig.merge.setup import Setup, read_setup
+from minimoment.runconfig.origins import Origin, Sourced
+from minimoment.runconfig.parse.flags import split_words
 from minimoment.runconfig.settings import Settings
+from minimoment.runconfig.translate.deepspeed import DeepSpeedConfig
 
-__all__ = ["DeepSpeedConfig", "Entry", "Origin", "Settings", "Setup", "read_setup", "split_words"]
+__all__ = ["DeepSpeedConfig", "Origin", "Settings", "Setup", "Sourced", "read_setup", "split_words"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from minimoment.runconfig import values
-from minimoment.runconfig.origins import Entry, brief
+from minimoment.runconfig.origins import Sourced, brief
 
-Layer = dict[str, Entry]
+Layer = dict[str, Sourced]
 
 
 @dataclass(frozen=True)
@@ -16,27 +16,30 @@ class Unknown:
 
     text: str
 
+    def __str__(self) -> str:
+        return self.text
 
-def typed(entry: Entry, convert: Callable[[Any], Any]) -> Entry:
+
+def typed(entry: Sourced, convert: Callable[[Any], Any]) -> Sourced:
     """An entry with its value converted, or an error that names its place."""
     try:
-        return Entry(convert(entry.value), entry.origin)
+        return Sourced(convert(entry.value), entry.origin)
     except ValueError as expected:
         bare = entry.value is True and entry.origin.key.startswith("-")
         got = "and has no value" if bare else f"not {brief(entry.value)}"
         raise entry.origin.error(f"must be {expected}, {got}.") from None
 
 
-class Arguments(Mapping[str, Entry]):
+class Arguments(Mapping[str, Sourced]):
     """The layers, lowest first. As a mapping it holds every name that was written, untyped."""
 
     def __init__(self, layers: Sequence[Layer] = ()) -> None:
         self.layers = tuple(layers)
         self._merged = {name: entry for layer in layers for name, entry in layer.items()}
         #: What was asked for and could not be known.
-        self.unknown: dict[str, Entry] = {}
+        self.unknown: dict[str, Sourced] = {}
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> Sourced:
         return self._merged[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -45,7 +48,7 @@ class Arguments(Mapping[str, Entry]):
     def __len__(self) -> int:
         return len(self._merged)
 
-    def choose(self, **converters: Callable[[Any], Any]) -> Entry | None:
+    def choose(self, **converters: Callable[[Any], Any]) -> Sourced | None:
         """One setting that has several spellings: from the highest layer, the first one named.
 
         A converter may answer `...` to say that its argument does not decide the setting.
@@ -64,19 +67,14 @@ class Arguments(Mapping[str, Entry]):
                     return found
         return None
 
-    def find(self, convert: Callable[[Any], Any], *names: str) -> Entry | None:
+    def find(self, convert: Callable[[Any], Any], *names: str) -> Sourced | None:
         return self.choose(**dict.fromkeys(names, convert))
 
     def value(self, convert: Callable[[Any], Any], *names: str, otherwise: Any = None) -> Any:
         found = self.find(convert, *names)
         return found.value if found else otherwise
 
-    def on(self, *names: str) -> Entry | None:
+    def on(self, *names: str) -> Sourced | None:
         """The entry of a switch, if it is on."""
         found = self.find(values.switch, *names)
         return found if found and found.value else None
-
-
-def when_on(result: Any, off: Any = ...) -> Callable[[Any], Any]:
-    """A converter for a switch that stands for a value of another setting."""
-    return lambda value: result if values.switch(value) else off

@@ -45,19 +45,19 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Sourced:
     """A value with its origin."""
 
     value: Any
     origin: Origin
 
 
-def default(value: Any, why: str) -> Entry:
-    return Entry(value, Origin("default", why=why))
+def default(value: Any, why: str) -> Sourced:
+    return Sourced(value, Origin("default", why=why))
 
 
-def assumed(value: Any, why: str) -> Entry:
-    return Entry(value, Origin("assumed", why=why))
+def assumed(value: Any, why: str) -> Sourced:
+    return Sourced(value, Origin("assumed", why=why))
 
 
 def printable(text: str) -> str:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Framework = Literal["trainer", "llamafactory", "swift", "paddlenlp"]
-Engine = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding"]
+EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding"]
+
+#: Far beyond any real run, so that a slip such as a batch of 1e9 is refused at once.
+LIMITS = dict.fromkeys(("batch_size", "lora_rank", "tensor_parallel", "pipeline_parallel"), 2**16)
+LIMITS |= {"gpus": 2**20, "seq_len": 2**24}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Settings:
     quantization_bit: int
     double_quantization: bool
 
-    engine: Engine
+    engine: EngineName
     #: What is sharded: 1 the optimizer state, 2 the gradients too, 3 the weights too. FSDP's
     #: FULL_SHARD is 3, SHARD_GRAD_OP (no resharding after the forward pass) 2 and NO_SHARD 0.
     zero_stage: int

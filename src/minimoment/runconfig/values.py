@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Converter = Callable[[Any], Any]
 
 _TRUE = ("true", "t", "yes", "y", "on", "1")
 _FALSE = ("false", "f", "no", "n", "off", "0")
@@ -26,6 +27,11 @@ def switch(value: Any) -> bool:
     if not is_switch_word(word):
         raise ValueError("true or false")
     return word in _TRUE
+
+
+def when_on(result: Any, off: Any = ...) -> Callable[[Any], Any]:
+    """A converter for a switch that stands for a value of another setting."""
+    return lambda value: result if switch(value) else off
 
 
 def number(value: Any) -> float:
@@ -98,6 +104,25 @@ def dtype(value: Any) -> str | None:
     if key != "auto" and key not in _DTYPES:
         raise ValueError("float32, bfloat16 or float16")
     return _DTYPES.get(key)
+
+
+def degree(value: Any) -> int:
+    """Of parallelism. Paddle spells none as -1."""
+    return max(whole(-1)(value), 1)
+
+
+def targets(value: Any) -> tuple[str, ...]:
+    named = names(value)
+    return () if {name.lower() for name in named} & {"all", "all-linear"} else named
+
+
+def attention(value: Any) -> str:
+    name = str(value).strip().lower()
+    if re.search("flash|flex|^(fa2|fa3|true)$", name):
+        return "flash"
+    if name not in ("sdpa", "auto", "eager", "disabled", "off", "false"):
+        raise ValueError("eager, sdpa or flash")
+    return "sdpa" if name in ("sdpa", "auto") else "eager"
 
 
 def memory(value: Any) -> int:

@@ -1,6 +1,6 @@
 """Train a tiny model under a set-up's DeepSpeed config, and compare it with one plain process.
 
-The command's own process imports no framework: `prepare` turns the set-up into a `Job`, and
-`launch` runs `rank` in child processes. There `trial` takes the measurements through `engine`, and
+The command's own process imports no framework: `prepare` turns the set-up into a `VerifyJob`, and
+`launch` runs `rank` in child processes. There `measure` trains through `engine`, and
 `diagnosis` holds them against `reference`.
 """

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from minimoment.core.errors import some_of
-from minimoment.verify.job import Cause, Finding
+from minimoment.verify.job import Cause, Mismatch
 from minimoment.verify.reference import Reference
 
 #: Two weights that are closer than this are taken for the same.
@@ -69,7 +69,7 @@ def along(seen: Tensor, due: Tensor) -> float:
 
 def diagnose(
     reference: Reference, seen: Tensor, terms: Tensor, earlier: Tensor | None, tolerance: float
-) -> Finding | float:
+) -> Mismatch | float:
     """Explain a wrong gradient, or return the one factor by which it is wrong.
 
     Args:
@@ -100,11 +100,11 @@ def diagnose(
     if found is None:
         what = "is not finite" if not seen.isfinite().all() else "is no sum of the ranks' gradients"
         message = f"What reached the optimizer {what}, in {tensors}. {CORRUPTION}"
-        return Finding("gradients", message)
+        return Mismatch("gradients", message)
     if found.cause is None and everywhere and wrong.all():
         return float(found.weights.mean())
     place = f"In {tensors}" if everywhere else f"In parts of {tensors}"
-    return Finding(found.cause or "gradients", f"{place}, {_describe(found, reference)}")
+    return Mismatch(found.cause or "gradients", f"{place}, {_describe(found, reference)}")
 
 
 def _commonest(fits: Sequence[_Fit | None]) -> _Fit | None:
@@ -144,7 +144,7 @@ def _listed(weights: Tensor) -> str:
     return ", ".join(f"{round(weight, 2) or 0:g}" for weight in weights.tolist())
 
 
-def explain_factor(factor: float, alone: float, ranks: int, accumulation: int) -> list[Finding]:
+def explain_factor(factor: float, alone: float, ranks: int, accumulation: int) -> list[Mismatch]:
     """Split a factor on the whole gradient, which is `alone` with one micro-batch a step."""
     findings = []
     rest = factor / alone if alone else 1.0
@@ -155,14 +155,14 @@ def explain_factor(factor: float, alone: float, ranks: int, accumulation: int) -
         if not hint and not 0.01 < abs(alone) < 100:
             hint = ": a loss scale may be applied and not removed, or removed and not applied"
         message = f"The gradient is {alone:.3g} times the mean of the ranks' gradients{hint}."
-        findings.append(Finding(cause, message))
+        findings.append(Mismatch(cause, message))
     if accumulated:
         hint = _hint(rest, accumulation, "micro-batches")
         message = (
             f"With {accumulation} micro-batches a step, the gradient is {rest:.3g} times what it "
             f"is with one{hint}."
         )
-        findings.append(Finding("accumulation", message))
+        findings.append(Mismatch("accumulation", message))
     return findings
 
 

@@ -16,7 +16,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from minimoment.verify import optimizers
-from minimoment.verify.job import CouldNotRun, Job
+from minimoment.verify.job import CouldNotRun, VerifyJob
 from minimoment.verify.model import TinyModel
 
 VERSION: str = deepspeed.__version__
@@ -78,14 +78,14 @@ def offloads(config: dict[str, Any]) -> bool:
     return device != "none" or bool(zero.get("cpu_offload"))
 
 
-class Engine:
+class DeepSpeedRun:
     """The tiny model under `deepspeed.initialize`, with the job's optimizer or with the probe.
 
     Attributes:
         missing_op: The class that DeepSpeed would have had to compile, if torch's Adam stands in.
     """
 
-    def __init__(self, job: Job, *, probe: bool, accumulation: int | None = None) -> None:
+    def __init__(self, job: VerifyJob, *, probe: bool, accumulation: int | None = None) -> None:
         self._job, self._config = job, copy.deepcopy(job.config)
         self.accumulation = accumulation or job.accumulation
         self._config["gradient_accumulation_steps"] = self.accumulation

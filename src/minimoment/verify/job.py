@@ -16,7 +16,7 @@ Cause = Literal[
 
 
 @dataclass
-class Job:
+class VerifyJob:
     """A set-up, cut down to the tiny model.
 
     Attributes:
@@ -49,13 +49,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Mismatch:
     cause: Cause
     message: str
 
 
 @dataclass(frozen=True)
-class Check:
+class ToleranceCheck:
     """The largest relative error of any tensor in any step. None if it was not judged."""
 
     name: str
@@ -68,4 +68,4 @@ class Check:
 
 
 class CouldNotRun(Exception):
-    """The trial did not reach a verdict."""
+    """The ranks did not reach a verdict."""

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from minimoment.core.recipes import CLASS_NAMES, NAMES
 from minimoment.verify.diagnosis import CORRUPTION, along, diagnose, explain_factor
-from minimoment.verify.job import Check, Finding, Job
+from minimoment.verify.job import Mismatch, ToleranceCheck, VerifyJob
 from minimoment.verify.optimizers import for_reference
-from minimoment.verify.reference import Reference, Step, clipped
+from minimoment.verify.reference import ObservedStep, Reference, clipped
 
 #: For gradients and for updates, by the narrowest dtype on their way.
 _TOLERANCES = {
@@ -29,7 +29,7 @@ class Judge:
     """A later check is not judged once an earlier one has failed: it would fail for that reason."""
 
     def __init__(
-        self, job: Job, reference: Reference, clip: float, dtypes: Collection[torch.dtype]
+        self, job: VerifyJob, reference: Reference, clip: float, dtypes: Collection[torch.dtype]
     ) -> None:
         self._job, self._reference, self._clip = job, reference, clip
         gradients, updates = max(_TOLERANCES[dtype] for dtype in dtypes)
@@ -42,32 +42,33 @@ class Judge:
             "replicas": 0.0,
         }
         self._errors: dict[str, float] = {}
-        self.findings: list[Finding] = []
+        self.findings: list[Mismatch] = []
 
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[ToleranceCheck]:
         return [
-            Check(name, self._errors.get(name), most) for name, most in self._tolerances.items()
+            ToleranceCheck(name, self._errors.get(name), most)
+            for name, most in self._tolerances.items()
         ]
 
     def _fails(self, name: str, error: float) -> bool:
         self._errors[name] = max(error, self._errors.get(name, 0.0))
         return error > self._tolerances[name]
 
-    def _missed(self, steps: Sequence[Step]) -> bool:
+    def _missed(self, steps: Sequence[ObservedStep]) -> bool:
         """Report the first step that left the optimizer out, if there is one."""
         step = next((step for step in steps if not step.stepped), None)
         if step is not None and step.overflowed:
             message = f"Step {step.index + 1} was skipped: its gradient became inf or NaN."
-            self.findings.append(Finding("gradients", f"{message} {CORRUPTION}"))
+            self.findings.append(Mismatch("gradients", f"{message} {CORRUPTION}"))
         elif step is not None:
             message = f"DeepSpeed did not call the optimizer in step {step.index + 1}."
-            self.findings.append(Finding("optimizer", message))
+            self.findings.append(Mismatch("optimizer", message))
         return step is not None
 
     def _error(self, seen: Tensor, due: Tensor) -> float:
         return float(self._reference.errors(seen, due).max())
 
-    def gradients(self, steps: Sequence[Step], gains: Sequence[float]) -> float | None:
+    def gradients(self, steps: Sequence[ObservedStep], gains: Sequence[float]) -> float | None:
         """Judge the probe's steps. Returns a factor on the whole gradient that needs explaining."""
         if self._missed(steps):
             return None
@@ -82,7 +83,7 @@ class Judge:
                 earlier = terms[at - 1] if at else None
                 tolerance = self._tolerances["gradients"]
                 found = diagnose(self._reference, seen[at], terms[at], earlier, tolerance)
-                if isinstance(found, Finding):
+                if isinstance(found, Mismatch):
                     self.findings.append(found)
                 elif abs(seen[_LOUD].norm() / seen[at].norm() - 1) < 0.1:
                     self._clipped_at(seen[at], due[at])
@@ -93,7 +94,7 @@ class Judge:
         self._replicas(steps)
         return factor
 
-    def factor(self, factor: float, control: Step | None, gain: float) -> None:
+    def factor(self, factor: float, control: ObservedStep | None, gain: float) -> None:
         """Explain such a factor, with the help of a step that had one micro-batch."""
         alone = factor
         if control is not None:
@@ -119,16 +120,16 @@ class Judge:
         message = f"A gradient of norm {before:.3g} {what}, though {limit}."
         if self._job.config.get("gradient_clipping") != self._job.clip:
             message += ' DeepSpeed ignores max_grad_norm unless "gradient_clipping" is "auto".'
-        self.findings.append(Finding("clipping", message))
+        self.findings.append(Mismatch("clipping", message))
 
-    def _replicas(self, steps: Sequence[Step]) -> None:
+    def _replicas(self, steps: Sequence[ObservedStep]) -> None:
         spread = max(step.spread / max(float(step.after.abs().max()), 1e-30) for step in steps)
         if self._fails("replicas", spread) and not self.findings:
             message = "After a step, the ranks no longer hold the same weights."
-            self.findings.append(Finding("weights", message))
+            self.findings.append(Mismatch("weights", message))
 
     def updates(
-        self, steps: Sequence[Step], stepped: Sequence[Any], name: str | None, warmed: bool
+        self, steps: Sequence[ObservedStep], stepped: Sequence[Any], name: str | None, warmed: bool
     ) -> None:
         """Judge the real optimizer, called `name`. If `warmed`, it first stepped on zeros."""
         job, message = self._job, None
@@ -139,10 +140,10 @@ class Judge:
         if stepped:
             message = self._wrong_optimizer(stepped[0], name) or message
         if message:
-            self.findings.append(Finding("optimizer", message))
+            self.findings.append(Mismatch("optimizer", message))
         self._replicas(steps)
 
-    def _update_error(self, steps: Sequence[Step], warmed: bool) -> float:
+    def _update_error(self, steps: Sequence[ObservedStep], warmed: bool) -> float:
         reference, worst = self._reference, 0.0
         optimizer = for_reference(self._job, reference.model)
         squares = torch.zeros_like(steps[0].before)
@@ -180,7 +181,7 @@ class Judge:
                 and key in group
                 and not np.allclose(group[key], job.options[key], atol=0)
             ):
-                # The decay was scaled for the trial, so its value would mislead.
+                # The decay was scaled for the tiny run, so its value would mislead.
                 had = f"{key} {list(group[key]) if key == 'betas' else group[key]}"
                 what = f"{had}, and not {job.options[key]}"
                 if key == "weight_decay":

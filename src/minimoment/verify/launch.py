@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from minimoment.verify.job import CouldNotRun, Job
+from minimoment.verify.job import CouldNotRun, VerifyJob
 
 LOCAL_RANKS = 2
 #: Where the libraries keep what they compile.
@@ -36,7 +36,7 @@ def launcher_rank() -> int | None:
 
 
 def launch(
-    job: Job,
+    job: VerifyJob,
     timeout: float,
     announce: Callable[[str], None] = lambda phase: None,
     show_log: Callable[[str], None] | None = None,

@@ -76,7 +76,7 @@ class _Attention(nn.Module):
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
-class _Block(nn.Module):
+class _DecoderLayer(nn.Module):
     def __init__(self, random: np.random.Generator) -> None:
         super().__init__()
         self.attention_norm = _RMSNorm()
@@ -98,7 +98,7 @@ class TinyModel(nn.Module):
         random = np.random.default_rng(0)
         self.reentrant = reentrant
         self.embed_tokens = _Embedding(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
-        self.block = _Block(random)
+        self.block = _DecoderLayer(random)
         self.norm = _RMSNorm()
         self.lm_head = _Linear(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
         self.lm_head.weight = self.embed_tokens.weight

@@ -1,4 +1,4 @@
-"""The optimizers of a trial: a probe that shows the gradient, and the one that the user chose."""
+"""What the ranks step with: a probe that shows the gradient, and the user's optimizer."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from minimoment.core.recipes import NAMES
-from minimoment.verify.job import Job
+from minimoment.verify.job import VerifyJob
 
 _TORCH: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
@@ -45,19 +45,19 @@ def groups(model: nn.Module) -> list[dict[str, Any]]:
     return [{"params": decayed}, {"params": rest, "weight_decay": 0.0}]
 
 
-def for_engine(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+def for_engine(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
     """What the Trainer builds when the config has no "optimizer" section."""
     fused = {"fused": True} if job.asked == "adamw_torch_fused" else {}
     return _build(job, model, groups(model), fused)
 
 
-def for_reference(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+def for_reference(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
     # With an "optimizer" section the Trainer passes the parameters as one group, all decayed.
     parameters = list(model.parameters()) if "optimizer" in job.config else groups(model)
     return _build(job, model, parameters, {"backend": "portable"} if job.algorithm in NAMES else {})
 
 
-def _build(job: Job, model: nn.Module, parameters: Any, more: dict[str, Any]) -> Any:
+def _build(job: VerifyJob, model: nn.Module, parameters: Any, more: dict[str, Any]) -> Any:
     options = {**job.options, **more}
     if "betas" in options:
         options["betas"] = tuple(options["betas"])

@@ -5,13 +5,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.recipes import NAMES, parse_options
 from minimoment.runconfig import Setup
-from minimoment.verify.job import (
-    HIDDEN_SIZE,
-    LEARNING_RATE,
-    MICRO_BATCH,
-    WEIGHT_DECAY,
-    Job,
-)
+from minimoment.verify.job import HIDDEN_SIZE, LEARNING_RATE, MICRO_BATCH, WEIGHT_DECAY, VerifyJob
 
 MOST_MICRO_BATCHES = 8
 
@@ -45,7 +39,7 @@ _ADAM_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
 _ADAM_KEYS = {*_ADAM_DEFAULTS, "lr", "adam_w_mode", "torch_adam", "fp32_optimizer_states"}
 
 
-def prepare(setup: Setup, *, compile_ops: bool = False) -> Job:
+def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
     if setup.deepspeed is None:
         raise InputError(
             "verify tests DeepSpeed, and this set-up does not use it. Give a DeepSpeed JSON, or "
@@ -54,7 +48,7 @@ def prepare(setup: Setup, *, compile_ops: bool = False) -> Job:
     settings = setup.settings
     config = setup.deepspeed.filled(hidden_size=HIDDEN_SIZE, total_steps=1000, gpus=settings.gpus)
     stated = setup.origins["max_grad_norm"].stated
-    job = Job(
+    job = VerifyJob(
         config=config,
         clip=settings.max_grad_norm if stated else config.get("gradient_clipping"),
         asked=settings.requested_optim,
@@ -88,7 +82,7 @@ def _reentrant(setup: Setup) -> bool:
     return isinstance(options, dict) and options.get("use_reentrant") is True
 
 
-def _drop_sections(job: Job) -> None:
+def _drop_sections(job: VerifyJob) -> None:
     sections = [key for key, value in job.config.items() if isinstance(value, dict)]
     dropped = [key for key in sections if key not in _SECTIONS]
     for key in dropped:
@@ -101,7 +95,7 @@ def _drop_sections(job: Job) -> None:
         job.not_exercised.append("sequence parallelism")
 
 
-def _set_batch(job: Job, accumulation: int) -> None:
+def _set_batch(job: VerifyJob, accumulation: int) -> None:
     job.config.pop("train_batch_size", None)
     job.config["train_micro_batch_size_per_gpu"] = MICRO_BATCH
     job.config["gradient_accumulation_steps"] = min(accumulation, MOST_MICRO_BATCHES)
@@ -113,7 +107,7 @@ def _set_batch(job: Job, accumulation: int) -> None:
         )
 
 
-def _shrink(job: Job, zero: dict[str, Any]) -> None:
+def _shrink(job: VerifyJob, zero: dict[str, Any]) -> None:
     stage = zero.get("stage", 0)
     if not stage:
         return
@@ -126,7 +120,7 @@ def _shrink(job: Job, zero: dict[str, Any]) -> None:
     job.adapted.append(f"{what} scaled down, so that the tiny model fills several")
 
 
-def _drop_modes(job: Job, zero: dict[str, Any]) -> None:
+def _drop_modes(job: VerifyJob, zero: dict[str, Any]) -> None:
     dropped = [key for key in _MODES if zero.pop(key, None) not in (None, False)]
     for key in ("offload_optimizer", "offload_param"):
         offload = zero.get(key)
@@ -144,7 +138,7 @@ def _drop_modes(job: Job, zero: dict[str, Any]) -> None:
         job.not_exercised.append(f"these modes, which were turned off: {', '.join(dropped)}")
 
 
-def _choose_optimizer(job: Job, setup: Setup) -> None:
+def _choose_optimizer(job: VerifyJob, setup: Setup) -> None:
     """Say what the user expects to step. What does step is for the ranks to find."""
     settings, section = setup.settings, job.config.get("optimizer")
     arguments: dict[str, Any] = {
@@ -179,7 +173,7 @@ def _choose_optimizer(job: Job, setup: Setup) -> None:
     job.adapted.append(f"{fixed}, so that each update shows in the weights")
 
 
-def _follow_section(job: Job, setup: Setup, section: Any) -> dict[str, Any]:
+def _follow_section(job: VerifyJob, setup: Setup, section: Any) -> dict[str, Any]:
     """Take from the JSON's optimizer what the user has not said otherwise. Returns its params."""
     written = section.setdefault("params", {}) if isinstance(section, dict) else None
     if not isinstance(written, dict) or not isinstance(section.get("type"), str):

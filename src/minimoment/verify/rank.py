@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.verify.job import CouldNotRun, Job
+from minimoment.verify.job import CouldNotRun, VerifyJob
 
 
 def end_with_parent() -> None:
@@ -46,7 +46,7 @@ def start(rendezvous: str | None, timeout: float, use_cpu: bool) -> None:
 def main(folder: Path) -> None:
     end_with_parent()
     rank, order = os.environ["RANK"], json.loads((folder / "job.json").read_text())
-    job = Job(**order["job"])
+    job = VerifyJob(**order["job"])
 
     def write(kind: str, value: Any) -> None:
         draft = folder / f"{rank}.draft"
@@ -59,9 +59,9 @@ def main(folder: Path) -> None:
         start(order["rendezvous"], order["timeout"], job.use_cpu)
         from torch.distributed import barrier
 
-        from minimoment.verify.trial import run_trial
+        from minimoment.verify.measure import measure
 
-        write("report", run_trial(job, lambda phase: write("phase", phase)))
+        write("report", measure(job, lambda phase: write("phase", phase)))
         barrier()
         status = 0
     except Exception as error:

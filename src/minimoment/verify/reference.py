@@ -17,7 +17,7 @@ _MOST_BANDS = 8
 
 
 @dataclass(frozen=True)
-class Step:
+class ObservedStep:
     """One optimizer step as rank 0 saw it.
 
     Attributes:
@@ -53,7 +53,7 @@ class Reference:
         """The factor on the loss that gives a step's gradient about this norm."""
         return norm * self.divisor / (self._unit * (self.ranks * accumulation) ** 0.5)
 
-    def contributions(self, step: Step) -> Tensor:
+    def contributions(self, step: ObservedStep) -> Tensor:
         """[band of ranks, micro-batch, element]. Their sum is the step's right gradient."""
         self._load(step.before)
         parts = torch.zeros(self.bands, step.accumulation, sum(self.sizes))

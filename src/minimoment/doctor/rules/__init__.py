@@ -3,7 +3,7 @@
 import pkgutil
 from importlib import import_module
 
-from minimoment.doctor.declaring import DECLARED as RULES
+from minimoment.doctor.rule import DECLARED as RULES
 
 for _found in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_found.name}")

@@ -4,24 +4,10 @@ import json
 import re
 from typing import Any
 
-from minimoment.doctor.declaring import (
-    Case,
-    Problem,
-    Problems,
-    certain,
-    rule,
-)
-from minimoment.doctor.evidence import (
-    deepspeed_issues,
-    in_accelerate,
-    in_deepspeed,
-    in_llamafactory,
-    in_paddlenlp,
-    in_transformers,
-    issues,
-)
-from minimoment.runconfig import DeepSpeedConfig, Entry, values
-from minimoment.runconfig.deepspeed import ZERO, from_arguments, get
+from minimoment.doctor.evidence import DEEPSPEED, issues, source
+from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.runconfig import DeepSpeedConfig, Sourced, values
+from minimoment.runconfig.translate.deepspeed import ZERO, from_arguments, get
 
 #: The settings from which the Trainer derives each key that it compares.
 _COMPARED = {
@@ -48,10 +34,10 @@ _ONLY_IN_THE_JSON = (
     "A literal value in the DeepSpeed config differs from the Trainer's argument, or the batch "
     "sizes do not multiply. The run stops, but only after the model has loaded.",
     'Write "auto" in the DeepSpeed config, and set the value in the arguments.',
-    in_transformers("integrations/deepspeed.py"),
-    in_deepspeed("config.py"),
+    source("transformers", "integrations/deepspeed.py"),
+    source("deepspeed", "config.py"),
 )
-def json_disagrees_with_arguments(case: Case) -> Problems:
+def json_disagrees_with_arguments(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config:
         return
@@ -69,7 +55,7 @@ def json_disagrees_with_arguments(case: Case) -> Problems:
     yield from _total_batch(case, config)
 
 
-def _literals(case: Case, config: DeepSpeedConfig) -> Problems:
+def _literals(case: RunCase, config: DeepSpeedConfig) -> Problems:
     alone = case.setup.by_arguments()
     wanted = from_arguments(alone.settings)
     # A default is only known to hold if every argument was read.
@@ -99,7 +85,7 @@ def _equal_as_text(literal: Any, wanted: Any) -> bool:
     return isinstance(literal, str) and literal.lower() == str(wanted).lower()
 
 
-def _total_batch(case: Case, config: DeepSpeedConfig) -> Problems:
+def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
     total = config.find(values.whole(1), "train_batch_size")
     factors = []
     for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
@@ -127,17 +113,17 @@ def _total_batch(case: Case, config: DeepSpeedConfig) -> Problems:
     "two-precisions",
     "fp16 and bf16 are both on, across the arguments, the DeepSpeed JSON and Accelerate's config.",
     "Keep one of them.",
-    in_transformers("training_args.py"),
-    in_accelerate("utils/dataclasses.py"),
-    in_deepspeed("config.py"),
+    source("transformers", "training_args.py"),
+    source("accelerate", "utils/dataclasses.py"),
+    source("deepspeed", "config.py"),
 )
-def two_precisions(case: Case) -> Problems:
+def two_precisions(case: RunCase) -> Problems:
     config, launcher = (
         case.setup.deepspeed,
         case.setup.launcher.find(values.word, "mixed_precision"),
     )
 
-    def turns_on(name: str) -> Entry | None:
+    def turns_on(name: str) -> Sourced | None:
         literal = config.find(values.switch, f"{name}.enabled") if config else None
         launched = launcher if launcher and launcher.value == name else None
         return case.arguments.on(name) or (literal if literal and literal.value else launched)
@@ -157,10 +143,10 @@ def two_precisions(case: Case) -> Problems:
     "Accelerate's config sets the stage, an offload, the accumulation, the clipping or "
     "`mixed_precision` although there is a DeepSpeed JSON. Accelerate refuses that.",
     "Remove them from Accelerate's config, and keep them in the JSON or the arguments.",
-    in_accelerate("utils/dataclasses.py"),
-    in_accelerate("commands/launch.py"),
+    source("accelerate", "utils/dataclasses.py"),
+    source("accelerate", "commands/launch.py"),
 )
-def accelerate_duplicates_json(case: Case) -> Problems:
+def accelerate_duplicates_json(case: RunCase) -> Problems:
     config, launcher = case.setup.deepspeed, case.setup.launcher
     kind = launcher.value(values.word, "distributed_type")
     if not config or config.source == "accelerate" or kind != "deepspeed":
@@ -182,11 +168,11 @@ def accelerate_duplicates_json(case: Case) -> Problems:
     "Stage 3 is refused with `device_map` or `auto_find_batch_size`, and by LLaMA-Factory with "
     "`pure_bf16`, `pissa_init`, `use_unsloth` or `predict_with_generate`.",
     "Drop the option, or use stage 2.",
-    in_transformers("integrations/accelerate.py"),
-    in_transformers("trainer.py"),
-    in_llamafactory("hparams/parser.py"),
+    source("transformers", "integrations/accelerate.py"),
+    source("transformers", "trainer.py"),
+    source("llamafactory", "hparams/parser.py"),
 )
-def zero3_incompatible_option(case: Case) -> Problems:
+def zero3_incompatible_option(case: RunCase) -> Problems:
     if not case.at_stage(3):
         return
     names = ["auto_find_batch_size", "pure_bf16", "pissa_init", "use_unsloth"]
@@ -206,7 +192,7 @@ def zero3_incompatible_option(case: Case) -> Problems:
     *issues("hiyouga/LlamaFactory", 5303, 6680),
     *issues("modelscope/ms-swift", 6953),
 )
-def optimizer_needs_shapes(case: Case) -> Problems:
+def optimizer_needs_shapes(case: RunCase) -> Problems:
     asked, where = case.settings.requested_optim, case.origin("requested_optim")
     projects = asked.startswith(("galore", "apollo"))
     if case.setup.deepspeed and projects and case.setup.framework == "llamafactory":
@@ -225,10 +211,10 @@ def optimizer_needs_shapes(case: Case) -> Problems:
     "From 0.15.0 DeepSpeed refuses a size that is not whole, and transformers before 4.45.0 fills "
     '`"stage3_prefetch_bucket_size": "auto"` with such a one.',
     "Write a whole number, or upgrade transformers to 4.45.0 or later.",
-    *deepspeed_issues(6525),
+    *issues(DEEPSPEED, 6525),
     *issues("huggingface/transformers", 33402),
 )
-def fractional_bucket(case: Case) -> Problems:
+def fractional_bucket(case: RunCase) -> Problems:
     config, strict = case.setup.deepspeed, case.deepspeed.within("0.15.0")
     if not config or strict is False:
         return
@@ -255,9 +241,9 @@ def fractional_bucket(case: Case) -> Problems:
     "PaddleNLP refuses `adamw_mini` with tensor parallelism, a pipeline with sharding stage 2 or "
     "3, and some overlaps without `amp_master_grad`. It does not support `offload`.",
     "Use adamw, stage1 or amp_master_grad, as the finding says.",
-    in_paddlenlp("trainer/training_args.py"),
+    source("paddlenlp", "trainer/training_args.py"),
 )
-def paddle_incompatible_option(case: Case) -> Problems:
+def paddle_incompatible_option(case: RunCase) -> Problems:
     settings, arguments = case.settings, case.arguments
     # On one GPU, PaddleNLP turns all parallelism off before it checks anything.
     if case.setup.framework != "paddlenlp" or (case.origin("gpus").stated and settings.gpus == 1):

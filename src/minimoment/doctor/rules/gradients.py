@@ -1,8 +1,8 @@
 """Wrong gradients, updates or weights, with no error."""
 
 from minimoment.core.recipes import NAMES
-from minimoment.doctor.declaring import Case, Needs, Problem, Problems, certain, rule
-from minimoment.doctor.evidence import deepspeed_issues, in_llamafactory, issues
+from minimoment.doctor.evidence import DEEPSPEED, issues, source
+from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import values
 
 
@@ -12,9 +12,9 @@ from minimoment.runconfig import values
     "error up to DeepSpeed 0.14.2 and in 0.17.2 to 0.17.4; a warning before 0.19.0, or before "
     "0.19.3 with `torch.compile`.",
     'Set "overlap_comm": false, or upgrade DeepSpeed to 0.19.3 or later.',
-    *deepspeed_issues(4298, 5606, 7805, 7965, 8080),
+    *issues(DEEPSPEED, 4298, 5606, 7805, 7965, 8080),
 )
-def zero_overlap_comm_race(case: Case) -> Problems:
+def zero_overlap_comm_race(case: RunCase) -> Problems:
     settings, release = case.settings, case.deepspeed
     if not (case.at_stage(1, 2) and settings.overlap_comm and settings.contiguous_gradients):
         return
@@ -47,13 +47,13 @@ def zero_overlap_comm_race(case: Case) -> Problems:
         )
 
 
-def _compiles(case: Case) -> bool:
+def _compiles(case: RunCase) -> bool:
     backend = case.setup.launcher.value(values.word, "dynamo_backend", otherwise="no")
     implied = case.arguments.find(values.word, "torch_compile_backend", "torch_compile_mode")
     return bool(case.arguments.on("torch_compile") or implied) or backend != "no"
 
 
-def _accumulation(case: Case) -> int:
+def _accumulation(case: RunCase) -> int:
     steps = case.settings.gradient_accumulation_steps
     if steps == 1 and not case.knows("gradient_accumulation_steps"):
         raise Needs("--gradient_accumulation_steps")
@@ -65,10 +65,10 @@ def _accumulation(case: Case) -> int:
     "At stage 2 without offload, DeepSpeed 0.17.6 to 0.18.2 keep only the last micro-batch of each "
     "step.",
     "Upgrade DeepSpeed to 0.18.3 or later, or use stage 1 or 3.",
-    *deepspeed_issues(7718),
+    *issues(DEEPSPEED, 7718),
     *issues("huggingface/trl", 4540),
 )
-def zero2_drops_micro_batches(case: Case) -> Problems:
+def zero2_drops_micro_batches(case: RunCase) -> Problems:
     affected = case.deepspeed.within("0.17.6", "0.18.3")
     if not case.at_stage(2) or case.settings.offload_optimizer != "none" or affected is False:
         return
@@ -86,9 +86,9 @@ def zero2_drops_micro_batches(case: Case) -> Problems:
     "At stage 2 with `offload_optimizer`, DeepSpeed 0.15.2 to 0.18.9 keep only the first and the "
     "last micro-batch of each step. That matters from three on.",
     "Upgrade DeepSpeed to 0.19.0 or later, or use stage 3.",
-    *deepspeed_issues(6550, 7967),
+    *issues(DEEPSPEED, 6550, 7967),
 )
-def offload_drops_micro_batches(case: Case) -> Problems:
+def offload_drops_micro_batches(case: RunCase) -> Problems:
     affected = case.deepspeed.within("0.15.2", "0.19.0")
     if not case.at_stage(2) or case.settings.offload_optimizer == "none" or affected is False:
         return
@@ -106,9 +106,9 @@ def offload_drops_micro_batches(case: Case) -> Problems:
     "At stage 1 in bf16 with `grad_accum_dtype` fp32 and no offload, DeepSpeed 0.18.3 to 0.18.9 "
     "do not average the last micro-batch over the ranks.",
     "Upgrade DeepSpeed to 0.19.0 or later.",
-    *deepspeed_issues(7985),
+    *issues(DEEPSPEED, 7985),
 )
-def zero1_skips_last_reduce(case: Case) -> Problems:
+def zero1_skips_last_reduce(case: RunCase) -> Problems:
     config, settings = case.at_stage(1), case.settings
     affected = case.deepspeed.within("0.18.3", "0.19.0")
     if not config or affected is False or (settings.gpus == 1 and case.origin("gpus").stated):
@@ -130,9 +130,9 @@ def zero1_skips_last_reduce(case: Case) -> Problems:
     "At stage 0 in bf16, DeepSpeed 0.17.6 to 0.18.5 never zero the gradients, and mis-scale them. "
     "A warning for earlier releases.",
     "Upgrade DeepSpeed to 0.18.6 or later, or use stage 1.",
-    *deepspeed_issues(7837, 7839),
+    *issues(DEEPSPEED, 7837, 7839),
 )
-def zero0_bf16_gradients(case: Case) -> Problems:
+def zero0_bf16_gradients(case: RunCase) -> Problems:
     release = case.deepspeed
     if not case.at_stage(0) or case.settings.dtype != "bfloat16" or release.within("0.18.6"):
         return
@@ -150,7 +150,7 @@ def zero0_bf16_gradients(case: Case) -> Problems:
     "Upgrade transformers to 5.3.0 or later, or save an initialised model and load that.",
     *issues("huggingface/transformers", 43847, 44236),
 )
-def zero3_skips_weight_init(case: Case) -> Problems:
+def zero3_skips_weight_init(case: RunCase) -> Problems:
     affected = case.transformers.within("4.52.0", "5.3.0")
     if not case.at_stage(3) or not case.settings.sharded_loading or affected is False:
         return
@@ -171,9 +171,9 @@ def zero3_skips_weight_init(case: Case) -> Problems:
     "inf or NaN, unless `check_grad_overflow` is set.",
     'Set "check_grad_overflow": true in the "bf16" section (from DeepSpeed 0.17.1), or upgrade to '
     "0.19.3 or later.",
-    *deepspeed_issues(4512, 6976, 8035),
+    *issues(DEEPSPEED, 4512, 6976, 8035),
 )
-def bf16_overflow_unchecked(case: Case) -> Problems:
+def bf16_overflow_unchecked(case: RunCase) -> Problems:
     config, release = case.at_stage(1, 2), case.deepspeed
     if not config or case.settings.dtype != "bfloat16":
         return
@@ -197,9 +197,9 @@ def bf16_overflow_unchecked(case: Case) -> Problems:
     "remainder, such as --optim adamw_16bit_moment.",
     *issues("meta-pytorch/torchtune", 2254),
     *issues("Nerogar/OneTrainer", 996),
-    in_llamafactory("model/adapter.py"),
+    source("llamafactory", "model/adapter.py"),
 )
-def pure_bf16_updates(case: Case) -> Problems:
+def pure_bf16_updates(case: RunCase) -> Problems:
     settings = case.settings
     # These keep masters, or compensate for the rounding, by themselves.
     if settings.master_weights or settings.optim in (*NAMES, "badam", "adamw_anyprecision"):

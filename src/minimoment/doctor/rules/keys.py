@@ -3,18 +3,9 @@
 import re
 from difflib import get_close_matches
 
-from minimoment.doctor.declaring import (
-    Case,
-    Problem,
-    Problems,
-    certain,
-    rule,
-)
-from minimoment.doctor.evidence import (
-    in_deepspeed,
-    in_transformers,
-)
-from minimoment.runconfig.deepspeed import ZERO, get
+from minimoment.doctor.evidence import source
+from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.runconfig.translate.deepspeed import ZERO, get
 
 # What any release of DeepSpeed from 0.11 to 0.20 reads.
 _TOP_KEYS = """
@@ -73,10 +64,10 @@ _REDEFINED = {
     "A key of the DeepSpeed JSON is misspelt or misplaced. DeepSpeed ignores one at the top level "
     "in silence, and refuses one inside `zero_optimization`.",
     "Correct the key, or remove it.",
-    in_deepspeed("config.py"),
-    in_deepspeed("config_utils.py"),
+    source("deepspeed", "config.py"),
+    source("deepspeed", "config_utils.py"),
 )
-def unknown_key(case: Case) -> Problems:
+def unknown_key(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config or config.source != "json":
         return
@@ -109,9 +100,9 @@ def _mend(key: str, here: list[str], there: list[str], place: str) -> str:
     "This release of transformers no longer has an argument, such as `evaluation_strategy` or "
     "`warmup_ratio`, and the framework does not redefine it.",
     "Use the argument that replaced it.",
-    in_transformers("training_args.py"),
+    source("transformers", "training_args.py"),
 )
-def argument_removed(case: Case) -> Problems:
+def argument_removed(case: RunCase) -> Problems:
     framework, release = case.setup.framework, case.transformers
     for name, (gone, fix) in _REMOVED.items():
         if name not in case.arguments or name in _REDEFINED.get(framework, ()):

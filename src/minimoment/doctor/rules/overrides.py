@@ -1,21 +1,10 @@
 """Settings that are overridden or ignored in silence."""
 
 from minimoment.core.recipes import NAMES
-from minimoment.doctor.declaring import (
-    Case,
-    Problem,
-    Problems,
-    rule,
-)
-from minimoment.doctor.evidence import (
-    deepspeed_issues,
-    in_accelerate,
-    in_deepspeed,
-    in_transformers,
-    issues,
-)
+from minimoment.doctor.evidence import DEEPSPEED, issues, source
+from minimoment.doctor.rule import Problem, Problems, RunCase, rule
 from minimoment.runconfig import values
-from minimoment.runconfig.deepspeed import from_arguments, get
+from minimoment.runconfig.translate.deepspeed import from_arguments, get
 
 _PLAIN_ADAMW = (
     "adamw_torch",
@@ -44,9 +33,9 @@ _ADAM_DEFAULTS = {
     "The DeepSpeed JSON has an `optimizer` section, so the optimizer that was asked for is never "
     "built.",
     'Delete the "optimizer" section.',
-    in_transformers("integrations/deepspeed.py"),
+    source("transformers", "integrations/deepspeed.py"),
 )
-def json_optimizer_wins(case: Case) -> Problems:
+def json_optimizer_wins(case: RunCase) -> Problems:
     config, asked = case.trainer_json, case.settings.requested_optim
     if not config or "optimizer" not in config.written or not case.origin("requested_optim").stated:
         return
@@ -69,9 +58,9 @@ def _title(optim: str) -> str:
     "most of them turns decoupled weight decay into L2.",
     'Set "zero_force_ds_cpu_optimizer": false and use an optimizer that runs on the CPU, or drop '
     "the offload.",
-    in_accelerate("utils/deepspeed.py"),
+    source("accelerate", "utils/deepspeed.py"),
 )
-def offload_swaps_optimizer(case: Case) -> Problems:
+def offload_swaps_optimizer(case: RunCase) -> Problems:
     config, settings = case.setup.deepspeed, case.settings
     asked = settings.requested_optim
     if not config or config.raw or "optimizer" in config.written or asked in _PLAIN_ADAMW:
@@ -104,9 +93,9 @@ def offload_swaps_optimizer(case: Case) -> Problems:
     "The DeepSpeed JSON has a `scheduler` section of another shape than `lr_scheduler_type`, "
     "which is ignored.",
     'Delete the "scheduler" section.',
-    in_transformers("integrations/deepspeed.py"),
+    source("transformers", "integrations/deepspeed.py"),
 )
-def json_scheduler_wins(case: Case) -> Problems:
+def json_scheduler_wins(case: RunCase) -> Problems:
     config, asked = case.trainer_json, case.arguments.find(values.word, "lr_scheduler_type")
     if not config or not asked or "scheduler" not in config.written:
         return
@@ -126,10 +115,10 @@ def json_scheduler_wins(case: Case) -> Problems:
     "Without `gradient_clipping` in the JSON, `max_grad_norm` is ignored: DeepSpeed does not clip "
     "before 0.19.3, and clips at 1.0 from then on.",
     'Add "gradient_clipping": "auto".',
-    in_transformers("integrations/deepspeed.py"),
-    *deepspeed_issues(8068),
+    source("transformers", "integrations/deepspeed.py"),
+    *issues(DEEPSPEED, 8068),
 )
-def clipping_key_missing(case: Case) -> Problems:
+def clipping_key_missing(case: RunCase) -> Problems:
     config, norm = case.trainer_json, case.settings.max_grad_norm
     clips = case.deepspeed.within("0.19.3")
     if not config or "gradient_clipping" in config.written or (clips is False and not norm):
@@ -151,10 +140,10 @@ def clipping_key_missing(case: Case) -> Problems:
     "`optimizer.params` leaves out a setting that the arguments change, so DeepSpeed's default is "
     "used.",
     'Add it to "params" as "auto".',
-    in_transformers("integrations/deepspeed.py"),
+    source("transformers", "integrations/deepspeed.py"),
     *issues("QwenLM/Qwen", 887),
 )
-def json_optimizer_omits_settings(case: Case) -> Problems:
+def json_optimizer_omits_settings(case: RunCase) -> Problems:
     config = case.trainer_json
     if not config or "optimizer" not in config.written or case.settings.optim != "deepspeed_adam":
         return
@@ -176,10 +165,10 @@ def json_optimizer_omits_settings(case: Case) -> Problems:
     "The Trainer does not know the old `bfloat16` section, and the `bf16` section that Accelerate "
     "adds from `--bf16` wins over it.",
     'Replace the section by "bf16": {"enabled": "auto"}, and choose with --bf16.',
-    in_deepspeed("precision_config.py"),
-    in_accelerate("utils/dataclasses.py"),
+    source("deepspeed", "precision_config.py"),
+    source("accelerate", "utils/dataclasses.py"),
 )
-def old_bfloat16_key(case: Case) -> Problems:
+def old_bfloat16_key(case: RunCase) -> Problems:
     config = case.trainer_json
     old = config.find(values.switch, "bfloat16.enabled") if config else None
     if not config or not old:
@@ -202,9 +191,9 @@ def old_bfloat16_key(case: Case) -> Problems:
     "`--bf16` with no `bf16` section. Accelerate adds one, so this is only a note, except at "
     "stage 3 and in a script that calls DeepSpeed itself.",
     'Add "bf16": {"enabled": "auto"}.',
-    in_accelerate("utils/dataclasses.py"),
+    source("accelerate", "utils/dataclasses.py"),
 )
-def bf16_section_missing(case: Case) -> Problems:
+def bf16_section_missing(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config or case.settings.mixed_precision != "bfloat16" or "bf16" in config.written:
         return

@@ -2,20 +2,11 @@
 
 import re
 
-from minimoment.doctor.declaring import (
-    Case,
-    Problem,
-    Problems,
-    rule,
-)
-from minimoment.doctor.evidence import (
-    in_deepspeed,
-    in_transformers,
-    issues,
-)
+from minimoment.doctor.evidence import issues, source
+from minimoment.doctor.rule import Problem, Problems, RunCase, rule
 from minimoment.runconfig import DeepSpeedConfig, Origin, values
 from minimoment.runconfig.arguments import Unknown
-from minimoment.runconfig.deepspeed import ZERO
+from minimoment.runconfig.translate.deepspeed import ZERO
 
 _GATHER_KEYS = [
     f"{ZERO}.{prefix}_weights_on_model_save"
@@ -29,10 +20,10 @@ _GATHER_KEYS = [
     "DeepSpeed checkpoint and no plain weights.",
     'Set "stage3_gather_16bit_weights_on_model_save": true (in Accelerate\'s config, '
     "zero3_save_16bit_model), or run the checkpoint's zero_to_fp32.py afterwards.",
-    in_transformers("trainer.py"),
-    in_deepspeed("zero/config.py"),
+    source("transformers", "trainer.py"),
+    source("deepspeed", "zero/config.py"),
 )
-def zero3_saves_no_weights(case: Case) -> Problems:
+def zero3_saves_no_weights(case: RunCase) -> Problems:
     config = case.at_stage(3)
     gathers = config.find(values.switch, *_GATHER_KEYS) if config else None
     if not config or config.raw or (gathers and gathers.value):
@@ -47,7 +38,7 @@ def zero3_saves_no_weights(case: Case) -> Problems:
         )
 
 
-def _lacking(case: Case, config: DeepSpeedConfig) -> Origin:
+def _lacking(case: RunCase, config: DeepSpeedConfig) -> Origin:
     return config.origin(_GATHER_KEYS[0]) if config.source == "json" else case.origin("zero_stage")
 
 
@@ -61,7 +52,7 @@ def _lacking(case: Case, config: DeepSpeedConfig) -> Origin:
     *issues("pytorch/ao", 1185),
     *issues("zyushun/Adam-mini", 5),
 )
-def state_cannot_be_saved(case: Case) -> Problems:
+def state_cannot_be_saved(case: RunCase) -> Problems:
     if case.settings.engine != "fsdp" or case.arguments.on("save_only_model"):
         return
     saves = case.arguments.value(values.word, "save_strategy") != "no"
@@ -79,10 +70,10 @@ def state_cannot_be_saved(case: Case) -> Problems:
     "The Trainer refuses `save_only_model` with `load_best_model_at_end` under DeepSpeed or FSDP, "
     "or with `SHARDED_STATE_DICT`; and `load_best_model_at_end` unless saves fall on evaluations.",
     "Drop one of the options, or align the strategies.",
-    in_transformers("trainer.py"),
-    in_transformers("training_args.py"),
+    source("transformers", "trainer.py"),
+    source("transformers", "training_args.py"),
 )
-def saving_options_disagree(case: Case) -> Problems:
+def saving_options_disagree(case: RunCase) -> Problems:
     only, best = case.arguments.on("save_only_model"), case.arguments.on("load_best_model_at_end")
     if only and best and case.settings.engine in ("deepspeed", "fsdp"):
         message = "Under DeepSpeed and FSDP, the Trainer refuses this with load_best_model_at_end."
@@ -96,7 +87,7 @@ def saving_options_disagree(case: Case) -> Problems:
         yield Problem("error", best.origin, message, "Save and evaluate at the same moments.")
 
 
-def _mismatch(case: Case) -> str | None:
+def _mismatch(case: RunCase) -> str | None:
     arguments, framework = case.arguments, case.setup.framework
     names = ("save_strategy", "eval_strategy", "evaluation_strategy", "save_steps", "eval_steps")
     if any(isinstance(arguments[name].value, Unknown) for name in names if name in arguments):

@@ -3,27 +3,15 @@
 import re
 
 from minimoment.core.recipes import NAMES
-from minimoment.doctor.declaring import (
-    Case,
-    Needs,
-    Problem,
-    Problems,
-    rule,
-)
-from minimoment.doctor.evidence import (
-    deepspeed_issues,
-    in_deepspeed,
-    in_llamafactory,
-    in_transformers,
-    issues,
-)
-from minimoment.doctor.model import Shape
+from minimoment.doctor.evidence import DEEPSPEED, issues, source
+from minimoment.doctor.model import ModelSizes
+from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, rule
 from minimoment.runconfig import values
-from minimoment.runconfig.deepspeed import ZERO
+from minimoment.runconfig.translate.deepspeed import ZERO
 
 _GIB = 2**30
 #: No smaller model has more adapters at a given rank, so it bounds a model that is not known.
-_LLAMA_70B = Shape(hidden=8192, intermediate=28672, layers=80, vocabulary=128256, dtype=None)
+_LLAMA_70B = ModelSizes(hidden=8192, intermediate=28672, layers=80, vocabulary=128256, dtype=None)
 _EMBEDDINGS = re.compile(r"embed|lm_head|output_layer|wte")
 _NEW_TOKENS = ("resize_vocab", "add_tokens", "add_special_tokens", "new_special_tokens")
 _SMALL_OPTIMIZERS = re.compile(r"[48]bit|adam_mini_package|adafactor|galore|apollo")
@@ -34,10 +22,10 @@ _SMALL_OPTIMIZERS = re.compile(r"[48]bit|adam_mini_package|adafactor|galore|apol
     "At stage 2, `reduce_bucket_size` is over twice the parameters that train (as with LoRA), and "
     "the excess takes at least 256 MiB.",
     'Set "reduce_bucket_size" to "auto", or to between 1e7 and 1e8.',
-    in_deepspeed("zero/stage_1_and_2.py"),
-    *deepspeed_issues(1302),
+    source("deepspeed", "zero/stage_1_and_2.py"),
+    *issues(DEEPSPEED, 1302),
 )
-def oversized_buckets(case: Case) -> Problems:
+def oversized_buckets(case: RunCase) -> Problems:
     config, settings = case.at_stage(2), case.settings
     size = settings.reduce_bucket_size
     if (
@@ -52,7 +40,7 @@ def oversized_buckets(case: Case) -> Problems:
     def oversized(trained: int) -> bool:
         return size >= 2 * trained and (size - trained) * each >= _GIB / 4
 
-    def trained(shape: Shape) -> int:
+    def trained(shape: ModelSizes) -> int:
         if not settings.lora_rank:
             return shape.parameters
         whole = len(settings.modules_to_save) * shape.vocabulary * shape.hidden
@@ -81,10 +69,10 @@ def oversized_buckets(case: Case) -> Problems:
     "a quarter of `--gpu_memory`, or 8 GiB if that is not given; or `upcast_lmhead_output` adds a "
     "copy. No ZeRO stage shards them.",
     "Use a fused or chunked loss, such as Liger's, or a smaller micro-batch.",
-    in_transformers("loss/loss_utils.py"),
-    in_llamafactory("model/model_utils/checkpointing.py"),
+    source("transformers", "loss/loss_utils.py"),
+    source("llamafactory", "model/model_utils/checkpointing.py"),
 )
-def logits_dominate(case: Case) -> Problems:
+def logits_dominate(case: RunCase) -> Problems:
     settings = case.settings
     if settings.chunked_loss:
         return
@@ -117,7 +105,7 @@ def logits_dominate(case: Case) -> Problems:
     "Train them only if the run adds tokens, or uses some that the model has never seen.",
     "https://github.com/QwenLM/Qwen/blob/main/finetune.py",
 )
-def lora_trains_embeddings(case: Case) -> Problems:
+def lora_trains_embeddings(case: RunCase) -> Problems:
     settings = case.settings
     trained = [name for name in settings.modules_to_save if _EMBEDDINGS.search(name)]
     written = [case.arguments[name].value for name in _NEW_TOKENS if name in case.arguments]
@@ -142,9 +130,9 @@ def lora_trains_embeddings(case: Case) -> Problems:
     "below stage 3.",
     "Cut the activations instead, or use stage 3 to offload parameters.",
     *issues("PaddlePaddle/PaddleNLP", 10413),
-    in_deepspeed("zero/config.py"),
+    source("deepspeed", "zero/config.py"),
 )
-def saving_has_no_effect(case: Case) -> Problems:
+def saving_has_no_effect(case: RunCase) -> Problems:
     settings = case.settings
     small = settings.optim in NAMES or _SMALL_OPTIMIZERS.search(settings.optim)
     if small and settings.lora_rank and not settings.modules_to_save:

@@ -2,35 +2,36 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from minimoment.runconfig import values
-from minimoment.runconfig.arguments import Arguments, Unknown, typed
-from minimoment.runconfig.documents import Document, Keys
-from minimoment.runconfig.origins import Entry, Origin, brief
+from minimoment.runconfig.arguments import Arguments, typed
+from minimoment.runconfig.origins import Origin, Sourced, brief
+from minimoment.runconfig.parse.documents import Document, Keys, read_section
 from minimoment.runconfig.settings import Settings
-from minimoment.runconfig.sources import Sources, read_section
+from minimoment.runconfig.translate.sources import Sources
+from minimoment.runconfig.values import Converter
 
 ZERO = "zero_optimization"
-#: Our flags that change a key of the config, whatever its file says.
-FLAGS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "zero_stage": ("stage", values.stage),
-    "offload_optimizer": ("offload_optimizer.device", values.device),
-    "offload_param": ("offload_param.device", values.device),
-    "overlap_comm": ("overlap_comm", values.switch),
-    "contiguous_gradients": ("contiguous_gradients", values.switch),
-    "reduce_bucket_size": ("reduce_bucket_size", values.whole(1)),
-    "allgather_bucket_size": ("allgather_bucket_size", values.whole(0)),
-    "prefetch_bucket_size": ("stage3_prefetch_bucket_size", values.whole(0)),
-    "param_persistence_threshold": ("stage3_param_persistence_threshold", values.whole(0)),
-    "max_live_parameters": ("stage3_max_live_parameters", values.whole(0)),
-    "max_reuse_distance": ("stage3_max_reuse_distance", values.whole(0)),
-    "sub_group_size": ("sub_group_size", values.whole(0)),
+#: The settings that are keys of that section: each key, its converter and DeepSpeed's default.
+#: Our flag of the same name changes the key, whatever the file says.
+ZERO_SETTINGS: dict[str, tuple[str, Converter, Any]] = {
+    "offload_optimizer": ("offload_optimizer.device", values.device, "none"),
+    "offload_param": ("offload_param.device", values.device, "none"),
+    "overlap_comm": ("overlap_comm", values.switch, False),
+    "contiguous_gradients": ("contiguous_gradients", values.switch, True),
+    "reduce_bucket_size": ("reduce_bucket_size", values.whole(1), 500_000_000),
+    "allgather_bucket_size": ("allgather_bucket_size", values.whole(0), 500_000_000),
+    "prefetch_bucket_size": ("stage3_prefetch_bucket_size", values.whole(0), 50_000_000),
+    "param_persistence_threshold": ("stage3_param_persistence_threshold", values.whole(0), 100_000),
+    "max_live_parameters": ("stage3_max_live_parameters", values.whole(0), 1_000_000_000),
+    "max_reuse_distance": ("stage3_max_reuse_distance", values.whole(0), 1_000_000_000),
+    "sub_group_size": ("sub_group_size", values.whole(0), 1_000_000_000),
 }
-_ACCELERATE_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+_ACCELERATE_KEYS: dict[str, tuple[str, Converter]] = {
     "zero_stage": (f"{ZERO}.stage", values.stage),
     "offload_optimizer_device": (f"{ZERO}.offload_optimizer.device", values.device),
     "offload_param_device": (f"{ZERO}.offload_param.device", values.device),
@@ -125,14 +126,14 @@ class DeepSpeedConfig:
             return found
         return Origin("file", key, self.file) if self.source == "json" else self.whole
 
-    def find(self, convert: Callable[[Any], Any], *keys: str) -> Entry | None:
+    def find(self, convert: Converter, *keys: str) -> Sourced | None:
         """The first of some keys that has a value other than "auto"."""
         for key in keys:
             if (value := get(self.written, key, "auto")) != "auto":
-                return typed(Entry(value, self.origin(key)), convert)
+                return typed(Sourced(value, self.origin(key)), convert)
         return None
 
-    def set(self, key: str, entry: Entry) -> None:
+    def set(self, key: str, entry: Sourced) -> None:
         put(self.written, key, entry.value)
         self.origins[tuple(key.split("."))] = entry.origin
 
@@ -192,7 +193,9 @@ def find_deepspeed(
         config = _follow(reference, notes)
     elif by_launcher:
         config = _stand_in("accelerate", 2, Origin("default", why="Accelerate's default"))
-        config.set(f"{ZERO}.stage3_gather_16bit_weights_on_model_save", Entry(False, config.whole))
+        config.set(
+            f"{ZERO}.stage3_gather_16bit_weights_on_model_save", Sourced(False, config.whole)
+        )
     elif stage := arguments.find(values.stage, "zero_stage"):
         config = _stand_in("stand-in", stage.value, Origin("default", why="DeepSpeed's default"))
     else:
@@ -201,14 +204,15 @@ def find_deepspeed(
     for name, (key, convert) in _ACCELERATE_KEYS.items() if by_launcher else ():
         takes = config.source == "accelerate" or get(config.written, key) == "auto"
         if takes and name in launcher and launcher[name].value not in ("auto", None):
-            config.set(key, launcher.find(convert, name) or Entry("auto", config.whole))
-    for name, (key, convert) in FLAGS.items():
+            config.set(key, launcher.find(convert, name) or Sourced("auto", config.whole))
+    flags = {"zero_stage": ("stage", values.stage, 0), **ZERO_SETTINGS}
+    for name, (key, convert, _) in flags.items():
         if found := arguments.find(convert, name):
             config.set(f"{ZERO}.{key}", found)
     return config
 
 
-def uses(launcher: Arguments, engine: str) -> Entry | None:
+def uses(launcher: Arguments, engine: str) -> Sourced | None:
     """What makes Accelerate launch with "deepspeed" or "fsdp"."""
     kind = launcher.find(values.word, "distributed_type")
     return launcher.on(f"use_{engine}") or (kind if kind and kind.value == engine else None)
@@ -231,12 +235,11 @@ def _from_document(document: Document) -> DeepSpeedConfig:
     return config
 
 
-def _follow(reference: Entry, notes: list[str]) -> DeepSpeedConfig:
+def _follow(reference: Sourced, notes: list[str]) -> DeepSpeedConfig:
     if document := read_section(reference):
         notes += document.notes
         return _from_document(document)
-    origin = reference.origin
-    name = reference.value.text if isinstance(reference.value, Unknown) else reference.value
+    origin, name = reference.origin, str(reference.value)
     preset = re.fullmatch(r"(?:default-)?zero([0-3])([_-]offload)?", name)
     ending = re.split(r"[/\\]", name)[-1].lower()
     told = preset or re.search(r"(?:(?<![a-z])z|zero|stage|ds)[_-]?([0-3])(?![\dbk])", ending)

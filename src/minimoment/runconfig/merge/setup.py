@@ -1,24 +1,20 @@
 """From files and flags to a `Setup`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from minimoment.core.errors import InputError
-from minimoment.runconfig.arguments import Arguments
-from minimoment.runconfig.deepspeed import DeepSpeedConfig
-from minimoment.runconfig.flags import read_typed_flags
-from minimoment.runconfig.optimizer import resolve_optimizer
-from minimoment.runconfig.origins import Entry, Origin, printable
-from minimoment.runconfig.resolution import Resolution
-from minimoment.runconfig.settings import Framework, Settings
-from minimoment.runconfig.sharding import resolve_sharding
-from minimoment.runconfig.sources import Sources, read_sources
-from minimoment.runconfig.training import resolve_adapters, resolve_forward, resolve_precision
+from minimoment.runconfig.merge.optimizer import resolve_optimizer
+from minimoment.runconfig.merge.resolution import Resolution
+from minimoment.runconfig.merge.sharding import resolve_sharding
+from minimoment.runconfig.merge.training import resolve_adapters, resolve_forward, resolve_precision
+from minimoment.runconfig.origins import printable
+from minimoment.runconfig.parse.flags import read_typed_flags
+from minimoment.runconfig.settings import LIMITS, Settings
+from minimoment.runconfig.translate.sources import Sources, read_sources
 
 
-@dataclass(frozen=True)
 class Setup:
     """A training run, as its files and flags describe it.
 
@@ -27,39 +23,30 @@ class Setup:
         arguments: The Trainer's and the framework's arguments, as they were written.
         launcher: Accelerate's config and the launcher's flags, with their sections flattened.
         fsdp: FSDP's options without their `fsdp_` prefix, if the run uses it.
+        files: The kind of each file that was read.
+        complete: Whether a file or script gave the run's arguments, so that the rest have defaults.
+        assumed: The settings that had to be guessed.
         notes: What could not be followed, or was read in a way that may be unexpected.
     """
 
-    framework: Framework
-    settings: Settings
-    origins: Mapping[str, Origin]
-    arguments: Arguments
-    launcher: Arguments
-    deepspeed: DeepSpeedConfig | None
-    fsdp: Arguments | None
-    notes: tuple[str, ...]
-    _sources: Sources = field(repr=False)
-    _model: tuple[int | None, str | None] = field(repr=False)
-
-    @property
-    def files(self) -> dict[str, str]:
-        """The kind of each file that was read."""
-        followed = self.deepspeed and self.deepspeed.source == "json" and self.deepspeed.file
-        return self._sources.files | ({followed: "deepspeed"} if followed else {})
-
-    @property
-    def complete(self) -> bool:
-        """Whether a file or script gave the run's arguments, so that the rest have defaults."""
-        return self._sources.complete
-
-    @property
-    def assumed(self) -> dict[str, Entry]:
-        """The settings that had to be guessed."""
-        return {
-            name: Entry(getattr(self.settings, name), origin)
-            for name, origin in self.origins.items()
-            if origin.kind == "assumed" and name != "engine"
+    def __init__(self, run: Resolution) -> None:
+        self._sources, self._model = run.sources, (run.hidden_size, run.model_dtype)
+        self.framework, self.complete = run.framework.name, run.sources.complete
+        self.arguments, self.launcher = run.arguments, run.launcher
+        self.deepspeed, self.fsdp = run.deepspeed, run.fsdp
+        self.settings = Settings(**{name: entry.value for name, entry in run.decided.items()})
+        self.origins = {name: entry.origin for name, entry in run.decided.items()}
+        self.assumed = {
+            name: entry
+            for name, entry in run.decided.items()
+            if entry.origin.kind == "assumed" and name != "engine"
         }
+        self.notes = tuple(dict.fromkeys(map(printable, run.notes)))
+        self.files = dict(run.sources.files)
+        if self.deepspeed:
+            self.deepspeed.resolve(self.settings, run.hidden_size)
+            if self.deepspeed.source == "json":
+                self.files[self.deepspeed.file] = "deepspeed"
 
     def with_flags(self, flags: Sequence[str]) -> "Setup":
         """The same set-up with more flags, which override everything in it."""
@@ -99,26 +86,16 @@ def _resolve(
     resolve_precision(run)
     resolve_forward(run)
     resolve_optimizer(run)
-    settings = Settings(**{name: entry.value for name, entry in run.decided.items()})
-    if run.deepspeed:
-        run.deepspeed.resolve(settings, hidden_size)
+    for name, most in LIMITS.items():
+        if run[name] > most:
+            origin = run.decided[name].origin
+            raise InputError(f"{origin}: {name} is {run[name]:,}, past the limit of {most:,}.")
     for entry in (*run.arguments.unknown.values(), *run.launcher.unknown.values()):
         run.notes.append(
             f"{entry.origin} is {entry.value.text}, which only a run would tell, so it was left "
             "out. Give its value as a flag."
         )
-    return Setup(
-        framework=run.framework,
-        settings=settings,
-        origins={name: entry.origin for name, entry in run.decided.items()},
-        arguments=run.arguments,
-        launcher=run.launcher,
-        deepspeed=run.deepspeed,
-        fsdp=run.fsdp,
-        notes=tuple(dict.fromkeys(map(printable, run.notes))),
-        _sources=sources,
-        _model=(hidden_size, dtype),
-    )
+    return Setup(run)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The trial that every rank runs: a few steps with the probe, then a few with the real optimizer.
+"""What every rank runs: a few steps with the probe, then a few with the real optimizer.
 
 All ranks train, and rank 0 judges.
 """
@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from minimoment.verify import engine as deepspeed
-from minimoment.verify.engine import Engine
-from minimoment.verify.job import CouldNotRun, Job
+from minimoment.verify.engine import DeepSpeedRun
+from minimoment.verify.job import CouldNotRun, VerifyJob
 from minimoment.verify.judge import Judge
 from minimoment.verify.model import batch
-from minimoment.verify.reference import Reference, Step
+from minimoment.verify.reference import ObservedStep, Reference
 
 T = TypeVar("T")
 
@@ -29,20 +29,20 @@ _NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 @dataclass
-class _Run:
-    steps: list[Step] = field(default_factory=list)
+class _Observations:
+    steps: list[ObservedStep] = field(default_factory=list)
     #: The optimizers whose `step` was called.
     stepped: list[Any] = field(default_factory=list)
 
 
-def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) -> dict[str, Any]:
+def measure(job: VerifyJob, announce: Callable[[str], None] = lambda phase: None) -> dict[str, Any]:
     """The report, the same on every rank."""
     ranks = dist.get_world_size()
     _fit_groups(job, ranks)
     reference = Reference(ranks, summed=job.config.get("gradient_allreduce_op") == "sum")
 
     announce("measuring gradients")
-    with closing(Engine(job, probe=True)) as engine:
+    with closing(DeepSpeedRun(job, probe=True)) as engine:
         clip = engine.clip if job.clip is None else float(job.clip)
         unit = clip if 0 < clip <= _HIGHEST_CLIP else 1.0
         quiet, loud = min(unit / 4, 1 / 32), 8 * unit
@@ -56,7 +56,7 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
         # The whole gradient is off by one factor. Does it stay so without accumulation?
         alone = None
         if job.accumulation > 1:
-            with closing(Engine(job, probe=True, accumulation=1)) as control:
+            with closing(DeepSpeedRun(job, probe=True, accumulation=1)) as control:
                 run = _train(control, reference, norms[:1], gains, torch.float16 in dtypes)
             alone = run.steps[0]
         _on_rank_0(lambda: judge.factor(factor, alone, gains[0]))
@@ -65,7 +65,7 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
     if job.algorithm is not None or job.replaced:
         announce("measuring updates")
         with _watch_optimizers() as at_start:
-            real = Engine(job, probe=False)
+            real = DeepSpeedRun(job, probe=False)
         with closing(real):
             norms = [unit / 2, unit / 2, loud, unit / 2]
             run = _train(real, reference, norms, None, torch.float16 in dtypes)
@@ -107,7 +107,7 @@ def run_trial(job: Job, announce: Callable[[str], None] = lambda phase: None) ->
     )
 
 
-def _fit_groups(job: Job, ranks: int) -> None:
+def _fit_groups(job: VerifyJob, ranks: int) -> None:
     zero = job.config.get("zero_optimization") or {}
     for key in ("zero_hpz_partition_size", "mics_shard_size"):
         size = zero.get(key)
@@ -129,7 +129,7 @@ def _beyond_these_ranks(ranks: int) -> list[str]:
     ]
 
 
-def _dtypes(job: Job, engine: Engine) -> set[torch.dtype]:
+def _dtypes(job: VerifyJob, engine: DeepSpeedRun) -> set[torch.dtype]:
     """Every dtype that a gradient passes through."""
     autocast = job.config.get("torch_autocast") or {}
     words = [
@@ -153,14 +153,14 @@ def _name(optimizer: Any) -> str:
 
 
 def _train(
-    engine: Engine,
+    engine: DeepSpeedRun,
     reference: Reference,
     norms: list[float],
     gains: list[float] | None,
     can_overflow: bool,
-) -> _Run:
+) -> _Observations:
     """One step for each of the gradient norms."""
-    run, rank, after = _Run(), dist.get_rank(), engine.weights()
+    run, rank, after = _Observations(), dist.get_rank(), engine.weights()
     for index, norm in enumerate(norms):
         if gains:
             engine.optimizer.gain = gains[index]
@@ -184,7 +184,7 @@ def _train(
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         spread = float(extremes.sum(0).max())
         seen = before.cpu(), after.cpu(), spread, bool(anywhere), overflowed
-        run.steps.append(Step(index, engine.accumulation, factor, *seen))
+        run.steps.append(ObservedStep(index, engine.accumulation, factor, *seen))
     return run
 
 

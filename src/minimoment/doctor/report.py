@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import get_args
 
 from minimoment.core.errors import InputError, nearest
-from minimoment.doctor.declaring import Case, Needs, Severity
 from minimoment.doctor.model import find_shape
+from minimoment.doctor.rule import Needs, RunCase, Severity
 from minimoment.doctor.rules import RULES
 from minimoment.doctor.versions import Release, find_releases
 from minimoment.runconfig import Setup
@@ -43,7 +43,7 @@ def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> R
             raise InputError(f"--ignore: no rule is called {brief(name)}. {nearest(name, RULES)}")
     releases = find_releases(versions)
     shape = find_shape(setup)
-    case = Case(setup.with_model(shape.hidden, shape.dtype) if shape else setup, releases, shape)
+    case = RunCase(setup.with_model(shape.hidden, shape.dtype) if shape else setup, releases, shape)
     findings, skipped = [], {}
     for rule in RULES.values():
         try:

@@ -1,6 +1,7 @@
 """JSON and YAML text as plain data, with the line of every key and within fixed limits."""
 
 import json
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,9 @@ import yaml
 
 from minimoment.core.errors import InputError
 from minimoment.core.text import line_at
-from minimoment.runconfig.origins import Entry, Origin, brief
+from minimoment.runconfig.arguments import Unknown
+from minimoment.runconfig.origins import Origin, Sourced, brief
+from minimoment.runconfig.read import locate, read_file
 
 DEEPEST = 32
 MOST_ALIASES = 100
@@ -31,14 +34,14 @@ class Document:
     def origin(self, *keys: str) -> Origin:
         return Origin("file", ".".join(keys), self.file, self.lines.get(keys, 0))
 
-    def entries(self, *section: str) -> dict[str, Entry]:
+    def entries(self, *section: str) -> dict[str, Sourced]:
         """The entries of the top level, or of one section."""
         held: Any = self.values
         for key in section:
             held = held.get(key) or {}
             if not isinstance(held, dict):
                 raise self.origin(*section).error(f"must be a section of keys, not {brief(held)}.")
-        return {key: Entry(value, self.origin(*section, key)) for key, value in held.items()}
+        return {key: Sourced(value, self.origin(*section, key)) for key, value in held.items()}
 
     def _mark(self, keys: Keys, line: int) -> None:
         if keys in self.lines and len(self.notes) < 20:
@@ -47,6 +50,40 @@ class Document:
                 f"{line}. The last was used."
             )
         self.lines[keys] = line
+
+
+def read_section(reference: Sourced) -> Document | None:
+    """The config that an argument holds, spells out as JSON or names. None if it is not found."""
+    origin, value = reference.origin, reference.value
+    if isinstance(value, dict):
+        return Document(origin.file, value, {(key,): origin.line for key in value})
+    if not isinstance(value, str | Unknown):
+        raise origin.error(f"must be the path of a config file, not {brief(value)}.")
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return parse_json(value, str(origin))
+    file = locate(reference)
+    if file is None:
+        return None
+    text = read_file(file)
+    return (parse_yaml if syntax_of(text, file) == "yaml" else parse_json)(text, file)
+
+
+def syntax_of(text: str, file: str) -> str:
+    """JSON, YAML or a script, by the first line that is not a comment."""
+    lines = (line.strip() for line in text.split("\n"))
+    first = next((line for line in lines if line and not line.startswith(("#", "//"))), "")
+    if not first:
+        raise InputError(f"{file} is empty, or holds only comments.")
+    ending = os.path.splitext(file)[1].lower()
+    if text.startswith("#!"):
+        return "script"
+    if first.startswith(("{", "/*")):
+        return "yaml" if ending in (".yaml", ".yml") else "json"
+    if re.match(r"""---|%YAML|- |["']?[\w.-]+["']?\s*(:(\s|$)|：)""", first):
+        return "json" if ending == ".json" and first.startswith('"') else "yaml"
+    if re.search(r"(^|\s)--\w", text):
+        return "script"
+    return {".json": "json", ".yaml": "yaml", ".yml": "yaml"}.get(ending, "script")
 
 
 def parse_json(text: str, file: str) -> Document:

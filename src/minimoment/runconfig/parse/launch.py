@@ -8,21 +8,13 @@ from pathlib import PurePosixPath
 from minimoment.core.errors import InputError
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Arguments, Layer, Unknown
-from minimoment.runconfig.flags import is_flag, known, names_a_file, read_flags
-from minimoment.runconfig.origins import Entry, Origin
-from minimoment.runconfig.settings import Framework
-from minimoment.runconfig.shell import UNKNOWN, Command, Word, parse_script
+from minimoment.runconfig.frameworks import FRAMEWORKS, KNOWN
+from minimoment.runconfig.origins import Origin, Sourced
+from minimoment.runconfig.parse.flags import is_flag, names_a_file, read_flags
+from minimoment.runconfig.parse.shell import UNKNOWN, ShellCommand, ShellScript, Word
 
-_VARIABLES = ("NPROC_PER_NODE", "NNODES", "CUDA_VISIBLE_DEVICES")
 _LAUNCHERS = re.compile(r"torchrun|deepspeed|accelerate|python[\d.]*|minimoment")
-#: A framework's own command, and the subcommands of it that train.
-_TOOLS: dict[str, tuple[Framework, tuple[str, ...]]] = {
-    "llamafactory-cli": ("llamafactory", ("train",)),
-    "lmf": ("llamafactory", ("train",)),
-    "swift": ("swift", ("sft", "pt", "rlhf")),
-    "paddleformers-cli": ("paddlenlp", ("train",)),
-    "trl": ("trainer", ("sft", "dpo", "kto", "reward")),
-}
+_TOOLS = {name: framework for framework in FRAMEWORKS.values() for name in framework.commands}
 _NOT_TRAINING = ("echo", "printf", "pip", "pip3", "cat", "cp", "mv", "rm", "source", "[", "[[")
 _LAUNCHING_MODULES = re.compile(r"(torch|paddle)\.distributed\.\w+|accelerate\.\S+|minimoment")
 
@@ -39,22 +31,22 @@ class Launch:
 
     line: int
     program: str = ""
-    framework: Framework | None = None
+    framework: str | None = None
     accelerate: bool = False
     launcher: Layer = field(default_factory=dict)
     arguments: Layer = field(default_factory=dict)
-    files: list[Entry] = field(default_factory=list)
+    files: list[Sourced] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def weight(self) -> int:
         """How much it says about training."""
         configs = len(self.files) + ("config_file" in self.launcher)
-        return sum(name in known() for name in self.arguments) + 2 * configs
+        return sum(name in KNOWN for name in self.arguments) + 2 * configs
 
 
 def read_launch(text: str, file: str) -> Launch:
-    script = parse_script(text, file, _VARIABLES)
+    script = ShellScript(text, file)
     found = [
         (launch, command)
         for outer in script.commands
@@ -77,21 +69,19 @@ def read_launch(text: str, file: str) -> Launch:
     return launch
 
 
-def _inside(command: Command, file: str) -> list[Command]:
+def _inside(command: ShellCommand, file: str) -> list[ShellCommand]:
     """The commands of `bash -c "..."` or `eval "..."`, or else the command itself."""
     texts = [word.text for word in command.words]
     if texts[-3:-1] not in (["bash", "-c"], ["sh", "-c"]) and texts[:-1] != ["eval"]:
         return [command]
     line = command.words[-1].line
     return [
-        Command(
-            [Word(word.text, line) for word in inner.words], command.variables | inner.variables
-        )
-        for inner in parse_script(texts[-1].replace(UNKNOWN, ""), file, _VARIABLES).commands
+        ShellCommand([Word(word.text, line) for word in words], command.variables | variables)
+        for words, variables in ShellScript(texts[-1].replace(UNKNOWN, ""), file).commands
     ]
 
 
-def _launch(command: Command, file: str) -> Launch | None:
+def _launch(command: ShellCommand, file: str) -> Launch | None:
     def origin(key: str, line: int) -> Origin:
         return Origin("file", key, file, line)
 
@@ -112,7 +102,8 @@ def _launch(command: Command, file: str) -> Launch | None:
         launch.launcher = read_flags(words[start:at], origin)[0]
         launch.framework = _framework(" ".join(word.text for word in words[: at + 1]))
         if launch.program in _TOOLS:
-            launch.framework, subcommands = _TOOLS[launch.program]
+            tool = _TOOLS[launch.program]
+            launch.framework, subcommands = tool.name, tool.commands[launch.program]
             at += 1
             if at == len(words) or words[at].text not in subcommands:
                 return None
@@ -123,9 +114,9 @@ def _launch(command: Command, file: str) -> Launch | None:
         if found := re.fullmatch(r"(\w+)=(.*)", word.text):  # LLaMA-Factory's overrides
             override = read_flags([Word(f"--{word.text}", word.line)], origin)[0]
             for name, entry in override.items():
-                launch.arguments[name] = Entry(entry.value, origin(found[1], word.line))
+                launch.arguments[name] = Sourced(entry.value, origin(found[1], word.line))
         elif names_a_file(text):
-            launch.files.append(Entry(text, origin("", word.line)))
+            launch.files.append(Sourced(text, origin("", word.line)))
         elif UNKNOWN in word.text and not re.fullmatch(r"\$\{?[@*].*", text):
             launch.notes.append(
                 f"{file}, line {word.line}: the script does not set {text}, so any flags in it "
@@ -156,29 +147,27 @@ def _program(words: list[Word], names: list[str]) -> int | None:
     return None
 
 
-def _framework(command: str) -> Framework | None:
-    if "paddle.distributed" in command:
-        return "paddlenlp"
-    if re.search(r"llamafactory[./]launcher|train_bash\.py$", command):
-        return "llamafactory"
-    return "swift" if re.search(r"swift[./]cli|llm_sft\.py$", command) else None
+def _framework(command: str) -> str | None:
+    for name, framework in FRAMEWORKS.items():
+        if framework.entry_points and re.search(framework.entry_points, command):
+            return name
+    return None
 
 
-def _gpus(launch: Launch, command: Command, file: str) -> Entry | None:
+def _gpus(launch: Launch, command: ShellCommand, file: str) -> Sourced | None:
     """The number of processes on all nodes, as the launcher or its variables give it."""
     variables = {
-        name.lower(): Entry(
+        name.lower(): Sourced(
             Unknown(word.text.replace(UNKNOWN, "")) if UNKNOWN in word.text else word.text,
             Origin("file", name, file, word.line),
         )
         for name, word in command.variables.items()
-        if name in _VARIABLES
     }
     if "num_processes" in launch.launcher:
         return None
     given = Arguments([variables, launch.launcher])
     # A plain `python train.py` is one process, however many GPUs it can see.
-    spreads = launch.launcher or launch.framework == "llamafactory" or launch.framework == "swift"
+    spreads = launch.launcher or FRAMEWORKS[launch.framework or "trainer"].launches_itself
     spreads = spreads or any(word.text in ("deepspeed", "torchrun") for word in command.words)
     each = given.choose(
         nproc_per_node=_count,
@@ -196,7 +185,7 @@ def _gpus(launch: Launch, command: Command, file: str) -> Entry | None:
             f"{unknown.origin} is {unknown.value.text}, which only a run would tell, so the count "
             "of GPUs may be wrong. Pass --gpus."
         )
-    return each and Entry(each.value * (nodes.value if nodes else 1), each.origin)
+    return each and Sourced(each.value * (nodes.value if nodes else 1), each.origin)
 
 
 def _count(value: object) -> object:

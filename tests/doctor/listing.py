@@ -1,4 +1,4 @@
-"""The list of rules in the manual. `python -m minimoment.doctor.listing FILE` renews it."""
+"""The list of rules in the manual. `python -m tests.doctor.listing FILE` renews it."""
 
 import re
 import sys

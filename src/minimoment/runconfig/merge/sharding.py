@@ -4,25 +4,12 @@ import re
 from typing import Any
 
 from minimoment.runconfig import values
-from minimoment.runconfig.arguments import Arguments, Layer, when_on
-from minimoment.runconfig.deepspeed import FLAGS, ZERO, from_model, get, uses
-from minimoment.runconfig.origins import Entry, assumed, brief, default
-from minimoment.runconfig.resolution import Resolution
-from minimoment.runconfig.sources import read_section
+from minimoment.runconfig.arguments import Arguments, Layer
+from minimoment.runconfig.merge.resolution import Resolution
+from minimoment.runconfig.origins import Sourced, assumed, brief, default
+from minimoment.runconfig.parse.documents import read_section
+from minimoment.runconfig.translate.deepspeed import ZERO, ZERO_SETTINGS, from_model, get, uses
 
-_DEEPSPEED_DEFAULTS = {
-    "offload_optimizer": "none",
-    "offload_param": "none",
-    "overlap_comm": False,
-    "contiguous_gradients": True,
-    "reduce_bucket_size": 500_000_000,
-    "allgather_bucket_size": 500_000_000,
-    "prefetch_bucket_size": 50_000_000,
-    "param_persistence_threshold": 100_000,
-    "max_live_parameters": 1_000_000_000,
-    "max_reuse_distance": 1_000_000_000,
-    "sub_group_size": 1_000_000_000,
-}
 _OLD_OFFLOADS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}
 #: Accelerate also numbers the strategies, from 1.
 _FSDP_STRATEGIES = {
@@ -34,22 +21,16 @@ _FSDP_STRATEGIES = {
 
 def resolve_sharding(run: Resolution) -> None:
     arguments = run.arguments
-    for name in ("tensor_parallel", "pipeline_parallel"):
-        degree = arguments.find(
-            lambda value: max(values.whole(-1)(value), 1), name, f"{name}_degree"
-        )
-        run.decide(name, degree, run.default(1))
-    run.decide(
+    run.settle("tensor_parallel")
+    run.settle("pipeline_parallel")
+    run.settle(
         "gpus",
-        arguments.find(values.whole(1), "gpus"),
         run.launcher.find(values.whole(1), "num_processes"),
         _gpus_of_batch(run),
         assumed(run["tensor_parallel"] * run["pipeline_parallel"], "no --gpus was given"),
     )
-    run.decide(
-        "gpu_memory", arguments.find(values.memory, "gpu_memory"), default(None, "not given")
-    )
-    for name, value in _DEEPSPEED_DEFAULTS.items():
+    run.settle("gpu_memory")
+    for name, (_, _, value) in ZERO_SETTINGS.items():
         run.decide(name, default(value, "DeepSpeed's default"))
     run.decide("fsdp_version", default(0, "no FSDP"))
 
@@ -59,7 +40,7 @@ def resolve_sharding(run: Resolution) -> None:
     elif fsdp and run.deepspeed and run.deepspeed.whole.kind == "default":
         run.deepspeed = None  # Only --zero_stage spoke of DeepSpeed.
     sharding = arguments.find(_paddle_stage, "sharding")
-    if run.framework == "paddlenlp":
+    if run.framework.paddle:
         run.deepspeed = None
         sharding = arguments.find(values.stage, "zero_stage") or sharding
     if run.deepspeed:
@@ -67,22 +48,22 @@ def resolve_sharding(run: Resolution) -> None:
     elif fsdp:
         _resolve_fsdp(run, fsdp)
     elif sharding and sharding.value:
-        run.decide("engine", Entry("paddle_sharding", sharding.origin))
+        run.decide("engine", Sourced("paddle_sharding", sharding.origin))
         run.decide("zero_stage", sharding)
         offload = "offload" in arguments.value(_words, "sharding", otherwise=())
         if offload and sharding.value > 1:
-            run.decide("offload_optimizer", Entry("cpu", arguments["sharding"].origin))
+            run.decide("offload_optimizer", Sourced("cpu", arguments["sharding"].origin))
     else:
         run.decide("engine", run.following("gpus", "ddp" if run["gpus"] > 1 else "single"))
         run.decide("zero_stage", sharding, default(0, "no sharding was asked for"))
-    if not run.deepspeed:
-        for name in _DEEPSPEED_DEFAULTS if run.fsdp is None else ():
+    if not run.deepspeed and run.fsdp is None:
+        for name in ZERO_SETTINGS:
             if name in arguments and arguments[name].origin.kind == "flag":
                 raise arguments[name].origin.error("needs DeepSpeed: add its JSON or --zero_stage.")
     _resolve_loading(run)
 
 
-def _gpus_of_batch(run: Resolution) -> Entry | None:
+def _gpus_of_batch(run: Resolution) -> Sourced | None:
     """Three literal batch sizes leave DeepSpeed one possible number of GPUs."""
     total = run.in_json(values.whole(1), "train_batch_size")
     micro = run.in_json(values.whole(1), "train_micro_batch_size_per_gpu")
@@ -105,13 +86,12 @@ def _resolve_deepspeed(run: Resolution) -> None:
     stage = run["zero_stage"]
     run.decide("overlap_comm", default(stage == 3, f"DeepSpeed's default at stage {stage}"))
     sizes = from_model(run.hidden_size or 0)
-    for name in _DEEPSPEED_DEFAULTS:
-        key, convert = FLAGS[name]
+    for name, (key, convert, usual) in ZERO_SETTINGS.items():
         keys = [f"{ZERO}.{key}", f"{ZERO}.{_OLD_OFFLOADS.get(name, name)}"]
         if keys[0] in sizes and get(config.written, keys[0]) == "auto":
-            run.decide(name, Entry(sizes[keys[0]] or None, config.origin(keys[0])))
+            run.decide(name, Sourced(sizes[keys[0]] or None, config.origin(keys[0])))
         else:
-            is_size = isinstance(_DEEPSPEED_DEFAULTS[name], int) and convert is not values.switch
+            is_size = type(usual) is int
             run.decide(name, config.find(_size if is_size else convert, *keys), run.decided[name])
     for name, least in (("offload_optimizer", 1), ("offload_param", 3)):
         if stage < least and run[name] != "none":
@@ -134,7 +114,7 @@ def _paddle_stage(value: Any) -> int:
     return int(words[0][-1]) if words else int(value is True)
 
 
-def _fsdp_cause(run: Resolution) -> Entry | None:
+def _fsdp_cause(run: Resolution) -> Sourced | None:
     def is_on(value: Any) -> bool:
         return value is True or _words(value) not in ((), ("false",))
 
@@ -142,7 +122,7 @@ def _fsdp_cause(run: Resolution) -> Entry | None:
     return uses(run.launcher, "fsdp") if asked is None else asked if asked.value else None
 
 
-def _resolve_fsdp(run: Resolution, cause: Entry) -> None:
+def _resolve_fsdp(run: Resolution, cause: Sourced) -> None:
     arguments = run.arguments
     layers: list[Layer] = [
         {name: entry for name, entry in run.launcher.items() if name.startswith("fsdp_")}
@@ -158,12 +138,12 @@ def _resolve_fsdp(run: Resolution, cause: Entry) -> None:
         [{name.removeprefix("fsdp_"): entry for name, entry in layer.items()} for layer in layers]
     )
     version = values.one_of({"1": 1, "2": 2})
-    run.decide("engine", Entry("fsdp", cause.origin))
+    run.decide("engine", Sourced("fsdp", cause.origin))
     run.decide(
         "fsdp_version",
         arguments.find(version, "fsdp_version"),
         options.find(version, "version"),
-        run.default(2) if "fsdp" in arguments else default(1, "Accelerate's default"),
+        run.as_default(2) if "fsdp" in arguments else default(1, "Accelerate's default"),
     )
     strategy = options.find(
         values.one_of(_FSDP_STRATEGIES), "reshard_after_forward", "sharding_strategy"
@@ -178,13 +158,13 @@ def _resolve_fsdp(run: Resolution, cause: Entry) -> None:
         run.notes.append("Hybrid sharding shards within one node: give --gpus for one node.")
     # FSDP has one offload, which moves the weights and so the optimizer's work with them.
     offload = arguments.find(values.device, "offload_param", "offload_optimizer") or options.find(
-        when_on("cpu", "none"), "offload_params", "cpu_offload"
+        values.when_on("cpu", "none"), "offload_params", "cpu_offload"
     )
     for name in ("offload_optimizer", "offload_param"):
         run.decide(name, offload, default("none", "FSDP's default"))
 
 
-def _fsdp_words(entry: Entry, words: tuple[str, ...]) -> Layer:
+def _fsdp_words(entry: Sourced, words: tuple[str, ...]) -> Layer:
     found: dict[str, Any] = {}
     for word in words:
         if word == "offload":
@@ -198,17 +178,16 @@ def _fsdp_words(entry: Entry, words: tuple[str, ...]) -> Layer:
                 f"has no option {brief(word)}. Choose from: full_shard, shard_grad_op, no_shard, "
                 "hybrid_shard, hybrid_shard_zero2, offload, auto_wrap."
             )
-    return {name: Entry(value, entry.origin) for name, value in found.items()}
+    return {name: Sourced(value, entry.origin) for name, value in found.items()}
 
 
 def _resolve_loading(run: Resolution) -> None:
     sharded = run["zero_stage"] == 3 and run["engine"] != "paddle_sharding"
     early_swift = sharded and "deepspeed_config_path" in run.arguments
-    run.decide(
+    run.settle(
         "sharded_loading",
-        run.arguments.find(values.switch, "sharded_loading"),
         run.launcher.find(values.switch, "zero3_init_flag") if sharded and run.deepspeed else None,
         assumed(False, "ms-swift of the time of --deepspeed_config_path ran without zero.Init")
         if early_swift
-        else run.default(sharded),
+        else run.as_default(sharded),
     )

@@ -3,17 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 from difflib import get_close_matches
-from functools import cache
-from importlib.resources import files
 
 from minimoment.core.errors import InputError
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Layer, Unknown
-from minimoment.runconfig.origins import Entry, Origin, brief, printable
-from minimoment.runconfig.settings import Settings
-from minimoment.runconfig.shell import UNKNOWN, Word
+from minimoment.runconfig.frameworks import KNOWN
+from minimoment.runconfig.origins import Origin, Sourced, brief, printable
+from minimoment.runconfig.parse.shell import UNKNOWN, Word
 
 #: Flags that take several words.
 _LISTS = {
@@ -22,16 +19,6 @@ _LISTS = {
     *("fsdp", "sharding", "report_to", "dataset", "val_dataset", "external_plugins"),
 }
 _FILE_ENDINGS = (".json", ".yaml", ".yml", ".sh", ".bash", ".slurm", ".sbatch")
-
-
-@cache
-def known() -> dict[str, bool]:
-    """Every name that a framework or minimoment takes, and whether it is a switch."""
-    listed = files(__package__).joinpath("known_arguments.txt").read_text(encoding="utf-8")
-    theirs = {name.rstrip("?"): name.endswith("?") for name in re.sub("#.*", "", listed).split()}
-    ours = {field.name: field.type is bool for field in fields(Settings)}
-    del ours["engine"], ours["requested_optim"]
-    return theirs | ours | {"framework": False}
 
 
 def names_a_file(word: str) -> bool:
@@ -63,7 +50,7 @@ def _name(flag: str) -> str:
 def _negated(name: str) -> str | None:
     """The switch that `no_NAME` turns off."""
     plain = name.removeprefix("no_")
-    return plain if name not in known() and known().get(plain) else None
+    return plain if name not in KNOWN and KNOWN.get(plain) else None
 
 
 def _takes(name: str, word: str, taken: int) -> bool:
@@ -72,7 +59,7 @@ def _takes(name: str, word: str, taken: int) -> bool:
     if taken:
         is_file = names_a_file(word) or os.path.isfile(word.replace(UNKNOWN, ""))
         return name in _LISTS and not is_file
-    if known().get(name):
+    if KNOWN.get(name):
         if UNKNOWN in word:  # Its value, unless the variable looks like a place for more flags.
             return not re.search("@|[*]|arg|opt|flag|extra|param", word.lower())
         # Any other word is taken too, so that `--bf16 ture` is refused as a value.
@@ -100,7 +87,7 @@ def read_flags(
             value = None
         if plain := _negated(name):
             name, value = plain, False
-        layer[name] = Entry(value, origin(spelt.replace(UNKNOWN, ""), flag.line))
+        layer[name] = Sourced(value, origin(spelt.replace(UNKNOWN, ""), flag.line))
     return layer, rest
 
 
@@ -115,18 +102,18 @@ def read_typed_flags(flags: Sequence[str]) -> Layer:
 
 def check_names(layer: Layer) -> None:
     for name, entry in layer.items():
-        if name not in known():
-            close = get_close_matches(name.lower(), known(), n=1)
+        if name not in KNOWN:
+            close = get_close_matches(name.lower(), KNOWN, n=1)
             hint = f"Did you mean --{close[0]}?" if close else "Flags are spelt as the Trainer's."
             raise entry.origin.error(f"is not a flag of minimoment or of a Trainer. {hint}")
-        if entry.value is True and not known()[name] and name not in ("fsdp", "flash_attn"):
+        if entry.value is True and not KNOWN[name] and name not in ("fsdp", "flash_attn"):
             raise entry.origin.error("needs a value.")
 
 
 def misspelt(layer: Layer) -> Iterator[str]:
     """Notes on names that are nearly known. A script may define any name, so none is refused."""
-    for name in [name for name in layer if name not in known() and len(name) < 60][:50]:
-        if close := get_close_matches(name, known(), n=1, cutoff=0.9):
+    for name in [name for name in layer if name not in KNOWN and len(name) < 60][:50]:
+        if close := get_close_matches(name, KNOWN, n=1, cutoff=0.9):
             yield f"{layer[name].origin} is not a known argument. Did you mean {close[0]}?"
 
 

@@ -1,10 +1,10 @@
 """What a rule is made of.
 
-A rule is a function under `@rule`, in any module of `rules/`. It looks at a `Case` and yields a
+A rule is a function under `@rule`, in any module of `rules/`. It looks at a `RunCase` and yields a
 `Problem` for each thing that is wrong:
 
     @rule("tiny-batch", "The batch is one sequence.", "Raise it.", "https://example.org/why")
-    def tiny_batch(case: Case) -> Problems:
+    def tiny_batch(case: RunCase) -> Problems:
         if case.settings.batch_size == 1:
             yield Problem("note", case.origin("batch_size"), "Each step sees one sequence.")
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from minimoment.doctor.model import Shape
+from minimoment.doctor.model import ModelSizes
 from minimoment.doctor.versions import Release
 from minimoment.runconfig import DeepSpeedConfig, Origin, Setup
 
@@ -37,10 +37,12 @@ class Needs(Exception):
     """Raised by a rule that cannot be decided without the flag that it names."""
 
 
-class Case:
+class RunCase:
     """A set-up, with the releases that it will run on."""
 
-    def __init__(self, setup: Setup, releases: dict[str, Release], shape: Shape | None) -> None:
+    def __init__(
+        self, setup: Setup, releases: dict[str, Release], shape: ModelSizes | None
+    ) -> None:
         self.setup, self.settings, self.arguments = setup, setup.settings, setup.arguments
         self.deepspeed, self.transformers = releases["deepspeed"], releases["transformers"]
         self.shape = shape
@@ -63,7 +65,7 @@ class Case:
         origin = self.origin(setting)
         return origin.stated or (origin.kind == "default" and self.setup.complete)
 
-    def model(self) -> Shape:
+    def model(self) -> ModelSizes:
         if self.shape is None:
             raise Needs("--model")
         return self.shape
@@ -81,7 +83,7 @@ class Rule:
     summary: str
     fix: str
     evidence: tuple[str, ...]
-    check: Callable[[Case], Problems]
+    check: Callable[[RunCase], Problems]
 
 
 DECLARED: dict[str, Rule] = {}
@@ -89,8 +91,8 @@ DECLARED: dict[str, Rule] = {}
 
 def rule(
     id: str, summary: str, fix: str, *evidence: str
-) -> Callable[[Callable[[Case], Problems]], Rule]:
-    def declare(check: Callable[[Case], Problems]) -> Rule:
+) -> Callable[[Callable[[RunCase], Problems]], Rule]:
+    def declare(check: Callable[[RunCase], Problems]) -> Rule:
         DECLARED[id] = Rule(id, summary, fix, evidence, check)
         return DECLARED[id]
 

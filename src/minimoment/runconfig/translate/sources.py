@@ -2,21 +2,18 @@
 
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minimoment.core.errors import InputError
-from minimoment.core.text import decode_text
 from minimoment.runconfig.arguments import Layer, Unknown
-from minimoment.runconfig.documents import Document, parse_json, parse_yaml
-from minimoment.runconfig.flags import check_names, known, misspelt
-from minimoment.runconfig.launch import read_launch
-from minimoment.runconfig.origins import Entry, Origin, brief
-from minimoment.runconfig.settings import Framework
-
-LARGEST = 1 << 20
+from minimoment.runconfig.frameworks import FRAMEWORKS, KNOWN
+from minimoment.runconfig.origins import Origin, Sourced, brief
+from minimoment.runconfig.parse.documents import Document, parse_json, parse_yaml, syntax_of
+from minimoment.runconfig.parse.flags import check_names, misspelt
+from minimoment.runconfig.parse.launch import read_launch
+from minimoment.runconfig.read import decode, locate, read_file, read_stdin
 
 _DEEPSPEED_KEYS = {
     *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"),
@@ -24,17 +21,7 @@ _DEEPSPEED_KEYS = {
 }
 _DEEPSPEED_SECTIONS = ("fp16", "bf16", "bfloat16", "optimizer", "scheduler", "offload_optimizer")
 _ACCELERATE_KEYS = {"distributed_type", "compute_environment", "num_processes", "num_machines"}
-#: Arguments that only one framework has. The first few are enough even as a lone flag.
-_SURE_SIGNS: dict[Framework, set[str]] = {
-    "llamafactory": {"finetuning_type"},
-    "swift": {"train_type", "tuner_type", "sft_type"},
-    "paddlenlp": {"sharding", "recompute", "tensor_parallel_degree", "pipeline_parallel_degree"},
-}
-_SIGNS: dict[Framework, set[str]] = {
-    "llamafactory": {"cutoff_len", "use_adam_mini", "pure_bf16", "plot_loss", "dataset_dir"},
-    "swift": {"attn_impl", "model_id_or_path", "split_dataset_ratio", "quant_bits"},
-    "paddlenlp": {"unified_checkpoint", "amp_master_grad", "src_length", "zero_padding"},
-}
+_COMMANDS = "|".join(name for framework in FRAMEWORKS.values() for name in framework.commands)
 
 
 @dataclass
@@ -50,35 +37,30 @@ class Sources:
     """
 
     files: dict[str, str] = field(default_factory=dict)
-    framework: Framework | None = None
+    framework: str | None = None
     program: str = ""
     complete: bool = False
     arguments: list[Layer] = field(default_factory=list)
     launcher: list[Layer] = field(default_factory=list)
     deepspeed: Document | None = None
-    missing: list[Entry] = field(default_factory=list)
+    missing: list[Sourced] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def with_layer(self, flags: Layer) -> "Sources":
-        return replace(
-            self,
-            framework=self.framework or _framework(flags, _SURE_SIGNS),
-            arguments=[*self.arguments, flags],
-            files=dict(self.files),
-            notes=list(self.notes),
-        )
+        framework = self.framework or _recognise(flags)
+        return replace(self, framework=framework, arguments=[*self.arguments, flags])
 
 
 def read_sources(files: Sequence[str | Path]) -> Sources:
     sources = Sources()
     for file in map(str, files):
         if file == "-":
-            _add_text(sources, _decode(sys.stdin.buffer.read(LARGEST + 1), "stdin"), "stdin")
-        elif re.search(r"\s--?\w|^\S*(llamafactory-cli|lmf|swift|python\S*) ", file) and not (
+            _add_text(sources, read_stdin(), "stdin")
+        elif re.search(rf"\s--?\w|^\S*({_COMMANDS}|python\S*) ", file) and not (
             os.path.exists(file.replace("\0", ""))
         ):
             name = "the command line"
-            _add_script(sources, _decode(file.encode(errors="replace"), name), name, depth=0)
+            _add_script(sources, decode(file.encode(errors="replace"), name), name, depth=0)
         else:
             _add_text(sources, read_file(file), file)
     for reference in sources.missing:
@@ -97,81 +79,10 @@ def read_sources(files: Sequence[str | Path]) -> Sources:
     return sources
 
 
-def read_file(file: str) -> str:
-    if os.path.isdir(path := os.path.expanduser(file.replace("\0", ""))):
-        hint = " If it holds the model, pass it as --model."
-        raise InputError(f"{file} is a folder. Name a file in it.{hint}")
-    try:
-        with open(path, "rb") as stream:  # A pipe tells no size, and may never end.
-            return _decode(stream.read(LARGEST + 1), file)
-    except FileNotFoundError:
-        raise InputError(f"{file} does not exist. Check the path.") from None
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", "its name is not valid")
-        raise InputError(f"{file} cannot be read: {cause}.") from None
-
-
-def _decode(raw: bytes, file: str) -> str:
-    if len(raw) > LARGEST:
-        raise InputError(f"{file} is over 1 MB, so it is not a config or a launch script.")
-    return decode_text(raw, file)
-
-
-def locate(reference: Entry) -> str | None:
-    """The file that a path in a config means.
-
-    Such a path starts from wherever training is launched, so it is tried from here, from each
-    folder above the config, and last by its name alone beside the config.
-    """
-    written = reference.value.text if isinstance(reference.value, Unknown) else reference.value
-    tried = [written]
-    if reference.origin.kind == "file" and os.path.isfile(reference.origin.file):
-        folder = Path(reference.origin.file).parent
-        written = written.replace("\\", "/")
-        tried += [str(above / written) for above in (folder, *folder.resolve().parents)]
-        tried.append(str(folder / written.rpartition("/")[2]))
-    paths = (os.path.expanduser(path) for path in tried if path.isprintable())
-    return next(filter(os.path.isfile, paths), None)
-
-
-def read_section(reference: Entry) -> Document | None:
-    """The config that an argument holds, spells out as JSON or names. None if it is not found."""
-    origin, value = reference.origin, reference.value
-    if isinstance(value, dict):
-        return Document(origin.file, value, {(key,): origin.line for key in value})
-    if not isinstance(value, str | Unknown):
-        raise origin.error(f"must be the path of a config file, not {brief(value)}.")
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        return parse_json(value, str(origin))
-    file = locate(reference)
-    if file is None:
-        return None
-    text = read_file(file)
-    return (parse_yaml if _syntax(text, file) == "yaml" else parse_json)(text, file)
-
-
-def _syntax(text: str, file: str) -> str:
-    """JSON, YAML or a script, by the first line that is not a comment."""
-    lines = (line.strip() for line in text.split("\n"))
-    first = next((line for line in lines if line and not line.startswith(("#", "//"))), "")
-    if not first:
-        raise InputError(f"{file} is empty, or holds only comments.")
-    ending = os.path.splitext(file)[1].lower()
-    if text.startswith("#!"):
-        return "script"
-    if first.startswith(("{", "/*")):
-        return "yaml" if ending in (".yaml", ".yml") else "json"
-    if re.match(r"""---|%YAML|- |["']?[\w.-]+["']?\s*(:(\s|$)|：)""", first):
-        return "json" if ending == ".json" and first.startswith('"') else "yaml"
-    if re.search(r"(^|\s)--\w", text):
-        return "script"
-    return {".json": "json", ".yaml": "yaml", ".yml": "yaml"}.get(ending, "script")
-
-
 def _add_text(sources: Sources, text: str, file: str, depth: int = 0) -> None:
     if file in sources.files:
         return
-    syntax = _syntax(text, file)
+    syntax = syntax_of(text, file)
     if syntax == "script":
         _add_script(sources, text, file, depth)
         return
@@ -193,8 +104,8 @@ def _add_text(sources: Sources, text: str, file: str, depth: int = 0) -> None:
         sources.files[file], sources.deepspeed = "deepspeed", document
     elif "model_type" in held and held.keys() & {"architectures", "vocab_size", "text_config"}:
         sources.files[file] = "model"
-        sources.arguments.append({"model": Entry(file, document.origin())})
-    elif held.keys() & known().keys():
+        sources.arguments.append({"model": Sourced(file, document.origin())})
+    elif held.keys() & KNOWN.keys():
         layer = document.entries()
         sources.files[file] = _add_arguments(sources, layer, None)
     else:
@@ -212,8 +123,8 @@ def _is_deepspeed(held: dict[str, object]) -> bool:
     return bool(sections or marked or misspelt)
 
 
-def _add_arguments(sources: Sources, layer: Layer, framework: Framework | None) -> Framework:
-    framework = framework or _framework(layer, _SURE_SIGNS) or _framework(layer, _SIGNS)
+def _add_arguments(sources: Sources, layer: Layer, framework: str | None) -> str:
+    framework = framework or _recognise(layer) or _recognise(layer, sure=False)
     if framework and sources.framework not in (None, framework):
         raise InputError(
             f"The files belong to two frameworks, {sources.framework} and {framework}. Pass one "
@@ -226,8 +137,11 @@ def _add_arguments(sources: Sources, layer: Layer, framework: Framework | None) 
     return framework or "trainer"
 
 
-def _framework(layer: Layer, signs: dict[Framework, set[str]]) -> Framework | None:
-    return next((name for name, keys in signs.items() if keys & layer.keys()), None)
+def _recognise(layer: Layer, sure: bool = True) -> str | None:
+    for name, framework in FRAMEWORKS.items():
+        if layer.keys() & (framework.sure_signs if sure else framework.signs):
+            return name
+    return None
 
 
 def _add_script(sources: Sources, text: str, file: str, depth: int) -> None:
@@ -253,10 +167,10 @@ def _add_script(sources: Sources, text: str, file: str, depth: int) -> None:
     # Files and flags in one pair of quotes, or flags alone in a file.
     if not os.path.exists(file):
         launch.arguments = {
-            name: Entry(entry.value, Origin("flag", entry.origin.key))
+            name: Sourced(entry.value, Origin("flag", entry.origin.key))
             for name, entry in launch.arguments.items()
         }
         check_names(launch.arguments)
         del sources.files[file]
-    sources.framework = sources.framework or _framework(launch.arguments, _SURE_SIGNS)
+    sources.framework = sources.framework or _recognise(launch.arguments)
     sources.arguments.append(launch.arguments)

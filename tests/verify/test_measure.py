@@ -6,6 +6,8 @@ import pytest
 
 from tests.verify.cases import run_cases
 
+pytestmark = pytest.mark.slow
+
 TWO = "--gradient_accumulation_steps 2"
 AUTO_ADAMW = {
     "type": "AdamW",

@@ -8,23 +8,8 @@ from pathlib import Path
 import pytest
 
 from minimoment.core.errors import InputError
-from minimoment.runconfig import Settings, read_setup, split_words
-
-SAMPLES = Path(__file__).parent / "setups"
-
-
-@pytest.fixture(autouse=True)
-def _among_the_samples(tmp_path, monkeypatch):
-    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-
-def read(*words):
-    return read_setup(*split_words(words))
-
-
-def assert_settings(setup, **expected):
-    assert {name: getattr(setup.settings, name) for name in expected} == expected
+from minimoment.runconfig import Settings
+from tests.runconfig.reading import assert_settings, read
 
 
 def test_a_factory_yaml_leads_to_its_deepspeed_json():
@@ -171,6 +156,10 @@ def test_flags(words, expected):
         ("--bf16 ture", "--bf16 must be true or false"),
         ("--gpus", "--gpus needs a value"),
         ("--gpus 0", "--gpus must be a whole number of 1 or more"),
+        ("--batch_size 1e9", "batch_size is 1,000,000,000, past the limit of 65,536"),
+        ("--seq_len 1e9", "limit of 16,777,216"),
+        ("--gpus 1e9", "limit of 1,048,576"),
+        ("--lora_rank 1e9", "limit of 65,536"),
         ("--seq_len 2.5", "whole number"),
         ("--dtype int8", "float32, bfloat16 or float16"),
         ("--gpu_memory 85899345920", "the memory of one GPU"),
@@ -209,48 +198,3 @@ def test_the_model_and_more_flags_leave_the_first_set_up_alone():
     assert_settings(later, reduce_bucket_size=4096**2, gpus=4, offload_param="none")
     assert_settings(setup.with_flags([]), reduce_bucket_size=None, gpus=1, offload_param="cpu")
     assert read().with_model(64, "float16").settings.dtype == "float16"
-
-
-@pytest.mark.parametrize("file", ["zero2.json", "zero3.json"])
-def test_auto_is_resolved_as_the_real_trainer_and_accelerate_do(file, monkeypatch):
-    from types import SimpleNamespace
-
-    from accelerate.utils import DeepSpeedPlugin
-    from transformers.integrations import deepspeed as integration
-
-    monkeypatch.setattr(integration, "_hf_deepspeed_config_weak_ref", None)
-    given = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "bf16": True}
-    given |= {"learning_rate": 2e-4, "adam_beta2": 0.95, "weight_decay": 0.1, "max_grad_norm": 0.5}
-    off = dict.fromkeys(("fp16", "fp16_full_eval", "bf16_full_eval", "save_on_each_node"), False)
-    arguments = SimpleNamespace(
-        **given,
-        **off,
-        world_size=4,
-        adam_beta1=0.9,
-        adam_epsilon=1e-8,
-        get_warmup_steps=lambda _: 0,
-    )
-    real = integration.HfTrainerDeepSpeedConfig(file)
-    real.trainer_config_process(arguments)
-    DeepSpeedPlugin(hf_ds_config=real).set_mixed_precision("bf16")
-    model = SimpleNamespace(config=SimpleNamespace(hidden_size=96))
-    real.trainer_config_finalize(arguments, model, 50)
-    del real.config["steps_per_print"]
-
-    setup = read(file, *(f"--{name}={value}" for name, value in given.items()))
-    ours = setup.deepspeed.filled(hidden_size=96, total_steps=50, gpus=4)
-    assert ours.pop("zero_allow_untested_optimizer", False) == ("optimizer" not in ours)
-    assert ours == real.config
-    assert setup.deepspeed.written == json.loads(Path(file).read_text())
-
-
-def test_every_argument_of_the_installed_trainer_is_accepted():
-    from transformers import Seq2SeqTrainingArguments
-    from transformers.training_args import OptimizerNames
-
-    from minimoment.runconfig.flags import known
-
-    names = {field.name for field in fields(Seq2SeqTrainingArguments) if field.init}
-    assert names <= known().keys()
-    for optimizer in OptimizerNames:
-        assert read("--optim", optimizer.value).settings.optim == optimizer.value

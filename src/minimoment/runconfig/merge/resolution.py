@@ -1,0 +1,72 @@
+"""The state of one reading: what was written, and the settings that are decided so far."""
+
+from collections.abc import Callable
+from typing import Any
+
+from minimoment.runconfig import values
+from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.frameworks import FRAMEWORKS, SPELLINGS, TrainingFramework
+from minimoment.runconfig.origins import Sourced, assumed, default
+from minimoment.runconfig.translate.deepspeed import DeepSpeedConfig, find_deepspeed
+from minimoment.runconfig.translate.sources import Sources
+
+
+class Resolution:
+    """`literals` is whether a value in the DeepSpeed JSON stands in for a missing argument."""
+
+    def __init__(
+        self, sources: Sources, hidden_size: int | None, model_dtype: str | None, literals: bool
+    ) -> None:
+        self.literals = literals
+        self.sources, self.hidden_size, self.model_dtype = sources, hidden_size, model_dtype
+        self.arguments = Arguments(sources.arguments)
+        self.launcher = Arguments(sources.launcher)
+        self.notes = list(sources.notes)
+        usual = FRAMEWORKS[sources.framework or "trainer"]
+        self.framework: TrainingFramework = self.arguments.value(
+            values.one_of(FRAMEWORKS), "framework", otherwise=usual
+        )
+        #: The FSDP options, without their prefix, if the run uses FSDP.
+        self.fsdp: Arguments | None = None
+        self.deepspeed: DeepSpeedConfig | None = find_deepspeed(
+            sources, self.arguments, self.launcher, self.notes
+        )
+        self.decided: dict[str, Sourced] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        return self.decided[name].value
+
+    def stated(self, name: str) -> Sourced | None:
+        """A setting as the arguments give it, under any framework's key for it."""
+        return self.arguments.choose(**SPELLINGS[name])
+
+    def settle(self, name: str, *fallbacks: Sourced | None) -> None:
+        """Decide a setting the usual way: by the arguments, else the fallbacks, else a default."""
+        self.decide(name, self.stated(name), *fallbacks)
+
+    def decide(self, name: str, *candidates: Sourced | None) -> None:
+        """Take the first candidate that there is, or else the framework's default."""
+        self.decided[name] = next(filter(None, candidates), None) or self.default(name)
+
+    def following(self, name: str, value: Any) -> Sourced:
+        """A value that another setting causes."""
+        return Sourced(value, self.decided[name].origin)
+
+    def default(self, name: str) -> Sourced:
+        value = self.framework.defaults.get(name, FRAMEWORKS["trainer"].defaults[name])
+        value = value(self) if callable(value) else value
+        return value if isinstance(value, Sourced) else self.as_default(value)
+
+    def as_default(self, value: Any) -> Sourced:
+        return default(value, f"{self.framework.title}'s default")
+
+    def guess(self, value: Any, flag: str) -> Sourced | None:
+        """A default holds only if all the run's arguments were given. Else this stands in."""
+        return None if self.sources.complete else assumed(value, f"no {flag} was given")
+
+    @property
+    def raw_deepspeed(self) -> bool:
+        return self.deepspeed is not None and self.deepspeed.raw
+
+    def in_json(self, convert: Callable[[Any], Any], *keys: str) -> Sourced | None:
+        return self.deepspeed.find(convert, *keys) if self.deepspeed and self.literals else None

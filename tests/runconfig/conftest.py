@@ -1,0 +1,1 @@
+from tests.runconfig.reading import _among_the_samples  # noqa: F401
