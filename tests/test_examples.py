@@ -8,6 +8,7 @@ import pytest
 
 from tests import ranks
 
+pytestmark = pytest.mark.slow
 EXAMPLES = ranks.ROOT / "examples"
 
 

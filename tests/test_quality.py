@@ -12,10 +12,11 @@ from benchmarks.quality.results import Results
 from benchmarks.quality.sweep import ENTRANTS, FORMATS, TASKS, TORCH, Entrant, Task, runs
 from benchmarks.quality.tables import format_table, task_table
 from minimoment.benchmark.batches import Batch, Batches
-from minimoment.benchmark.contenders import BASELINE
 from minimoment.benchmark.data import builtin_documents
-from minimoment.benchmark.subjects import find_subject
-from minimoment.benchmark.training import Settings, train
+from minimoment.benchmark.models import find_model
+from minimoment.benchmark.optimizers import BASELINE
+from minimoment.benchmark.training import Hyperparameters, train
+from tests.heap import frozen_heap  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 TINY = Task("tiny", "Tiny", (3e-3,), (0,), 4, 2, 16, 1, evaluations=2, noise_seeds=(1,))
@@ -30,6 +31,7 @@ def quick(monkeypatch):
         monkeypatch.setitem(FORMATS[form], "backend", "portable")
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_resumes_and_reports(quick, tmp_path, capsys):
     path = tmp_path / "new" / "results.jsonl"
     main(["run", "--results", str(path)], [TINY])
@@ -56,14 +58,14 @@ def test_a_sweep_runs_resumes_and_reports(quick, tmp_path, capsys):
 
 
 def test_upcast_computes_in_fp32_and_keeps_the_weights_in_bf16():
-    narrow = find_subject(None).build()
+    narrow = find_model(None).build()
     narrow.lm_head.weight = narrow.model.embed_tokens.weight
     for weight in narrow.parameters():
         weight.data = weight.data.bfloat16()
     wide = copy.deepcopy(narrow).float()
     tokens = torch.randint(1024, (2, 9))
     batch = Batch(tokens[:, :-1], tokens[:, 1:])
-    settings, batches = Settings(1e-3, upcast=True), Batches([batch], [batch])
+    settings, batches = Hyperparameters(1e-3, upcast=True), Batches([batch], [batch])
     ours, theirs = (
         train(model, BASELINE, batches, settings, measure_peak=False) for model in (narrow, wide)
     )

@@ -18,11 +18,11 @@ import transformers
 from benchmarks.quality.results import Record, Results
 from benchmarks.quality.sweep import LLAMA, Run, Task
 from minimoment.benchmark.batches import Batches, Tokenizer, make_batches
-from minimoment.benchmark.contenders import Contender
-from minimoment.benchmark.data import Document, Span, read_documents
+from minimoment.benchmark.data import Document, Segment, read_documents
 from minimoment.benchmark.devices import describe_machine
-from minimoment.benchmark.subjects import Subject, find_subject
-from minimoment.benchmark.training import Settings, held_out_loss, train
+from minimoment.benchmark.models import ModelSource, find_model
+from minimoment.benchmark.optimizers import OptimizerSpec
+from minimoment.benchmark.training import Hyperparameters, held_out_loss, train
 from minimoment.core.errors import InputError
 
 
@@ -68,9 +68,9 @@ def measure(run: Run, data: Path | None) -> Record:
                 weight.data = weight.data.bfloat16()
     outcome = train(
         model,
-        Contender(entrant.optimizer, entrant.recipe),
+        OptimizerSpec(entrant.optimizer, entrant.recipe),
         batches,
-        Settings(rate, seed=seed, evaluations=task.evaluations, upcast=True),
+        Hyperparameters(rate, seed=seed, evaluations=task.evaluations, upcast=True),
         initial_loss=initial_loss,
         measure_peak=False,
     )
@@ -103,20 +103,20 @@ def _documents(data: Path | None) -> list[Document]:
     if data:
         return read_documents(data)
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    return [(Span(module.read_text("utf-8"), True),) for module in modules]
+    return [(Segment(module.read_text("utf-8"), True),) for module in modules]
 
 
 @cache
-def _subject(model: str | None, data: Path | None) -> tuple[Subject, Tokenizer]:
-    subject = find_subject(model) if model else Subject(transformers.LlamaConfig(**LLAMA))
-    return subject, subject.tokenizer(_documents(data))
+def _source(model: str | None, data: Path | None) -> tuple[ModelSource, Tokenizer]:
+    source = find_model(model) if model else ModelSource(transformers.LlamaConfig(**LLAMA))
+    return source, source.tokenizer(_documents(data))
 
 
 @lru_cache(maxsize=1)
 def _batches(task: Task, data: Path | None, seed: int) -> Batches:
     return make_batches(
         _documents(data),
-        _subject(task.model, data)[1],
+        _source(task.model, data)[1],
         steps=task.steps,
         batch_size=task.batch_size,
         sequence_length=task.sequence_length,
@@ -128,7 +128,7 @@ def _batches(task: Task, data: Path | None, seed: int) -> Batches:
 @lru_cache(maxsize=1)
 def _start(task: Task, data: Path | None, seed: int) -> tuple[torch.nn.Module, float]:
     """The weights that every entrant starts from, exact in bf16, and their held-out loss."""
-    model = _subject(task.model, data)[0].build(lora_rank=task.lora_rank, seed=seed)
+    model = _source(task.model, data)[0].build(lora_rank=task.lora_rank, seed=seed)
     for weight in model.parameters():
         weight.data.copy_(weight.data.bfloat16())
     return model, held_out_loss(model, _batches(task, data, seed).held_out)

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from minimoment import AdamMini
 from minimoment.benchmark.bench import bench
-from minimoment.benchmark.peers import PEERS, Peer
 from minimoment.benchmark.shapes import fill, outline, parse_size
+from minimoment.benchmark.third_party import THIRD_PARTY, ThirdPartyOptimizer
 from minimoment.cli import app
 from minimoment.core.errors import InputError
 
@@ -64,6 +64,7 @@ def test_bytes_for_each_parameter(flags, state, moved):
     assert per_parameter(timings, "moved_bytes") == pytest.approx(moved, abs=0.15)
 
 
+@pytest.mark.slow
 def test_json_from_a_process_without_the_hf_extra():
     script = (
         "import sys; from minimoment.cli import main; "
@@ -94,9 +95,11 @@ class FailsLater(torch.optim.AdamW):
 
 def test_a_peer_that_is_missing_or_fails_is_listed_with_its_reason(monkeypatch):
     monkeypatch.setattr(torch.optim, "FailsLater", FailsLater, raising=False)
-    monkeypatch.setitem(PEERS, "late", Peer("torch", "torch.optim.FailsLater"))
-    monkeypatch.setitem(PEERS, "early", Peer("torch", "torch.optim.Absent"))
-    monkeypatch.setitem(PEERS, "absent", Peer("an-absent-peer", "an_absent_peer.AdamW"))
+    monkeypatch.setitem(THIRD_PARTY, "late", ThirdPartyOptimizer("torch", "torch.optim.FailsLater"))
+    monkeypatch.setitem(THIRD_PARTY, "early", ThirdPartyOptimizer("torch", "torch.optim.Absent"))
+    monkeypatch.setitem(
+        THIRD_PARTY, "absent", ThirdPartyOptimizer("an-absent-peer", "an_absent_peer.AdamW")
+    )
     flags = "--size 100K --rounds 3 --peers late,early --peers absent,flashoptim,adam-mini"
     done = CliRunner().invoke(app, ["bench", *flags.split()])
     assert done.exit_code == 0, done.output

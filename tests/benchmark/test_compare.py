@@ -11,12 +11,13 @@ from typer.testing import CliRunner
 
 from minimoment.benchmark.batches import Tokenizer, make_batches
 from minimoment.benchmark.compare import compare
-from minimoment.benchmark.contenders import BASELINE, choose_contenders
 from minimoment.benchmark.data import builtin_documents
-from minimoment.benchmark.subjects import find_subject
-from minimoment.benchmark.training import Settings, held_out_loss, train
+from minimoment.benchmark.models import find_model
+from minimoment.benchmark.optimizers import BASELINE, choose_optimizers
+from minimoment.benchmark.training import Hyperparameters, held_out_loss, train
 from minimoment.cli import app
 from minimoment.core.errors import InputError
+from tests.heap import frozen_heap  # noqa: F401
 from tests.models import tiny_llama
 
 SHORT = {"steps": 4, "batch_size": 2, "sequence_length": 32, "device": "cpu"}
@@ -49,6 +50,7 @@ def batches():
     return make_batches(builtin_documents(), encode, steps=6, batch_size=2, sequence_length=16)
 
 
+@pytest.mark.slow
 def test_the_default_job_prints_only_json_and_plots(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     flags = ["--steps", "6", "--batch_size", "2", "--device", "cpu", "--json"]
@@ -76,12 +78,13 @@ def test_the_default_job_prints_only_json_and_plots(tmp_path, monkeypatch):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_same_arithmetic_gives_the_same_curve(batches):
     """Any difference in weights, batches, dropout, decay, schedule or clipping would show."""
-    contenders, _ = choose_contenders(["adamw_16bit_moment"], "moments=fp32")
-    settings = Settings(1e-2, weight_decay=1.0, max_grad_norm=0.01, eps=1e-4)
+    specs, _ = choose_optimizers(["adamw_16bit_moment"], "moments=fp32")
+    settings = Hyperparameters(1e-2, weight_decay=1.0, max_grad_norm=0.01, eps=1e-4)
     theirs, ours = (
-        train(tiny_llama(attention_dropout=0.3), each, batches, settings) for each in contenders
+        train(tiny_llama(attention_dropout=0.3), each, batches, settings) for each in specs
     )
     assert ours.training_loss == pytest.approx(theirs.training_loss, abs=1e-4)
     assert dict(ours.curve) == pytest.approx(dict(theirs.curve), abs=1e-4)
@@ -89,9 +92,12 @@ def test_the_same_arithmetic_gives_the_same_curve(batches):
 
 
 def test_state_is_what_the_optimizer_describes(batches):
-    (_, mini), _ = choose_contenders(["adamw_mini"])
+    (_, mini), _ = choose_optimizers(["adamw_mini"])
     described = mini.build(tiny_llama(), weight_decay=0, max_grad_norm=1)[0].describe()
-    assert train(tiny_llama(), mini, batches, Settings(1e-3)).state_bytes == described.state_bytes
+    assert (
+        train(tiny_llama(), mini, batches, Hyperparameters(1e-3)).state_bytes
+        == described.state_bytes
+    )
 
 
 def test_the_loss_is_that_of_transformers(batches):
@@ -102,14 +108,15 @@ def test_the_loss_is_that_of_transformers(batches):
 
 
 def test_the_rate_rises_and_then_falls_to_a_tenth():
-    factors = [Settings(1.0).rate_factor(step, 20) for step in range(20)]
+    factors = [Hyperparameters(1.0).rate_factor(step, 20) for step in range(20)]
     assert factors[:2] == [0.5, 1.0]
     assert factors[1:] == sorted(factors[1:], reverse=True)
     assert (factors[10], factors[-1]) == pytest.approx((0.55, 0.1))
 
 
+@pytest.mark.slow
 def test_weights_are_fine_tuned_and_a_config_is_pre_trained(files):
-    loaded = find_subject(files["whole"]).build(seed=5)
+    loaded = find_model(files["whole"]).build(seed=5)
     assert loaded.lm_head.weight.equal(tiny_llama().lm_head.weight)
     for folder, pretrained, rate in (("whole", True, 3e-5), ("config", False, 2e-3)):
         comparison = compare(model=files[folder], data=files["say"], optim=["adam_mini"], **SHORT)
@@ -118,6 +125,7 @@ def test_weights_are_fine_tuned_and_a_config_is_pre_trained(files):
         assert all(r["final_loss"] < r["initial_loss"] for r in comparison["results"])
 
 
+@pytest.mark.slow
 def test_a_table_for_lora_in_bf16_shows_paths_as_they_are(files):
     flags = "--lora_rank 2 --dtype bf16 --steps 2 --optim adamw_mini --optim_args moments=fp8"
     done = CliRunner().invoke(
@@ -133,6 +141,7 @@ def test_a_table_for_lora_in_bf16_shows_paths_as_they_are(files):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_still_prints_strict_json(files):
     flags = "--learning_rate 1e30 --steps 3 --optim adamw_torch --json"
     done = CliRunner().invoke(
@@ -145,9 +154,9 @@ def test_a_run_that_diverges_still_prints_strict_json(files):
 
 def test_names_may_be_repeated_or_joined_and_all_clip_alike():
     names = ["adamw_factored, adamw_torch", "adamw_mini", "adamw_factored"]
-    contenders, norm = choose_contenders(names, "max_grad_norm=0.5,moments=fp8")
-    assert [each.name for each in contenders] == [BASELINE.name, "adamw_factored", "adamw_mini"]
-    assert (norm, contenders[1].options) == (0.5, {"moments": "fp8"})
+    specs, norm = choose_optimizers(names, "max_grad_norm=0.5,moments=fp8")
+    assert [each.name for each in specs] == [BASELINE.name, "adamw_factored", "adamw_mini"]
+    assert (norm, specs[1].options) == (0.5, {"moments": "fp8"})
 
 
 @pytest.mark.parametrize(

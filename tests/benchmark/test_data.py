@@ -6,11 +6,11 @@ import json
 import pytest
 
 from minimoment.benchmark.batches import IGNORED, Tokenizer, make_batches
-from minimoment.benchmark.data import Span, builtin_documents, read_documents
+from minimoment.benchmark.data import Segment, builtin_documents, read_documents
 from minimoment.core.errors import InputError
 from minimoment.core.text import read_text
 
-EXCHANGE = (Span("User:\nAdd\n\n2, 2\n\nAssistant:\n", False), Span("4", True))
+EXCHANGE = (Segment("User:\nAdd\n\n2, 2\n\nAssistant:\n", False), Segment("4", True))
 ASK, ANSWER = {"role": "user", "content": "Add\n\n2, 2"}, {"role": "assistant", "content": "4"}
 CHARACTERS = Tokenizer(lambda text: [ord(c) for c in text], start=(1,), end=(2,))
 
@@ -78,19 +78,19 @@ def test_system_prompts_and_history_come_first(write):
     record = {"system": "Be brief", "history": [["Hi", "Hello"]], "prompt": "Bye", "output": "Bye"}
     assert read_documents(write(json.dumps(record))) == [
         (
-            Span("System:\nBe brief\n\nUser:\nHi\n\nAssistant:\n", False),
-            Span("Hello", True),
-            Span("\nUser:\nBye\n\nAssistant:\n", False),
-            Span("Bye", True),
+            Segment("System:\nBe brief\n\nUser:\nHi\n\nAssistant:\n", False),
+            Segment("Hello", True),
+            Segment("\nUser:\nBye\n\nAssistant:\n", False),
+            Segment("Bye", True),
         )
     ]
 
 
 def test_running_text(write):
-    one = [(Span("a\u2028b", True),)]
+    one = [(Segment("a\u2028b", True),)]
     assert read_documents(write('{"text": "a\u2028b"}\n{"text": " "}', "misnamed.txt")) == one
     assert read_documents(write('["a\u2028b"]')) == one
-    assert read_documents(write("[1] A note\n", "notes.txt")) == [(Span("[1] A note", True),)]
+    assert read_documents(write("[1] A note\n", "notes.txt")) == [(Segment("[1] A note", True),)]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_held_out_set_is_fixed_and_never_trained_on():
 
 
 def test_only_answers_are_scored_and_a_long_prompt_leaves_them_room():
-    documents = [(Span("q" * n, False), Span(f"<{n:03}>", True)) for n in (1, 3, 500)] * 2
+    documents = [(Segment("q" * n, False), Segment(f"<{n:03}>", True)) for n in (1, 3, 500)] * 2
     batches = make_batches(documents, CHARACTERS, steps=3, batch_size=2, sequence_length=16)
     scored = {
         "".join(chr(token) for token in row if token != IGNORED)
@@ -158,4 +158,4 @@ def test_only_answers_are_scored_and_a_long_prompt_leaves_them_room():
 
 def test_too_little_data_is_refused():
     with pytest.raises(InputError, match="lower --sequence_length"):
-        make_batches([(Span("hi", True),)], CHARACTERS, steps=1, batch_size=1, sequence_length=8)
+        make_batches([(Segment("hi", True),)], CHARACTERS, steps=1, batch_size=1, sequence_length=8)

@@ -19,6 +19,7 @@ main()
 
 
 @pytest.mark.parametrize("kind", ["llama", "lora"])
+@pytest.mark.slow
 def test_bench_needs_no_extras_and_a_gpu_steps_with_triton(kind, triton_device):
     if (triton_device, kind) == ("cpu", "lora"):
         pytest.skip("needs a GPU")

@@ -1,14 +1,12 @@
-"""`minimoment blocks`, and reading the config that it starts from."""
+"""`minimoment blocks`."""
 
 import json
 import sys
 
 import huggingface_hub
 import pytest
-import transformers
 
 from minimoment.cli import main
-from minimoment.hf.models import build_on_meta, load_config, weight_dtype
 from tests.models import TINY, tiny_llama
 
 CONFIG = {"model_type": "llama", **TINY}
@@ -71,14 +69,6 @@ def test_a_config_saved_on_windows_keeps_its_dtype_and_ties(blocks, encoding):
     assert (report["dtype"], report["parameters"]) == ("bfloat16", PARAMETERS - 257 * 64)
 
 
-def test_a_config_as_transformers_saves_it(tmp_path):
-    """Mamba-2's has an infinity, and a multimodal model's may give the dtype only of its text."""
-    transformers.Mamba2Config().save_pretrained(tmp_path)
-    assert load_config(tmp_path).time_step_limit[1] == float("inf")
-    transformers.LlavaConfig(text_config={**CONFIG, "dtype": "bfloat16"}).save_pretrained(tmp_path)
-    assert weight_dtype(load_config(tmp_path)) == "bfloat16"
-
-
 def test_headless_tensors_are_named(blocks):
     config = {"model_type": "rwkv", "hidden_size": 8, "num_hidden_layers": 2, "vocab_size": 9}
     status, out, err = blocks(".", "--json", config=config)
@@ -119,20 +109,3 @@ def test_code_beside_a_config_is_never_run(blocks, tmp_path, model_type, status)
     found, _, err = blocks(".", config={**CONFIG, "model_type": model_type, "auto_map": auto_map})
     assert (found, "never runs" in err) == (status, status == 2)
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("config", "architecture"),
-    [
-        ({**CONFIG, "attn_implementation": "flash_attention_2"}, "LlamaForCausalLM"),
-        ({**CONFIG, "architectures": ["LLaMAForCausalLM"]}, "LlamaForCausalLM"),
-        ({**CONFIG, "architectures": ["LlamaModel"]}, "LlamaModel"),
-        ({"model_type": "t5", "num_layers": 1}, "T5ForConditionalGeneration"),
-        ({"model_type": "vit", "num_hidden_layers": 1}, "ViTModel"),
-    ],
-)
-def test_the_model_is_built_without_memory(tmp_path, config, architecture):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    model = build_on_meta(load_config(tmp_path))
-    assert type(model).__name__ == architecture
-    assert all(parameter.is_meta for parameter in model.parameters())

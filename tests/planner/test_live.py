@@ -6,6 +6,7 @@ import torch
 import minimoment as mm
 from minimoment.core.errors import InputError
 from minimoment.planner.planner import make_plan
+from tests.heap import frozen_heap  # noqa: F401
 from tests.planner.cases import Case, job_for
 from tests.planner.measure import build_model, build_trainer, tokens
 
@@ -18,6 +19,7 @@ def check(measured, plan):
     assert measured["peak"] == pytest.approx(plan.peak, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_function_measures_a_step(tmp_path):
     job, _ = job_for(Case("llama", "--seq_len 128 --optim adamw_torch"), tmp_path, 1)
     model, batch, plan = build_model(job), tokens(job, 1), make_plan(job)
@@ -38,6 +40,7 @@ def test_the_function_measures_a_step(tmp_path):
     assert mm.memory_breakdown(model, optimizer)["gradients"] == 0
 
 
+@pytest.mark.slow
 def test_the_callback_measures_a_trainers_step(tmp_path, capsys):
     job, _ = job_for(Case("llama", "--seq_len 128 --optim adamw_mini"), tmp_path, 1)
     callback = mm.MemoryCallback()

@@ -2,9 +2,11 @@
 
 import pytest
 
+from tests.heap import frozen_heap  # noqa: F401
 from tests.planner.cases import ONE_PROCESS, RANKS
 from tests.planner.measure import measure, measure_on_ranks
 
+pytestmark = pytest.mark.slow
 ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11)]
 
 

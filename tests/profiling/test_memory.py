@@ -5,6 +5,7 @@ import torch
 
 from minimoment.core.errors import InputError
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
+from tests.heap import frozen_heap  # noqa: F401
 
 MIB = 2**20
 DEVICES = [

@@ -1,1 +1,1 @@
-"""Measured trials of the optimizers: `compare` and `bench`."""
+"""Measuring the optimizers: `compare` and `bench`."""

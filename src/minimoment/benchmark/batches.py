@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from minimoment.benchmark.data import Document, Span
+from minimoment.benchmark.data import Document, Segment
 from minimoment.core.errors import InputError
 
 #: The target of a position that takes no part in the loss.
@@ -92,7 +92,7 @@ def shuffled_pieces(documents: Sequence[Document]) -> list[tuple[Document, bool]
         while start < len(text):
             near, far = start + _PIECE, start + 2 * _PIECE
             end = text.find("\n", near, far) + 1 or text.find(" ", near, far) + 1 or far
-            pieces.append(((Span(text[start:end], True),), end >= len(text)))
+            pieces.append(((Segment(text[start:end], True),), end >= len(text)))
             start = end
     random.Random(0).shuffle(pieces)
     return pieces

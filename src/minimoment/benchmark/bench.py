@@ -3,30 +3,23 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
-from minimoment.benchmark.contenders import (
-    Contender,
+from minimoment.benchmark import devices
+from minimoment.benchmark.optimizers import (
+    OptimizerSpec,
     Report,
-    check_positive,
-    choose_contenders,
+    check_ranges,
+    choose_optimizers,
     clip_then_step,
-    report_nothing,
     split_names,
 )
-from minimoment.benchmark.devices import (
-    check_room,
-    describe_machine,
-    dtype_name,
-    parse_device,
-    parse_dtype,
-    seconds,
-)
-from minimoment.benchmark.peers import PEERS
 from minimoment.benchmark.shapes import Conv1D, fill, outline, parse_size
+from minimoment.benchmark.third_party import THIRD_PARTY
 from minimoment.core.errors import InputError, check_choice
 from minimoment.core.recipes import Recipe
 from minimoment.profiling.memory import tensor_bytes
@@ -35,14 +28,14 @@ _ADAM: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight
 _WARM_UP = 2
 #: The most fp32 elements in each array of the bandwidth probe. No cache is near this size.
 _PROBE_LIMIT = 2**27
-#: A GPU's free bytes for each parameter by default. All states and peers need about half of this.
+#: A GPU's free bytes for each parameter by default. All optimizers need about half of this.
 _GPU_BYTES = 96
 #: `clip_grad_norm_` reads the gradients for their norm, then reads and writes them to scale them.
 _CLIP_PASSES = 3
 
 
 @dataclass
-class _Entry:
+class _Workload:
     """Something to time, and the bytes that one call of it has to move."""
 
     work: Callable[[], object]
@@ -62,41 +55,46 @@ def bench(
     max_grad_norm: float | None = None,
     rounds: int = 15,
     device: str = "cpu",
-    report: Report = report_nothing,
+    report: Report = lambda *_: None,
 ) -> dict[str, Any]:
     """Run `minimoment bench` with its flags, and return what `--json` prints.
 
     All optimizers step the same weights with the same gradients, so only their states add up.
     """
-    check_positive(max_grad_norm=max_grad_norm, rounds=rounds)
-    contenders, also_given = choose_contenders(optim, optim_args)
+    check_ranges(max_grad_norm=max_grad_norm, rounds=rounds)
+    specs, also_given = choose_optimizers(optim, optim_args)
     if len({max_grad_norm, also_given} - {None}) > 1:
         raise InputError("--max_grad_norm and --optim_args give different norms. Keep one.")
     max_grad_norm = max_grad_norm or also_given
-    rivals = _choose_peers(peers)
-    weights, where = parse_dtype(dtype), parse_device(device)
-    for contender in contenders:
-        contender.check(weights, where)
-    model = outline(shapes, _default_size(shapes, where) if size is None else parse_size(size))
-    count = sum(p.numel() for p in model.parameters())
-    # Weights, gradients and torch's two moments, and at least a byte for each of ours.
-    needed = count * (4 * weights.itemsize + len(contenders) - 1)
-    check_room(where, needed, f"Timing {count:,} parameters", "Lower --size.")
-    total = len(contenders) + len(rivals) + rounds
+    others = _choose_third_party(peers)
+    weights, where = devices.parse_dtype(dtype), devices.parse_device(device)
+    for spec in specs:
+        spec.check(weights, where)
+    wanted = _default_size(shapes, where) if size is None else parse_size(size)
+
+    def check_room(count: int) -> None:
+        # Weights, gradients and torch's two moments, and at least a byte for each of ours.
+        needed = count * (4 * weights.itemsize + len(specs) - 1)
+        devices.check_room(where, needed, f"Timing {count:,} parameters", "Lower --size.")
+
+    check_room(wanted or 0)  # The outline of very many small tensors takes long itself.
+    model = outline(shapes, wanted)
+    check_room(count := sum(p.numel() for p in model.parameters()))
+    total = len(specs) + len(others) + rounds
     fill(model, weights, where)
 
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, _Workload] = {}
     skipped: dict[str, str] = {}
-    for done, contender in enumerate(contenders):
-        report(f"warming up {contender.name}", done, total)
-        entries[contender.name] = _enter(contender, model, max_grad_norm)
-    for done, name in enumerate(rivals, len(contenders)):
-        if reason := PEERS[name].obstacle(where):
+    for done, spec in enumerate(specs):
+        report(f"warming up {spec.name}", done, total)
+        entries[spec.name] = _warm_up(spec, model, max_grad_norm)
+    for done, name in enumerate(others, len(specs)):
+        if reason := THIRD_PARTY[name].obstacle(where):
             skipped[name] = reason
             continue
         report(f"warming up {name}", done, total)
         try:
-            entries[name] = _enter_peer(name, model, max_grad_norm)
+            entries[name] = _warm_up(name, model, max_grad_norm)
         except Exception as error:  # Another project's code, which may fail in any way.
             skipped[name] = _reason(error)
 
@@ -108,25 +106,25 @@ def bench(
         random.Random(turn).shuffle(order)
         for label, entry in order:
             try:
-                entry.times.append(seconds(entry.work, where))
+                entry.times.append(devices.seconds(entry.work, where))
             except Exception as error:
-                if label is None or label not in PEERS:
+                if label is None or label not in THIRD_PARTY:
                     raise
                 skipped[label] = _reason(error)
                 del entries[label]
 
     bandwidth = probe.moved / median(probe.times)
-    baseline = median(entries[contenders[0].name].times)
+    baseline = median(entries[specs[0].name].times)
     return {
         "settings": {
             "shapes": shapes,
             "parameters": count,
             "tensors": len(list(model.parameters())),
-            "dtype": dtype_name(weights),
+            "dtype": devices.dtype_name(weights),
             "max_grad_norm": max_grad_norm,
             "rounds": rounds,
         },
-        "machine": describe_machine(where),
+        "machine": devices.describe_machine(where),
         "bandwidth": {**probe.facts, "bytes_per_second": bandwidth},
         "results": [
             {
@@ -151,48 +149,34 @@ def _default_size(shapes: str, device: torch.device) -> int | None:
     return min(10**9, torch.cuda.mem_get_info(device)[0] // _GPU_BYTES)
 
 
-def _choose_peers(peers: Iterable[str]) -> list[str]:
+def _choose_third_party(peers: Iterable[str]) -> list[str]:
     names = split_names(peers) or ["all"]
     for name in names:
-        check_choice("peers", name, [*PEERS, "all", "none"])
-    return [name for name in PEERS if name in names or "all" in names]
+        check_choice("peers", name, [*THIRD_PARTY, "all", "none"])
+    return [name for name in THIRD_PARTY if name in names or "all" in names]
 
 
-def _enter(contender: Contender, model: torch.nn.Module, max_grad_norm: float | None) -> _Entry:
-    optimizer, step = contender.build(model, max_grad_norm=max_grad_norm, **_ADAM)
-    for _ in range(_WARM_UP):
-        step()
-    if contender.recipe is None:
-        again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
+def _warm_up(spec: OptimizerSpec | str, model: torch.nn.Module, clip: float | None) -> _Workload:
+    """One of ours, torch's AdamW, or a third party's optimizer by name, ready to be timed."""
+    if isinstance(spec, str):
+        other = THIRD_PARTY[spec]
+        optimizer = other.build(model, **_ADAM)
+        step: Callable[[], object] = clip_then_step(optimizer, list(model.parameters()), clip)
     else:
-        twice = _read_twice(contender.recipe, model, contender.backend(optimizer))
-        again = tensor_bytes(model) if max_grad_norm else twice
-    facts = {"options": contender.options, "backend": contender.backend(optimizer), "version": None}
-    return _entry(step, model, optimizer, again, facts)
-
-
-def _enter_peer(name: str, model: torch.nn.Module, max_grad_norm: float | None) -> _Entry:
-    peer = PEERS[name]
-    optimizer = peer.build(model, **_ADAM)
-    step = clip_then_step(optimizer, list(model.parameters()), max_grad_norm)
+        optimizer, step = spec.build(model, max_grad_norm=clip, **_ADAM)
     for _ in range(_WARM_UP):
         step()
-    again = _CLIP_PASSES * tensor_bytes(model) if max_grad_norm else 0
-    facts: dict[str, Any] = {"options": {}, "backend": peer.class_name, "version": peer.version()}
-    return _entry(step, model, optimizer, again, facts)
-
-
-def _entry(
-    step: Callable[[], object],
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
-    again: int,
-    facts: dict[str, Any],
-) -> _Entry:
-    """Weights and state are read and written once, and gradients read once and `again` bytes."""
-    state = tensor_bytes(optimizer)
-    moved = 3 * tensor_bytes(model) + 2 * state + again
-    return _Entry(step, moved, {**facts, "state_bytes": state})
+    weights, state = tensor_bytes(model), tensor_bytes(optimizer)
+    again = _CLIP_PASSES * weights if clip else 0
+    facts: dict[str, Any]
+    if isinstance(spec, str):
+        facts = {"options": {}, "backend": other.class_name, "version": other.version()}
+    else:
+        facts = {"options": spec.options, "backend": spec.backend(optimizer), "version": None}
+        if spec.recipe:
+            again = weights if clip else _read_twice(spec.recipe, model, facts["backend"])
+    # Weights and state are read and written once, and gradients read once and `again` bytes.
+    return _Workload(step, 3 * weights + 2 * state + again, {**facts, "state_bytes": state})
 
 
 def _read_twice(recipe: Recipe, model: torch.nn.Module, backend: str) -> int:
@@ -213,15 +197,14 @@ def _read_twice(recipe: Recipe, model: torch.nn.Module, backend: str) -> int:
     return 0
 
 
-def _probe(elements: int, device: torch.device) -> _Entry:
+def _probe(elements: int, device: torch.device) -> _Workload:
     """The plainest pass over memory: as many bytes a second as a step could hope to move."""
     target, source = (torch.ones(elements, device=device) for _ in range(2))
     if device.type == "cuda":
-        probe = _Entry(lambda: target.copy_(source), 2 * source.nbytes, {"operation": "copy"})
+        probe = _Workload(partial(target.copy_, source), 2 * source.nbytes, {"operation": "copy"})
     else:
-        probe = _Entry(
-            lambda: target.add_(source), 3 * source.nbytes, {"operation": "in-place add"}
-        )
+        facts = {"operation": "in-place add"}
+        probe = _Workload(partial(target.add_, source), 3 * source.nbytes, facts)
     probe.work()
     return probe
 

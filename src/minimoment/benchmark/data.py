@@ -1,25 +1,28 @@
 """Reading training data: plain text, or records in JSON or JSON Lines."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minimoment.core.errors import InputError, nearest, some_of
+from minimoment.core.nesting import TOO_DEEP, check_nesting
 from minimoment.core.text import line_at, read_text
 
 
-class Span(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of text, and whether the loss is taken on it."""
 
     text: str
     scored: bool
 
 
-#: Running text is one scored span. A dialogue alternates prompts and scored answers.
-Document = tuple[Span, ...]
+#: Running text is one scored segment. A dialogue alternates prompts and scored answers.
+Document = tuple[Segment, ...]
 
+_LARGEST = 4 << 30
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
@@ -55,7 +58,7 @@ def builtin_documents() -> list[Document]:
 
     # Topics quote each other, and a paragraph must not be both trained on and held out.
     paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    return [(Span("\n\n".join(paragraphs), True),)]
+    return [(Segment("\n\n".join(paragraphs), True),)]
 
 
 def read_documents(path: str | Path) -> list[Document]:
@@ -66,6 +69,8 @@ def read_documents(path: str | Path) -> list[Document]:
             f"{path}: {suffix} tables are not read. Convert it to JSON Lines, for example with "
             "pandas: table.to_json('data.jsonl', orient='records', lines=True)."
         )
+    if os.path.isfile(file := os.path.expanduser(path)) and os.path.getsize(file) > _LARGEST:
+        raise InputError(f"{path} is above the limit of {_LARGEST >> 30} GiB. Use a part of it.")
     text = read_text(path)
     documents: list[Document] = []
     if suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
@@ -75,8 +80,10 @@ def read_documents(path: str | Path) -> list[Document]:
             except _RecordError as error:
                 raise InputError(f"{path}, line {line_at(text, position)}: {error}") from None
     else:
-        documents.append((Span(text.strip(), True),))
-    documents = [spans for spans in documents if any(s.scored and s.text.strip() for s in spans)]
+        documents.append((Segment(text.strip(), True),))
+    documents = [
+        segments for segments in documents if any(s.scored and s.text.strip() for s in segments)
+    ]
     if not documents:
         raise InputError(f"{path} holds no text or answers to train on.")
     return documents
@@ -97,6 +104,7 @@ def _records(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
                 at, in_array = skip(at + 1), False
             else:
                 record, end = _DECODER.raw_decode(text, at)
+                check_nesting(record)
                 yield at, record
                 at = skip(end)
                 if text.startswith(",", at):
@@ -112,6 +120,9 @@ def _records(text: str, path: str | Path) -> Iterator[tuple[int, Any]]:
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON{within}: {cause}, "
             f"at {repr(found) if found else 'the end of the line'}."
         ) from None
+    except (RecursionError, ValueError) as error:
+        cause = TOO_DEEP if isinstance(error, RecursionError) else "has a number too long to read"
+        raise InputError(f"{path}, line {line_at(text, at)}: the record {cause}.") from None
 
 
 def _is_dialogue(text: str, at: int) -> bool:
@@ -121,7 +132,7 @@ def _is_dialogue(text: str, at: int) -> bool:
 
 def _documents(record: Any) -> list[Document]:
     if isinstance(record, str):
-        return [(Span(_text(record, "the record"), True),)]
+        return [(Segment(_text(record, "the record"), True),)]
     if isinstance(record, list):
         return [_dialogue(_turns(record, "the record"))]
     if not isinstance(record, dict):
@@ -145,7 +156,7 @@ def _documents(record: Any) -> list[Document]:
         ]
         return [_dialogue(system + _history(fields.get("history", [])) + turns)]
     if "text" in fields:
-        return [(Span(_text(fields["text"], '"text"'), True),)]
+        return [(Segment(_text(fields["text"], '"text"'), True),)]
     if question:
         raise _RecordError(f'the record has "{question}" but no answer. Give it an "output".')
     return _wrapped(record)
@@ -159,7 +170,7 @@ def _wrapped(record: dict[str, Any]) -> list[Document]:
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
     if len(lists) != 1:
-        found = some_of(f'"{key}"' for key in _fields(record)) or "no fields with a value"
+        found = some_of(map(_show, _fields(record))) or "no fields with a value"
         raise _RecordError(
             f'the record has {found}. It needs "text", or "instruction" and "output", or '
             '"prompt" and "completion", or "messages".'
@@ -169,7 +180,7 @@ def _wrapped(record: dict[str, Any]) -> list[Document]:
         try:
             documents += _documents(inner)
         except _RecordError as error:
-            raise _RecordError(f'item {number} of "{lists[0]}": {error}') from None
+            raise _RecordError(f"item {number} of {_show(lists[0])}: {error}") from None
     return documents
 
 
@@ -188,7 +199,7 @@ def _turns(messages: Any, what: str) -> list[tuple[str, str]]:
             raise _RecordError(f'message {number} needs a "role" and a "content".')
         speaker = _SPEAKERS.get(str(role).strip().lower())
         if speaker is None:
-            hint = nearest(role, _SPEAKERS)
+            hint = nearest(str(role)[:40], _SPEAKERS)
             raise _RecordError(f"message {number} has the role {_show(role)}. {hint}")
         if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
             content = "\n".join(_text(part["text"], f"message {number}") for part in content)
@@ -207,16 +218,16 @@ def _history(pairs: Any) -> list[tuple[str, str]]:
 
 
 def _dialogue(turns: list[tuple[str, str]]) -> Document:
-    spans, prompt = [], ""
+    segments, prompt = [], ""
     for speaker, text in turns:
         if speaker == "Assistant":
-            spans += [Span(f"{prompt}Assistant:\n", False), Span(text, True)]
+            segments += [Segment(f"{prompt}Assistant:\n", False), Segment(text, True)]
             prompt = "\n"
         else:
             prompt += f"{speaker}:\n{text}\n\n"
-    if not spans:
+    if not segments:
         raise _RecordError("no message is the assistant's, so there is no answer to learn.")
-    return tuple(spans)
+    return tuple(segments)
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
@@ -238,5 +249,5 @@ def _text(value: Any, what: str) -> str:
 
 
 def _show(value: Any) -> str:
-    shown = json.dumps(value)
+    shown = json.dumps(value, ensure_ascii=False)
     return shown if len(shown) <= 40 else f"{shown[:37]}..."

@@ -1,4 +1,4 @@
-"""The device of a trial: choosing it, naming it and timing work on it."""
+"""The device of a benchmark: choosing it, naming it and timing work on it."""
 
 import os
 import platform

@@ -68,14 +68,9 @@ class Lora(nn.Module):
     def __init__(self, pairs: int) -> None:
         super().__init__()
         self.config = SimpleNamespace(hidden_size=_LORA_WIDTH, num_attention_heads=32)
+        sizes = {"lora_A": (_LORA_WIDTH, _LORA_RANK), "lora_B": (_LORA_RANK, _LORA_WIDTH)}
         self.linear = nn.ModuleList(
-            nn.ModuleDict(
-                {
-                    "lora_A": _linear(_LORA_WIDTH, _LORA_RANK),
-                    "lora_B": _linear(_LORA_RANK, _LORA_WIDTH),
-                }
-            )
-            for _ in range(pairs)
+            nn.ModuleDict({name: _linear(*sizes[name]) for name in sizes}) for _ in range(pairs)
         )
 
 
@@ -86,10 +81,10 @@ def _linear(inputs: int, outputs: int) -> nn.Module:
 def parse_size(text: str) -> int:
     """Read a number of parameters, such as 50M or 1.5B."""
     found = re.fullmatch(r"(\d+\.?\d*(?:e\d)?)\s*([kmb]?)", text.strip().lower())
-    size = int(float(found[1]) * _UNITS[found[2]]) if found else 0
+    size = float(found[1]) * _UNITS[found[2]] if found else 0
     if not 10**5 <= size <= 10**11:
         raise InputError(f"--size is a number of parameters from 100K to 100B, not {text!r}.")
-    return size
+    return int(size)
 
 
 def outline(shapes: str, size: int | None = None) -> nn.Module:

@@ -9,13 +9,13 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from minimoment.benchmark.batches import IGNORED, Batch, Batches
-from minimoment.benchmark.contenders import Contender
 from minimoment.benchmark.devices import seconds
+from minimoment.benchmark.optimizers import OptimizerSpec
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
 
 
 @dataclass(frozen=True)
-class Settings:
+class Hyperparameters:
     """What every optimizer of a comparison shares, besides the weights and the batches.
 
     Attributes:
@@ -48,7 +48,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     """What a run measured.
 
     Attributes:
@@ -71,14 +71,14 @@ class Outcome:
 
 def train(
     model: torch.nn.Module,
-    contender: Contender,
+    spec: OptimizerSpec,
     batches: Batches,
-    settings: Settings,
+    settings: Hyperparameters,
     on_step: Callable[[int], object] = lambda done: None,
     *,
     initial_loss: float | None = None,
     measure_peak: bool = True,
-) -> Outcome:
+) -> TrainingResult:
     """Train a fresh model for one step on each batch. The model is used up.
 
     It maps `input_ids` to an output with `logits`, as transformers' models do. A caller that
@@ -86,14 +86,14 @@ def train(
     """
     steps = len(batches.training)
     device = next(model.parameters()).device
-    optimizer, step = contender.build(
+    optimizer, step = spec.build(
         model,
         lr=settings.learning_rate,
         betas=settings.betas,
         eps=settings.eps,
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
-        **({"seed": settings.seed} if contender.recipe else {}),
+        **({"seed": settings.seed} if spec.recipe else {}),
     )
     marks = {math.ceil(steps * (n + 1) / settings.evaluations) for n in range(settings.evaluations)}
     if initial_loss is None:
@@ -122,8 +122,8 @@ def train(
             step()
             optimizer.zero_grad()
         peak = meter.peak_bytes
-    return Outcome(
-        backend=contender.backend(optimizer),
+    return TrainingResult(
+        backend=spec.backend(optimizer),
         parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         curve=curve,
         training_loss=losses,

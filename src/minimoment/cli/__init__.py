@@ -12,6 +12,7 @@ from importlib import import_module
 import typer
 
 from minimoment import __version__
+from minimoment.cli._output import say
 from minimoment.core.errors import InputError
 from minimoment.core.extras import MissingExtraError
 
@@ -53,5 +54,5 @@ def main() -> None:
     try:
         app(prog_name="minimoment")
     except (InputError, MissingExtraError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", stderr=True)
         sys.exit(2)

@@ -1,13 +1,13 @@
 """How every command prints.
 
-Results go to stdout, and progress to stderr. A string is always printed as it is: brackets from a
-user's file are never read as Rich markup. To style one, pass a `rich.text.Text`.
+Results go to stdout, and progress to stderr. What comes from a user's file stays text: brackets are
+never read as Rich markup, and control characters are spelt out. For a style, pass a Rich `Text`.
 """
 
 import io
 import json
-import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -21,6 +21,8 @@ from rich.text import Text
 
 #: Off a terminal nothing is wrapped or cut, so that a log can be searched by line.
 _UNBOUNDED = 10_000
+#: What a terminal would obey, but for tabs and line feeds, and what reorders the text around it.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -33,9 +35,17 @@ def console(*, stderr: bool = False) -> Console:
     return made
 
 
+def _literal(text: str | Text) -> str | Text:
+    """The text with its control characters as Python escapes them."""
+    if isinstance(text, str):
+        return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    parts = ((str(_literal(part.text)), part.style or "") for part in text.render(console()))
+    return Text.assemble(*parts, style=text.style)
+
+
 def say(text: str | Text = "", *, style: str | None = None, stderr: bool = False) -> None:
     """Print a line. The terminal wraps it, so paths and commands can be copied whole."""
-    console(stderr=stderr).print(text, style=style, soft_wrap=True)
+    console(stderr=stderr).print(_literal(text), style=style, soft_wrap=True)
 
 
 def print_table(
@@ -44,23 +54,16 @@ def print_table(
     """Print a table. `align` has "<" or ">" for each column; columns beyond it are "<"."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading, side in zip(headings, align.ljust(len(headings), "<"), strict=True):
-        table.add_column(heading, justify="right" if side == ">" else "left", overflow="fold")
+        justify: Any = "right" if side == ">" else "left"
+        table.add_column(_literal(heading), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_literal, row))
     console().print(table)
 
 
 def print_json(value: Any) -> None:
     """Print strict JSON: a number that is not finite becomes null."""
-    print(json.dumps(_finite(value), indent=2, allow_nan=False))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
 
 
 def format_bytes(count: float) -> str:

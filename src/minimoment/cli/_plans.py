@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from minimoment.cli._output import say
 
 if TYPE_CHECKING:
-    from minimoment.planner.planner import Plan
+    from minimoment.planner.planner import MemoryPlan
     from minimoment.runconfig import Setup
 
 
@@ -20,25 +20,15 @@ def shown(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) or value is None else str(value) or "none"
 
 
-def assumptions(setup: "Setup", plan: "Plan") -> dict[str, dict[str, Any]]:
-    """The guesses that the plan rests on."""
-    from minimoment.planner.difference import SETTINGS
-
-    return {
-        name: {"value": getattr(plan.job, name), "why": entry.origin.why}
-        for name, entry in setup.assumed.items()
-        if name in SETTINGS and name != "gpu_memory"
-    }
-
-
-def print_remarks(setup: "Setup", plan: "Plan", prefix: str = "") -> None:
-    for name, guess in assumptions(setup, plan).items():
+def print_remarks(report: dict[str, Any], prefix: str = "") -> None:
+    """Print the guesses and notes in a plan's JSON."""
+    for name, guess in report["assumed"].items():
         say(f"{prefix}assumed: {name} = {shown(guess['value'])} ({guess['why']})", style="dim")
-    for note in (*setup.notes, *plan.notes):
+    for note in report["notes"]:
         say(f"{prefix}note: {note}", style="yellow")
 
 
-def plan_json(setup: "Setup", plan: "Plan") -> dict[str, Any]:
+def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
     from minimoment.planner.difference import SETTINGS
 
     return {
@@ -54,6 +44,10 @@ def plan_json(setup: "Setup", plan: "Plan") -> dict[str, Any]:
         "host": {**plan.host, "peak": plan.host_peak},
         "fits": plan.fits,
         "settings": {name: getattr(plan.job, name) for name in SETTINGS},
-        "assumed": assumptions(setup, plan),
+        "assumed": {
+            name: {"value": getattr(plan.job, name), "why": entry.origin.why}
+            for name, entry in setup.assumed.items()
+            if name in SETTINGS and name != "gpu_memory"
+        },
         "notes": [*setup.notes, *plan.notes],
     }

@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
+from minimoment.cli import _benchmark as shared
 from minimoment.cli import _output
-from minimoment.cli._trials import Json, Optim, OptimArgs, machine_line, milliseconds, options_line
 from minimoment.core.extras import require
 
 
 def command(
-    optim: Optim = None,
-    optim_args: OptimArgs = None,
+    context: typer.Context,
+    optim: shared.Optim = None,
+    optim_args: shared.OptimArgs = None,
     peers: Annotated[
         list[str] | None,
         typer.Option(
@@ -38,25 +39,14 @@ def command(
     ] = None,
     rounds: Annotated[int, typer.Option(help="Timed steps of each optimizer.")] = 15,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    as_json: Json = False,
+    as_json: shared.Json = False,
 ) -> None:
-    """Time the optimizer step beside torch's fused AdamW and the peers that are installed."""
+    """Time the optimizer step beside torch's fused AdamW and the others that are installed."""
     require("torch", extra="torch")
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
         from minimoment.benchmark.bench import bench
 
-        timings = bench(
-            optim=optim or (),
-            optim_args=optim_args,
-            peers=peers or (),
-            shapes=shapes,
-            size=size,
-            dtype=dtype,
-            max_grad_norm=max_grad_norm,
-            rounds=rounds,
-            device=device,
-            report=report,
-        )
+        timings = bench(**shared.flags_of(context), report=report)
     (_output.print_json if as_json else _print)(timings)
 
 
@@ -65,16 +55,16 @@ def _print(timings: dict[str, Any]) -> None:
     clipped = f", clipped at {job['max_grad_norm']:g}" if job["max_grad_norm"] else ""
     _output.say(
         f"{job['parameters']:,} {job['dtype']} parameters in {job['tensors']} {job['shapes']} "
-        f"tensors{clipped}{options_line(results)}",
+        f"tensors{clipped}{shared.options_line(results)}",
         style="bold",
     )
-    _output.say(f"{machine_line(timings['machine'])}\n")
+    _output.say(f"{shared.machine_line(timings['machine'])}\n")
     _output.print_table(
         ["optimizer", "step time", "speed", "state", "moved", "bandwidth", "back end"],
         (
             [
                 result["optimizer"],
-                milliseconds(result["step_seconds"]),
+                shared.milliseconds(result["step_seconds"]),
                 f"{result['speedup']:.2f}x",
                 f"{result['state_bytes'] / job['parameters']:.1f} B",
                 f"{result['moved_bytes'] / job['parameters']:.1f} B",
@@ -91,5 +81,5 @@ def _print(timings: dict[str, Any]) -> None:
         f"({probe['operation']}, in the same rounds).",
         style="dim",
     )
-    for peer in timings["skipped"]:
-        _output.say(f"{peer['optimizer']}: {peer['reason']}")
+    for other in timings["skipped"]:
+        _output.say(f"{other['optimizer']}: {other['reason']}")

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from minimoment.cli import _benchmark as shared
 from minimoment.cli import _output
-from minimoment.cli._trials import Json, Optim, OptimArgs, machine_line, milliseconds, options_line
 from minimoment.core.extras import require
 
 
 def command(
+    context: typer.Context,
     model: Annotated[
         str | None,
         typer.Option(
@@ -28,8 +29,8 @@ def command(
             show_default="Python's reference",
         ),
     ] = None,
-    optim: Optim = None,
-    optim_args: OptimArgs = None,
+    optim: shared.Optim = None,
+    optim_args: shared.OptimArgs = None,
     lora_rank: Annotated[
         int | None,
         typer.Option("--lora_rank", help="Train LoRA adapters of this rank on the linear layers."),
@@ -58,7 +59,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Draw the loss curves to a .png, .svg or .pdf file."),
     ] = None,
-    as_json: Json = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Train one model with torch's AdamW and with ours: loss, memory and step time."""
     optional = ["peft"] * bool(lora_rank) + ["matplotlib"] * bool(plot)
@@ -71,21 +72,7 @@ def command(
         report("preparing", 0, 1)
         from minimoment.benchmark.compare import compare
 
-        comparison = compare(
-            model=model,
-            data=data,
-            optim=optim or (),
-            optim_args=optim_args,
-            lora_rank=lora_rank,
-            learning_rate=learning_rate,
-            steps=steps,
-            batch_size=batch_size,
-            sequence_length=sequence_length,
-            seed=seed,
-            dtype=dtype,
-            device=device,
-            report=report,
-        )
+        comparison = compare(**shared.flags_of(context), report=report)
     (_output.print_json if as_json else _print)(comparison)
     if plot:
         plot_curves(comparison, plot)
@@ -101,11 +88,12 @@ def _print(comparison: dict[str, Any]) -> None:
         f"on {data}: {job['trained_parameters']:,} parameters{lora}",
         style="bold",
     )
+    options = shared.options_line(results)
     _output.say(
         f"{job['steps']} steps of {job['batch_size']} x {job['sequence_length']} tokens, "
-        f"learning rate {job['learning_rate']:g}, {job['dtype']} weights{options_line(results)}"
+        f"learning rate {job['learning_rate']:g}, {job['dtype']} weights{options}"
     )
-    _output.say(f"{machine_line(comparison['machine'])}\n")
+    _output.say(f"{shared.machine_line(comparison['machine'])}\n")
     _output.print_table(
         ["optimizer", "held-out loss", "state", "peak memory", "step time", "back end"],
         (
@@ -114,7 +102,7 @@ def _print(comparison: dict[str, Any]) -> None:
                 f"{result['initial_loss']:.3f} -> {result['final_loss']:.3f}",
                 _output.format_bytes(result["state_bytes"]),
                 _output.format_bytes(result["peak_bytes"]) if result["peak_bytes"] else "-",
-                milliseconds(result["step_seconds"]),
+                shared.milliseconds(result["step_seconds"]),
                 result["backend"],
             ]
             for result in results

@@ -12,7 +12,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.planner.planner import Plan
+    from minimoment.planner.planner import MemoryPlan
     from minimoment.runconfig import Setup
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
@@ -77,11 +77,11 @@ def command(
     _print_lines(figures(a), figures(b), report["causes"])
     _print_causes(report["causes"])
     say()
-    for side, pair in sides.items():
-        print_remarks(*pair, prefix=f"{side.upper()}: ")
+    for side in sides:
+        print_remarks(report[side], prefix=f"{side.upper()}: ")
 
 
-def _setting(name: str, setup: "Setup", plan: "Plan") -> dict[str, Any]:
+def _setting(name: str, setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
     return {"value": getattr(plan.job, name), "origin": str(setup.origins.get(name, ""))}
 
 

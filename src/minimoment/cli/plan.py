@@ -19,8 +19,8 @@ from minimoment.core.extras import require
 
 if TYPE_CHECKING:
     from minimoment.planner.changes import Change
-    from minimoment.planner.job import Job
-    from minimoment.planner.planner import Plan
+    from minimoment.planner.job import TrainingJob
+    from minimoment.planner.planner import MemoryPlan
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -48,15 +48,13 @@ def command(
         together = combine_changes(setup, plan, changes) if plan.fits is False else None
         full = full_training(setup, plan)
 
+    report = plan_json(setup, plan) | {
+        "changes": [_change_json(change) for change in changes],
+        "combined_change": together and _change_json(together),
+        "full_training": [_change_json(change) for change in full],
+    }
     if as_json:
-        print_json(
-            {
-                **plan_json(setup, plan),
-                "changes": [_change_json(change) for change in changes],
-                "combined_change": together and _change_json(together),
-                "full_training": [_change_json(change) for change in full],
-            }
-        )
+        print_json(report)
         return
     _print_heading(plan)
     _print_lines(plan)
@@ -65,7 +63,7 @@ def command(
         _print_changes(changes, together)
     _print_optimizers(plan, full)
     say()
-    print_remarks(setup, plan)
+    print_remarks(report)
 
 
 def _change_json(change: "Change") -> dict[str, Any]:
@@ -73,7 +71,7 @@ def _change_json(change: "Change") -> dict[str, Any]:
     return {"flags": change.flags, "saves": change.saves, "peak": plan.peak, "fits": plan.fits}
 
 
-def _engine(job: "Job") -> str:
+def _engine(job: "TrainingJob") -> str:
     name = {
         "single": "",
         "ddp": ", DDP",
@@ -85,7 +83,7 @@ def _engine(job: "Job") -> str:
     return f"{job.gpus} {device}{'s' * (job.gpus > 1)}{name}"
 
 
-def _print_heading(plan: "Plan") -> None:
+def _print_heading(plan: "MemoryPlan") -> None:
     job = plan.job
     dtype = job.dtype if job.lora_rank else job.trained_dtype
     base = f"{job.quantization_bit}-bit" if job.quantization_bit else dtype
@@ -98,7 +96,7 @@ def _print_heading(plan: "Plan") -> None:
     )
 
 
-def _print_lines(plan: "Plan") -> None:
+def _print_lines(plan: "MemoryPlan") -> None:
     solid, faint = "█░" if console().encoding.startswith("utf") else "#."
 
     def bar(at_peak: int, largest: int) -> Text:
@@ -123,7 +121,7 @@ def _print_lines(plan: "Plan") -> None:
         )
 
 
-def _print_verdict(plan: "Plan") -> None:
+def _print_verdict(plan: "MemoryPlan") -> None:
     if (memory := plan.job.gpu_memory) is None:
         return
     room, gap = format_bytes(memory), format_bytes(abs(memory - plan.peak))
@@ -139,7 +137,7 @@ def _print_verdict(plan: "Plan") -> None:
         say(f"\nIt fits in {room}, with {gap} to spare.", style="bold green")
 
 
-def _fits(plan: "Plan") -> str:
+def _fits(plan: "MemoryPlan") -> str:
     return {True: "fits", False: "no", None: ""}[plan.fits]
 
 
@@ -156,7 +154,7 @@ def _print_changes(changes: "list[Change]", together: "Change | None") -> None:
         say("\nNot even all of these together fit. It needs larger GPUs or a smaller model.")
 
 
-def _print_optimizers(plan: "Plan", full: "list[Change]") -> None:
+def _print_optimizers(plan: "MemoryPlan", full: "list[Change]") -> None:
     if plan.job.lora_rank and plan.optimizer_share < _SLIGHT:
         say(
             f"\nUnder LoRA the optimizer is {plan.optimizer_share:.1%} of the peak, so no "

@@ -3,48 +3,41 @@
 No code that comes with a model is ever run.
 """
 
-import json
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import transformers
+from huggingface_hub import errors, hf_hub_download
 from torch import nn
+from transformers import PretrainedConfig
 
 from minimoment.core.errors import InputError
-from minimoment.core.extras import require
-from minimoment.core.text import read_text
+from minimoment.hf.config_file import read_config
 from minimoment.hf.remote import built_in_values
 
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
 
-_LARGEST_CONFIG = 64 << 20
-
-
-def load_config(model: str | Path) -> "PretrainedConfig":
+def load_config(model: str | Path) -> PretrainedConfig:
     """The config of a model on the Hugging Face Hub, of a folder, or in a JSON file."""
-    require("transformers", extra="hf")
     file = _find_config(str(model))
-    return _config_from(_read_json(file), file, model)
+    return _config_from(read_config(file), file, model)
 
 
 @lru_cache(maxsize=8)
-def nearest_config(model: str) -> tuple["PretrainedConfig", str | None]:
+def nearest_config(model: str) -> tuple[PretrainedConfig, str | None]:
     """As `load_config`, but a model that needs remote code gets the nearest built-in architecture.
 
     The second value is then the model's own type. The config is shared: copy it to change it.
     """
-    require("transformers", extra="hf")
-    import transformers
-
     file = _find_config(model)
-    values = _read_json(file)
+    values = read_config(file)
     kind = values.get("model_type")
     if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
         built_in = built_in_values(values)
@@ -53,9 +46,7 @@ def nearest_config(model: str) -> tuple["PretrainedConfig", str | None]:
     return _config_from(values, file, model), None
 
 
-def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> "PretrainedConfig":
-    import transformers
-
+def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> PretrainedConfig:
     kind = values.get("model_type")
     if not isinstance(kind, str):
         base = values.get("base_model_name_or_path")
@@ -74,8 +65,6 @@ def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> "Pret
             f"transformers {transformers.__version__} does not know the model_type {kind!r} of "
             f"{model}. {guess} transformers."
         )
-    # A config can name attention kernels to be fetched from the Hub, and no shape depends on them.
-    values = _without_kernels(values)
     try:
         with quiet():
             config = transformers.CONFIG_MAPPING[kind].from_dict(values)
@@ -85,25 +74,26 @@ def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> "Pret
     return config
 
 
-def build_on_meta(config: "PretrainedConfig") -> nn.Module:
+def build_on_meta(config: PretrainedConfig) -> nn.Module:
     """The model that a config describes, with shapes and tied weights but no memory.
 
     The class is the first of the config's `architectures` that transformers has. Without one, it
     is the family's language model, or else its bare model.
     """
-    build = _model_class(config)
+    build, source = _model_class(config), config.name_or_path or "the config"
     try:
         with quiet(), torch.device("meta"):
             model: nn.Module = build(config)
     except Exception as error:
-        source = config.name_or_path or "the config"
         raise InputError(
             f"transformers could not build {build.__name__} from {source}: {brief(error)}"
         ) from error
+    if not any(tensor.numel() for tensor in model.parameters()):
+        raise InputError(f"{source} describes a model with no parameters. Check its sizes.")
     return model
 
 
-def weight_dtype(config: "PretrainedConfig") -> str:
+def weight_dtype(config: PretrainedConfig) -> str:
     """The name of the dtype that a config's weights were saved in: float32 if it does not say."""
     parts = [config, getattr(config, "text_config", None) or config]
     stated = (vars(part).get(key) for part in parts for key in ("dtype", "torch_dtype"))
@@ -114,12 +104,12 @@ def _find_config(model: str) -> Path:
     if not model.strip():
         raise InputError("The model is empty. Give a Hub name, a folder or a config.json.")
     path = Path(model).expanduser()
-    if path.is_dir():
+    if os.path.isdir(path):  # Unlike Path's, these tests take a name that is too long.
         for name in ("config.json", "adapter_config.json"):
             if (path / name).is_file():
                 return path / name
         raise InputError(f"The folder {model} has no config.json.")
-    if path.exists():
+    if os.path.exists(path):
         return path
     if model.startswith((".", "/", "~")) or model.endswith(".json") or model.count("/") > 1:
         raise InputError(f"{model} does not exist. Give a Hub name, a folder or a config.json.")
@@ -127,8 +117,6 @@ def _find_config(model: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
     try:
         return Path(hf_hub_download(name, "config.json"))
     except errors.GatedRepoError:
@@ -146,39 +134,8 @@ def _download(name: str) -> Path:
     )
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    if file.stat().st_size > _LARGEST_CONFIG:
-        raise InputError(f"{file} is too large to be a config. Pass the model's config.json.")
-    try:
-        values = json.loads(read_text(file), object_hook=_special_float)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{file} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}."
-        ) from None
-    if not isinstance(values, dict):
-        raise InputError(f"{file} does not hold a JSON object, so it is not a model's config.json.")
-    return values
-
-
-def _special_float(values: dict[str, Any]) -> Any:
-    """transformers writes an infinity as {"__float__": "Infinity"}, since JSON has none."""
-    special = len(values) == 1 and values.get("__float__") in ("Infinity", "-Infinity", "NaN")
-    return float(values["__float__"]) if special else values
-
-
-def _without_kernels(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if not key.endswith(("attn_implementation", "experts_implementation"))
-        and "_implementation_internal" not in key
-    }
-
-
-def _model_class(config: "PretrainedConfig") -> Any:
-    import transformers
-
-    for name in config.architectures or ():
+def _model_class(config: PretrainedConfig) -> Any:
+    for name in config.architectures if isinstance(config.architectures, list) else ():
         found = getattr(transformers, name, None) if isinstance(name, str) else None
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found

@@ -4,7 +4,7 @@ from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
-from minimoment.planner.live import Breakdown, Watch
+from minimoment.planner.live import Breakdown, StepMeter
 
 require("transformers", extra="hf")
 
@@ -27,7 +27,7 @@ class MemoryCallback(TrainerCallback):
             raise InputError(f"step must be a whole number of 1 or more, not {step!r}.")
         self.breakdown: Breakdown | None = None
         self._step, self._begun = step, 0
-        self._watch: Watch | None = None
+        self._meter: StepMeter | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()  # A step that raised never ended.
@@ -37,19 +37,19 @@ class MemoryCallback(TrainerCallback):
         self._begun += 1
         last = state.global_step + 1 == state.max_steps
         if self._begun == self._step or (last and self._begun < self._step):
-            self._watch = Watch(kwargs["model"], kwargs["optimizer"]).__enter__()
+            self._meter = StepMeter(kwargs["model"], kwargs["optimizer"]).__enter__()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if watch := self._stop():
-            self.breakdown = watch.result()
+        if meter := self._stop():
+            self.breakdown = meter.result()
             if state.is_world_process_zero:
                 print(f"Tensor memory in step {state.global_step}:\n{self.breakdown}")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def _stop(self) -> Watch | None:
-        watch, self._watch = self._watch, None
-        if watch:
-            watch.__exit__()
-        return watch
+    def _stop(self) -> StepMeter | None:
+        meter, self._meter = self._meter, None
+        if meter:
+            meter.__exit__()
+        return meter

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
+from minimoment.core.optim_names import OUR_NAMES
 from minimoment.core.recipes import NAMES
-from minimoment.planner.job import Job, job_of
-from minimoment.planner.planner import Plan, make_plan
+from minimoment.planner.job import TrainingJob, job_of
+from minimoment.planner.planner import MemoryPlan, make_plan
 from minimoment.runconfig import Setup
 
 _SMALLEST = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
@@ -30,10 +31,10 @@ class Change:
     flags: str
     cost: str
     saves: int
-    plan: Plan
+    plan: MemoryPlan
 
 
-def _options(job: Job) -> Iterator[_Option]:
+def _options(job: TrainingJob) -> Iterator[_Option]:
     if not job.gradient_checkpointing:
         yield _Option("--gradient_checkpointing true", "a second forward pass")
     if job.attn_implementation == "eager":
@@ -62,7 +63,7 @@ def _options(job: Job) -> Iterator[_Option]:
         yield _Option(f"--gpus {2 * job.gpus}", "more GPUs", drastic=True)
 
 
-def _optimizer_options(job: Job) -> Iterator[_Option]:
+def _optimizer_options(job: TrainingJob) -> Iterator[_Option]:
     yield _Option("--optim adamw_mini", "another optimizer")
     yield _Option(_SMALLEST, "another optimizer")
     if not job.paddle:
@@ -74,7 +75,7 @@ def _optimizer_options(job: Job) -> Iterator[_Option]:
         yield _Option(flags, "optimizer.step_in_backward(), with no clipping")
 
 
-def _sharding_options(job: Job) -> Iterator[_Option]:
+def _sharding_options(job: TrainingJob) -> Iterator[_Option]:
     for stage in range(max(job.zero_stage + 1, 2), 4) if job.gpus > 1 else ():
         yield _Option(f"--zero_stage {stage}", "more communication")
     if job.zero_stage == 3 and not job.sharded_loading:
@@ -100,7 +101,7 @@ def _sharding_options(job: Job) -> Iterator[_Option]:
         yield _Option(flags, "more communication")
 
 
-def _try(setup: Setup, base: Plan, flags: str, cost: str = "") -> Change | None:
+def _try(setup: Setup, base: MemoryPlan, flags: str, cost: str = "") -> Change | None:
     """None if the flags do not go with the rest of the set-up."""
     try:
         plan = make_plan(job_of(setup.with_flags(flags.split())))
@@ -109,14 +110,14 @@ def _try(setup: Setup, base: Plan, flags: str, cost: str = "") -> Change | None:
     return Change(flags.replace(" --optim_args=", ""), cost, base.peak - plan.peak, plan)
 
 
-def rank_changes(setup: Setup, plan: Plan) -> list[Change]:
+def rank_changes(setup: Setup, plan: MemoryPlan) -> list[Change]:
     """Each change that lowers the peak, the largest saving first."""
     tried = (_try(setup, plan, option.flags, option.cost) for option in _options(plan.job))
     notable = (change for change in tried if change and change.saves >= _NOTABLE * plan.peak)
     return sorted(notable, key=lambda change: -change.saves)
 
 
-def combine_changes(setup: Setup, plan: Plan, ranked: list[Change]) -> Change | None:
+def combine_changes(setup: Setup, plan: MemoryPlan, ranked: list[Change]) -> Change | None:
     """Changes that fit together, if no single one does without altering the run or its GPUs."""
     options = list(_options(plan.job))
     drastic = {option.flags for option in options if option.drastic}
@@ -142,12 +143,11 @@ def _joined(first: str, second: str) -> str:
     return " ".join(f"{flag} {value}" for flag, value in values.items())
 
 
-def full_training(setup: Setup, plan: Plan) -> list[Change]:
+def full_training(setup: Setup, plan: MemoryPlan) -> list[Change]:
     """What training all the weights would take, with each of the usual optimizers."""
     full = "--lora_rank 0 --quantization_bit 0 " if plan.job.lora_rank else ""
     others = ["adamw"] if plan.job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
-    names = [*others, "adamw_16bit_moment", "adamw_mini", "adamw_factored"]
-    choices = [*(f"--optim {name} --optim_args=" for name in names), _SMALLEST]
+    choices = [*(f"--optim {name} --optim_args=" for name in (*others, *OUR_NAMES)), _SMALLEST]
     found: dict[tuple[str, str], Change] = {}
     for change in filter(None, (_try(setup, plan, full + flags) for flags in choices)):
         job = change.plan.job  # DeepSpeed may put the same optimizer in the place of several.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from minimoment.core.errors import InputError
-from minimoment.planner.planner import Plan, make_plan
+from minimoment.planner.planner import MemoryPlan, make_plan
 
 _PRECISION = ("dtype", "trainable_dtype", "mixed_precision", "master_weights", "grad_dtype")
 _SHARDING = ("zero_stage", "offload_optimizer", "offload_param")
@@ -36,12 +36,12 @@ class Cause:
     effects: dict[str, int]
 
 
-def figures(plan: Plan) -> dict[str, int]:
+def figures(plan: MemoryPlan) -> dict[str, int]:
     """What is compared of a plan."""
     return {**plan.lines, "peak": plan.peak, "load": plan.phases["load"], "host": plan.host_peak}
 
 
-def _bundles(a: Plan, b: Plan) -> list[list[str]]:
+def _bundles(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
     """The differing settings. One that makes no sense without another is put with it."""
     together = [_PRECISION, ("optim", "optim_args"), ("quantization_bit", "double_quantization")]
     engines = {a.job.engine, b.job.engine}
@@ -59,7 +59,7 @@ def _bundles(a: Plan, b: Plan) -> list[list[str]]:
     return list(bundles.values())
 
 
-def explain(a: Plan, b: Plan) -> list[Cause]:
+def explain(a: MemoryPlan, b: MemoryPlan) -> list[Cause]:
     """The causes of the difference from A to B. Their effects add up to it exactly."""
     causes: list[Cause] = []
     pending, current = _bundles(a, b), a
@@ -72,7 +72,9 @@ def explain(a: Plan, b: Plan) -> list[Cause]:
     return causes
 
 
-def _next_step(pending: list[list[str]], current: Plan, b: Plan) -> tuple[list[str], Plan]:
+def _next_step(
+    pending: list[list[str]], current: MemoryPlan, b: MemoryPlan
+) -> tuple[list[str], MemoryPlan]:
     """The first change that leaves a job which can run, or else all that are left."""
     for names in pending if len(pending) > 1 else ():
         try:

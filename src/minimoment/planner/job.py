@@ -1,21 +1,19 @@
 """The inputs of a plan."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from minimoment.core.errors import InputError
+from minimoment.core.formats import WEIGHT_DTYPES
 from minimoment.hf.models import nearest_config, weight_dtype
+from minimoment.runconfig import Settings, Setup
 from minimoment.runconfig.arguments import Arguments
-from minimoment.runconfig.settings import Settings
-
-if TYPE_CHECKING:
-    from minimoment.runconfig import Setup
 
 Device = Literal["gpu", "cpu"]
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassSpec:
     """All that decides what a forward and backward pass allocates. Equal passes share a trace."""
 
     model: str
@@ -39,7 +37,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Job(Settings):
+class TrainingJob(Settings):
     """A set-up's settings with nothing left open, and the few more that only a plan needs."""
 
     model: str
@@ -60,30 +58,21 @@ class Job(Settings):
         return "float32" if lifted else self.trainable_dtype or self.dtype
 
     @property
-    def one_pass(self) -> Pass:
+    def one_pass(self) -> PassSpec:
         gathered = self.mixed_precision if self.engine == "fsdp" else None
-        return Pass(
-            model=self.model,
-            device=self.device,
-            frozen_dtype=gathered or self.dtype,
-            trained_dtype=gathered or self.trained_dtype,
-            autocast=None if self.engine == "deepspeed" else self.mixed_precision,
-            lora_rank=self.lora_rank,
-            lora_target=self.lora_target if self.lora_rank else (),
-            lora_dropout=self.lora_dropout if self.lora_rank else 0.0,
-            modules_to_save=self.modules_to_save if self.lora_rank else (),
-            quantization_bit=self.quantization_bit,
-            gradient_checkpointing=self.gradient_checkpointing,
-            attn_implementation=self.attn_implementation,
-            logits_dtype=self.logits_dtype,
-            chunked_loss=self.chunked_loss,
-            batch_size=self.batch_size,
-            seq_len=self.seq_len,
-            sums_in_place=self.engine == "deepspeed" and self.sharded_loading,
-        )
+        own: dict[str, Any] = {
+            "frozen_dtype": gathered or self.dtype,
+            "trained_dtype": gathered or self.trained_dtype,
+            "autocast": None if self.engine == "deepspeed" else self.mixed_precision,
+            "sums_in_place": self.engine == "deepspeed" and self.sharded_loading,
+        }
+        if not self.lora_rank:
+            own |= {"lora_target": (), "lora_dropout": 0.0, "modules_to_save": ()}
+        same = {f.name: getattr(self, f.name) for f in fields(PassSpec) if f.name not in own}
+        return PassSpec(**same, **own)
 
 
-def job_of(setup: "Setup") -> Job:
+def job_of(setup: Setup) -> TrainingJob:
     """The job that a set-up describes, with its model's config read."""
     if setup.settings.model is None:
         raise InputError(
@@ -99,7 +88,7 @@ def job_of(setup: "Setup") -> Job:
     setup = setup.with_model(hidden_size=hidden_size, dtype=weight_dtype(config))
     bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
     bf16 = bf16 if isinstance(bf16, dict) and bf16.get("enabled") is True else {}
-    return Job(
+    return TrainingJob(
         **vars(setup.settings),
         device="cpu" if Arguments([dict(setup.arguments)]).on("use_cpu", "no_cuda") else "gpu",
         paddle=setup.framework == "paddlenlp",
@@ -108,8 +97,12 @@ def job_of(setup: "Setup") -> Job:
     )
 
 
-def check_job(job: Job) -> None:
+def check_job(job: TrainingJob) -> None:
     """Refuse what a plan cannot count, and what could not run."""
+    if job.dtype not in WEIGHT_DTYPES:
+        raise InputError(
+            f"A plan cannot count the {job.dtype} weights of {job.model}. Add --dtype."
+        )
     for name in ("tensor_parallel", "pipeline_parallel"):
         if getattr(job, name) > 1:
             raise InputError(

@@ -35,12 +35,12 @@ def memory_breakdown(
     >>> memory_breakdown(model, torch.optim.AdamW(model.parameters()))["weights"]
     40
     """
-    watch = Watch(model, optimizer)
+    meter = StepMeter(model, optimizer)
     if step is None:
-        return watch.held()
-    with watch:
+        return meter.held()
+    with meter:
         step()
-    return watch.result()
+    return meter.result()
 
 
 def _innermost(optimizer: Any) -> Optimizer | None:
@@ -52,7 +52,7 @@ def _innermost(optimizer: Any) -> Optimizer | None:
     return optimizer
 
 
-class Watch:
+class StepMeter:
     """Measures the training step that runs inside a `with` block."""
 
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
@@ -93,7 +93,7 @@ class Watch:
             optimizer_state=self._bytes(self._optimizer) - remainders,
         )
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "StepMeter":
         held = [self._model, self._weights(), self._optimizer, self._stepped()]
         meter = self._meter = PeakMeter(self._device, held=[held, self._gradients_now()])
         with ExitStack() as stack:

@@ -11,11 +11,11 @@ from minimoment.core.errors import InputError, nearest
 from minimoment.core.formats import ITEM_BYTES, Format
 from minimoment.core.recipes import NAMES, Recipe, parse_recipe
 from minimoment.kernels.table import sum_offsets
-from minimoment.planner.job import Job
+from minimoment.planner.job import TrainingJob
 from minimoment.planner.skeleton import Weight
 
 
-class Held(NamedTuple):
+class SteppedTensor(NamedTuple):
     """A tensor as an optimizer gets it: a weight, a shard of one, or a flat slice of many."""
 
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Held(NamedTuple):
         return self.numel * ITEM_BYTES[self.dtype]
 
 
-class Optimizer:
+class OptimizerMemory:
     """The bytes that an optimizer needs. The methods take the tensors of one parameter group."""
 
     @property
@@ -39,29 +39,29 @@ class Optimizer:
         """The state that all tensors share."""
         return 0
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         raise NotImplementedError
 
-    def remainders(self, group: Sequence[Held]) -> int:
+    def remainders(self, group: Sequence[SteppedTensor]) -> int:
         """What it keeps in the place of float32 master weights."""
         return 0
 
-    def temporaries(self, group: Sequence[Held]) -> int:
+    def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         return 0
 
 
 @dataclass(frozen=True)
-class Ours(Optimizer):
+class MinimomentMemory(OptimizerMemory):
     recipe: Recipe
 
-    def _format(self, held: Held) -> Format:
+    def _format(self, held: SteppedTensor) -> Format:
         options = {k: v for k, v in self.recipe.options.items() if hasattr(Format, k)}
         return Format(held.dtype, **options)
 
-    def _blocks(self, held: Held) -> list[Blocks]:
+    def _blocks(self, held: SteppedTensor) -> list[Blocks]:
         return [blocks_for(self.recipe.algorithm, weight.role) for weight in held.weights]
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         # The per-element state covers a flat slice whole, padding included, so it counts once.
         return sum(
             self._format(held).moment_bytes(blocks, 0 if index else held.numel)
@@ -69,15 +69,15 @@ class Ours(Optimizer):
             for index, blocks in enumerate(self._blocks(held))
         )
 
-    def remainders(self, group: Sequence[Held]) -> int:
+    def remainders(self, group: Sequence[SteppedTensor]) -> int:
         return sum(self._format(held).remainder_bytes(held.numel) for held in group)
 
-    def temporaries(self, group: Sequence[Held]) -> int:
+    def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         return 4 * sum_offsets([b.shared for held in group for b in self._blocks(held)])[-1]
 
 
 @dataclass(frozen=True)
-class Dense(Optimizer):
+class DenseMemory(OptimizerMemory):
     """An optimizer whose moments have the shape of the tensor.
 
     Attributes:
@@ -92,14 +92,14 @@ class Dense(Optimizer):
     roots: str = "fused"
     loop_copies: int = 2
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         return sum(
             self.moments * held.numel * (self.item_bytes or ITEM_BYTES[held.dtype])
             + self.counter_bytes
             for held in group
         )
 
-    def temporaries(self, group: Sequence[Held]) -> int:
+    def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         sizes = [held.size for held in group]
         if self.roots == "loop":  # The last tensor's root lives until the next one's exists.
             return max(last + self.loop_copies * size for last, size in pairwise([0, *sizes]))
@@ -107,7 +107,7 @@ class Dense(Optimizer):
 
 
 @dataclass(frozen=True)
-class EightBit(Optimizer):
+class EightBitMemory(OptimizerMemory):
     """bitsandbytes: a byte an element and a scale for 256 of them; float32 for small tensors."""
 
     moments: int
@@ -116,27 +116,27 @@ class EightBit(Optimizer):
     def table_bytes(self) -> int:
         return self.moments * 256 * 4
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         counts = [held.numel for held in group]
         return self.moments * sum(4 * n if n < 4096 else n + 4 * -(-n // 256) for n in counts)
 
 
-class Adafactor(Optimizer):
+class Adafactor(OptimizerMemory):
     """transformers' Adafactor: float32 row and column means, and no momentum."""
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         def values(shape: tuple[int, ...]) -> int:
             return prod(shape[:-2]) * sum(shape[-2:])
 
         return sum(4 * values(held.shape) + 4 for held in group)
 
-    def temporaries(self, group: Sequence[Held]) -> int:
+    def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         # g², the last update or the new one, and float32 copies of a 16-bit weight and gradient.
         sizes = [(0, 0), *((4 * held.numel, 2 * (held.dtype != "float32")) for held in group)]
         return max(last + (2 + copies) * size for (last, _), (size, copies) in pairwise(sizes))
 
 
-class AdamMiniPackage(Optimizer):
+class AdamMiniPackage(OptimizerMemory):
     """The adam-mini package, which chooses blocks by name and works with whole-tensor operators."""
 
     _HEADS = ("k_proj", "q_proj", "wq", "wk", "query", "key")
@@ -145,7 +145,7 @@ class AdamMiniPackage(Optimizer):
         *("o_proj", "wo", "attn.proj", "feed_forward", "linear", "mlp"),
     )
 
-    def _second_moments(self, held: Held) -> int:
+    def _second_moments(self, held: SteppedTensor) -> int:
         weight = held.weights[0]
         name, role = weight.name.lower(), weight.role
         if len(held.weights) > 1:
@@ -156,40 +156,41 @@ class AdamMiniPackage(Optimizer):
             return max(held.shape[0] // (role.head or held.shape[0]), 1)
         return held.shape[0] if any(part in name for part in self._ROWS) else 1
 
-    def state(self, group: Sequence[Held]) -> int:
+    def state(self, group: Sequence[SteppedTensor]) -> int:
         return sum(h.size + self._second_moments(h) * ITEM_BYTES[h.dtype] for h in group)
 
-    def temporaries(self, group: Sequence[Held]) -> int:
+    def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         # The update and its negative, or the last tensor's update and this one's g².
         return 2 * max(held.size for held in group)
 
 
-def _others(job: Job) -> dict[str, Optimizer]:
+def _others(job: TrainingJob) -> dict[str, OptimizerMemory]:
     on_host = job.device == "cpu" or job.offload_optimizer != "none"
     roots, counter = ("loop", 4) if on_host else ("foreach", 0)
     half = job.bf16_optimizer_states
     return {
-        "adamw_torch": Dense(2, None, counter, roots),
-        "adamw_torch_fused": Dense(2, None, 4),
-        "sgd": Dense(0),
-        "adagrad": Dense(1, None, counter, roots, loop_copies=1),
-        "rmsprop": Dense(1, None, counter, roots, loop_copies=1),
+        "adamw_torch": DenseMemory(2, None, counter, roots),
+        "adamw_torch_fused": DenseMemory(2, None, 4),
+        "sgd": DenseMemory(0),
+        "adagrad": DenseMemory(1, None, counter, roots, loop_copies=1),
+        "rmsprop": DenseMemory(1, None, counter, roots, loop_copies=1),
         "adafactor": Adafactor(),
-        **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit"), EightBit(2)),
-        **dict.fromkeys(("lion_8bit", "paged_lion_8bit", "rmsprop_bnb_8bit"), EightBit(1)),
-        **dict.fromkeys(("paged_adamw_32bit", "paddle_adamw"), Dense(2, 4)),
+        **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit"), EightBitMemory(2)),
+        **dict.fromkeys(("lion_8bit", "paged_lion_8bit", "rmsprop_bnb_8bit"), EightBitMemory(1)),
+        **dict.fromkeys(("paged_adamw_32bit", "paddle_adamw"), DenseMemory(2, 4)),
         **dict.fromkeys(
-            ("lion_32bit", "paged_lion_32bit", "rmsprop_bnb", "rmsprop_bnb_32bit"), Dense(1, 4)
+            ("lion_32bit", "paged_lion_32bit", "rmsprop_bnb", "rmsprop_bnb_32bit"),
+            DenseMemory(1, 4),
         ),
-        **dict.fromkeys(("deepspeed_adam", "deepspeed_lamb"), Dense(2, 2 if half else 4)),
-        **dict.fromkeys(("deepspeed_lion", "deepspeed_adagrad"), Dense(1, 4)),
+        **dict.fromkeys(("deepspeed_adam", "deepspeed_lamb"), DenseMemory(2, 2 if half else 4)),
+        **dict.fromkeys(("deepspeed_lion", "deepspeed_adagrad"), DenseMemory(1, 4)),
         "adam_mini_package": AdamMiniPackage(),
     }
 
 
-def optimizer_of(job: Job) -> Optimizer:
+def optimizer_of(job: TrainingJob) -> OptimizerMemory:
     if job.optim in NAMES:
-        return Ours(parse_recipe(job.optim, job.optim_args))
+        return MinimomentMemory(parse_recipe(job.optim, job.optim_args))
     others = _others(job)
     if job.optim not in others:
         raise InputError(

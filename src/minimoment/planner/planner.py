@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from minimoment.core.recipes import NAMES
 from minimoment.hf.models import nearest_config
 from minimoment.planner.engines import simulate
-from minimoment.planner.job import Job, check_job
+from minimoment.planner.job import TrainingJob, check_job
 from minimoment.planner.ledger import Phase
 from minimoment.planner.optimizers import optimizer_of
 from minimoment.planner.trace import Trace, trace_pass
@@ -15,7 +15,7 @@ OPTIMIZER_LINES = ("optimizer_state", "optimizer_temporaries")
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """The tensor memory of the fullest device, in bytes.
 
     Attributes:
@@ -25,7 +25,7 @@ class Plan:
         host: What the device's process keeps in host memory under offload, by line.
     """
 
-    job: Job
+    job: TrainingJob
     architecture: str
     parameters: int
     trainable_parameters: int
@@ -49,12 +49,12 @@ class Plan:
         return sum(self.at_peak[line] for line in OPTIMIZER_LINES) / self.peak
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: TrainingJob) -> MemoryPlan:
     check_job(job)
     optimizer_of(job)  # An unknown one is refused before the trace.
     trace = trace_pass(job.one_pass)
     engine = simulate(job, trace)
-    return Plan(
+    return MemoryPlan(
         job=job,
         architecture=trace.architecture,
         parameters=sum(weight.numel for weight in trace.weights),
@@ -71,7 +71,7 @@ def make_plan(job: Job) -> Plan:
     )
 
 
-def _notes(job: Job, trace: Trace) -> Iterator[str]:
+def _notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
     config, remote = nearest_config(job.model)
     if remote:
         yield (

@@ -7,14 +7,16 @@ from math import prod
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from minimoment.core.errors import InputError, nearest
 from minimoment.core.extras import require
 from minimoment.core.roles import Role
 from minimoment.hf.models import build_on_meta, nearest_config
 from minimoment.planner import substitutes
-from minimoment.planner.job import Pass
+from minimoment.planner.job import PassSpec
 from minimoment.torch.roles.partition import named_roles
 
 _FLASH = "minimoment_fused"
@@ -121,7 +123,7 @@ class Skeleton:
         return before + inside + after
 
 
-def build_skeleton(spec: Pass, *, every_layer: bool = False) -> Skeleton:
+def build_skeleton(spec: PassSpec, *, every_layer: bool = False) -> Skeleton:
     model, stack, doubles = copy.deepcopy(_thinned(spec.model, every_layer))
     if doubles:
         _link(model.get_submodule(stack), doubles)
@@ -179,8 +181,6 @@ def _link(layers: Any, doubles: tuple[int, ...]) -> None:
 
 def _linear_layers(model: Any) -> dict[str, nn.Module]:
     """Every linear layer but the output head."""
-    from transformers.pytorch_utils import Conv1D
-
     head = model.get_output_embeddings()
     return {
         name: module
@@ -189,7 +189,7 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def _add_adapters(model: Any, spec: Pass) -> None:
+def _add_adapters(model: Any, spec: PassSpec) -> None:
     require("peft", extra="hf")
     import peft
 
@@ -227,10 +227,8 @@ def _known(model: nn.Module, option: str, wanted: tuple[str, ...]) -> list[str]:
     return found
 
 
-def _choose_attention(model: Any, spec: Pass) -> None:
+def _choose_attention(model: Any, spec: PassSpec) -> None:
     """A model that has no fused attention keeps the eager one, as it does in transformers."""
-    import transformers
-
     if spec.attn_implementation == "eager":
         model.config._attn_implementation = "eager"
     elif spec.attn_implementation == "flash" and model._supports_attention_backend:

@@ -7,12 +7,11 @@ peaks, and an engine's buffers must be laid over the whole course of the pass.
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from minimoment.core.errors import InputError
 from minimoment.hf.models import brief, nearest_config, quiet
 from minimoment.planner import substitutes
-from minimoment.planner.job import Pass
+from minimoment.planner.job import PassSpec
 from minimoment.planner.ledger import PASSING
 from minimoment.planner.skeleton import Skeleton, Skipped, Weight, build_skeleton
 
@@ -64,7 +63,7 @@ class Trace:
 
 
 @dataclass
-class _Block:
+class _Allocation:
     """One allocation, and the traced layer that made it."""
 
     size: int
@@ -78,18 +77,18 @@ class _Stretch:
     """What happens in one direction of one traced layer, or outside the layers."""
 
     layer: int | None
-    steps: list[Event | tuple[_Block, int]] = field(default_factory=list)
+    steps: list[Event | tuple[_Allocation, int]] = field(default_factory=list)
 
 
 class _Recorder(TorchDispatchMode):
     """Notes each storage when an operator returns it and when it dies."""
 
-    def __init__(self, skeleton: Skeleton, spec: Pass) -> None:
+    def __init__(self, skeleton: Skeleton, spec: PassSpec) -> None:
         super().__init__()
         self.stretches = [_Stretch(None)]
         self.backward = self._at_head = self._past_layers = False
         self._skeleton, self._spec = skeleton, spec
-        self._live: dict[int, tuple[_Block, Any]] = {}
+        self._live: dict[int, tuple[_Allocation, Any]] = {}
         model = skeleton.model
         self._resident = [t.untyped_storage() for t in (*model.parameters(), *model.buffers())]
         self._known = set(map(id, self._resident))
@@ -103,7 +102,7 @@ class _Recorder(TorchDispatchMode):
             if tensor.requires_grad:
                 tensor.register_post_accumulate_grad_hook(partial(self._gradient, name))
 
-    def note(self, step: Event | tuple[_Block, int]) -> None:
+    def note(self, step: Event | tuple[_Allocation, int]) -> None:
         # The last layer's input dies after that layer has returned, and still belongs to it.
         if self._past_layers and (isinstance(step, Event) or step[1] > 0):
             self._past_layers = False
@@ -146,7 +145,7 @@ class _Recorder(TorchDispatchMode):
                 line = "logits"
             elif self.backward:
                 line = PASSING
-        block = _Block(
+        block = _Allocation(
             storage.nbytes(), line, None if self._past_layers else self.stretches[-1].layer
         )
         self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))
@@ -199,7 +198,7 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
 
 
 @lru_cache(maxsize=16)
-def trace_pass(spec: Pass, *, every_layer: bool = False) -> Trace:
+def trace_pass(spec: PassSpec, *, every_layer: bool = False) -> Trace:
     """Trace a few layers and repeat them. Where layers share tensors, all of them are traced."""
     with quiet():
         skeleton = build_skeleton(spec, every_layer=every_layer)
@@ -243,7 +242,7 @@ def _owned(skeleton: Skeleton, weights: list[Weight]) -> dict[str, tuple[Weight,
     return owned
 
 
-def _record(skeleton: Skeleton, spec: Pass) -> list[_Stretch]:
+def _record(skeleton: Skeleton, spec: PassSpec) -> list[_Stretch]:
     model = skeleton.model
     on_device = substitutes.AsOnGpu if spec.device == "gpu" else nullcontext
     if spec.gradient_checkpointing:
@@ -274,7 +273,7 @@ def _record(skeleton: Skeleton, spec: Pass) -> list[_Stretch]:
     return recorder.stretches
 
 
-def _choose_loss(model: Any, spec: Pass) -> None:
+def _choose_loss(model: Any, spec: PassSpec) -> None:
     head, remote = model.get_output_embeddings(), nearest_config(spec.model)[1]
     if spec.chunked_loss and head is not None:
         head.forward = lambda hidden: hidden.view_as(hidden)
@@ -288,10 +287,12 @@ def _unpacked() -> Iterator[None]:
     """transformers cannot see that fake positions are one sequence, and would build a mask."""
     from transformers import masking_utils
 
-    with ExitStack() as stack:
-        if hasattr(masking_utils, name := "find_packed_sequence_indices"):
-            stack.enter_context(mock.patch.object(masking_utils, name, return_value=None))
+    original = getattr(masking_utils, "find_packed_sequence_indices", None)
+    masking_utils.find_packed_sequence_indices = lambda *args, **kwargs: None
+    try:
         yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
 
 
 def _make_fake(model: nn.Module) -> None:
@@ -329,10 +330,10 @@ def _extend(skeleton: Skeleton, stretches: list[_Stretch]) -> Iterator[Event]:
         yield from _events(stretch, lambda b: 1 if b.layer is None else copies[b.layer])
 
 
-def _events(stretch: _Stretch, times: Callable[[_Block], int]) -> list[Event]:
+def _events(stretch: _Stretch, times: Callable[[_Allocation], int]) -> list[Event]:
     """A stretch's events. A row of changes to one line becomes its highest rise and a fall."""
 
-    def change(block: _Block, sign: int) -> Event:
+    def change(block: _Allocation, sign: int) -> Event:
         return Event("memory", block.line, block.size * sign * times(block))
 
     steps = (step if isinstance(step, Event) else change(*step) for step in stretch.steps)

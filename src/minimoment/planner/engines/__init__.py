@@ -1,25 +1,25 @@
 """What each engine allocates around a traced pass. The sizes follow the engines' source."""
 
-from minimoment.planner.engines.base import Engine
-from minimoment.planner.engines.fsdp import Fsdp
-from minimoment.planner.engines.replicas import Replicas
-from minimoment.planner.engines.zero import Zero, fullest_ranks
-from minimoment.planner.engines.zero3 import Zero3
-from minimoment.planner.job import Job
+from minimoment.planner.engines.base import EngineSimulator
+from minimoment.planner.engines.fsdp import FsdpSimulator
+from minimoment.planner.engines.replicas import ReplicaSimulator
+from minimoment.planner.engines.zero import ZeroSimulator, fullest_ranks
+from minimoment.planner.engines.zero3 import Zero3Simulator
+from minimoment.planner.job import TrainingJob
 from minimoment.planner.trace import Trace
 
 
-def simulate(job: Job, trace: Trace) -> Engine:
+def simulate(job: TrainingJob, trace: Trace) -> EngineSimulator:
     """The engine of the fullest device, after it has loaded the model and taken a step."""
-    engines: list[Engine]
+    engines: list[EngineSimulator]
     if job.engine == "deepspeed" and job.zero_stage == 3:
-        engines = [Zero3(job, trace)]
+        engines = [Zero3Simulator(job, trace)]
     elif job.engine == "deepspeed" and job.zero_stage:
-        engines = [Zero(job, trace, rank) for rank in fullest_ranks(job, trace)]
+        engines = [ZeroSimulator(job, trace, rank) for rank in fullest_ranks(job, trace)]
     elif job.engine == "fsdp" or job.zero_stage == 3:
-        engines = [Fsdp(job, trace)]
+        engines = [FsdpSimulator(job, trace)]
     else:
-        engines = [Replicas(job, trace)]
+        engines = [ReplicaSimulator(job, trace)]
     for engine in engines:
         engine.run()
     return max(engines, key=lambda engine: engine.device.peak)

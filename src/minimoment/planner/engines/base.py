@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from minimoment.core.formats import ITEM_BYTES
-from minimoment.planner.job import Job
+from minimoment.planner.job import TrainingJob
 from minimoment.planner.ledger import Ledger
-from minimoment.planner.optimizers import Held, optimizer_of
+from minimoment.planner.optimizers import SteppedTensor, optimizer_of
 from minimoment.planner.skeleton import Weight
 from minimoment.planner.trace import Trace
 
@@ -22,7 +22,7 @@ def parameter_groups(weights: Iterable[Weight]) -> list[list[Weight]]:
     return [group for group in groups if group]
 
 
-class Engine:
+class EngineSimulator:
     """One rank's memory, from loading the model to the end of a step after the first.
 
     Attributes:
@@ -32,7 +32,7 @@ class Engine:
         last: Whether it is the last.
     """
 
-    def __init__(self, job: Job, trace: Trace) -> None:
+    def __init__(self, job: TrainingJob, trace: Trace) -> None:
         self.job, self.trace = job, trace
         self.device, self.host = Ledger(), Ledger()
         self.offloads = job.offload_optimizer != "none"
@@ -121,7 +121,7 @@ class Engine:
     def whole_size(self) -> int:
         return sum(map(self.size, self.trace.weights))
 
-    def keep_state(self, groups: Iterable[Sequence[Held]]) -> None:
+    def keep_state(self, groups: Iterable[Sequence[SteppedTensor]]) -> None:
         """Add the optimizer's state, which appears in the first step and stays."""
         self.device.phase = "step"
         self.home.add("optimizer_state", self.optimizer.table_bytes)
@@ -129,5 +129,5 @@ class Engine:
             self.home.add("optimizer_state", self.optimizer.state(group))
             self.home.add("master_weights", self.optimizer.remainders(group))
 
-    def update(self, group: Sequence[Held]) -> None:
+    def update(self, group: Sequence[SteppedTensor]) -> None:
         self.home.spike("optimizer_temporaries", self.optimizer.temporaries(group))

@@ -6,9 +6,9 @@ its gradients are reduced together.
 
 from dataclasses import dataclass, field
 
-from minimoment.planner.engines.base import Engine, share
+from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.ledger import PASSING
-from minimoment.planner.optimizers import Held
+from minimoment.planner.optimizers import SteppedTensor
 from minimoment.planner.skeleton import Weight
 
 
@@ -30,7 +30,7 @@ class _Unit:
     fetched: bool = False
 
 
-class Fsdp(Engine):
+class FsdpSimulator(EngineSimulator):
     def load(self) -> None:
         job, device = self.job, self.device
         self._ranks = job.gpus if job.zero_stage else 1
@@ -49,11 +49,11 @@ class Fsdp(Engine):
         self._staged = self._scattered = 0
         self._summing: set[Weight] = set()
 
-    def _shard(self, weight: Weight) -> Held:
+    def _shard(self, weight: Weight) -> SteppedTensor:
         rows, *rest = weight.role.shape or (1,)
         by_rows = (share(rows, self._ranks), *rest)
         shape = by_rows if self._copies else (share(weight.numel, self._ranks),)
-        return Held(shape, self.dtype(weight), (weight,))
+        return SteppedTensor(shape, self.dtype(weight), (weight,))
 
     def _shard_size(self, weight: Weight) -> int:
         if weight.quantized:

@@ -1,16 +1,16 @@
 """Whole weights on every device: one process, DDP, ZeRO-0, and Paddle's stages 1 and 2."""
 
 from minimoment.core.formats import ITEM_BYTES
-from minimoment.planner.engines.base import Engine, share
+from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.ledger import PASSING
-from minimoment.planner.optimizers import Held, Ours
+from minimoment.planner.optimizers import MinimomentMemory, SteppedTensor
 from minimoment.planner.skeleton import Weight
 
 #: Without ZeRO, DeepSpeed reduces gradients through flat copies of this many elements.
 _ALL_REDUCE_SIZE = 500_000_000
 
 
-class Replicas(Engine):
+class ReplicaSimulator(EngineSimulator):
     def load(self) -> None:
         job = self.job
         self.device.add("weights", self.whole_size())
@@ -18,7 +18,7 @@ class Replicas(Engine):
         if job.engine == "ddp":  # Its buckets are a second copy of the gradients.
             self.device.add("buffers", sum(map(self.size, self._trained)))
         # Under Paddle, ours step the 16-bit weights themselves and keep remainders.
-        replaced = job.paddle and isinstance(self.optimizer, Ours)
+        replaced = job.paddle and isinstance(self.optimizer, MinimomentMemory)
         self._copies = job.master_weights and job.trained_dtype != "float32" and not replaced
         self._tensors = [[self._held(weight) for weight in group] for group in self.groups]
         self._copy_size = sum(held.size for group in self._tensors for held in group)
@@ -26,11 +26,11 @@ class Replicas(Engine):
             self.home.add("master_weights", self._copy_size)
         self.keep_state(self._tensors)
 
-    def _held(self, weight: Weight) -> Held:
+    def _held(self, weight: Weight) -> SteppedTensor:
         shape = weight.role.shape
         if self.job.zero_stage:  # Paddle deals whole tensors out, about evenly.
             shape = (share(weight.numel, self.job.gpus),)
-        return Held(shape, "float32" if self._copies else self.dtype(weight), (weight,))
+        return SteppedTensor(shape, "float32" if self._copies else self.dtype(weight), (weight,))
 
     def _kept(self, weight: Weight) -> int:
         size = weight.numel * ITEM_BYTES[self.job.grad_dtype or self.dtype(weight)]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from minimoment.core.formats import ITEM_BYTES
 from minimoment.core.shards import overlap
-from minimoment.planner.engines.base import Engine, parameter_groups, share
-from minimoment.planner.job import Job
+from minimoment.planner.engines.base import EngineSimulator, parameter_groups, share
+from minimoment.planner.job import TrainingJob
 from minimoment.planner.ledger import PASSING
-from minimoment.planner.optimizers import Held
+from minimoment.planner.optimizers import SteppedTensor
 from minimoment.planner.skeleton import Weight
 from minimoment.planner.trace import Trace
 
@@ -20,7 +20,7 @@ from minimoment.planner.trace import Trace
 NORM_BYTES = 8
 
 
-class _Place(NamedTuple):
+class _FlatPosition(NamedTuple):
     """Where a weight begins in its flat buffer, and the length of a rank's slice of that."""
 
     weight: Weight
@@ -41,15 +41,15 @@ def _slice_length(group: list[Weight], ranks: int) -> int:
     return 2 * share(sum(weight.numel for weight in group), 2 * ranks)
 
 
-def _places(job: Job, trace: Trace) -> Iterator[_Place]:
+def _places(job: TrainingJob, trace: Trace) -> Iterator[_FlatPosition]:
     for group in parameter_groups(trace.weights):
         position, length = 0, _slice_length(group, job.gpus)
         for weight in group:
-            yield _Place(weight, position, length)
+            yield _FlatPosition(weight, position, length)
             position += weight.numel
 
 
-def fullest_ranks(job: Job, trace: Trace) -> list[int]:
+def fullest_ranks(job: TrainingJob, trace: Trace) -> list[int]:
     """The ranks that may peak highest: the last fills first, and some touch more weights."""
     touched: Counter[int] = Counter()
     for place in _places(job, trace):
@@ -57,17 +57,17 @@ def fullest_ranks(job: Job, trace: Trace) -> list[int]:
     return sorted({0, job.gpus - 1, touched.most_common(1)[0][0]})
 
 
-def master_dtype(job: Job) -> str:
+def master_dtype(job: TrainingJob) -> str:
     return "bfloat16" if job.bf16_master_weights_and_grads else "float32"
 
 
-class Zero(Engine):
-    def __init__(self, job: Job, trace: Trace, rank: int) -> None:
+class ZeroSimulator(EngineSimulator):
+    def __init__(self, job: TrainingJob, trace: Trace, rank: int) -> None:
         super().__init__(job, trace)
         self._rank, self._item = rank, ITEM_BYTES[job.trained_dtype]
         self._places = {place.weight: place for place in _places(job, trace)}
         self._slices = [
-            Held((_slice_length(group, job.gpus),), master_dtype(job), tuple(group))
+            SteppedTensor((_slice_length(group, job.gpus),), master_dtype(job), tuple(group))
             for group in self.groups
         ]
         self._count = sum(held.numel for held in self._slices)
@@ -77,7 +77,7 @@ class Zero(Engine):
         self._touched = self._item * sum(place.weight.numel for place in self._own)
         self._contiguous = job.contiguous_gradients or self.offloads
         self._waits = job.zero_stage == 1 and not job.overlap_comm
-        self._bucket: list[_Place] = []
+        self._bucket: list[_FlatPosition] = []
         self._filled = self._buckets = self._loose = self._gathered = 0
 
     def load(self) -> None:
@@ -116,7 +116,7 @@ class Zero(Engine):
             self.device.add("gradients", 4 * weight.numel if self.first else 0)
             self.device.add(PASSING, -size)
 
-    def _put(self, place: _Place, size: int) -> None:
+    def _put(self, place: _FlatPosition, size: int) -> None:
         """Put a gradient, which lies among the buffers, in the bucket."""
         if self._filled + place.weight.numel > self.job.reduce_bucket_size:
             self._reduce()

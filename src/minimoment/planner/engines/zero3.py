@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from minimoment.core.formats import ITEM_BYTES
-from minimoment.planner.engines.base import Engine, share
+from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.engines.zero import NORM_BYTES, master_dtype
-from minimoment.planner.optimizers import Held
+from minimoment.planner.optimizers import SteppedTensor
 from minimoment.planner.skeleton import Weight
 
 
 @dataclass
-class _Flight:
+class _AllGather:
     """Several weights gathered through one buffer, which lives until the last has been used."""
 
     size: int
@@ -25,7 +25,7 @@ class _Flight:
     unpacked: bool = False
 
 
-class Zero3(Engine):
+class Zero3Simulator(EngineSimulator):
     def load(self) -> None:
         job, device = self.job, self.device
         self._item = ITEM_BYTES[job.trained_dtype]
@@ -51,13 +51,13 @@ class Zero3(Engine):
         self._bucket: list[Weight] = []
         self._filled = self._loose = self._live = 0
         self._present: set[Weight] = set()
-        self._flights: dict[Weight, _Flight] = {}
+        self._in_flight: dict[Weight, _AllGather] = {}
         self._plan_visits()
         for weight in weights:
             if weight.numel <= job.param_persistence_threshold:
                 self._gather([weight])
 
-    def _sub_groups(self) -> Iterator[Held]:
+    def _sub_groups(self) -> Iterator[SteppedTensor]:
         for group in self.groups:
             members: list[Weight] = []
             count = 0
@@ -65,7 +65,7 @@ class Zero3(Engine):
                 members.append(weight)
                 count += share(weight.numel, self.job.gpus)
                 if count >= self.job.sub_group_size or weight is group[-1]:
-                    yield Held((count,), master_dtype(self.job), tuple(members))
+                    yield SteppedTensor((count,), master_dtype(self.job), tuple(members))
                     members, count = [], 0
 
     def _plan_visits(self) -> None:
@@ -91,10 +91,10 @@ class Zero3(Engine):
         self._present.update(weights)
         self._live += sum(weight.numel for weight in weights)
         if len(weights) > 1 and self.job.gpus > 1:
-            self._flights.update(dict.fromkeys(weights, _Flight(size, set(weights))))
+            self._in_flight.update(dict.fromkeys(weights, _AllGather(size, set(weights))))
 
     def _wait(self, weight: Weight) -> None:
-        if flight := self._flights.pop(weight, None):
+        if flight := self._in_flight.pop(weight, None):
             self.device.add("buffers", 0 if flight.unpacked else flight.size)
             flight.unpacked = True
             flight.waiting.remove(weight)

@@ -44,6 +44,7 @@ def stepped(model, optimizer):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("optim", ["adamw_mini", "adamw_factored", "adamw_16bit_moment"])
+@pytest.mark.slow
 def test_our_state_is_what_is_allocated(small, optim, dtype):
     flags = f"{small} --dtype {dtype} --optim {optim} --seq_len 8"
     model = build_model(plan_of(flags).job)
@@ -108,6 +109,7 @@ def test_llama_2_state_is_the_papers(llama):
         ("gpt2", "--fsdp_version 2 --gpus 2 --attn_implementation eager"),
     ],
 )
+@pytest.mark.slow
 def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
     job = job_of(setup_of("--model", write_model(tmp_path, name), "--seq_len 64", flags))
     before = trace_pass.cache_info().misses
@@ -117,6 +119,7 @@ def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
     assert (few.phases, few.largest) == (every.phases, every.largest)
 
 
+@pytest.mark.slow
 def test_fused_attention_is_linear_and_eager_is_not(small):
     def growth(attention):
         flags = f"{small} --bf16 true --attn_implementation {attention} --seq_len"
@@ -128,6 +131,7 @@ def test_fused_attention_is_linear_and_eager_is_not(small):
     assert growth("eager") > 3.7
 
 
+@pytest.mark.slow
 def test_a_gpu_keeps_attention_fused_under_dropout(tmp_path):
     flags = f"--model {write_model(tmp_path, 'gpt2')} --seq_len 1024"
     on_gpu, on_cpu = (plan_of(flags, "--use_cpu", cpu).lines["activations"] for cpu in (0, 1))
@@ -136,6 +140,7 @@ def test_a_gpu_keeps_attention_fused_under_dropout(tmp_path):
     assert on_gpu < 1.5 * scores
 
 
+@pytest.mark.slow
 def test_logits_follow_their_dtype_and_vanish_when_chunked(llama):
     count = 2048 * 32000
     assert plan_of(llama).lines["logits"] == 3 * 4 * count

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 
@@ -29,7 +30,7 @@ _TOKENIZER_PIECES = 5000
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelSource:
     """A causal language model that can be built again and again with the same weights.
 
     Attributes:
@@ -64,6 +65,10 @@ class Subject:
         return sum(p.numel() for p in build_on_meta(copy.deepcopy(self.config)).parameters())
 
     @property
+    def vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
     def positions(self) -> int | None:
         """The longest sequence that the model takes, if its config says."""
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -71,22 +76,22 @@ class Subject:
 
     def tokenizer(self, documents: list[Document]) -> Tokenizer:
         """The model's own tokenizer. A model without weights that has none gets a new one."""
-        vocabulary = self.config.get_text_config().vocab_size
         if self.source and (not Path(self.source).exists() or _has(self.source, _TOKENIZER_FILES)):
-            return _load_tokenizer(self.source, vocabulary)
+            return _load_tokenizer(self.source, self.vocabulary)
         if self.pretrained:
             raise InputError(
                 f"{self.source} has weights but no tokenizer. Save the one they were trained "
                 f"with beside them: tokenizer.save_pretrained({self.source!r})."
             )
         pieces = shuffled_pieces(documents)[:_TOKENIZER_PIECES]
-        return _train_tokenizer([span.text for piece, _ in pieces for span in piece], vocabulary)
+        texts = [segment.text for piece, _ in pieces for segment in piece]
+        return _train_tokenizer(texts, self.vocabulary)
 
 
-def find_subject(model: str | None) -> Subject:
+def find_model(model: str | None) -> ModelSource:
     """Read `--model`: a hub name, a folder or a config file. None is the built-in Llama."""
     if model is None:
-        return Subject(transformers.LlamaConfig(**_SMALL_LLAMA))
+        return ModelSource(transformers.LlamaConfig(**_SMALL_LLAMA))
     config = load_config(model)
     kind = type(config)
     looks_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
@@ -100,8 +105,8 @@ def find_subject(model: str | None) -> Subject:
         )
     path = Path(model).expanduser()
     if not path.exists():
-        return Subject(config, model, pretrained=True)
-    return Subject(config, str(path), pretrained=_has(path, _WEIGHT_FILES))
+        return ModelSource(config, model, pretrained=True)
+    return ModelSource(config, str(path), pretrained=_has(path, _WEIGHT_FILES))
 
 
 def _has(folder: str | Path, patterns: Iterable[str]) -> bool:
@@ -142,8 +147,6 @@ def _load_tokenizer(source: str, vocabulary: int) -> Tokenizer:
 
 def _train_tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
     """Byte-level BPE. A vocabulary too small for every byte keeps the commonest ones."""
-    import tokenizers
-
     splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = sorted(splitter.alphabet())
     special = ["<end>", "<unknown>"]

@@ -1,27 +1,32 @@
-"""The optimizers that a trial sets against each other: torch's AdamW and ours."""
+"""The optimizers that `compare` and `bench` measure, and the flags that the two share."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
 
 from minimoment.core.errors import InputError, check_choice
+from minimoment.core.optim_names import OUR_NAMES
 from minimoment.core.recipes import NAMES, Recipe, parse_options
+from minimoment.torch.optimizers import CLASSES
 
-#: Called as `report(label, done, total)` while a trial runs.
+#: Called as `report(label, done, total)` while they are measured.
 Report = Callable[[str, int, int], None]
 
-_DEFAULT = ("adamw_16bit_moment", "adamw_mini", "adamw_factored")
 _TORCH_NAMES = ("adamw_torch", "adamw_torch_fused")
-
-
-def report_nothing(label: str, done: int, total: int) -> None:
-    """The `Report` of a caller that shows no progress."""
+_LIMITS = {
+    "steps": 10**6,
+    "batch_size": 2**16,
+    "sequence_length": 2**20,
+    "lora_rank": 2**12,
+    "rounds": 10**4,
+}
 
 
 @dataclass(frozen=True)
-class Contender:
+class OptimizerSpec:
     """One of our optimizers, or, with no recipe, `torch.optim.AdamW(fused=True)`."""
 
     name: str
@@ -52,9 +57,6 @@ class Contender:
         if self.recipe is None:
             theirs = torch.optim.AdamW(groups, fused=True, **adam)
             return theirs, clip_then_step(theirs, trained, max_grad_norm)
-
-        from minimoment.torch.optimizers import CLASSES
-
         options = {**adam, **self.recipe.options, "max_grad_norm": max_grad_norm}
         ours = CLASSES[self.recipe.algorithm](groups, model=model, **options)
         return ours, ours.step
@@ -70,7 +72,7 @@ class Contender:
         return "+".join(optimizer.backends) if self.recipe else "fused"
 
 
-BASELINE = Contender("adamw_torch")
+BASELINE = OptimizerSpec("adamw_torch")
 
 
 def clip_then_step(
@@ -86,34 +88,36 @@ def clip_then_step(
     return step
 
 
-def split_names(values: Iterable[str]) -> list[str]:
-    """The names in a flag that may be repeated and may hold commas, each once."""
-    names = (name.strip() for value in values for name in value.split(","))
-    return list(dict.fromkeys(filter(None, names)))
-
-
-def choose_contenders(
+def choose_optimizers(
     optim: Iterable[str] = (), optim_args: str | None = None
-) -> tuple[list[Contender], float | None]:
+) -> tuple[list[OptimizerSpec], float | None]:
     """torch's AdamW and then the named optimizers, and the `max_grad_norm` of `optim_args`.
 
-    The norm is returned apart because a fair trial clips every optimizer alike.
+    The norm is returned apart because a fair comparison clips every optimizer alike.
     """
     options = parse_options(optim_args)
     max_grad_norm = options.pop("max_grad_norm", None)
-    check_positive(max_grad_norm=max_grad_norm)
+    check_ranges(max_grad_norm=max_grad_norm)
     ours = {}
-    for name in split_names(optim) or _DEFAULT:
+    for name in split_names(optim) or OUR_NAMES:
         check_choice("optim", name, [*NAMES, *_TORCH_NAMES])
         if name in NAMES:
-            ours[NAMES[name]] = Contender(name, Recipe(NAMES[name], options))
+            ours[NAMES[name]] = OptimizerSpec(name, Recipe(NAMES[name], options))
     if options and not ours:
         raise InputError("--optim_args are for minimoment's optimizers. Name one with --optim.")
     return [BASELINE, *ours.values()], max_grad_norm
 
 
-def check_positive(**flags: float | None) -> None:
-    """Refuse a flag that is given and is not a finite number above zero."""
+def check_ranges(**flags: float | None) -> None:
+    """Refuse a flag that is given and is not above zero, finite and within its limit."""
     for flag, value in flags.items():
-        if value is not None and not 0 < value < float("inf"):
+        if value is not None and not 0 < value < inf:
             raise InputError(f"{flag} must be above 0 and finite, not {value}.")
+        if value is not None and value > _LIMITS.get(flag, inf):
+            raise InputError(f"--{flag} {value} is above the limit of {_LIMITS[flag]:,}. Lower it.")
+
+
+def split_names(values: Iterable[str] | None) -> list[str]:
+    """The names in a flag that may be repeated and may hold commas, each once."""
+    names = (name.strip() for value in values or () for name in value.split(","))
+    return list(dict.fromkeys(filter(None, names)))

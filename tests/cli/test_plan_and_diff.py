@@ -41,6 +41,7 @@ def write(folder, name, content):
     return name
 
 
+@pytest.mark.slow
 def test_under_lora_no_optimizer_helps(run, folder):
     """PaddleNLP#10413."""
     arguments = {"model_name_or_path": str(known_model(folder, "Llama-3-8B")), "lora": True}
@@ -63,6 +64,7 @@ def test_under_lora_no_optimizer_helps(run, folder):
     assert "built-in optimizer of that name differs" in text
 
 
+@pytest.mark.slow
 def test_a_smaller_optimizer_can_run_out_of_memory(run, folder):
     """zyushun/Adam-mini#15, where the failed allocation was 8.80 GiB."""
     zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 2e8}
@@ -80,6 +82,7 @@ def test_a_smaller_optimizer_can_run_out_of_memory(run, folder):
     assert any("flat float32 partition" in note for note in package["notes"])
 
 
+@pytest.mark.slow
 def test_the_same_settings_in_three_frameworks(run, folder):
     """QwenLM/Qwen#994."""
     zero = {"stage": 3, "offload_param": {"device": "cpu"}, "stage3_max_live_parameters": 1e9}
@@ -121,6 +124,7 @@ def test_the_same_settings_in_three_frameworks(run, folder):
     assert "nearest built-in architecture" in text
 
 
+@pytest.mark.slow
 def test_the_causes_add_up_to_the_difference(run, folder):
     b = "--zero_stage 2 --gpus 4 --bf16 --optim adamw_mini --gradient_checkpointing"
     scripts = ["python train.py --batch_size 1", f"--batch_size 1 {b}"]
@@ -133,6 +137,7 @@ def test_the_causes_add_up_to_the_difference(run, folder):
     assert "weights" not in effects["optim"]
 
 
+@pytest.mark.slow
 def test_changes_are_ranked_and_do_what_they_say(run, folder):
     words = ["plan", "--model", known_model(folder, "Llama-2-7B"), "--gpu_memory", 30, "--json"]
     words += ["--batch_size", 2]  # With one sequence, the gradients make the peak.

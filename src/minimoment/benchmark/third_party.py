@@ -9,37 +9,25 @@ from typing import Any
 import torch
 
 
-def _parameters(model: Any) -> dict[str, Any]:
-    return {"params": list(model.parameters())}
-
-
 def _adam_mini(model: Any) -> dict[str, Any]:
-    return {
-        "named_parameters": list(model.named_parameters()),
-        "dim": model.config.hidden_size,
-        "n_heads": model.config.num_attention_heads,
-        "verbose": False,
-    }
+    sizes = model.config
+    return {"dim": sizes.hidden_size, "n_heads": sizes.num_attention_heads, "verbose": False}
 
 
 def _flashoptim(model: Any) -> dict[str, Any]:
     # It refuses its default of 24-bit master weights when every weight is fp32.
-    narrow = next(model.parameters()).dtype != torch.float32
-    return {**_parameters(model), "master_weight_bits": 24 if narrow else None}
-
-
-def _deepspeed(model: Any) -> dict[str, Any]:
-    return {"model_params": list(model.parameters())}
+    return {"master_weight_bits": None if next(model.parameters()).dtype == torch.float32 else 24}
 
 
 @dataclass(frozen=True)
-class Peer:
-    """An optimizer class, its distribution, and the arguments that hand it a model."""
+class ThirdPartyOptimizer:
+    """An optimizer class, its distribution, and the keywords that it needs for a model."""
 
     distribution: str
     path: str
-    arguments: Callable[[Any], dict[str, Any]] = _parameters
+    arguments: Callable[[Any], dict[str, Any]] = lambda model: {}
     only_on: str | None = None
+    takes_names: bool = False
 
     @property
     def class_name(self) -> str:
@@ -61,16 +49,19 @@ class Peer:
 
     def build(self, model: torch.nn.Module, **adam: Any) -> torch.optim.Optimizer:
         module = import_module(self.path.rpartition(".")[0])
-        return getattr(module, self.class_name)(**self.arguments(model), **adam)
+        params = list(model.named_parameters() if self.takes_names else model.parameters())
+        return getattr(module, self.class_name)(params, **self.arguments(model), **adam)
 
 
-PEERS = {
-    "adam-mini": Peer("adam-mini", "adam_mini.Adam_mini", _adam_mini),
-    "optimi": Peer("torch-optimi", "optimi.AdamW"),
-    "torchao": Peer("torchao", "torchao.optim.AdamW8bit"),
-    "bitsandbytes": Peer("bitsandbytes", "bitsandbytes.optim.AdamW8bit"),
-    "flashoptim": Peer("flashoptim", "flashoptim.FlashAdamW", _flashoptim, only_on="cuda"),
-    "deepspeed": Peer(
-        "deepspeed", "deepspeed.ops.adam.DeepSpeedCPUAdam", _deepspeed, only_on="cpu"
+THIRD_PARTY = {
+    "adam-mini": ThirdPartyOptimizer(
+        "adam-mini", "adam_mini.Adam_mini", _adam_mini, takes_names=True
+    ),
+    "optimi": ThirdPartyOptimizer("torch-optimi", "optimi.AdamW"),
+    "torchao": ThirdPartyOptimizer("torchao", "torchao.optim.AdamW8bit"),
+    "bitsandbytes": ThirdPartyOptimizer("bitsandbytes", "bitsandbytes.optim.AdamW8bit"),
+    "flashoptim": ThirdPartyOptimizer("flashoptim", "flashoptim.FlashAdamW", _flashoptim, "cuda"),
+    "deepspeed": ThirdPartyOptimizer(
+        "deepspeed", "deepspeed.ops.adam.DeepSpeedCPUAdam", only_on="cpu"
     ),
 }

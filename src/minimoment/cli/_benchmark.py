@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 import typer
 
+from minimoment.core.optim_names import OUR_NAMES
+
 Optim = Annotated[
     list[str] | None,
     typer.Option(
         "--optim",
         metavar="NAME",
-        help="adamw_16bit_moment, adamw_mini or adamw_factored; repeat it or use commas. "
-        "torch's AdamW always runs.",
-        show_default="all three",
+        help=f"{', '.join(OUR_NAMES)}; repeat it or use commas. torch's AdamW always runs.",
+        show_default="all of these",
     ),
 ]
 OptimArgs = Annotated[
@@ -19,6 +20,11 @@ OptimArgs = Annotated[
     typer.Option("--optim_args", help="Options for ours, such as moments=fp8,master_bits=24."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+
+
+def flags_of(context: typer.Context) -> dict[str, Any]:
+    """The command's flags, less those that only choose the form of its output."""
+    return {key: value for key, value in context.params.items() if key not in ("as_json", "plot")}
 
 
 def machine_line(machine: dict[str, Any]) -> str:
