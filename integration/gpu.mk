@@ -5,10 +5,15 @@ GPU_TESTS := $(addprefix tests/,$(addsuffix .py,kernels/test_oracle kernels/test
 	kernels/test_shards kernels/gpu/test_kernels torch/test_contract \
 	torch/checkpoints/test_checkpoints benchmark/test_gpu_bench))
 
-.PHONY: test-gpu test-triton
+.PHONY: gpu-report test-gpu test-triton
 
 test-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest --gpu $(GPU_TESTS)
+
+# Those tests, `bench` and Trainer runs, within ten minutes: docs/gpu-report.md.
+gpu-report:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_report \
+		$(FLAGS) $(GPU_TESTS)
 
 # Every case under Triton's interpreter and compiler, where CI takes a subset.
 test-triton: $(READY)

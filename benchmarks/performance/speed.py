@@ -81,12 +81,14 @@ def _name(result: dict[str, Any]) -> str:
 
 
 def _time(result: dict[str, Any]) -> str:
-    return f"{1e3 * result['step_seconds']:.1f}"
+    milliseconds = 1e3 * result["step_seconds"]
+    return f"{milliseconds:.{1 if milliseconds >= 10 else 2}f}"
 
 
 def _speed(result: dict[str, Any]) -> str:
-    spread = f"{min(result['speedups']):.2f}-{max(result['speedups']):.2f}"
-    return f"{result['speedup']:.2f}x ({spread}), {result['bandwidth_share']:.0%}"
+    runs = result.get("speedups")
+    spread = f" ({min(runs):.2f}-{max(runs):.2f})" if runs else ""
+    return f"{result['speedup']:.2f}x{spread}, {result['bandwidth_share']:.0%}"
 
 
 def steps_table(reports: Reports) -> str:

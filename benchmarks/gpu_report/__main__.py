@@ -1,0 +1,222 @@
+"""Test and measure minimoment on a GPU, and write each result to a folder as it comes.
+
+The exit status is 0 if all ran and passed, 1 if not, and 2 if there is no such device.
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu_report.processes import Task, run
+from benchmarks.gpu_report.tables import markdown
+
+#: The flags of `minimoment bench`, the most telling first.
+FORMATS = (
+    "--dtype fp32",
+    "--dtype bf16",
+    "--shapes lora",
+    "--dtype bf16 --optim_args moments=fp8,master_bits=24",
+    "--max_grad_norm 1",
+    "--dtype bf16 --optim_args moments=fp8,master_bits=16",
+    "--dtype bf16 --optim_args moments=fp32",
+    "--dtype fp32 --optim_args moments=fp8",
+    "--dtype fp16",
+    "--shapes in_out",
+)
+#: The flags of `minimoment plan`, for the runs of the Trainer.
+SETUPS = (
+    "--optim adamw_factored",
+    "--optim adamw_torch_fused",
+    "--optim adamw_factored --optim_args moments=fp8,master_bits=24 "
+    "--gradient_checkpointing true --gradient_accumulation_steps 2",
+    "--optim adamw_mini --lora_rank 16",
+)
+#: The share of the whole time by which each part ends. What it leaves goes to the next.
+_ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.5, "peaks": 0.65, "tests": 1, "peers": 1}
+#: The share for one timed run, so that one which hangs does not take the others' time.
+_ONE_TIMING = 0.1
+#: The GPU memory that is allowed for a small process, and for a Trainer.
+_SMALL_BYTES, _TRAINER_BYTES = 2 << 30, 16 << 30
+_MOST_PROCESSES = 16
+#: How often a process of the tests may be started, in a run in which they keep crashing.
+_LIVES = 20
+
+
+class Report:
+    """The parts of a report, and the files that are rewritten whenever a process ends."""
+
+    def __init__(self, folder: Path, device: str, seconds: float) -> None:
+        self.folder, self.device, self.seconds = folder, device, seconds
+        self.figures: dict[str, Any] = {part: {} for part in _ENDS}
+        self.tasks: list[Task] = []
+        self._began = time.monotonic()
+        self._outcomes = folder / "tests.jsonl"
+        # With several GPUs in sight, the Trainer would use them all.
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        self._environment = {"CUDA_VISIBLE_DEVICES": first, "HF_HUB_OFFLINE": "1"}
+        self._environment["OMP_NUM_THREADS"] = "1"
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+
+    def describe_machine(self) -> None:
+        task = self._task("machine", "", ["benchmarks.gpu_report.machine", self.device])
+        self._measure("machine", {"": task}, 1)
+        self.figures["machine"] = self.figures["machine"].get("", {})
+        self.figures["machine"].pop("seconds", None)
+
+    def take_first_steps(self, formats: Sequence[str]) -> None:
+        """Compile every format's kernels side by side, so that no timed run waits for them."""
+        flags = "--size 200K --rounds 1 --peers none"
+        tasks = {each: self._bench("first_steps", each, flags) for each in formats}
+        self._measure("first_steps", tasks, self._width(_SMALL_BYTES))
+
+    def time_steps(self, formats: Sequence[str]) -> None:
+        tasks = {each: self._bench("steps", each, "--peers none") for each in formats}
+        for task in tasks.values():
+            task.limit = _ONE_TIMING * self.seconds
+        self._measure("steps", tasks, 1)
+
+    def train(self, setups: Sequence[str]) -> None:
+        module = ["benchmarks.gpu_report.trainer", self.device]
+        tasks = {each: self._task("peaks", each, [*module, *each.split()]) for each in setups}
+        self._measure("peaks", tasks, self._width(_TRAINER_BYTES))
+
+    def test(self, files: Sequence[str]) -> None:
+        width = self._width(_SMALL_BYTES)
+
+        def workers(words: list[str]) -> Iterator[Task]:
+            # Each past the first `width` takes the place of one that died with tests still to run.
+            for number in range(_LIVES * width):
+                if number >= width and "not run" not in self.figures["tests"].values():
+                    return
+                yield self._task("tests", "", words)
+
+        with tempfile.TemporaryDirectory() as claims:
+            words = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+            words += ["-p", "benchmarks.gpu_report.sharing", *["--gpu"] * (self.device != "cpu")]
+            words += [f"--claims={claims}", f"--outcomes={self._outcomes}", *files]
+            run(workers(words), width, self._deadline("tests"), self._ended)
+
+    def time_peers(self) -> None:
+        self._measure("peers", {"all": self._bench("peers", "--optim adamw_mini", "--rounds 7")}, 1)
+
+    @property
+    def sound(self) -> bool:
+        """Whether all ran and passed. Other projects' optimizers only get the time that is left."""
+        ours = (task for task in self.tasks if not task.name.startswith("peers"))
+        passed = set(self.figures["tests"].values()) <= {"passed", "skipped"}
+        reports = self.figures["first_steps"].values()
+        fell_back = any(r["backend"] == "portable" for each in reports for r in each["results"])
+        return passed and not fell_back and all(task.status == "ok" for task in ours)
+
+    def write(self) -> None:
+        if self._outcomes.exists():  # What follows the last line feed is still being written.
+            lines = map(json.loads, self._outcomes.read_text().split("\n")[:-1])
+            tests = self.figures["tests"] = {}
+            for line in lines:
+                if line["outcome"] != "not run" or line["test"] not in tests:
+                    tests[line["test"]] = line["outcome"]
+        tasks = [
+            {"name": t.name, "status": t.status, "seconds": t.seconds, "log": f"logs/{t.log.name}"}
+            for t in self.tasks
+        ]
+        report = {**self.figures, "tasks": tasks}
+        for name, text in (("report.json", json.dumps(report)), ("report.md", markdown(report))):
+            draft = self.folder / f"{name}.part"
+            draft.write_text(text, "utf-8")
+            draft.replace(self.folder / name)
+
+    def _bench(self, part: str, flags: str, more: str) -> Task:
+        small = "--size 200K" if self.device == "cpu" else ""
+        words = f"minimoment bench --json --device {self.device} {small} {flags} {more}"
+        return self._task(part, flags, words.split())
+
+    def _task(self, part: str, flags: str, module: list[str]) -> Task:
+        log = self.folder / "logs" / f"{len(self.tasks):02}-{part}.log"
+        task = Task(f"{part} {flags}".strip(), [sys.executable, "-m", *module], log)
+        task.environment = self._environment
+        self.tasks.append(task)
+        return task
+
+    def _width(self, each: int) -> int:
+        """How many processes may run at once, if each takes so many bytes of the GPU."""
+        machine = self.figures["machine"]
+        return max(1, min(machine["cores"], machine.get("free_bytes", 0) // each, _MOST_PROCESSES))
+
+    def _deadline(self, part: str) -> float:
+        return self._began + _ENDS[part] * self.seconds
+
+    def _measure(self, part: str, tasks: dict[str, Task], width: int) -> None:
+        """Run tasks that print JSON, and keep it under their keys."""
+
+        def ended(task: Task) -> None:
+            if task.status == "ok":
+                try:
+                    figures = json.loads(task.output.read_bytes())
+                except ValueError:
+                    task.status = "printed no JSON"
+                else:
+                    key = next(key for key in tasks if tasks[key] is task)
+                    self.figures[part][key] = figures | {"seconds": task.seconds}
+                    task.output.unlink()
+            if part != "machine":
+                self._ended(task)
+
+        run(tasks.values(), width, self._deadline(part), ended)
+
+    def _ended(self, task: Task) -> None:
+        print(f"[{time.monotonic() - self._began:3.0f} s] {task.name}: {task.status}", flush=True)
+        self.write()
+
+
+def main(
+    words: Sequence[str] | None = None,
+    formats: Sequence[str] = FORMATS,
+    setups: Sequence[str] = SETUPS,
+) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
+    parser.add_argument("tests", nargs="+", metavar="FILE", help="the test files")
+    default = os.environ.get("OUT") or time.strftime("build/gpu-report/%Y-%m-%d-%H%M%S")
+    parser.add_argument("--results", type=Path, default=default, metavar="FOLDER")
+    parser.add_argument("--seconds", type=int, default=570, help="the deadline of the whole")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    args = parser.parse_args(words)
+    if args.seconds < 1:
+        parser.error("--seconds must be 1 or more.")
+    folder = args.results.resolve()
+    if any((folder / name).exists() for name in ("report.json", "tests.jsonl")):
+        parser.error(f"{folder} holds a report already. Name another folder.")
+    try:
+        report = Report(folder, args.device, args.seconds)
+    except OSError as error:
+        parser.error(f"{folder} cannot be written: {error.strerror}.")
+    report.describe_machine()
+    if not report.figures["machine"]:
+        task = report.tasks[0]
+        cause = task.log.read_text(errors="replace").strip().rpartition("\n")[2] or task.status
+        parser.exit(2, f"error: the device could not be used: {cause}\n")
+    report.write()
+    try:
+        report.take_first_steps(formats)
+        report.time_steps(formats)
+        report.train(setups)
+        report.test(args.tests)
+        report.time_peers()
+    finally:
+        report.write()
+        print(f"The report is in {folder}. Send us the whole folder.")
+    return 0 if report.sound else 1
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the children would live on.
+    with suppress(KeyboardInterrupt):
+        sys.exit(main())
+    sys.exit(1)

@@ -1,0 +1,90 @@
+"""The report as Markdown."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from benchmarks.markdown import table
+from benchmarks.performance import speed
+
+Record = dict[str, Any]
+_OUTCOMES = ("passed", "failed", "skipped", "unfinished", "not run")
+_MOST_NAMED = 40
+
+
+def markdown(report: Record) -> str:
+    parts = ["# GPU report", "\n".join(f"- {k}: {v}" for k, v in report["machine"].items())]
+    for key, (title, as_table) in _SECTIONS.items():
+        if report[key]:
+            parts += [f"## {title}", as_table(report[key])]
+    rows = [
+        [f"`{task['name']}`", task["status"], f"`{task['log']}`", f"{task['seconds']:.0f}"]
+        for task in report["tasks"]
+        if task["status"] != "ok"
+    ]
+    if rows:
+        parts += ["## Without a result", table(["Part", "Status", "Log", "Seconds"], rows, 3)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _first_steps(reports: Record) -> str:
+    rows = (
+        [
+            f"`{flags}`",
+            ", ".join(result["backend"] for result in report["results"][1:]),
+            f"{report['seconds']:.0f}",
+        ]
+        for flags, report in reports.items()
+    )
+    return table(["`minimoment bench`", "Back ends", "Seconds"], rows, 2)
+
+
+def _steps(reports: Record) -> str:
+    first = next(iter(reports.values()))
+    slow = (
+        f"\n\n**`{flags}` ran on the `portable` back end.**"
+        for flags, report in reports.items()
+        if any("portable" in result["backend"] for result in report["results"])
+    )
+    return (
+        f"{speed.steps_table(reports)}\n\nEach cell has the speed over torch's fused AdamW, and "
+        f"the share of the {first['bandwidth']['bytes_per_second'] / 1e9:.0f} GB/s of one "
+        f"{first['bandwidth']['operation']}. The first row has "
+        f"{first['settings']['parameters']:,} parameters.{''.join(slow)}"
+    )
+
+
+def _peaks(runs: Record) -> str:
+    def mib(size: int | None) -> str:
+        return "-" if size is None else f"{size / 2**20:,.2f}"
+
+    rows = (
+        [
+            *(f"`{flags}`", run["backend"], run["phase"]),
+            *(mib(run[f"{kind}_bytes"]) for kind in ("reserved", "measured", "planned")),
+            f"{run['planned_bytes'] / run['measured_bytes'] - 1:+.1%}",
+        ]
+        for flags, run in runs.items()
+    )
+    header = ["Set-up", "Back end", "Peak in", "Reserved, MiB", "Measured, MiB", "Planned, MiB"]
+    return table([*header, "Error"], rows, 3)
+
+
+def _tests(outcomes: dict[str, str]) -> str:
+    files: dict[str, Counter[str]] = defaultdict(Counter)
+    for test, outcome in outcomes.items():
+        files[test.partition("::")[0]][outcome] += 1
+    rows = (
+        [f"`{file}`", *(str(files[file][each]) for each in _OUTCOMES)] for file in sorted(files)
+    )
+    bad = [f"- {o}: `{test}`" for test, o in outcomes.items() if o in ("failed", "unfinished")]
+    named = [*bad[:_MOST_NAMED], "", "`tests.jsonl` has them all, with the causes."] if bad else []
+    return "\n".join([table(["File", *_OUTCOMES], rows), "", *named]).strip()
+
+
+_SECTIONS = {
+    "first_steps": ("The first step", _first_steps),
+    "steps": ("The step", _steps),
+    "peaks": ("Trainer runs against their plans", _peaks),
+    "tests": ("Tests", _tests),
+    "peers": ("Other optimizers", speed.peers_table),
+}
