@@ -6,7 +6,10 @@ import numpy as np
 class Oracle:
     """One tensor. `rule` is "factored", or an array that gives each element its block's number."""
 
-    def __init__(self, weight, rule, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
+    def __init__(
+        self, weight, rule, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, ratio=None
+    ):
+        self.ratio = ratio
         self.w = np.array(weight, np.float64)
         self.rule, self.lr, self.betas, self.eps, self.decay = rule, lr, betas, eps, weight_decay
         self.t, self.m, self.v, self.r, self.c = 0, 0.0, 0.0, 0.0, 0.0
@@ -14,6 +17,9 @@ class Oracle:
     def step(self, gradient):
         g = np.array(gradient, np.float64)
         beta1, beta2 = self.betas
+        if self.ratio and np.mean(self.v) > 0:
+            usual, rms = np.sqrt(np.mean(self.v) / (1 - beta2**self.t)), np.sqrt(np.mean(g**2))
+            g = g * self.ratio * usual / max(rms, self.ratio * usual)
         self.t += 1
         self.m = beta1 * self.m + (1 - beta1) * g
         limit = np.inf

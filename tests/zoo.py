@@ -70,7 +70,7 @@ def master(parameter, state):
 
 def oracles(model, cls, **options):
     """An oracle for each parameter of a `Zoo`, as an optimizer given the module treats it."""
-    found = {}
+    found, options = {}, {"ratio": 10 if cls is mm.AdamFactored else None, **options}
     for name, parameter in model.named_parameters():
         weight, rule = as_matrix(parameter), _MINI[name]
         if cls is mm.AdamW:

@@ -85,6 +85,7 @@ class Adam_mini(AdamMini):
         moments: str | None = None,
         master_bits: int = 16,
         max_grad_norm: float | None = None,
+        max_grad_ratio: float | None = None,
         backend: str = "auto",
         seed: int = 0,
     ) -> None:
@@ -109,6 +110,7 @@ class Adam_mini(AdamMini):
             moments=moments or "bf16",
             master_bits=master_bits,
             max_grad_norm=max_grad_norm,
+            max_grad_ratio=max_grad_ratio,
             backend=backend,
             seed=seed,
             # Stands until the name sets are read, and keeps the search for heads quiet.

@@ -54,9 +54,25 @@ def test_clipping_follows_the_oracle(cls, backend):
         np.testing.assert_allclose(as_matrix(parameter), expected[name].w, rtol=0, atol=1e-7)
 
 
+@pytest.mark.parametrize("cls", [mm.AdamMini, mm.AdamFactored])
+@pytest.mark.parametrize("max_grad_norm", [None, 500.0])
+def test_max_grad_ratio_follows_the_oracle(cls, max_grad_norm, backend):
+    model, options = Zoo(), {"max_grad_norm": max_grad_norm, "backend": backend}
+    optimizer = cls(model, moments="fp32", max_grad_ratio=2, **options, **OPTIONS)
+    expected = oracles(model, cls, ratio=2, **OPTIONS)
+    for step, scale in enumerate([0.0, 0.1, 0.15, 100.0, 0.1]):
+        set_gradients(model.parameters(), step, scale)
+        optimizer.step()
+        clip = min(1, max_grad_norm / float(optimizer.grad_norm + 1e-6)) if max_grad_norm else 1
+        for name, parameter in model.named_parameters():
+            expected[name].step(as_matrix(parameter.grad) * clip)
+    for name, parameter in model.named_parameters():
+        np.testing.assert_allclose(as_matrix(parameter), expected[name].w, rtol=0, atol=2e-7)
+
+
 def follow(cls, rule, gradients, backend, **options):
     parameter = torch.nn.Parameter(torch.zeros(gradients[0].shape))
-    oracle = Oracle(as_matrix(parameter), rule)
+    oracle = Oracle(as_matrix(parameter), rule, ratio=10 if cls is mm.AdamFactored else None)
     optimizer = cls([("w", parameter)], moments="fp32", backend=backend, **options)
     for gradient in gradients:
         parameter.grad = gradient

@@ -15,8 +15,9 @@ from minimoment.core.formats import Format
 from minimoment.core.shards import BoxShard, FlatShard, chunk
 from minimoment.core.tracked import Piece, Tracked
 from minimoment.kernels.backends import build_kernel
+from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.stepping import Job, take_step
-from minimoment.kernels.table import Options, Step
+from minimoment.kernels.table import Step
 from minimoment.torch import state as states
 from minimoment.torch.arrays import TorchArrays, dtype_name
 from minimoment.torch.engines.holding import Holding
@@ -62,7 +63,7 @@ def cuts(draw, shape):
     return [(BoxShard(shape, tuple(ranges)), picked.flatten()) for ranges, picked in boxes]
 
 
-def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3):
+def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math.inf):
     """Step each shard as a rank would. Rank `silent` has no gradient, which counts as zeros."""
     generator, ranks = torch.Generator().manual_seed(0), []
     device, dtype = torch.empty(0).device, getattr(torch, form.weight)
@@ -89,7 +90,8 @@ def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3):
         jobs = []
         for _, _, index, kernel in ranks:
             local = torch.cat([start[:offset], gradient[index]]).to(device, dtype)
-            step = Step([Options(0.01, 0.9, 0.99, 1e-8, 0.1)], [None if index is silent else local])
+            group = Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1, ratio)
+            step = Step([group], [None if index is silent else local])
             # Every rank holds the total after sharing, so only the first counts toward the norm.
             jobs.append(Job(kernel, arrays, 0 if jobs else 1, step))
         take_step(jobs, share, max_grad_norm)
@@ -124,7 +126,8 @@ def check_a_random_cut(data, backend):
     form = replace(Format(dtype_name(dtype)), moments=moments, master_bits=bits)
     shards = data.draw(cuts(role.shape))
     silent = shards[0][1] if len(shards) > 1 and data.draw(st.booleans()) else []
-    rest = form, backend, data.draw(st.sampled_from([None, 3.0])), silent
+    rest = form, backend, data.draw(st.sampled_from([None, 3.0])), silent, 3
+    rest += (data.draw(st.sampled_from([math.inf, 0.9])),)
     whole = [(FlatShard(0, role.numel), torch.arange(role.numel, device="cpu"))]
     assert run(tracked, shards, *rest) == run(tracked, whole, *rest)
 

@@ -16,7 +16,8 @@ def build(key):
     name, dtype, moments, bits = key.split()
     with paddle.utils.unique_name.guard():
         model = nn.Sequential(nn.Embedding(5, 6), nn.MultiHeadAttention(6, 2)).to(dtype=dtype)
-    return model, getattr(mp, name)(0.02, parameters=model, moments=moments, master_bits=int(bits))
+    options = {"moments": moments, "master_bits": int(bits), "max_grad_ratio": None}
+    return model, getattr(mp, name)(0.02, parameters=model, **options)
 
 
 def one_run(key):

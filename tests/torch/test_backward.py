@@ -1,5 +1,10 @@
 """`step_in_backward()`."""
 
+import gc
+import pickle
+import weakref
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -115,3 +120,89 @@ def test_clipping_and_a_waiting_gradient_are_refused():
     backward(model)
     with pytest.raises(ValueError, match="zero_grad"):
         mm.AdamW(model).step_in_backward()
+
+
+def test_a_parameter_that_is_unfrozen_later_steps():
+    model = nn.Linear(3, 3)
+    model.bias.requires_grad_(False)
+    mm.AdamMini(model.parameters()).step_in_backward()
+    gc.collect()  # the hooks alone keep this optimizer
+    before = model.bias.clone()
+    backward(model)
+    assert torch.equal(model.bias, before)
+    model.bias.requires_grad_()
+    backward(model)
+    assert model.bias.grad is None
+    assert (model.bias < before).all()
+
+
+def test_a_second_optimizer_takes_over_or_is_refused(layer):
+    model, first, _ = layer
+    second = mm.AdamMini(model)
+    backward(model)
+    with pytest.raises(ValueError, match="Another optimizer steps weight"):
+        second.step()
+    second.step_in_backward()
+    backward(model)
+    assert [int(each.state[model.weight]["step"]) for each in (first, second)] == [1, 1]
+
+
+class Failing(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+
+    @staticmethod
+    def backward(context, gradient):
+        raise MemoryError
+
+
+@pytest.mark.parametrize("where", ["plain", "inside a checkpoint", "after a checkpoint"])
+def test_the_pass_after_a_failed_one_works(where, layer):
+    model, optimizer, _ = layer
+
+    def loss(fault):
+        x = torch.ones(3, requires_grad=True)
+        if where == "inside a checkpoint":
+            return checkpoint(lambda x: model(fault(x)), x, use_reentrant=True).sum()
+        run = model if where == "plain" else partial(checkpoint, model, use_reentrant=True)
+        return run(fault(x)).sum()
+
+    optimizer.step()
+    kept = loss(Failing.apply)
+    with pytest.raises(MemoryError):
+        kept.backward()
+    taken = int(optimizer.state[model.weight]["step"])
+    for _ in range(2):
+        loss(torch.clone).backward()
+        optimizer.step()
+    assert optimizer.state[model.weight]["step"] == taken + 2 == 3
+
+
+def test_a_model_and_its_optimizer_are_freed_and_a_saved_model_has_no_optimizer():
+    model = nn.Linear(3, 3)
+    optimizer = mm.AdamMini(model)
+    optimizer.step_in_backward()
+    backward(model)
+    assert b"minimoment.torch" not in pickle.dumps(model)
+    alive = [weakref.ref(each) for each in (model.weight, optimizer)]
+    del model, optimizer
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+
+
+def test_weights_tied_through_data_are_refused():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight.data = model[0].weight.data
+    with pytest.raises(ValueError, match=r"0\.weight and 1\.weight, which are tied"):
+        mm.AdamW(model).step_in_backward()
+
+
+@pytest.mark.slow
+def test_the_trainers_idle_clipping_is_not_silent(tmp_path):
+    from tests.trainers.common import arguments, trainer_for
+
+    model = tiny_llama()
+    optimizer = mm.AdamFactored(model)
+    optimizer.step_in_backward()
+    args = arguments(tmp_path, optim="adamw_torch", gradient_accumulation_steps=1, max_steps=1)
+    with pytest.warns(UserWarning, match="max_grad_norm does nothing"):
+        trainer_for(args, model, optimizers=(optimizer, None)).train()

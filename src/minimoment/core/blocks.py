@@ -12,7 +12,7 @@ from minimoment.core.errors import InputError, check_choice, some_of
 from minimoment.core.roles import Role, Run, View
 
 Algorithm = Literal["adamw", "mini", "factored"]
-Rule = Literal["element", "rows", "columns", "factored"]
+Sharing = Literal["element", "rows", "columns", "factored"]
 OVERRIDES = ("element", "neuron", "head", "tensor")
 
 
@@ -29,7 +29,7 @@ class Blocks:
         label: The rule in the user's words.
     """
 
-    rule: Rule
+    rule: Sharing
     view: View
     runs: tuple[Run, ...]
     label: str

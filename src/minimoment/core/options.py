@@ -1,32 +1,49 @@
 """Checks of the options that every optimizer takes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from minimoment.core.errors import InputError, check_choice
 from minimoment.core.formats import BACKENDS
+from minimoment.core.optimizers import OPTIMIZERS
 
 
-def check_rates(lr: Any, betas: Sequence[Any], eps: Any, weight_decay: Any) -> None:
-    """Refuse the numbers for which AdamW is not defined."""
-    for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
-        if not 0 <= _number(name, value) < math.inf:
-            raise InputError(f"{name} must be a finite number of 0 or more, not {value}.")
-    if not isinstance(betas, Sequence) or len(betas) != 2:
+def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float, ...]:
+    """These five numbers as floats, if AdamW is defined for them."""
+    if not hasattr(betas, "__len__") or len(betas) != 2:
         raise InputError(f"betas must be a pair such as (0.9, 0.999), not {betas!r}.")
-    if not all(0 <= _number("each of betas", beta) < 1 for beta in betas):
+    beta1, beta2 = _number("each of betas", betas[0]), _number("each of betas", betas[1])
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise InputError(f"Each of betas must be at least 0 and below 1, not {betas}.")
+    return _size("lr", lr), beta1, beta2, _size("eps", eps), _size("weight_decay", weight_decay)
 
 
-def check_settings(max_grad_norm: Any, backend: Any, seed: Any) -> None:
+def _size(name: str, value: Any) -> float:
+    if not 0 <= (number := _number(name, value)) < math.inf:
+        raise InputError(f"{name} must be a finite number of 0 or more, not {value}.")
+    return number
+
+
+def check_settings(backend: Any, seed: Any) -> None:
     check_choice("backend", backend, BACKENDS)
-    if max_grad_norm is not None and not _number("max_grad_norm", max_grad_norm) > 0:
-        raise InputError(
-            f"max_grad_norm must be above 0, not {max_grad_norm}. None turns clipping off."
-        )
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, not {seed!r}.")
+
+
+def check_clipping(algorithm: str, max_grad_norm: Any, max_grad_ratio: Any) -> None:
+    for name, limit in (("max_grad_norm", max_grad_norm), ("max_grad_ratio", max_grad_ratio)):
+        if limit is not None and not _number(name, limit) > 0:
+            raise InputError(f"{name} must be above 0, not {limit}. None turns clipping off.")
+    spec = OPTIMIZERS[algorithm]
+    if max_grad_ratio is not None and spec.second_moment == "adamw":
+        raise InputError(
+            f"max_grad_ratio needs a shared v, which {spec.class_name} does not have. Leave it "
+            "out, or use AdamFactored or AdamMini."
+        )
+
+
+def default_ratio(algorithm: str, max_grad_ratio: Any) -> float | None:
+    return OPTIMIZERS[algorithm].max_grad_ratio if max_grad_ratio == "auto" else max_grad_ratio
 
 
 def _number(name: str, value: Any) -> float:

@@ -7,24 +7,23 @@ from typing import Any
 from minimoment.core.blocks import Algorithm
 from minimoment.core.errors import InputError, check_choice, nearest
 from minimoment.core.formats import BACKENDS, MASTER_BITS, MOMENTS
+from minimoment.core.optimizers import OPTIMIZERS
 
-NAMES: dict[str, Algorithm] = {
-    "adamw_mini": "mini",
-    "adam_mini": "mini",
-    "adamw_16bit_moment": "adamw",
-    "adamw_factored": "factored",
-}
-CLASS_NAMES: dict[Algorithm, str] = {
-    "mini": "AdamMini",
-    "adamw": "AdamW",
-    "factored": "AdamFactored",
-}
+NAMES: dict[str, Any] = {name: key for key, spec in OPTIMIZERS.items() for name in spec.optim_names}
+CLASS_NAMES: dict[Any, str] = {key: spec.class_name for key, spec in OPTIMIZERS.items()}
+
+
+def _number_or_none(text: str) -> float | None:
+    return None if text.lower() == "none" else float(text)
+
+
 _OPTIONS: dict[str, tuple[Callable[[str], Any], tuple[Any, ...] | None]] = {
     "moments": (str, MOMENTS),
     "master_bits": (int, MASTER_BITS),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
+    "max_grad_ratio": (_number_or_none, None),
 }
 
 

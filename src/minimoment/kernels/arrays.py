@@ -10,6 +10,9 @@ import numpy as np
 #: and comparison operators; integers are int32 and wrap around.
 Array = Any
 
+#: The masks of a float32's bits.
+SIGN, MAGNITUDE = -0x80000000, 0x7FFFFFFF
+
 #: The sizes and strides, in elements, of an array that is not stored in row-major order.
 Strides = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -77,6 +80,9 @@ class Arrays(Arithmetic, Protocol):
 
     def fetch(self, x: Array) -> Array:
         """An array from any device, on this one."""
+
+    def peek(self, x: Array) -> float:
+        """A recent value of a float32 that is updated in place, without waiting if possible."""
 
     def address(self, x: Array) -> int:
         """Where the first element lies."""

@@ -12,6 +12,18 @@ from minimoment.kernels.table import Entry, Kernel
 #: The GPUs whose user has been told that Triton does not work there. `auto` tries no more.
 _warned: set[int] = set()
 
+_BUILD_TOOLS = (
+    "Triton builds its launcher with a C compiler and Python's headers: install them "
+    "(apt install gcc python3-dev, or conda install gcc), or name a compiler in CC"
+)
+#: Words in Triton's own errors, and what mends each.
+_REMEDIES = {
+    "C compiler": _BUILD_TOOLS,
+    "returned non-zero exit status": _BUILD_TOOLS,
+    "0 active drivers": "Without a GPU build of torch it needs release 3.8: pip install -U triton",
+    "libcuda.so": "Set TRITON_LIBCUDA_PATH to the folder that holds the driver's libcuda.so.1",
+}
+
 
 def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kernel:
     """The kernel that `backend` names for this table, or a refusal that names the fix."""
@@ -57,9 +69,7 @@ def _build_triton(entries: Sequence[Entry], arrays: Arrays) -> Kernel:
         raise InputError("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory")
     if arrays.kind != DEVICE_KIND:
         raise InputError(f"it steps tensors on CUDA and ROCm GPUs, and these are on {arrays.kind}")
-    kernel = TritonKernel(entries, arrays)
-    check(kernel, arrays)
-    return kernel
+    return TritonKernel(entries, arrays, check)
 
 
 def _lacks_memory(error: Exception) -> bool:
@@ -74,4 +84,5 @@ def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     last_line = str(error).strip().rpartition("\n")[2]
-    return f"{type(error).__name__}: {last_line[:300].rstrip('.')}"
+    remedies = (f". {remedy}" for sign, remedy in _REMEDIES.items() if sign in last_line)
+    return f"{type(error).__name__}: {last_line[:300].rstrip('.')}{next(remedies, '')}"

@@ -9,7 +9,7 @@ import numpy as np
 from minimoment.core.blocks import Blocks
 from minimoment.core.roles import Run
 from minimoment.core.shards import Slab
-from minimoment.kernels import codecs, noise
+from minimoment.kernels import codecs, noise, second_moment
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.table import Entry, first_index, split
 
@@ -95,32 +95,42 @@ def add_up(arrays: Arrays, entry: Entry, values: Callable[[Chunk], Array]) -> tu
     return total, arrays.concat(parts).reshape([-1]) if parts else None
 
 
-def means(arrays: Arrays, blocks: Blocks, sums: Array) -> Array:
-    """Sums over blocks, divided by the number of elements in each."""
+def block_sizes(arrays: Arrays, blocks: Blocks) -> Array:
+    """The number of elements that each value of a shared v stands for."""
     stacks, rows, columns = blocks.view
     if blocks.rule == "factored":
         sizes = [(rows, columns), (columns, rows)]
     else:
         across = columns if blocks.rule == "rows" else rows
         sizes = [(run.number, run.width * across) for run in blocks.runs]
-    sums, start, parts = sums.reshape([stacks, -1]), 0, []
-    for number, size in sizes:
-        parts.append(sums[:, start : start + number] / float(size))
-        start += number
-    return arrays.concat(parts).reshape([-1])
+    parts = [arrays.zeros(stacks * number, "float32") + float(size) for number, size in sizes]
+    return arrays.concat([part.reshape([stacks, -1]) for part in parts]).reshape([-1])
 
 
-def line_roots(arrays: Arrays, blocks: Blocks, shared: Array, correction: Array) -> Lines:
-    """The factors whose product is each element's bias-corrected root of a shared v."""
+def means(arrays: Arrays, blocks: Blocks, sums: Array) -> Array:
+    """Sums over blocks, divided by the number of elements in each."""
+    return sums / block_sizes(arrays, blocks)
+
+
+def line_roots(
+    arrays: Arrays, blocks: Blocks, shared: Array, correction: Array, sums: Array | None = None
+) -> Lines:
+    """The factors whose product is each element's bias-corrected root of a shared v.
+
+    Given this step's `sums`, the blocks that overflowed are flagged.
+    """
     stacks, rows, columns = blocks.view
     shared = shared.reshape([stacks, -1])
     if blocks.rule == "factored":
-        by_column = shared[:, rows:]
+        by_row, by_column = shared[:, :rows], shared[:, rows:]
         mean = (by_column / float(columns)).sum(1).reshape([stacks, 1])
-        # Two roots, because the product of a row's and a column's v underflows.
-        share = by_column / arrays.where(mean > 0, mean, 1.0)
-        return Lines(arrays.sqrt(shared[:, :rows]) * correction, arrays.sqrt(share))
-    roots = arrays.sqrt(shared) * correction
+        return Lines(
+            second_moment.root(arrays, by_row, correction),
+            second_moment.column_root(arrays, by_column, mean),
+        )
+    roots = second_moment.root(arrays, shared, correction)
+    if sums is not None:
+        roots = second_moment.flag_overflow(arrays, roots, sums.reshape([stacks, -1]))
     if any(run.width > 1 for run in blocks.runs):
         roots = arrays.concat(list(_unfold(arrays, roots, blocks)))
     return Lines(roots, None) if blocks.rule == "rows" else Lines(None, roots)
@@ -149,5 +159,5 @@ def _unfold(arrays: Arrays, values: Array, blocks: Blocks) -> Iterator[Array]:
     start = 0
     for number, width in blocks.runs:
         each = values[:, start : start + number].reshape([-1, number, 1])
-        yield (each + arrays.zeros(width, "float32")).reshape([-1, number * width])
+        yield (each * (arrays.zeros(width, "float32") + 1.0)).reshape([-1, number * width])
         start += number

@@ -6,10 +6,8 @@ uniform random bits: adding it below the last place and truncating rounds withou
 """
 
 from minimoment.core.formats import Format
-from minimoment.kernels.arrays import Arithmetic, Array
+from minimoment.kernels.arrays import MAGNITUDE, SIGN, Arithmetic, Array
 
-SIGN = -0x80000000
-MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 QUIET_NAN = 0x7FC00000
 

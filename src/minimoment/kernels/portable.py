@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 
-from minimoment.kernels import formula, noise
+from minimoment.kernels import formula, noise, second_moment
 from minimoment.kernels.arrays import Array, Arrays
-from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
+from minimoment.kernels.chunks import Chunk, add_up, block_sizes, chunks, line_roots
+from minimoment.kernels.coefficients import Coefficients, coefficients
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
 
@@ -62,11 +64,17 @@ class PortableKernel:
         now = last = None
         if entry.shared is not None:
             sums = self.sums[self._offsets[index] : self._offsets[index + 1]]
-            mean = means(arrays, blocks, sums)
-            if step.clip is not None:
-                mean = mean * step.clip * step.clip
-            shared = entry.shared * c.beta2 + mean * c.gain2
-            now = line_roots(arrays, blocks, shared, c.correction)
+            sizes, ratio = block_sizes(arrays, blocks), step.groups[entry.group].max_grad_ratio
+            if ratio < math.inf or blocks.rule == "factored":
+                total, size = self.sums[len(self._entries) + index], float(math.prod(blocks.view))
+                # A factored v's rows cover the tensor, and so do its columns.
+                mean_v = (entry.shared * (sizes / sizes.sum(0))).sum(0)
+                inputs = total, size, mean_v, c.last_correction, c.clip, ratio
+                c = c._replace(clip=second_moment.tensor_clip(arrays, *inputs))
+            shared = second_moment.advance(
+                arrays, entry.shared, sums, sizes, c.clip, c.beta2, c.one_minus_beta2
+            )
+            now = line_roots(arrays, blocks, shared, c.correction, sums)
             if entry.format.moments == "fp8":
                 last = line_roots(arrays, blocks, entry.shared, c.last_correction)
             arrays.write(entry.shared, 0, chosen(shared, entry.shared))
@@ -78,8 +86,7 @@ class PortableKernel:
             roots = now and formula.Roots(chunk.factor(now), last and chunk.factor(last))
             exact = entry.format.moments == "fp32" and entry.format.weight == "float32"
             draws = noise.Draws(None, None, None) if exact else chunk.draws(key)
-            gradient, clamp = _gradient(chunk, step), blocks.rule == "factored"
-            new = formula.update(arrays, entry.format, c, old, gradient, roots, draws, clamp=clamp)
+            new = entry.formula.step(arrays, c, old, _gradient(chunk, step), roots, draws)
             for buffer, offset, after, before in zip(buffers, offsets, new, old, strict=True):
                 if buffer is not None:
                     chunk.write(buffer, offset, chosen(after, before))
@@ -96,24 +103,15 @@ def _gradient(chunk: Chunk, step: Step) -> Array:
     return chunk.values(gradient, entry.offset, entry.gradient_dtype)
 
 
-def _coefficients(arrays: Arrays, entry: Entry, step: Step, t: Array) -> formula.Coefficients:
-    lr, beta1, beta2, eps, weight_decay = step.groups[entry.group]
-
-    def bias(beta: float) -> Array:
-        # 1 - beta ** t, without the cancellation that float32 would suffer near beta = 1.
+def _coefficients(arrays: Arrays, entry: Entry, step: Step, t: Array) -> Coefficients:
+    def one_minus_power(beta: float, t: Array) -> Array:
         return -arrays.expm1(t * (math.log(beta) if beta else -math.inf))
 
-    scale = 1.0 if step.loss_scale is None else 1.0 / step.loss_scale
-    return formula.Coefficients(
-        keep=1.0 - lr * weight_decay if entry.decays else 1.0,
-        rate=lr / bias(beta1),
-        limit=lr * formula.FACTORED_LIMIT,
-        beta1=beta1,
-        gain1=1.0 - beta1,
-        beta2=beta2,
-        gain2=1.0 - beta2,
-        eps=eps,
-        scale=scale if step.clip is None else scale * step.clip,
-        correction=1.0 / arrays.sqrt(bias(beta2)),
+    lr, beta1, beta2, eps, weight_decay, _ = step.groups[entry.group]
+    return coefficients(
+        SimpleNamespace(sqrt=arrays.sqrt, one_minus_power=one_minus_power),
+        *(lr, beta1, beta2, eps, weight_decay * entry.decays, t),
         last_correction=entry.correction.reshape([1]),
+        unscale=1.0 if step.loss_scale is None else 1.0 / step.loss_scale,
+        clip=arrays.zeros(1, "float32") + 1.0 if step.clip is None else step.clip,
     )

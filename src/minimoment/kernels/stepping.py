@@ -17,10 +17,17 @@ class Job(NamedTuple):
     step: Step
 
 
+class Outcome(NamedTuple):
+    """The gradient norm if it was clipped, and `Step.skip`. Both are on the first job's device."""
+
+    norm: Array | None
+    skip: Array | None
+
+
 def take_step(
     jobs: Sequence[Job], share: Callable[[], None], max_grad_norm: float | None
-) -> Array | None:
-    """Step all kernels together, and return the gradient norm if it is clipped.
+) -> Outcome:
+    """Step all kernels together.
 
     `share` adds up each kernel's `sums` over the ranks that hold its other shards.
     """
@@ -44,4 +51,4 @@ def take_step(
         ]
     for job, step in zip(jobs, steps, strict=True):
         job.kernel.apply(step)
-    return norm
+    return Outcome(norm, steps[0].skip if steps else None)

@@ -1,5 +1,6 @@
 """The work table: what a back end is told about the tensors, and about each step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,6 +10,10 @@ from minimoment.core.blocks import Blocks
 from minimoment.core.formats import Format
 from minimoment.core.shards import Slab
 from minimoment.kernels.arrays import Array
+from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.formula import Formula
+from minimoment.kernels.rules import UpdateRule
+from minimoment.kernels.rules.adam import adam
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,11 @@ class Entry:
     shared: Array | None
     step: Array
     correction: Array
+    update_rule: UpdateRule = adam
 
-
-class Options(NamedTuple):
-    """A parameter group's options at one step. Off the CPU, `lr` may be a float32 device scalar."""
-
-    lr: float | Array
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
+    @property
+    def formula(self) -> Formula:
+        return Formula(self.format, self.blocks.rule, self.update_rule)
 
 
 class Step(NamedTuple):
@@ -71,12 +71,17 @@ class Step(NamedTuple):
         clip: What the gradients must be multiplied by. Known only to `apply`.
     """
 
-    groups: Sequence[Options]
+    groups: Sequence[Hyperparameters]
     gradients: Sequence[Array | None]
     clipping: bool = False
     loss_scale: Array | None = None
     skip: Array | None = None
     clip: Array | None = None
+
+    @property
+    def fuses(self) -> bool:
+        """Whether a block may be updated from its own sum, before its tensor's is known."""
+        return not self.clipping and all(each.max_grad_ratio == math.inf for each in self.groups)
 
 
 class Kernel(Protocol):
@@ -103,7 +108,7 @@ class Kernel(Protocol):
 def sum_offsets(shared: Sequence[int]) -> list[int]:
     """The layout of `Kernel.sums` for n tensors whose shared v have these lengths.
 
-    First come n flags (this rank has the gradient), then n totals of g² (filled only when
+    First come n flags (this rank has the gradient), then n totals of g² (valid when
     clipping), then each tensor's sums of g², one for each value of its shared v. Returns where
     each tensor's sums begin and, last, the length of the whole.
     """

@@ -123,6 +123,9 @@ class PaddleArrays:
     def fetch(self, x: Tensor) -> Tensor:
         return x if x.place == self.place else x._copy_to(self.place, True)
 
+    def peek(self, x: Tensor) -> float:
+        return x.item()
+
     def cast(self, x: Tensor, dtype: str) -> Array:
         return _wrap(x.astype(dtype))
 

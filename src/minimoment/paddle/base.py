@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 import paddle
 from paddle import Tensor, nn
@@ -14,14 +14,16 @@ from minimoment.core.blocks import Algorithm
 from minimoment.core.description import Description, describe_parameter
 from minimoment.core.errors import InputError
 from minimoment.core.formats import Format
-from minimoment.core.options import check_rates, check_settings
-from minimoment.kernels.table import Options
+from minimoment.core.options import check_clipping, check_rates, check_settings, default_ratio
 from minimoment.paddle import checkpoints, engines, flex, gradients
 from minimoment.paddle.arrays import as_number, dtype_name
 from minimoment.paddle.gradients import Pairs
 from minimoment.paddle.registry import Registry
 from minimoment.paddle.state import master_weight
 from minimoment.paddle.stepper import Item, Stepper, run
+from minimoment.step.running import hyperparameters
+from minimoment.step.signals import deferred_signals
+from minimoment.step.skips import SkipCounter
 
 Group = Mapping[str, Any]
 
@@ -30,7 +32,10 @@ _REFUSED = {
     "lazy_mode": "Every element is updated at every step.",
     "amsgrad": "Use paddle.optimizer.AdamW for it.",
 }
-_NOT_OF_GROUPS = ("moments", "master_bits", "multi_precision", "backend", "seed", "blocks")
+_NOT_OF_GROUPS = (
+    *("moments", "master_bits", "multi_precision", "max_grad_ratio"),
+    *("backend", "seed", "blocks"),
+)
 
 
 class Optimizer(paddle.optimizer.Optimizer):
@@ -60,6 +65,7 @@ class Optimizer(paddle.optimizer.Optimizer):
         *,
         moments: str = "bf16",
         master_bits: int | None = None,
+        max_grad_ratio: float | Literal["auto"] | None = "auto",
         backend: str = "auto",
         seed: int = 0,
         model: nn.Layer | None = None,
@@ -73,7 +79,10 @@ class Optimizer(paddle.optimizer.Optimizer):
         flags = dict(zip(_REFUSED, (use_lowprecision_moment, lazy_mode, amsgrad), strict=True))
         _check_group({**self._defaults(), **flags})
         check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
-        check_settings(None, backend, seed)
+        check_settings(backend, seed)
+        self.max_grad_ratio = default_ratio(self._algorithm, max_grad_ratio)
+        check_clipping(self._algorithm, None, self.max_grad_ratio)
+        self._skips, self._grouped = SkipCounter(), set[int]()
         Format(moments=moments, master_bits=self._bits)
         if blocks is not None and self._algorithm != "mini":
             raise TypeError(f"blocks= is an argument of AdamMini, not of {type(self).__name__}.")
@@ -113,11 +122,11 @@ class Optimizer(paddle.optimizer.Optimizer):
         if isinstance(given, set):
             raise TypeError("A group's parameters must be in a fixed order: use a list, not a set.")
         members = [given] if isinstance(given, Tensor) else list(given)
-        taken = {id(p) for group in self._param_groups for p in group["params"]}
-        if not taken.isdisjoint(map(id, members)):
+        if not self._grouped.isdisjoint(map(id, members)):
             raise InputError("Some parameters appear in more than one parameter group.")
         if self._registry.members:  # the first groups are tracked together, for one warning
             self._registry.add([(p, len(self._param_groups)) for p in members])
+        self._grouped.update(map(id, members))
         for parameter in members:
             parameter.optimize_attr["learning_rate"] = param_group.get("learning_rate", 1.0)
         self._param_groups.append({**self._default_dict, **param_group, "params": members})
@@ -143,6 +152,11 @@ class Optimizer(paddle.optimizer.Optimizer):
     def backends(self) -> tuple[str, ...]:
         """The back ends that have stepped so far, such as `("numba",)`."""
         return self._stepper.backends
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that a loss scaler or a global norm that was not finite has skipped."""
+        return int(self._skips)
 
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
@@ -176,6 +190,7 @@ class Optimizer(paddle.optimizer.Optimizer):
         """Where every step arrives: `minimize` and fleet's wrappers do not call `step`."""
         _check_dynamic()
         self._take_back()
+        check_clipping(self._algorithm, None, self.max_grad_ratio)
         groups = self._groups()
         # A sharded clip is a collective, so a group in which this rank has no gradient joins too.
         by_group: dict[int, list[tuple[Tensor, Tensor]]] = {at: [] for at in range(len(groups))}
@@ -198,11 +213,16 @@ class Optimizer(paddle.optimizer.Optimizer):
                 self._prepare(index, groups[index], pairs, clip=not found_inf)
                 for index, pairs in by_group.items()
             ]
-            for take in () if found_inf else ready:
-                take()
+            self._skips.earlier += bool(found_inf)
+            with deferred_signals():
+                jobs = [take() for take in (() if found_inf else ready)]
+            if skips := [(arrays, skip) for arrays, skip in jobs if skip is not None]:
+                arrays = skips[0][0]
+                self._skips.record(arrays, sum(arrays.fetch(s) for _, s in skips), expected=False)
 
-    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> Callable[[], None]:
+    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> Callable[[], Any]:
         """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
+        _check_group(group)
         members = [self._registry.member(tensor) for tensor in group["params"]]
         holdings = [
             engines.holding(tensor, member.parameter, member.tracked.role.numel)
@@ -223,8 +243,11 @@ class Optimizer(paddle.optimizer.Optimizer):
                 items[name] = Item(name, member, holding, present.get(name), kind)
         table = list(items.values())
         parts = self._stepper.plan(index, table, self._bits)
-        lr, (*rates, decay) = float(as_number(self.get_lr())), map(float, _rates(group))
-        options = [Options._make([lr * x, *rates, decay * decays]) for x, decays in kinds]
+        lr, (*betas, eps, decay) = float(as_number(self.get_lr())), _rates(group)
+        options = [
+            hyperparameters(lr * x, betas, eps, decay * decays, self.max_grad_ratio)
+            for x, decays in kinds
+        ]
         return partial(run, parts, table, options, limit)
 
     def _kind(self, parameter: Tensor, name: str) -> tuple[float, bool]:

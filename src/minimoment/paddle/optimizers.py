@@ -23,6 +23,8 @@ class AdamW(Optimizer):
         moments: "fp32", "bf16", or "fp8" for 8-bit momentum.
         master_bits: The precision of a 16-bit weight: 32 or 24 with a remainder in the state, or
             16 with stochastic rounding alone. By default 32 with `multi_precision`, else 16.
+        max_grad_ratio: Scale a tensor's gradient down to this many times its usual RMS. It needs a
+            shared v. The default is 10 for `AdamFactored`, and otherwise None, which is off.
         backend: "auto", "numba", "triton" or "portable".
         seed: Seeds the rounding. It must be the same on all ranks.
         model: The layer to read names and roles from, when `parameters` is not the layer itself.

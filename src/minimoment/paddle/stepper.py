@@ -10,8 +10,9 @@ from minimoment.core.errors import InputError, some_of
 from minimoment.core.formats import Format
 from minimoment.kernels import noise
 from minimoment.kernels.backends import build_kernel
+from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.stepping import Job, take_step
-from minimoment.kernels.table import Entry, Kernel, Options, Step
+from minimoment.kernels.table import Entry, Kernel, Step
 from minimoment.paddle import engines
 from minimoment.paddle import state as states
 from minimoment.paddle.arrays import PaddleArrays, dtype_name
@@ -20,7 +21,7 @@ from minimoment.paddle.registry import Member, check_dtype
 
 
 class Item(NamedTuple):
-    """A parameter that takes part in a step, and the index of its `Options`."""
+    """A parameter that takes part in a step, and the index of its `Hyperparameters`."""
 
     name: str
     member: Member
@@ -141,13 +142,17 @@ class Stepper:
 
 
 def run(
-    parts: Sequence[_Part], items: Sequence[Item], options: Sequence[Options], limit: float | None
-) -> None:
-    """Take the step, and clip the gradients' global norm to `limit`."""
+    parts: Sequence[_Part],
+    items: Sequence[Item],
+    options: Sequence[Hyperparameters],
+    limit: float | None,
+) -> tuple[Any, Any]:
+    """Take the step, clipped to the global norm `limit`. Returns the arrays and `Step.skip`."""
     step = Step(options, [item.gradient for item in items])
     jobs = [Job(kernel, arrays, size, step) for kernel, arrays, size, _ in parts]
     sums = [(part.kernel.sums, part.peers) for part in parts]
-    take_step(jobs, lambda: engines.add_over_peers(sums), limit)
+    outcome = take_step(jobs, lambda: engines.add_over_peers(sums), limit)
+    return jobs and jobs[0].arrays, outcome.skip
 
 
 def _check_item(item: Item) -> None:

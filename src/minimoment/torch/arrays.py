@@ -1,5 +1,6 @@
 """PyTorch's side of `kernels.arrays.Arrays`."""
 
+import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -75,7 +76,12 @@ class TorchArrays:
         return torch.where(condition, yes, no)
 
     def zeros(self, count: int, dtype: str) -> Tensor:
-        return torch.zeros(count, dtype=getattr(torch, dtype), device=self.device)
+        zeros = torch.empty(count, dtype=getattr(torch, dtype), device=self.device)
+        if self.kind != "cpu":
+            return zeros.zero_()
+        # Not by torch, whose threads would hang a forked child that has only small tensors.
+        ctypes.memset(zeros.data_ptr(), 0, zeros.nbytes)
+        return zeros
 
     def upload(self, values: np.ndarray) -> Tensor:
         staged = torch.tensor(values, device="cpu")
@@ -87,6 +93,14 @@ class TorchArrays:
 
     def fetch(self, x: Tensor) -> Tensor:
         return x.to(self.device)
+
+    def peek(self, x: Tensor) -> float:
+        if self.kind != "cuda":
+            return x.tolist()[0]
+        # What an earlier call's copy has brought, or this one's if it is done.
+        if "mirror" not in vars(x):
+            vars(x)["mirror"] = torch.zeros(1, dtype=x.dtype, device="cpu").pin_memory()
+        return vars(x)["mirror"].copy_(x, non_blocking=True).tolist()[0]
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))

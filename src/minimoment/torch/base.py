@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,13 @@ from minimoment.core.blocks import Algorithm
 from minimoment.core.description import Description, describe_parameter
 from minimoment.core.errors import InputError
 from minimoment.core.formats import Format
-from minimoment.core.options import check_rates, check_settings
+from minimoment.core.options import check_clipping, check_rates, check_settings, default_ratio
+from minimoment.step.skips import SkipCounter
 from minimoment.torch import backward
 from minimoment.torch.checkpoints import VERSION, VERSION_KEY
 from minimoment.torch.checkpoints.loading import check_algorithm
 from minimoment.torch.checkpoints.methods import Checkpointing
+from minimoment.torch.engines import accelerate
 from minimoment.torch.engines.trainers import TrainerAware
 from minimoment.torch.layout import Held, Layout
 from minimoment.torch.registry import Group, Member, Registry, Roster
@@ -24,12 +26,14 @@ from minimoment.torch.stepper import Stepper
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
+_SWITCHES = ("fused", "foreach", "capturable", "differentiable", "amsgrad", "maximize")
+
 
 class Optimizer(TrainerAware, Checkpointing):
     """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
 
     Attributes:
-        max_grad_norm: As given; it may be changed between steps.
+        max_grad_norm, max_grad_ratio: As given; they may be changed between steps.
         grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
     """
 
@@ -47,11 +51,17 @@ class Optimizer(TrainerAware, Checkpointing):
         moments: str = "bf16",
         master_bits: int = 32,
         max_grad_norm: float | None = None,
+        max_grad_ratio: float | Literal["auto"] | None = "auto",
         backend: str = "auto",
         seed: int = 0,
         model: nn.Module | None = None,
+        **switches: bool | None,
     ) -> None:
+        _check_switches(switches)
         self.max_grad_norm, self._backend = max_grad_norm, backend
+        self.max_grad_ratio = default_ratio(self._algorithm, max_grad_ratio)
+        check_clipping(self._algorithm, self.max_grad_norm, self.max_grad_ratio)
+        self._skips = SkipCounter()
         self.grad_norm: Tensor | None = None
         defaults: dict[str, Any] = {
             "lr": lr,
@@ -78,9 +88,8 @@ class Optimizer(TrainerAware, Checkpointing):
         super().__init__(given, {**defaults, VERSION_KEY: VERSION})
         self._building = False
         pairs = [pair for group in self.param_groups for pair in _named(group)]
-        members = iter(self._registry.add(pairs, whole_model=whole_model))
-        for group in self.param_groups:
-            self._enrol(group, [next(members) for _ in group["params"]])
+        _check_disjoint(self.param_groups)
+        self._enrol(self.param_groups, self._registry.add(pairs, whole_model=whole_model))
 
     def _rebuild(self) -> None:
         self._stepper = Stepper(Layout(self._registry))
@@ -88,12 +97,9 @@ class Optimizer(TrainerAware, Checkpointing):
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
-        check_settings(self.max_grad_norm, self._backend, group["seed"])
-        check_algorithm(group)
+        check_settings(self._backend, group["seed"])
         Format(moments=group["moments"], master_bits=group["master_bits"])
-        for key in ("max_grad_norm", "backend", "blocks"):
-            if key in group:
-                raise InputError(f"{key} is an argument of the optimizer, not of one group.")
+        _check_keys(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Its roles come from the model that the optimizer was built with."""
@@ -106,19 +112,25 @@ class Optimizer(TrainerAware, Checkpointing):
         finally:
             self.param_groups = others
         param_group["seed"] = int(param_group["seed"])
-        taken = {id(tensor) for group in others for tensor in group["params"]}
-        if any(id(tensor) in taken for tensor in param_group["params"]):
-            raise InputError("Some parameters appear in more than one parameter group.")
-        members = None if self._building else self._registry.add(_named(param_group))
+        if not self._building:
+            _check_disjoint([*others, param_group])
+            self._enrol([param_group], self._registry.add(_named(param_group)))
         others.append(param_group)
-        if members is not None:
-            self._enrol(param_group, members)
-            self._watch_gradients()
+        self._watch_gradients()
 
-    def _enrol(self, group: Group, members: list[Member]) -> None:
-        self._registry.rosters.append(Roster(group, group["params"], members))
+    def _enrol(self, groups: Sequence[Group], members: Iterable[Member]) -> None:
+        members = iter(members)
+        for group in groups:
+            own = [next(members) for _ in group["params"]]
+            self._registry.rosters.append(Roster(group, group["params"], own))
         for roster in self._registry.rosters if self._registry.named else ():
-            roster.group.setdefault("param_names", [m.tracked[0].name for m in roster.members])
+            if "param_names" not in roster.group:
+                roster.group["param_names"] = [m.tracked[0].name for m in roster.members]
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that `max_grad_norm` or a loss scaler has skipped. The host waits for it."""
+        return int(self._skips)
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -136,18 +148,34 @@ class Optimizer(TrainerAware, Checkpointing):
             if hasattr(self, "found_inf"):
                 raise backward.refusal("a loss scaler", "Train in bfloat16 without GradScaler")
             self._backward_steps._on_step()
+        elif hasattr(self, "found_inf"):
+            accelerate.report_overflow(self, self.found_inf)
         layout = self._stepper.layout
         self._update(self.param_groups, [layout.stepping(group) for group in self.param_groups])
         return loss
 
     @torch.no_grad()
     def _update(self, groups: Sequence[Group], held: Sequence[Sequence[Held]]) -> None:
-        items, limit = self._stepper.items(held, self.state), self.max_grad_norm
+        limit, ratio = self.max_grad_norm, self.max_grad_ratio
+        check_clipping(self._algorithm, limit, ratio)
+        for group in groups:
+            _check_keys(group)
+        items = self._stepper.items(held, self.state)
         if not any(item.gradient is not None or item.holding.peers for item in items):
+            self._check_not_preempted(held)
             self.grad_norm = None if limit is None else torch.zeros(())
         elif plan := self._stepper.plan(items, groups, self.state, self._backend, limit):
             scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            self.grad_norm = plan.run(items, groups, limit, *scaler)
+            self.grad_norm = plan.run(items, groups, limit, ratio, *scaler, self._skips)
+
+    def _check_not_preempted(self, held: Sequence[Sequence[Held]]) -> None:
+        for tensor, holding in (pair for pairs in held for pair in pairs):
+            if backward.stepper_of(tensor) not in (None, self._backward_steps):
+                raise InputError(
+                    f"Another optimizer steps {holding.name} in the backward pass, and leaves no "
+                    "gradient for this one. Call remove() on its handle, or take over with "
+                    "step_in_backward()."
+                )
 
     def step_in_backward(self) -> backward.BackwardSteps:
         """Update each parameter as soon as its gradient is complete, and free the gradient.
@@ -163,6 +191,7 @@ class Optimizer(TrainerAware, Checkpointing):
                         f"the {'sharding' if holding.flat else 'gradient'} that {holding.name} has",
                         "Run one process" if holding.flat else "Call zero_grad() first",
                     )
+            backward.check_untied([(h.name, t) for pairs in self._resolve() for t, h in pairs])
             self._backward_steps = backward.BackwardSteps(
                 self._update_one, lambda: setattr(self, "_backward_steps", None)
             )
@@ -198,16 +227,49 @@ class Optimizer(TrainerAware, Checkpointing):
 
     def __getstate__(self) -> dict[str, Any]:
         self._resolve()
-        own = ("max_grad_norm", "grad_norm", "_backend", "_building", "_registry")
+        own = (
+            "max_grad_norm",
+            "max_grad_ratio",
+            "grad_norm",
+            "_skips",
+            "_backend",
+            "_building",
+            "_registry",
+        )
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_registry" in state:
+            vars(self).setdefault("max_grad_ratio", default_ratio(self._algorithm, "auto"))
+            vars(self).setdefault("_skips", SkipCounter())
             for roster in self._registry.rosters:
                 for tensor, member in zip(roster.tensors, roster.members, strict=True):
                     member.identity = id(tensor)
             self._rebuild()
+
+
+def _check_switches(switches: Mapping[str, Any]) -> None:
+    """Accept the switches of `torch.optim.AdamW` as far as they change no result."""
+    for name, value in switches.items():
+        if name not in _SWITCHES:
+            raise TypeError(f"The optimizer got an unexpected keyword argument {name!r}.")
+        if value and name not in ("fused", "foreach"):
+            raise InputError(f"minimoment has no {name}=True. Use torch.optim.AdamW for it.")
+
+
+def _check_keys(group: Mapping[str, Any]) -> None:
+    check_algorithm(group)
+    for key in ("max_grad_norm", "max_grad_ratio", "backend", "blocks"):
+        if key in group:
+            raise InputError(f"{key} is an argument of the optimizer, not of one group.")
+
+
+def _check_disjoint(groups: Sequence[Group]) -> None:
+    homes: dict[int, int] = {}
+    for index, group in enumerate(groups):
+        if any(homes.setdefault(id(tensor), index) != index for tensor in group["params"]):
+            raise InputError("Some parameters appear in more than one parameter group.")
 
 
 def _named(group: Group) -> list[tuple[str | None, Tensor]]:

@@ -21,6 +21,7 @@ class Layout:
         self.registry = registry
         # Filled by steps alone: before the first, an engine may still replace a tensor to free it.
         self._stepped: dict[int, dict[int, Held]] = {}
+        self._rosters: dict[int, Roster] = {}
 
     def stepping(self, group: Group) -> list[Held]:
         """The tensors that are in the group now."""
@@ -42,15 +43,22 @@ class Layout:
         return [(t, _holding(t, m)) for t, m in zip(tensors, roster.members, strict=True)]
 
     def _roster(self, group: Group) -> Roster:
+        if len(self._rosters) != len(self.registry.rosters):
+            self._rosters = {id(roster.group): roster for roster in self.registry.rosters}
+        if id(group) in self._rosters:
+            return self._rosters[id(group)]
         for roster in self.registry.rosters:
-            if roster.group is group or roster.tensors is group["params"]:
+            if roster.tensors is group["params"]:
                 return roster
         self.registry.rosters.append(Roster(group, [], []))
         return self.registry.rosters[-1]
 
     def _members(self, tensors: Sequence[Tensor], roster: Roster) -> list[Member]:
         """Match tensors to members: by identity, else one for one, else as newcomers."""
-        by_id = {m.identity: m for each in self.registry.rosters for m in each.members}
+        if list(map(id, tensors)) == [member.identity for member in roster.members]:
+            by_id = {member.identity: member for member in roster.members}
+        else:
+            by_id = {m.identity: m for each in self.registry.rosters for m in each.members}
         found = [by_id.get(id(tensor)) for tensor in tensors]
         if all(m is not None and _fits(t, m) for t, m in zip(tensors, found, strict=True)):
             return [member for member in found if member]

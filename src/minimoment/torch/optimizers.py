@@ -32,9 +32,12 @@ class AdamW(Optimizer):
             16 with stochastic rounding alone.
         max_grad_norm: Clip the global gradient norm inside the step, and skip a step whose norm is
             not finite. The gradients themselves are left as they are.
+        max_grad_ratio: Scale a tensor's gradient down to this many times its usual RMS. It needs a
+            shared v. The default is 10 for `AdamFactored`, and otherwise None, which is off.
         backend: "auto", "numba", "triton" or "portable".
         seed: Seeds the rounding. It must be the same on all ranks.
         model: The model to read names and roles from, when `params` is not the model itself.
+        switches: torch's `fused` and `foreach`, which change nothing, and its others if false.
     """
 
     _algorithm = "adamw"
@@ -87,10 +90,12 @@ class AdamMini(Optimizer):
         moments: str = "bf16",
         master_bits: int = 32,
         max_grad_norm: float | None = None,
+        max_grad_ratio: float | None = None,
         backend: str = "auto",
         seed: int = 0,
         model: nn.Module | None = None,
         blocks: Mapping[str, str] | None = None,
+        **switches: bool | None,
     ) -> None:
         self._overrides = blocks
         super().__init__(
@@ -102,9 +107,11 @@ class AdamMini(Optimizer):
             moments=moments,
             master_bits=master_bits,
             max_grad_norm=max_grad_norm,
+            max_grad_ratio=max_grad_ratio,
             backend=backend,
             seed=seed,
             model=model,
+            **switches,
         )
 
 

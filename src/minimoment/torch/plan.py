@@ -10,8 +10,12 @@ from torch import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.kernels.backends import build_kernel
+from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.stepping import Job, take_step
-from minimoment.kernels.table import Entry, Kernel, Options, Step
+from minimoment.kernels.table import Entry, Kernel, Step
+from minimoment.step.running import hyperparameters
+from minimoment.step.signals import deferred_signals
+from minimoment.step.skips import SkipCounter
 from minimoment.torch import state as states
 from minimoment.torch.arrays import TorchArrays, dtype_name
 from minimoment.torch.collective import add_over_peers
@@ -53,6 +57,8 @@ def check_item(item: Item) -> None:
     sizes = zip(stored.shape, stored.stride(), strict=True)
     if stored.numel() and any(size > 1 and stride == 0 for size, stride in sizes):
         raise InputError(f"The elements of {name} overlap in memory. Clone it first.")
+    if stored.is_neg():
+        raise InputError(f"{name} is a negated view of its memory. Clone it first.")
     gradient = item.gradient
     if gradient is None:
         return
@@ -114,22 +120,27 @@ class Plan:
         items: Sequence[Item],
         groups: Sequence[Group],
         max_grad_norm: float | None,
+        max_grad_ratio: float | None,
         loss_scale: Tensor | None,
         skip: Tensor | None,
+        skips: SkipCounter,
     ) -> Tensor | None:
         """Take the step, and return the gradient norm if it is clipped."""
         gradients, jobs = [item.gradient for item in items], []
         for kernel, arrays, size, _ in self._parts:
-            options = [_options(group, arrays.device) for group in groups]
+            options = [_options(group, arrays.device, max_grad_ratio) for group in groups]
             scalars = (_scalar(value, arrays.device) for value in (loss_scale, skip))
             jobs.append(Job(kernel, arrays, size, Step(options, gradients, False, *scalars)))
         sums = [(part.kernel.sums, part.peers) for part in self._parts]
-        norm = take_step(jobs, lambda: add_over_peers(sums), max_grad_norm)
-        # Autograd must learn of writes through raw addresses, to refuse a stale backward pass.
-        torch.autograd.graph.increment_version(
-            [item.tensor for item in items if item.gradient is not None]
-        )
-        return norm
+        with deferred_signals():
+            outcome = take_step(jobs, lambda: add_over_peers(sums), max_grad_norm)
+            # Autograd must learn of writes through raw addresses, to refuse a stale backward pass.
+            torch.autograd.graph.increment_version(
+                [item.tensor for item in items if item.gradient is not None]
+            )
+        if outcome.skip is not None:
+            skips.record(jobs[0].arrays, outcome.skip, expected=skip is not None)
+        return outcome.norm
 
 
 def _scalar(value: Any, device: torch.device) -> Tensor | None:
@@ -138,9 +149,9 @@ def _scalar(value: Any, device: torch.device) -> Tensor | None:
     return torch.as_tensor(dtensor.local(value)).to(device, torch.float32).reshape(())
 
 
-def _options(group: Group, device: torch.device) -> Options:
-    lr, (beta1, beta2) = group["lr"], group["betas"]
+def _options(group: Group, device: torch.device, max_grad_ratio: float | None) -> Hyperparameters:
+    lr, rest = group["lr"], (group["betas"], group["eps"], group["weight_decay"], max_grad_ratio)
     # Reading a rate that lives on an accelerator would make the host wait for it.
-    stays = isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type)
-    rate = _scalar(lr, device) if stays else float(lr)
-    return Options(rate, *map(float, (beta1, beta2, group["eps"], group["weight_decay"])))
+    if isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type):
+        return hyperparameters(0.0, *rest)._replace(lr=_scalar(lr, device))
+    return hyperparameters(lr, *rest)

@@ -78,6 +78,11 @@ class Registry:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_model": None}
 
+    @property
+    def flattened(self) -> bool:
+        """Whether FSDP1 holds any parameter."""
+        return any(member.holding for roster in self.rosters for member in roster.members)
+
     def groups_of(self, model: nn.Module) -> list[Group]:
         """A model's trainable parameters: those that decay, then its biases and norms."""
         decayed, exempt = list[Tensor](), list[Tensor]()

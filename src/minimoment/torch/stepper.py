@@ -41,6 +41,8 @@ class Stepper:
                 if gradient is not None:
                     if type(gradient) is not Tensor:
                         gradient = dtensor.local_part(tensor, gradient)
+                    if gradient.is_neg():
+                        gradient = gradient.resolve_neg()
                 elif not ((holding.peers and tensor.requires_grad) or state.get(tensor)):
                     continue
                 items[id(tensor)] = Item(tensor, holding, index, gradient)

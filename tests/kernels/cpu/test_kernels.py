@@ -84,6 +84,18 @@ def test_the_cache_is_read_without_writing_and_mended_when_damaged(tmp_path, mon
         assert compiles()
 
 
+def test_what_a_killed_process_left_in_the_cache_is_cleared(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIMOMENT_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as killed:
+        killed.setattr(compiler.os, "replace", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            loops.square_loop.__wrapped__("float32", False)
+    assert [file.suffix for file in tmp_path.iterdir()] == [".draft"]
+    loops.square_loop.__wrapped__("float32", False)
+    assert [file.suffix for file in tmp_path.iterdir()] == [".bin"]
+
+
+@pytest.mark.slow
 def test_a_processor_without_vector_extensions_and_a_forked_child(tmp_path):
     program = """
 import os, torch, minimoment as mm

@@ -18,9 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from minimoment.core.formats import ITEM_BYTES, MASTER_BITS, MOMENTS, WEIGHT_DTYPES, Format
+from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import compiler
 from minimoment.kernels.gpu.compiler import COLLECT, PREPARE, SCALE, Variant
 from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
+from minimoment.kernels.rules.adam import adam
 from tests.kernels.gpu.running import covering
 
 TARGETS = {
@@ -36,12 +38,14 @@ FORMATS = [
     if weight != "float32" or bits == 32
 ]
 EVERY = [Variant("reduce", *each) for each in product(RULES, ACCESSES, WEIGHT_DTYPES)] + [
-    Variant(kernel, rule, access, form.weight, form)
+    Variant(kernel, rule, access, form.weight, Formula(form, rule, adam))
     for kernel, rule in [("fuse", "rows"), *product(["apply"], RULES)]
     for access, form in product(ACCESSES, FORMATS)
 ]
 #: Without a limit on its registers, ptxas spills 8 bytes of this one on sm_90.
-SPILLING = Variant("apply", "factored", WIDE, "bfloat16", Format("bfloat16", "fp32", 16))
+SPILLING = Variant(
+    "apply", "factored", WIDE, "bfloat16", Formula(Format("bfloat16", "fp32", 16), "factored", adam)
+)
 
 
 def variants(target, everything):
@@ -50,11 +54,19 @@ def variants(target, everything):
         return [PREPARE, COLLECT, SCALE, *EVERY]
     values = {}
     for each in EVERY:
-        values[each] = {(each.kernel, each.access == WIDE), each.access, each.rule, each.gradient}
-        if each.form and each.access == WIDE:
-            values[each].add(each.form.moments)
+        values[each] = {
+            (each.kernel, each.access == WIDE),
+            each.access,
+            each.sharing,
+            each.gradient,
+        }
+        if each.formula and each.access == WIDE:
+            values[each].add(each.formula.form.moments)
             if target == "sm_90":
-                values[each] |= {(each.kernel, each.rule), (each.gradient, each.form.remainder)}
+                values[each] |= {
+                    (each.kernel, each.sharing),
+                    (each.gradient, each.formula.form.remainder),
+                }
     return [PREPARE, COLLECT, SCALE, *covering(values, target), *[SPILLING] * (target == "sm_90")]
 
 
@@ -87,13 +99,13 @@ def describe(variant, target):
     compiled = compiler.compile_for(
         variant, TARGETS[target], lambda each: target == "sm_90" and resources(each)["spilled"]
     )
-    form = variant.form
+    form = variant.formula and variant.formula.form
     buffers = [form.weight, form.remainder, form.momentum] if form else []
-    buffers += [form.variance] if form and variant.rule == "element" else []
+    buffers += [form.variance] if form and variant.sharing == "element" else []
     threads = compiled.metadata.num_warps * TARGETS[target].warp_size
     return {
         "name": f"{compiled.name} {variant.gradient} {form}",
-        "wide": bool(variant.rule) and variant.access == WIDE,
+        "wide": bool(variant.sharing) and variant.access == WIDE,
         "elements": VECTORS * LANES // threads,
         "gradient": ITEM_BYTES.get(variant.gradient),
         "buffers": [ITEM_BYTES[dtype] for dtype in buffers if dtype],

@@ -18,9 +18,10 @@ from minimoment.core.formats import Format
 from minimoment.core.shards import FlatShard
 from minimoment.core.tracked import Piece, Tracked
 from minimoment.kernels import backends
+from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.gpu import records
 from minimoment.kernels.stepping import Job, take_step
-from minimoment.kernels.table import Options, Step
+from minimoment.kernels.table import Step
 from minimoment.torch import state as states
 from minimoment.torch.arrays import TorchArrays
 from minimoment.torch.engines.holding import Holding
@@ -28,7 +29,7 @@ from tests.kernels.gpu.watching import Watcher
 from tests.zoo import CLASSES, raw, set_gradients, snapshot, train
 
 pytest.importorskip("triton")
-from minimoment.kernels.gpu import check, compiler, tables
+from minimoment.kernels.gpu import check, compiler, tables, tiling
 
 QKV = [("q", 2), ("k", 1), ("v", 1)]
 #: Several tiles down or across, chunks of every width, and blocks of mixed widths.
@@ -69,9 +70,9 @@ class Table:
     def step(self, seed, max_grad_norm=None, place=lambda gradient: gradient):
         set_gradients(self.weights, seed)
         gradients = [place(weight.grad) for weight in self.weights]
-        step = Step([Options(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
+        step = Step([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
         job = Job(self.kernel, self.arrays, len(gradients), step)
-        return take_step([job], lambda: None, max_grad_norm)
+        return take_step([job], lambda: None, max_grad_norm).norm
 
     def assert_agrees_with(self, other):
         """Sums in another order may flip the last place of a rare element in a narrow format."""
@@ -128,6 +129,24 @@ def test_no_bit_depends_on_alignment_or_on_fusing(algorithm, watcher):
             table.step(seed, **how)
         found.append(raw([table.weights, table.states]))
     assert all(each == found[0] for each in found)
+
+
+@pytest.mark.parametrize("algorithm", ["adamw", "mini", "factored"])
+def test_a_piece_at_an_odd_offset_is_wide_but_for_its_edges(algorithm, watcher):
+    """ZeRO on six ranks cuts a matrix anywhere."""
+    role, form = roles.matrix("linear", (70, 264)), Format("bfloat16", "fp8", 24)
+    held = [(role, FlatShard(261, role.numel - 261))]
+    ours, theirs = Table("triton", algorithm, form, held), on_the_cpu(algorithm, form, held)
+    regions = [
+        region.slab.rows * region.slab.columns
+        for slab in ours.entries[0].slabs
+        for region in tiling.regions(ours.entries[0].blocks, slab, 0)
+    ]
+    sizes = zip(regions, ours.kernel.tables.passes, strict=True)
+    assert sum(size for size, each in sizes if each.access != records.WIDE) <= 8 * 70
+    for seed in range(2):
+        ours.step(seed), theirs.step(seed)
+    ours.assert_agrees_with(theirs)
 
 
 def test_whole_rows_take_one_pass_over_the_gradient(watcher):
@@ -294,6 +313,35 @@ def test_auto_picks_triton_and_checks_it_once(first_use, monkeypatch):
         assert first_use("auto").kernel.name == "triton"
 
 
+@pytest.mark.parametrize("place", [misaligned, with_gaps])
+def test_each_variant_is_checked_on_several_tiles_before_its_first_use(
+    place, first_use, monkeypatch
+):
+    table, real, grids = first_use("triton"), compiler.launcher, []
+
+    def lose_the_new_variant(variant, arrays):
+        lost = variant.kernel == "fuse" and variant.access != records.WIDE
+        return (lambda grid, *_: grids.append(grid)) if lost else real(variant, arrays)
+
+    monkeypatch.setattr(compiler, "launcher", lose_the_new_variant)
+    before = raw([table.weights, table.states])
+    with pytest.raises(ValueError, match=r"differs from the portable.*(plain|strided) accesses"):
+        table.step(0, place=place)
+    assert grids == [3]
+    assert raw([table.weights, table.states]) == before
+    monkeypatch.setattr(compiler, "launcher", real)
+    table.step(0, place=place)
+
+
+def test_a_torch_without_a_gpu_is_hidden_from_tritons_driver(monkeypatch):
+    class Drivers:
+        active = property(lambda self: "torch" in sys.modules)
+
+    monkeypatch.setattr(compiler.triton.runtime, "driver", Drivers())
+    assert compiler._driver() == torch.cuda.is_available()
+    assert sys.modules["torch"] is torch
+
+
 def uninstall(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
 
@@ -321,7 +369,7 @@ def lose_a_kernel(monkeypatch):
     [
         (uninstall, r"not installed \(pip install triton\)"),
         (leave_the_interpreter_on, "TRITON_INTERPRET is set"),
-        (break_the_compiler, "RuntimeError: Failed to find C compiler"),
+        (break_the_compiler, "RuntimeError: Failed to find C compiler.*apt install gcc"),
         (lose_a_kernel, "of the weight differs from the portable"),
     ],
 )

@@ -272,6 +272,21 @@ def tensor_parallelism_inside_fsdp1_is_refused():
         MINI(model)
 
 
+@case(2, **each(fsdp1, fsdp1_flat))
+def an_overflow_on_one_rank_is_skipped_by_all(wrap):
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    model = wrap(llama())
+    optimizer, scaler = mm.AdamFactored(model), ShardedGradScaler("cpu", init_scale=64.0)
+    before = raw(list(model.parameters()))
+    scaler.scale(llama_loss(model, 0, *place())).backward()
+    if place()[0] == 0:
+        next(p.grad for p in model.parameters() if p.grad is not None)[0] = float("inf")
+    scaler.step(optimizer)
+    scaler.update()
+    assert (scaler.get_scale(), raw(list(model.parameters()))) == (32, before)
+
+
 @case(2)
 def step_in_backward_is_refused():
     with pytest.raises(ValueError, match="reduce gradients later"):

@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,8 +70,17 @@ def cache_folders() -> list[Path]:
 @cache
 def _source_digest() -> str:
     kernels = Path(__file__).parents[1]
-    sources = [*kernels.glob("*.py"), *kernels.glob("cpu/*.py"), kernels.parent / "core/formats.py"]
+    sources = [*kernels.rglob("*.py"), kernels.parent / "core/formats.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Delete what killed processes have left: drafts of finished files, and any an hour old."""
+    for draft in folder.glob("*.bin.*.draft"):
+        with suppress(OSError):
+            finished = folder / draft.name.rsplit(".", 2)[0]
+            if finished.exists() or time.time() - draft.stat().st_mtime > 3600:
+                draft.unlink()
 
 
 class _DiskCache:
@@ -85,6 +95,7 @@ class _DiskCache:
                 stored = (folder / self._file_name(context.codegen())).read_bytes()
                 # A damaged file is compiled again, and replaced.
                 if stored[:32] == hashlib.sha256(stored[32:]).digest():
+                    _clear_drafts(folder)
                     context.refresh()
                     return _rebuild(context, *pickle.loads(stored[32:]))
         return None
@@ -94,10 +105,15 @@ class _DiskCache:
         for folder in cache_folders():
             with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+                name = self._file_name(result.codegen)
+                with tempfile.NamedTemporaryFile(
+                    prefix=f"{name}.", suffix=".draft", dir=folder, delete=False
+                ) as draft:
                     draft.write(hashlib.sha256(payload).digest() + payload)
-                os.chmod(draft.name, 0o644)
-                os.replace(draft.name, folder / self._file_name(result.codegen))
+                with suppress(FileNotFoundError):  # another rank was first, and has cleared ours
+                    os.chmod(draft.name, 0o644)
+                    os.replace(draft.name, folder / name)
+                _clear_drafts(folder)
                 return
         warnings.warn(
             f"minimoment cannot write to {cache_folders()[0]}, so it compiles its CPU kernels at "

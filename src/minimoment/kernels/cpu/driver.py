@@ -61,7 +61,8 @@ def _begin(call: Any, tensor: Any, index: int) -> None:
     tensor.gradient, tensor.gradient_strides = max(gradient[0], 0), gradient[1]
     tensor.active = present
     at_once = present and not (call.clipping or _skipped(call))
-    tensor.fused, tensor.early = at_once and tensor.rule == ROWS, at_once and tensor.small != 0
+    tensor.fused = at_once and call.fuses != 0 and tensor.sharing == ROWS
+    tensor.early = at_once and tensor.small != 0 and not tensor.fused
     floats(call.sums)[index] = present
     _fill(tensor.sums, tensor.stacks * tensor.per_matrix)
     factors.set_coefficients(call, tensor)
@@ -111,10 +112,12 @@ def _set_fused_roots(tensor: Any, stack: int, first: int, last: int, scratch: in
     span, values = span_at(scratch), scratch + SCRATCH_SUMS
     span.row_values, span.last_row_values = scratch + SCRATCH_ROOTS, scratch + SCRATCH_LAST_ROOTS
     factors.advance_blocks(tensor, stack, first, last, values)
-    factors.spread_roots(tensor, values, span.row_values, first, last, tensor.correction)
+    start = 4 * (stack * tensor.per_matrix + first)
+    sums, old = tensor.sums + start, tensor.shared + start
+    factors.spread_roots(tensor, values, sums, span.row_values, first, last, tensor.correction)
     if tensor.last_roots:
-        old = tensor.shared + 4 * (stack * tensor.per_matrix + first)
-        factors.spread_roots(tensor, old, span.last_row_values, first, last, tensor.last_correction)
+        roots = span.last_row_values
+        factors.spread_roots(tensor, old, 0, roots, first, last, tensor.last_correction)
 
 
 @internal
@@ -143,7 +146,7 @@ def _collect(call: Any, tensor: Any, index: int) -> None:
         if tile.row_sums:
             _add_lines(tensor, tile.row_sums, tile.row, tile.rows, sums, tile.block)
         if tile.column_sums:
-            sums += 4 * tensor.rows if tensor.rule == FACTORED else 0
+            sums += 4 * tensor.rows if tensor.sharing == FACTORED else 0
             _add_lines(tensor, tile.column_sums, tile.column, tile.columns, sums, tile.block)
     floats(call.sums)[call.tensor_count + index] = total if call.clipping else 0.0
 
@@ -153,7 +156,7 @@ def _scale(call: Any, tensor: Any, index: int) -> None:
     tensor.active = floats(call.sums)[index] > 0 and not _skipped(call)
     if tensor.active:
         factors.set_coefficients(call, tensor)
-        if tensor.rule != ELEMENT:
+        if tensor.sharing != ELEMENT:
             factors.update_shared(tensor)
         longs(tensor.step)[0] += 1
         floats(tensor.correction_at)[0] = tensor.correction
@@ -163,7 +166,7 @@ def _scale(call: Any, tensor: Any, index: int) -> None:
 def _apply(tensor: Any, tile: Any, scratch: int) -> None:
     span, matrix = span_at(scratch), tile.stack * factors.lines_of(tensor)
     row = 4 * (matrix + tile.row)
-    column = 4 * (matrix + tile.column + (tensor.rows if tensor.rule == FACTORED else 0))
+    column = 4 * (matrix + tile.column + (tensor.rows if tensor.sharing == FACTORED else 0))
     span.column_values, span.last_column_values = tensor.roots + column, tensor.last_roots + column
     for first in range(0, tile.rows, MAX_ROWS):
         at = row + 4 * first
@@ -192,7 +195,7 @@ def _work_on_tile(call: Any, index: int, scratch: int) -> None:
         if call.phase == REDUCE and index == tensor.first_tile:
             _step_early(call, tensor, tile.tensor, scratch)
     elif call.phase == REDUCE:
-        if tensor.active and (tensor.rule != ELEMENT or call.clipping):
+        if tensor.active and (tensor.sharing != ELEMENT or call.clipping):
             _reduce(call, tensor, tile, scratch)
     elif tensor.active and not (tensor.fused and tile.whole):
         _apply(tensor, tile, scratch)

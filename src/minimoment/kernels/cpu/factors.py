@@ -1,33 +1,39 @@
-"""The compiled arithmetic on small vectors: a step's scalars, the shared v, and its roots."""
+"""The compiled loops over small vectors: a step's scalars, the shared v, and its roots."""
 
 import math
 from typing import Any
 
 import numpy as np
+from numba import types
 
-from minimoment.kernels.cpu.pointers import doubles, floats, internal, longs, step_key
+from minimoment.kernels import noise, second_moment
+from minimoment.kernels.coefficients import Coefficients, Hyperparameters, coefficients
+from minimoment.kernels.cpu.pointers import doubles, floats, internal, longs, traced
 from minimoment.kernels.cpu.records import COLUMNS, FACTORED
-from minimoment.kernels.formula import FACTORED_LIMIT
+
+GROUP_BYTES = 8 * len(Hyperparameters._fields)
+
+_coefficients = traced(coefficients, types.UniTuple(types.float32, len(Coefficients._fields)))
+_step_key = traced(lambda ops, stream, step: noise.step_key(stream, step), types.int32)
+_advance, _root = traced(second_moment.advance), traced(second_moment.root)
+_column_root, _flag = traced(second_moment.column_root), traced(second_moment.flag_overflow)
+_tensor_clip = traced(second_moment.tensor_clip)
 
 
 @internal
 def set_coefficients(call: Any, tensor: Any) -> None:
     """Work out a tensor's scalars for its next step."""
-    options = doubles(call.groups + 40 * tensor.group)
-    lr, beta1, beta2 = options[0], options[1], options[2]
-    t = longs(tensor.step)[0] + 1
-    tensor.unscale = 1.0 / floats(call.loss_scale)[0] if call.loss_scale else 1.0
-    tensor.clip = floats(call.clip)[0] if call.clip else 1.0
-    tensor.keep = 1.0 - lr * options[4] * tensor.decays
-    tensor.rate = lr / (1.0 - beta1 ** float(t))
-    tensor.limit = lr * FACTORED_LIMIT
-    tensor.beta1, tensor.gain1 = beta1, 1.0 - beta1
-    tensor.beta2, tensor.gain2 = beta2, 1.0 - beta2
-    tensor.eps = options[3]
-    tensor.scale = tensor.unscale * tensor.clip
-    tensor.correction = 1.0 / math.sqrt(1.0 - beta2 ** float(t))
-    tensor.last_correction = floats(tensor.correction_at)[0]
-    tensor.key = step_key(tensor.stream, t)
+    group, t = doubles(call.groups + GROUP_BYTES * tensor.group), longs(tensor.step)[0] + 1
+    values = _coefficients(
+        group[0], group[1], group[2], group[3], group[4] * tensor.decays, float(t),
+        floats(tensor.correction_at)[0],
+        1.0 / floats(call.loss_scale)[0] if call.loss_scale else 1.0,
+        floats(call.clip)[0] if call.clip else np.float32(1),
+    )  # fmt: skip
+    for index, value in enumerate(values):
+        floats(tensor.coefficients)[index] = value
+    tensor.max_grad_ratio = group[5]
+    tensor.key = _step_key(np.int32(tensor.stream), np.int32(t))
 
 
 @internal
@@ -37,35 +43,55 @@ def edge(tensor: Any, block: int) -> int:
 
 
 @internal
-def advanced(v: Any, total: Any, size: Any, clip: Any, beta2: Any, gain2: Any) -> Any:
-    """A shared v after one step, from its block's sum of g². All are float32."""
-    return v * beta2 + total / size * clip * clip * gain2
+def _clip_tensor(tensor: Any) -> None:
+    """Lower the tensor's clip factor as its sums and its v before this step demand."""
+    first, count, lines = 0, tensor.per_matrix, lines_of(tensor)
+    if tensor.sharing == FACTORED:
+        # The rows cover the matrix, and so do the columns: the fewer will do.
+        first = 0 if tensor.rows < tensor.columns else tensor.rows
+        count = lines = min(tensor.rows, tensor.columns)
+    total, v = 0.0, 0.0
+    for stack in range(tensor.stacks):
+        start = stack * tensor.per_matrix + first
+        for i in range(count):
+            total += floats(tensor.sums)[start + i]
+            v += floats(tensor.shared)[start + i] * (edge(tensor, i + 1) - edge(tensor, i))
+    tensor.clip = _tensor_clip(
+        np.float32(total),
+        np.float32(tensor.stacks * tensor.rows * tensor.columns),
+        np.float32(v / (tensor.stacks * lines)),
+        tensor.last_correction,
+        tensor.clip,
+        tensor.max_grad_ratio,
+    )
 
 
 @internal
 def advance(tensor: Any, old: int, sums: int, new: int, count: int, size: int) -> None:
-    """`advanced` for `count` blocks of one size, at these addresses."""
-    clip, beta2, gain2, each = tensor.clip, tensor.beta2, tensor.gain2, np.float32(size)
+    """Advance `count` blocks of one size, at these addresses."""
+    clip, beta2, gain, each = tensor.clip, tensor.beta2, tensor.one_minus_beta2, np.float32(size)
     for i in range(count):
-        floats(new)[i] = advanced(floats(old)[i], floats(sums)[i], each, clip, beta2, gain2)
+        floats(new)[i] = _advance(floats(old)[i], floats(sums)[i], each, clip, beta2, gain)
 
 
 @internal
-def take_roots(values: int, roots: int, count: int, correction: Any) -> None:
-    for i in range(count):
-        floats(roots)[i] = np.sqrt(floats(values)[i]) * correction
+def spread_roots(
+    tensor: Any, values: int, sums: int, roots: int, first: int, last: int, correction: Any
+) -> None:
+    """The roots of the blocks `first:last`, whose v are at `values`, once for each line.
 
-
-@internal
-def spread_roots(tensor: Any, values: int, roots: int, first: int, last: int, scale: Any) -> None:
-    """The roots of the blocks `first:last`, whose v are at `values`, once for each line."""
-    if tensor.width == 1:
-        take_roots(values, roots, last - first, scale)
-        return
+    Given their `sums`, those that overflowed are flagged.
+    """
     top = edge(tensor, first)
-    for block in range(first, last):
-        root = np.sqrt(floats(values)[block - first]) * scale
-        for line in range(edge(tensor, block), edge(tensor, block + 1)):
+    if tensor.width == 1:
+        for i in range(last - first):
+            root = _root(floats(values)[i], correction)
+            floats(roots)[i] = _flag(root, floats(sums)[i]) if sums else root
+        return
+    for i in range(last - first):
+        root = _root(floats(values)[i], correction)
+        root = _flag(root, floats(sums)[i]) if sums else root
+        for line in range(edge(tensor, first + i), edge(tensor, first + i + 1)):
             floats(roots)[line - top] = root
 
 
@@ -74,7 +100,7 @@ def advance_blocks(tensor: Any, stack: int, first: int, last: int, new: int) -> 
     """Write to `new` what the blocks `first:last` of one matrix will have as their v."""
     start = 4 * (stack * tensor.per_matrix + first)
     old, sums = tensor.shared + start, tensor.sums + start
-    across = tensor.rows if tensor.rule == COLUMNS else tensor.columns
+    across = tensor.rows if tensor.sharing == COLUMNS else tensor.columns
     if tensor.width:
         advance(tensor, old, sums, new, last - first, tensor.width * across)
         return
@@ -86,42 +112,43 @@ def advance_blocks(tensor: Any, stack: int, first: int, last: int, new: int) -> 
 @internal
 def lines_of(tensor: Any) -> int:
     """The roots that a tensor has for each matrix."""
-    if tensor.rule == FACTORED:
+    if tensor.sharing == FACTORED:
         return tensor.rows + tensor.columns
-    return tensor.columns if tensor.rule == COLUMNS else tensor.rows
+    return tensor.columns if tensor.sharing == COLUMNS else tensor.rows
 
 
 @internal
-def _write_roots(tensor: Any, stack: int, roots: int, correction: Any) -> None:
+def _write_roots(tensor: Any, stack: int, sums: int, roots: int, correction: Any) -> None:
     values = tensor.shared + 4 * stack * tensor.per_matrix
     roots += 4 * stack * lines_of(tensor)
-    if tensor.rule != FACTORED:
-        spread_roots(tensor, values, roots, 0, tensor.per_matrix, correction)
-        return
-    take_roots(values, roots, tensor.rows, correction)
-    by_column, total = floats(values + 4 * tensor.rows), 0.0
-    for column in range(tensor.columns):
-        total += by_column[column]
-    mean = np.float32(total / tensor.columns)
-    divisor, shares = mean if mean > 0 else np.float32(1), floats(roots + 4 * tensor.rows)
-    for column in range(tensor.columns):
-        shares[column] = np.sqrt(by_column[column] / divisor)
+    factored = tensor.sharing == FACTORED
+    count = tensor.rows if factored else tensor.per_matrix
+    spread_roots(tensor, values, 0 if factored else sums, roots, 0, count, correction)
+    if factored:
+        by_column, total = floats(values + 4 * count), 0.0
+        for column in range(tensor.columns):
+            total += by_column[column]
+        mean, shares = np.float32(total / tensor.columns), floats(roots + 4 * count)
+        for column in range(tensor.columns):
+            shares[column] = _column_root(by_column[column], mean)
 
 
 @internal
 def update_shared(tensor: Any) -> None:
     """Advance a tensor's shared v, and leave the roots for the rows that have yet to step."""
+    if tensor.max_grad_ratio < math.inf or tensor.sharing == FACTORED:
+        _clip_tensor(tensor)
     needed = not (tensor.fused and tensor.all_whole)
     for stack in range(tensor.stacks):
         if needed and tensor.last_roots:
-            _write_roots(tensor, stack, tensor.last_roots, tensor.last_correction)
+            _write_roots(tensor, stack, 0, tensor.last_roots, tensor.last_correction)
         start = 4 * stack * tensor.per_matrix
         values, sums = tensor.shared + start, tensor.sums + start
-        if tensor.rule == FACTORED:
+        if tensor.sharing == FACTORED:
             skip = 4 * tensor.rows
             advance(tensor, values, sums, values, tensor.rows, tensor.columns)
             advance(tensor, values + skip, sums + skip, values + skip, tensor.columns, tensor.rows)
         else:
             advance_blocks(tensor, stack, 0, tensor.per_matrix, values)
         if needed:
-            _write_roots(tensor, stack, tensor.roots, tensor.correction)
+            _write_roots(tensor, stack, sums, tensor.roots, tensor.correction)

@@ -7,6 +7,7 @@ import numpy as np
 from minimoment.core.formats import ITEM_BYTES
 from minimoment.kernels.arrays import Array, Arrays, Strides, pack_strides
 from minimoment.kernels.chunks import block_edges
+from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu import records
 from minimoment.kernels.cpu.driver import driver
 from minimoment.kernels.cpu.loops import square_loop, update_loop
@@ -42,11 +43,13 @@ class NumbaKernel:
             )
             self._tensors[index] = tuple(fields.get(name, 0) for name in names)
             rows += own
+        starts = self._tensors[Coefficients._fields[0]].ctypes.data
+        self._tensors["coefficients"] = starts + records.TENSOR.itemsize * np.arange(len(entries))
         self._tiles = np.array(rows, records.TILE)
         self._call = np.zeros(1, records.CALL)
         self._shared_size = offsets[-1]
         sizes = self._tiles["rows"] * self._tiles["columns"]
-        rules = self._tensors["rule"][self._tiles["tensor"]]
+        rules = self._tensors["sharing"][self._tiles["tensor"]]
         self._size = int(sizes.sum())
         self._size_with_blocks = int(sizes[rules != records.ELEMENT].sum())
         self._size_unfused = int(sizes[(rules != records.ROWS) | (self._tiles["whole"] == 0)].sum())
@@ -72,7 +75,7 @@ class NumbaKernel:
     def apply(self, step: Step) -> None:
         self._set_call(step)
         self._run(records.SCALE, self._shared_size)
-        self._run(records.APPLY, self._size if step.clipping else self._size_unfused)
+        self._run(records.APPLY, self._size_unfused if step.fuses else self._size)
 
     def _set_call(self, step: Step) -> None:
         self._call[0] = (
@@ -85,6 +88,7 @@ class NumbaKernel:
             self._gradients.ctypes.data,
             self._arrays.address(self.sums),
             step.clipping,
+            step.fuses,
             *map(self._address, (step.loss_scale, step.skip, step.clip)),
         )
 
@@ -105,13 +109,13 @@ class NumbaKernel:
         by_column = blocks.rule in ("columns", "factored")
         held = sum(slab.rows * slab.columns for slab in entry.slabs)
         fields = {
-            "rule": records.RULES[blocks.rule],
+            "sharing": records.SHARINGS[blocks.rule],
             "stacks": stacks,
             "rows": rows,
             "columns": columns,
             "per_matrix": blocks.per_matrix,
             "width": width,
-            "small": by_column and 0 < held == stacks * rows * columns <= LARGEST_WHOLE,
+            "small": blocks.shared and 0 < held == stacks * rows * columns <= LARGEST_WHOLE,
             "edges": 0 if width else self._keep(block_edges(blocks.runs)),
             "group": entry.group,
             "source": entry.source,
@@ -136,7 +140,7 @@ class NumbaKernel:
         }
         if entry.slabs:
             fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)
-            fields["update_loop"] = update_loop(form, entry.gradient_dtype, blocks.rule)
+            fields["update_loop"] = update_loop(entry.formula, entry.gradient_dtype)
         return fields
 
     def _tile_rows(self, index: int, entry: Entry) -> list[tuple[int, ...]]:

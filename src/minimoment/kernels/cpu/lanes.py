@@ -14,13 +14,13 @@ from numba.core import cgutils
 from minimoment.core.formats import ITEM_BYTES
 from minimoment.kernels import codecs
 
-FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOAT, DOUBLE, INT32, INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
 
 def _operator(on_floats: str | None, on_ints: str | None, swap: bool = False) -> Callable[..., Any]:
     def method(self: "Lanes", other: Any) -> "Lanes":
         operands = self.paired(other)
-        emit = getattr(self.builder, str(on_floats if self.element == FLOAT else on_ints))
+        emit = getattr(self.builder, str(on_floats if self.element in (FLOAT, DOUBLE) else on_ints))
         return Lanes(self.builder, emit(*(operands[::-1] if swap else operands)))
 
     return method
@@ -30,7 +30,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     def method(self: "Lanes", other: Any) -> "Lanes":
         builder = self.builder
         on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-        emit = on_floats if self.element == FLOAT else builder.icmp_signed
+        emit = on_floats if self.element in (FLOAT, DOUBLE) else builder.icmp_signed
         return Lanes(builder, emit(symbol, *self.paired(other)))
 
     return method
@@ -47,6 +47,7 @@ class Lanes:
     __add__ = __radd__ = _operator("fadd", "add")
     __mul__ = __rmul__ = _operator("fmul", "mul")
     __sub__ = _operator("fsub", "sub")
+    __rsub__ = _operator("fsub", "sub", swap=True)
     __truediv__ = _operator("fdiv", None)
     __rtruediv__ = _operator("fdiv", None, swap=True)
     __and__ = _operator(None, "and_")
@@ -143,8 +144,13 @@ class Emitter:
     def maximum(self, x: Lanes, bound: Any) -> Lanes:
         return self.where(x < bound, bound, x)
 
-    def where(self, condition: Lanes, yes: Any, no: Lanes) -> Lanes:
-        return Lanes(self.builder, self.builder.select(condition.value, *no.paired(yes)[::-1]))
+    def one_minus_power(self, beta: Lanes, t: Lanes) -> Lanes:
+        return 1.0 - self._math("pow", beta, t)
+
+    def where(self, condition: Lanes, yes: Any, no: Any) -> Lanes:
+        pair = yes.paired(no) if isinstance(yes, Lanes) else no.paired(yes)[::-1]
+        choices = (Lanes(self.builder, each).spread(condition.width) for each in pair)
+        return Lanes(self.builder, self.builder.select(condition.value, *choices))
 
     def index(self, number: int) -> Lanes:
         return Lanes(self.builder, INT64(number))
@@ -212,7 +218,7 @@ class Emitter:
     def _math(self, name: str, *operands: Lanes) -> Lanes:
         width = max(x.width or 0 for x in operands)
         values = [x.spread(width) for x in operands]
-        suffix = f"v{width}f32" if width else "f32"
+        suffix = (f"v{width}" if width else "") + operands[0].element.intrinsic_name
         return Lanes(self.builder, self._call(f"llvm.{name}.{suffix}", values[0].type, values))
 
     def _call(self, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:

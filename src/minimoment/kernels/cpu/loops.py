@@ -10,12 +10,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from minimoment.core.blocks import Rule
-from minimoment.core.formats import Format
-from minimoment.kernels import codecs, formula, noise
+from minimoment.kernels import codecs, noise
+from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu.compiler import compile_function, processor
 from minimoment.kernels.cpu.lanes import FLOAT, INT32, INT64, Emitter, Lanes
 from minimoment.kernels.cpu.records import SPAN, TENSOR
+from minimoment.kernels.formula import Exact, Formula, Roots, Stored
 
 #: A row is covered by vectors of the first width, and its end by each of the others in turn.
 WIDTHS = (16, 8, 4, 1)
@@ -46,31 +46,33 @@ def square_loop(dtype: str, by_column: bool) -> int:
 
 
 @cache
-def update_loop(form: Format, gradient_dtype: str, rule: Rule) -> int:
+def update_loop(formula: Formula, gradient_dtype: str) -> int:
     """The address of a loop that updates a span in place.
 
-    Under the "rows" rule it also sums the g² of the rows at `span.ahead`. Memory would lie idle
+    Where rows share a v, it also sums the g² of the rows at `span.ahead`. Memory would lie idle
     if the two loops took turns.
     """
 
     def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
-            tracer = _Row(ops, span, tensor, row, form, gradient_dtype, rule)
+            tracer = _Row(ops, span, tensor, row, formula, gradient_dtype)
             tracer.prefetch(0)
             for width, start, stop in _stretches(ops, columns):
                 long = width == WIDTHS[0] and columns is span.columns
                 with tracer.ahead.stretch(width):
                     (tracer.overlapped if long else tracer.plain)(start, stop, width)
-            if rule == "rows":
+            if formula.sharing == "rows":
                 ops.store(span.ahead_sums, row, "float32", tracer.ahead.total.get())
 
-    name = "_".join(map(str, (*_dtypes(form, rule), gradient_dtype, rule)))
+    parts = *_dtypes(formula), gradient_dtype, formula.sharing, formula.rule.__name__
+    name = "_".join(map(str, parts))
     return _compile(f"update_{name}", trace)
 
 
-def _dtypes(form: Format, rule: Rule) -> formula.Stored:
-    variance = form.variance if rule == "element" else None
-    return formula.Stored(form.weight, form.remainder, form.momentum, variance)
+def _dtypes(formula: Formula) -> Stored:
+    form = formula.form
+    variance = form.variance if formula.sharing == "element" else None
+    return Stored(form.weight, form.remainder, form.momentum, variance)
 
 
 class _Squares:
@@ -106,20 +108,19 @@ class _Row:
         span: Any,
         tensor: Any,
         row: Lanes,
-        form: Format,
+        formula: Formula,
         gradient_dtype: str,
-        rule: Rule,
     ) -> None:
-        self.ops, self.span, self.form, self.rule = ops, span, form, rule
+        self.ops, self.span, self.formula, self.sharing = ops, span, formula, formula.sharing
         self.gradient_dtype, self.start = gradient_dtype, row * span.pitch
-        self.c = formula.Coefficients(*(getattr(tensor, n) for n in formula.Coefficients._fields))
+        self.c = Coefficients(*(getattr(tensor, n) for n in Coefficients._fields))
         self.key, self.index = tensor.key, span.index + row * span.index_pitch
         addresses = (span.weight, span.remainder, span.momentum, span.variance)
-        self.buffers = list(zip(addresses, _dtypes(form, rule), strict=True))
+        self.buffers = list(zip(addresses, _dtypes(formula), strict=True))
         self.ahead = _Squares(ops, span.ahead, gradient_dtype, tensor.unscale)
         self.row_roots = []
-        if rule in ("rows", "factored"):
-            by_row = (span.row_values, span.last_row_values)[: 1 + (form.moments == "fp8")]
+        if self.sharing in ("rows", "factored"):
+            by_row = (span.row_values, span.last_row_values)[: 1 + (formula.form.moments == "fp8")]
             self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
 
     def prefetch(self, column: Lanes | int) -> None:
@@ -144,43 +145,42 @@ class _Row:
             self.prefetch(column)
             following = counter.get() + noise.wrap(width * noise.STRIDE)
             exact = self._advance(column, width, following)
-            self._encode(column - width, formula.Exact(*(x.get() for x in pending)), counter.get())
+            self._encode(column - width, Exact(*(x.get() for x in pending)), counter.get())
             for variable, value in zip([*pending, counter], [*exact, following], strict=True):
                 variable.set(value)
-        self._encode(stop - width, formula.Exact(*(x.get() for x in pending)), counter.get())
+        self._encode(stop - width, Exact(*(x.get() for x in pending)), counter.get())
 
     def _counter(self, column: Lanes, width: int) -> Lanes:
         first = noise.counter(self.key, self.index + column).converted("trunc", INT32)
         return noise.counter(first, self.ops.integers(range(width)))
 
-    def _roots(self, column: Lanes, width: int) -> formula.Roots | None:
-        if self.rule == "element":
+    def _roots(self, column: Lanes, width: int) -> Roots | None:
+        if self.sharing == "element":
             return None
         values, span = self.row_roots, self.span
-        if self.rule != "rows":
+        if self.sharing != "rows":
             by_column = (span.column_values, span.last_column_values)
-            by_column = by_column[: 1 + (self.form.moments == "fp8")]
+            by_column = by_column[: 1 + (self.formula.form.moments == "fp8")]
             values = [self.ops.load(each, column, "float32", width) for each in by_column]
             if self.row_roots:
                 values = [x * y for x, y in zip(values, self.row_roots, strict=True)]
-        return formula.Roots(values[0], values[-1])
+        return Roots(values[0], values[-1])
 
-    def _advance(self, column: Lanes, width: int, counter: Lanes) -> formula.Exact:
+    def _advance(self, column: Lanes, width: int, counter: Lanes) -> Exact:
         ops, at = self.ops, self.start + column
-        if self.rule == "rows":
+        if self.sharing == "rows":
             self.ahead.add(at, width)
-        old = formula.Stored(*(t and ops.load(a, at, t, width) for a, t in self.buffers))
+        old = Stored(*(t and ops.load(a, at, t, width) for a, t in self.buffers))
         words = ops.load(self.span.gradient, at, self.gradient_dtype, width)
         gradient, roots = codecs.decode(ops, self.gradient_dtype, words), self._roots(column, width)
-        draws, clamp = noise.draws(counter), self.rule == "factored"
-        exact, v = formula.advance(ops, self.form, self.c, old, gradient, roots, draws, clamp=clamp)
-        self._store(column, formula.Stored(None, None, None, v))
+        exact, v = self.formula.advance(ops, self.c, old, gradient, roots, noise.draws(counter))
+        self._store(column, Stored(None, None, None, v))
         return exact
 
-    def _encode(self, column: Lanes, exact: formula.Exact, counter: Lanes) -> None:
-        self._store(column, formula.encode(self.ops, self.form, exact, noise.draws(counter)))
+    def _encode(self, column: Lanes, exact: Exact, counter: Lanes) -> None:
+        self._store(column, self.formula.encode(self.ops, exact, noise.draws(counter)))
 
-    def _store(self, column: Lanes, new: formula.Stored) -> None:
+    def _store(self, column: Lanes, new: Stored) -> None:
         for (address, dtype), words in zip(self.buffers, new, strict=True):
             if words is not None:
                 self.ops.store(address, self.start + column, dtype, words)

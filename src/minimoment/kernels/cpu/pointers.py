@@ -1,16 +1,18 @@
 """Raw memory for the compiled driver: records and arrays at an address, calls and an atomic."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from minimoment.kernels import noise
 from minimoment.kernels.cpu import records
-from minimoment.kernels.cpu.lanes import INT32, INT64, Lanes
+from minimoment.kernels.cpu.compiler import processor
+from minimoment.kernels.cpu.lanes import FLOAT, INT64, Emitter, Lanes
 
 #: Marks a function that only compiled code calls.
 internal = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
@@ -56,12 +58,18 @@ def claim(typing_context: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@intrinsic
-def step_key(typing_context: Any, stream: Any, step: Any) -> Any:
-    """`noise.step_key`, kept in 32 bits."""
+def traced(function: Callable[..., Any], result: Any = types.float32) -> Any:
+    """A shared function of `ops` and scalars, for compiled code. Each operand keeps its width."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        narrow = (Lanes(builder, value).converted("trunc", INT32) for value in arguments)
-        return noise.step_key(*narrow).converted("sext", INT64).value
+        operands = (Lanes(builder, x) for x in cgutils.unpack_tuple(builder, arguments[0]))
+        found = function(Emitter(builder, processor(context)), *operands)
+        if isinstance(found, Lanes):
+            return found.value
+        narrow = [x.converted("fptrunc", FLOAT) if x.element != FLOAT else x for x in found]
+        return context.make_tuple(builder, result, [x.value for x in narrow])
 
-    return types.int64(types.int64, types.int64), emit
+    def typer(typing_context: Any, *operands: Any) -> Any:
+        return result(types.StarArgTuple.from_types(operands)), emit
+
+    return intrinsic(typer)

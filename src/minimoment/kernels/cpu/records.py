@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from minimoment.kernels.formula import Coefficients
+from minimoment.kernels.coefficients import Coefficients
 
 ELEMENT, ROWS, COLUMNS, FACTORED = range(4)
-RULES = {"element": ELEMENT, "rows": ROWS, "columns": COLUMNS, "factored": FACTORED}
+SHARINGS = {"element": ELEMENT, "rows": ROWS, "columns": COLUMNS, "factored": FACTORED}
 BEGIN, REDUCE, COLLECT, SCALE, APPLY = range(5)
 
 #: The widest tile, and so the most elements that are ever gathered from a strided tensor.
@@ -19,24 +19,24 @@ def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
 
 
 #: One call of the driver. `gradients` holds an address and a strides address for each source,
-#: `groups` the five `Options` of each group in float64, and `scratches` an address for each thread.
+#: `groups` each group's `Hyperparameters` in float64, and `scratches` an address for each thread.
 #: `claimed` counts the items taken, and `joined` the threads.
 CALL = _record(
     "phase claimed joined scratches tensors tensor_count tiles tile_count groups gradients sums "
-    "clipping loss_scale skip clip"
+    "clipping fuses loss_scale skip clip"
 )
 
 #: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a
-#: factor for each row and then for each column of each matrix, where the rule has them. A `small`
-#: tensor needs column sums, is held whole and fits in the cache; it steps `early` if it can.
+#: factor for each row and then for each column of each matrix, where the blocks have them. A
+#: `small` tensor shares its v, is held whole and fits in the cache; it steps `early` if it cannot
+#: be `fused`. `coefficients` is the address of the record's own last fields.
 TENSOR = _record(
-    "rule stacks rows columns per_matrix width edges group source decays stream "
+    "sharing stacks rows columns per_matrix width edges group source decays stream "
     "offset weight weight_strides gradient gradient_strides remainder momentum variance "
     "weight_bytes gradient_bytes remainder_bytes momentum_bytes variance_bytes "
     "shared step correction_at sums roots last_roots square_loop update_loop "
-    "first_tile tile_count all_whole small active fused early key",
-    ("unscale", "f4"),
-    ("clip", "f4"),
+    "first_tile tile_count all_whole small active fused early key coefficients",
+    ("max_grad_ratio", "f4"),
     *((name, "f4") for name in Coefficients._fields),
 )
 

@@ -11,6 +11,7 @@ import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ import numpy as np
 from minimoment.kernels.cpu.records import SCRATCH_BYTES
 
 _own = threading.local()
-_PROCESS = os.getpid()
+#: Linux's mark of a process that was forked and has not run another program since.
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 def scratches(threads: int) -> int:
@@ -34,11 +36,21 @@ def run_on_threads(work: Any, call: int, threads: int, useful: int) -> None:
     useful = min(threads, useful)
     if useful < 2:
         work.ctypes(call)
-    elif os.getpid() == _PROCESS and (parallel := _openmp()):
+    elif not _is_forked(os.getpid()) and (parallel := _openmp()):
         # With all of them: for a smaller team, libgomp would end the rest.
         parallel(work.address, call, threads, 0)
     else:
         _run_on_pool(work, call, useful)
+
+
+@cache
+def _is_forked(process: int) -> bool:
+    """The fork may have come before we were imported, so only the system knows. Unknown is yes."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return True
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
 
 
 @cache

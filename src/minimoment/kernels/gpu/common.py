@@ -3,11 +3,16 @@
 import triton
 import triton.language as tl
 
+from minimoment.kernels import second_moment
 from minimoment.kernels.gpu import records
+from minimoment.kernels.gpu.tracing import traced
 
 LEVELS = tl.constexpr(records.LEVELS)
 VECTORS = tl.constexpr(records.VECTORS)
 LANES = tl.constexpr(records.LANES)
+
+_advance, _root = traced(second_moment.advance), traced(second_moment.root)
+_flag_overflow = traced(second_moment.flag_overflow)
 
 
 @triton.jit
@@ -75,6 +80,15 @@ def add_down(x: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def advance(tensor: tl.tensor, v: tl.tensor, total: tl.tensor, size: tl.tensor) -> tl.tensor:
     """A shared v after this step. The fused update and `scale` must agree on it to the bit."""
-    clip = real(tensor, records.TENSOR.clip)
-    mean = tl.div_rn(total, size.to(tl.float32)) * clip * clip
-    return v * real(tensor, records.TENSOR.beta2) + mean * real(tensor, records.TENSOR.gain2)
+    clip, beta2 = real(tensor, records.TENSOR.clip), real(tensor, records.TENSOR.beta2)
+    gain = real(tensor, records.TENSOR.one_minus_beta2)
+    return _advance(v, total, size.to(tl.float32), clip, beta2, gain)
+
+
+@triton.jit
+def block_roots(
+    tensor: tl.tensor, old: tl.tensor, new: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The roots of some blocks' v after and before this step."""
+    now = _flag_overflow(_root(new, real(tensor, records.TENSOR.correction)), total)
+    return now, _root(old, real(tensor, records.TENSOR.last_correction))

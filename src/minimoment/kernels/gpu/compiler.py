@@ -4,7 +4,7 @@ Each variant gets an entry point whose arguments are all int64, and is compiled 
 launch. So Triton never specialises on a value, and the tests compile exactly what a GPU runs.
 """
 
-import linecache
+import sys
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import triton
-import triton.language as tl
 
-from minimoment.core.blocks import Rule
-from minimoment.core.formats import Format
-from minimoment.kernels import formula
+from minimoment.core.blocks import Sharing
 from minimoment.kernels.arrays import Arrays
+from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import factors, records, tiles, tracing
 
 #: Triton decides this when a kernel is defined, from TRITON_INTERPRET.
@@ -55,10 +53,10 @@ class Variant(NamedTuple):
     """A kernel's name and what is compiled into it. Those of `factors` have only a name."""
 
     kernel: str
-    rule: Rule | None = None
+    sharing: Sharing | None = None
     access: int = records.WIDE
     gradient: str | None = None
-    form: Format | None = None
+    formula: Formula | None = None
 
 
 PREPARE, COLLECT, SCALE = Variant("prepare"), Variant("collect"), Variant("scale")
@@ -74,7 +72,7 @@ def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> 
     function = _entry_point(variant)
     signature = dict.fromkeys(function.arg_names, "i64")
     # Without vector accesses each element needs its own addresses, so a thread gets fewer.
-    threads = 128 if variant.rule and variant.access == records.WIDE else 256
+    threads = 128 if variant.sharing and variant.access == records.WIDE else 256
     options = {**OPTIONS, "num_warps": threads // target.warp_size}
     source = triton.compiler.ASTSource(function, signature)
     compiled = triton.compile(source, target, options)
@@ -84,6 +82,18 @@ def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> 
             if not spills(limited):
                 return limited
     return compiled
+
+
+def _driver() -> Any:
+    """Triton asks any torch that is imported for the GPU, even one that is built without."""
+    torch = sys.modules.get("torch")
+    if torch is None or torch.cuda.is_available():
+        return triton.runtime.driver.active
+    del sys.modules["torch"]  # The tensors are Paddle's. Triton keeps the driver that it finds.
+    try:
+        return triton.runtime.driver.active
+    finally:
+        sys.modules["torch"] = torch
 
 
 def _load(compiled: Any) -> Any:
@@ -101,7 +111,7 @@ def launcher(variant: Variant, arrays: Arrays) -> Launch:
     key = arrays.device_index, variant
     if key not in _loaded:
         with arrays.current():
-            target = triton.runtime.driver.active.get_current_target()
+            target = _driver().get_current_target()
             _loaded[key] = _load(compile_for(variant, target, lambda each: _load(each).n_spills))
     kernel = _loaded[key]
     return lambda programs, stream, *arguments: kernel[programs, 1, 1](*arguments, stream=stream)
@@ -114,35 +124,17 @@ def _interpret(variant: Variant, programs: int, arguments: tuple[int, ...]) -> N
 
 @cache
 def _entry_point(variant: Variant) -> Any:
-    kernel = getattr(tiles if variant.rule else factors, variant.kernel)
+    kernel = getattr(tiles if variant.sharing else factors, variant.kernel)
     scope, constants, label = {"kernel": kernel}, [], ["minimoment", variant.kernel]
-    if variant == PREPARE:
-        scope["step_key"] = _define("step_key", tracing.key_source(), {})
-        constants.append("step_key")
-    if variant.rule:
-        constants += [repr(variant.rule), str(variant.access), _GRADIENTS[variant.gradient]]
-        label += [variant.rule, ("wide", "plain", "strided")[variant.access]]
-    if variant.rule and (form := variant.form):
-        scope["update"] = _define("update", tracing.update_source(form, variant.rule), {})
+    if variant.sharing:
+        constants += [repr(variant.sharing), str(variant.access), _GRADIENTS[variant.gradient]]
+        label += [variant.sharing, records.ACCESSES[variant.access]]
+    if variant.formula:
+        scope["update"], form = tracing.traced_step(variant.formula), variant.formula.form
         stored = (form.weight, form.remainder, form.momentum, form.variance)
         constants += [*(_WORDS[dtype] for dtype in stored), "update"]
     arguments = kernel.arg_names[: len(kernel.arg_names) - len(constants)]
-    name = "_".join(label)
     # Triton's cache on disk is keyed by source text, and does not see values read from modules.
     outside = [value for key, value in vars(records).items() if key.isupper()]
-    source = (
-        f"def {name}({', '.join(arguments)}):\n"
-        f"    # {zlib.crc32(repr([outside, formula.FACTORED_LIMIT]).encode())}\n"
-        f"    kernel({', '.join([*arguments, *constants])})\n"
-    )
-    return _define(name, source, scope)
-
-
-def _define(name: str, source: str, scope: dict[str, Any]) -> Any:
-    """A Triton function from its text, which Triton reads back through `inspect`."""
-    source = "@triton.jit\n" + source
-    file = f"<minimoment {name} {zlib.crc32(source.encode()):08x}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope = {**scope, "triton": triton, "tl": tl, "__name__": __name__}
-    exec(compile(source, file, "exec"), scope)
-    return scope[name]
+    call = f"kernel({', '.join([*arguments, *constants])})  # {zlib.crc32(repr(outside).encode())}"
+    return tracing.define("_".join(label), arguments, [call], scope)

@@ -7,17 +7,22 @@ program may hold copies of a value, a barrier stands between its load and its st
 import triton
 import triton.language as tl
 
-from minimoment.kernels import formula
+from minimoment.kernels import noise, second_moment
 from minimoment.kernels.gpu import records
 from minimoment.kernels.gpu.common import (
     VECTORS,
     add_across,
     advance,
     assignment,
+    block_roots,
     floats,
     real,
     words,
 )
+from minimoment.kernels.gpu.tracing import traced, traced_coefficients
+
+_store_coefficients, _step_key = traced_coefficients(), traced(noise.step_key)
+_tensor_clip, _column_root = traced(second_moment.tensor_clip), traced(second_moment.column_root)
 
 
 @triton.jit
@@ -31,11 +36,6 @@ def _option(group: tl.tensor, field: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _set(tensor: tl.tensor, field: tl.constexpr, value: tl.tensor, live: tl.tensor) -> None:
-    tl.store((tensor + field).to(tl.pointer_type(tl.float32)), value.to(tl.float32), live)
-
-
-@triton.jit
 def prepare(
     tensors: tl.tensor,
     count: tl.tensor,
@@ -46,7 +46,6 @@ def prepare(
     skip: tl.tensor,
     clip: tl.tensor,
     shared: tl.tensor,
-    step_key: tl.constexpr,
 ) -> None:
     """Work out each tensor's scalars; once the sums are `shared`, also count the step.
 
@@ -75,31 +74,36 @@ def prepare(
     correction_at = floats(tl.load(tensor + records.TENSOR.correction_at))
     step, last_correction = tl.load(step_at) + 1, tl.load(correction_at)
     stream = tl.load(tensor + records.TENSOR.stream).to(tl.int32)
-    tl.store(tensor + records.TENSOR.key, step_key(stream, step.to(tl.int32)), live)
+    tl.store(tensor + records.TENSOR.key, _step_key(stream, step.to(tl.int32)), live)
 
     group = words(options) + tl.load(tensor + records.TENSOR.group) * records.OPTIONS.words
     lr = _option(group, records.OPTIONS.lr)
     lr += _scalar(tl.load(group + records.OPTIONS.lr_at), 0.0).to(tl.float64)
-    beta1, beta2 = _option(group, records.OPTIONS.beta1), _option(group, records.OPTIONS.beta2)
-    bias1 = 1.0 - tl.exp(step.to(tl.float64) * _option(group, records.OPTIONS.log_beta1))
-    bias2 = 1.0 - tl.exp(step.to(tl.float64) * _option(group, records.OPTIONS.log_beta2))
-    correction = (1.0 / tl.sqrt(bias2)).to(tl.float32)
-    decay = _option(group, records.OPTIONS.weight_decay)
-    decay *= tl.load(tensor + records.TENSOR.decays).to(tl.float64)
-    unscale, factor = tl.div_rn(1.0, _scalar(loss_scale, 1.0)), _scalar(clip, 1.0)
-    _set(tensor, records.TENSOR.unscale, unscale, live)
-    _set(tensor, records.TENSOR.clip, factor, live)
-    _set(tensor, records.TENSOR.keep, 1.0 - lr * decay, live)
-    _set(tensor, records.TENSOR.rate, lr / bias1, live)
-    _set(tensor, records.TENSOR.limit, lr * formula.FACTORED_LIMIT, live)
-    _set(tensor, records.TENSOR.beta1, beta1, live)
-    _set(tensor, records.TENSOR.gain1, 1.0 - beta1, live)
-    _set(tensor, records.TENSOR.beta2, beta2, live)
-    _set(tensor, records.TENSOR.gain2, 1.0 - beta2, live)
-    _set(tensor, records.TENSOR.eps, _option(group, records.OPTIONS.eps), live)
-    _set(tensor, records.TENSOR.scale, unscale * factor, live)
-    _set(tensor, records.TENSOR.correction, correction, live)
-    _set(tensor, records.TENSOR.last_correction, last_correction, live)
+    decays = tl.load(tensor + records.TENSOR.decays).to(tl.float64)
+    factor = tl.full(index.shape, _scalar(clip, 1.0), tl.float32)
+    if shared != 0:
+        ratio = _option(group, records.OPTIONS.max_grad_ratio).to(tl.float32)
+        mean_at = tl.load(tensor + records.TENSOR.mean_v)
+        limited = (ratio < float("inf")) | (tl.load(tensor + records.TENSOR.factored) != 0)
+        limited = limited & (mean_at != 0)
+        total = tl.load(floats(sums) + count + index)
+        size = tl.load(tensor + records.TENSOR.size).to(tl.float32)
+        mean_v = tl.load(floats(mean_at), limited, 0.0)
+        own = _tensor_clip(total, size, mean_v, last_correction, factor, ratio)
+        factor = tl.where(limited, own, factor)
+    correction = _store_coefficients(
+        tensor.to(tl.pointer_type(tl.float32)),
+        live,
+        lr,
+        _option(group, records.OPTIONS.beta1),
+        _option(group, records.OPTIONS.beta2),
+        _option(group, records.OPTIONS.eps),
+        _option(group, records.OPTIONS.weight_decay) * decays,
+        step.to(tl.float64),
+        last_correction,
+        tl.div_rn(1.0, _scalar(loss_scale, 1.0)),
+        factor,
+    )
     tl.debug_barrier()
     if shared != 0:
         tl.store(step_at, step, live & active)
@@ -125,16 +129,18 @@ def collect(programs: tl.tensor, tensors: tl.tensor, segments: tl.tensor) -> Non
     first = tl.load(segment + records.SEGMENT.first) + block * width + inner
     parts = words(tl.load(segment + records.SEGMENT.parts))
     total = tl.full((VECTORS,), 0, tl.float32)
-    if tl.load(tensor + records.TENSOR.gradient) != records.MISSING:
+    present = tl.load(tensor + records.TENSOR.gradient) != records.MISSING
+    if present | (tl.load(segment + records.SEGMENT.of_state) != 0):
         for index in range(tl.load(segment + records.SEGMENT.part_count)):
             part = parts + index * records.PART.words
             values = floats(tl.load(part + records.PART.address))
             lines = tl.load(part + records.PART.lines)
+            share = real(part, records.PART.share)
             for done in range(0, width, 1 << shift):
                 line = first + done - tl.load(part + records.PART.first)
                 mask = live & (inner + done < width) & (line >= 0) & (line < lines)
                 for layer in range(tl.load(part + records.PART.layers)):
-                    total += tl.load(values + layer * lines + line, mask, 0.0)
+                    total += share * tl.load(values + layer * lines + line, mask, 0.0)
     sums = floats(tl.load(segment + records.SEGMENT.sums))
     tl.store(sums + block, add_across(total, shift), live & (inner == 0))
 
@@ -142,11 +148,11 @@ def collect(programs: tl.tensor, tensors: tl.tensor, segments: tl.tensor) -> Non
 @triton.jit
 def _advanced(
     tensor: tl.tensor, segment: tl.tensor, block: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Some blocks' v before and after this step."""
+) -> tuple[tl.tensor, ...]:
+    """Some blocks' v before and after this step, and their sums."""
     old = tl.load(floats(tl.load(segment + records.SEGMENT.shared)) + block, live, 0.0)
     total = tl.load(floats(tl.load(segment + records.SEGMENT.sums)) + block, live, 0.0)
-    return old, advance(tensor, old, total, tl.load(segment + records.SEGMENT.size))
+    return old, advance(tensor, old, total, tl.load(segment + records.SEGMENT.size)), total
 
 
 @triton.jit
@@ -162,21 +168,16 @@ def _store_roots(
 @triton.jit
 def _scale_blocks(tensor: tl.tensor, segment: tl.tensor, piece: tl.tensor) -> None:
     block, live, inner, shift = _lanes(segment, piece)
-    old, new = _advanced(tensor, segment, block, live)
-    now = tl.sqrt_rn(new) * real(tensor, records.TENSOR.correction)
-    last = tl.sqrt_rn(old) * real(tensor, records.TENSOR.last_correction)
+    old, new, total = _advanced(tensor, segment, block, live)
+    # A factored matrix overflows as a whole, through its clip factor.
+    total = tl.where(tl.load(tensor + records.TENSOR.factored) != 0, 0.0, total)
+    now, last = block_roots(tensor, old, new, total)
     tl.debug_barrier()
     tl.store(floats(tl.load(segment + records.SEGMENT.shared)) + block, new, live & (inner == 0))
     width = tl.load(segment + records.SEGMENT.width)
     for done in range(0, width, 1 << shift):
         line = inner + done
         _store_roots(segment, block * width + line, live & (line < width), now, last)
-
-
-@triton.jit
-def _divisor(shares: tl.tensor) -> tl.tensor:
-    mean = tl.sum(shares, 0)
-    return tl.where(mean > 0, mean, 1.0)
 
 
 @triton.jit
@@ -187,14 +188,14 @@ def _scale_relative(tensor: tl.tensor, segment: tl.tensor) -> None:
     old_shares = tl.full(lane.shape, 0, tl.float32)
     new_shares = tl.full(lane.shape, 0, tl.float32)
     for done in range(0, count, 4 * VECTORS):
-        old, new = _advanced(tensor, segment, done + lane, done + lane < count)
+        old, new, _total = _advanced(tensor, segment, done + lane, done + lane < count)
         old_shares += tl.div_rn(old, count.to(tl.float32))
         new_shares += tl.div_rn(new, count.to(tl.float32))
-    old_mean, new_mean = _divisor(old_shares), _divisor(new_shares)
+    old_mean, new_mean = tl.sum(old_shares, 0), tl.sum(new_shares, 0)
     for done in range(0, count, 4 * VECTORS):
         column = done + lane
-        old, new = _advanced(tensor, segment, column, column < count)
-        now, last = tl.sqrt_rn(tl.div_rn(new, new_mean)), tl.sqrt_rn(tl.div_rn(old, old_mean))
+        old, new, _total = _advanced(tensor, segment, column, column < count)
+        now, last = _column_root(new, new_mean), _column_root(old, old_mean)
         tl.debug_barrier()
         tl.store(floats(tl.load(segment + records.SEGMENT.shared)) + column, new, column < count)
         _store_roots(segment, column, column < count, now, last)

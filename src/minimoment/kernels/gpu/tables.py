@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimoment.core.blocks import Blocks, Rule
-from minimoment.core.formats import ITEM_BYTES, Format
+from minimoment.core.blocks import Blocks
+from minimoment.core.formats import ITEM_BYTES
 from minimoment.core.roles import Axis, Run
 from minimoment.kernels import noise
 from minimoment.kernels.arrays import Array, Arrays, pack_strides
 from minimoment.kernels.chunks import block_edges
+from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import records, tiling
 from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
 from minimoment.kernels.table import Entry, sum_offsets
@@ -36,10 +37,9 @@ class Pass(NamedTuple):
     updating: Work
     fusable: bool
     source: int
-    rule: Rule
     access: int
     gradient: str
-    form: Format
+    formula: Formula
 
 
 class _Scratch(int):
@@ -57,7 +57,7 @@ class Tables:
         sources: The gradients that the entries use, each as its index in `Step.gradients`.
         passes: One for each region.
         collecting: The segments that fill the blocks' sums.
-        totalling: The segments that fill the tensors' totals, for clipping.
+        totalling: The segments that fill the tensors' totals and mean v, for clipping.
         scaling: The segments of the shared v.
         tensors, regions, segments: The addresses of the records.
     """
@@ -94,6 +94,8 @@ class Tables:
             "group": entry.group,
             "decays": entry.decays,
             "stream": entry.stream,
+            "size": prod(entry.blocks.view),
+            "factored": entry.blocks.rule == "factored",
         }
         if strides:
             packed = np.array(pack_strides(strides), np.int64)
@@ -108,12 +110,17 @@ class Tables:
     def _add_entry(self, index: int, entry: Entry, tensor: Fields, sums: int, total: int) -> None:
         blocks, axes = entry.blocks, list(_axes(entry.blocks))
         kinds = ("roots", "last_roots") if entry.format.moments == "fp8" else ("roots",)
+        regions = [r for slab in entry.slabs for r in tiling.regions(blocks, slab, entry.offset)]
+        # The roots are placed so that those of the largest region's columns are whole vectors.
+        largest = max((r.slab for r in regions), key=lambda s: s.rows * s.columns, default=None)
+        skew = -largest.column % LANES if largest else 0
         roots = {
-            (stack, axis): {kind: self._reserve(blocks.view.lines(axis)) for kind in kinds}
+            (stack, axis): {
+                kind: self._reserve(skew + blocks.view.lines(axis)).after(skew) for kind in kinds
+            }
             for stack in range(blocks.view.stacks)
             for axis, _ in axes
         }
-        regions = [region for slab in entry.slabs for region in tiling.regions(blocks, slab)]
         cuts = [tiling.tilings(blocks, region) for region in regions]
         tiles = sum(prod(cut[0].grid(r.slab)) for r, cut in zip(regions, cuts, strict=True))
         totals = self._reserve(tiles)
@@ -143,10 +150,13 @@ class Tables:
             for cut in (summing, updating):
                 works.append(Work(index, len(self._regions), prod(cut.grid(slab))))
                 self._regions.append({**fields, **cut._asdict()})
-            how = blocks.rule, _access(entry, tensor, region), entry.gradient_dtype, entry.format
+            how = _access(entry, tensor, region, skew), entry.gradient_dtype, entry.formula
             self.passes.append(Pass(works[0], works[1], region.fusable, tensor["source"], *how))
 
         self.totalling.append(self._segment(index, Run(1, tiles), {"sums": total}, all_tiles))
+        if blocks.shared:
+            tensor["mean_v"] = self._reserve(1)
+            self.totalling.append(self._mean_segment(index, blocks, shared, tensor["mean_v"]))
         # Many programs have already summed a tensor that is one large block.
         by_tiles = blocks.shared == 1 and not any(region.fusable for region in regions)
         for stack, axis, run, first, block in _runs(blocks):
@@ -162,13 +172,24 @@ class Tables:
                 work = self._segment(index, Run(1, tiles), {"sums": sums}, all_tiles)
             self.collecting.append(work)
 
+    def _mean_segment(self, index: int, blocks: Blocks, shared: int, target: int) -> Work:
+        """Averages a shared v over the tensor's elements. A factored one's columns cover them."""
+        parts = []
+        for _, axis, run, _, block in _runs(blocks):
+            if axis == "columns" or blocks.rule == "rows":
+                share = _word(run.width / (blocks.view.stacks * blocks.view.lines(axis)))
+                values = {"address": shared + 4 * block, "lines": run.number, "layers": 1}
+                parts.append({**values, "share": share})
+        longest = Run(1, max(part["lines"] for part in parts))
+        return self._segment(index, longest, {"sums": target, "of_state": True}, parts)
+
     def _segment(self, index: int, run: Run, fields: Fields, parts: list[Fields]) -> Work:
         shift = tiling.covering_shift(run.width)
         own = {"blocks": run.number, "width": run.width, "shift": shift}
         self._segments.append(
             {**fields, **own, "parts": len(self._parts), "part_count": len(parts)}
         )
-        self._parts += parts
+        self._parts += [{"share": _word(1.0), **part} for part in parts]
         return Work(index, len(self._segments) - 1, tiling.ceiling(run.number << shift, VECTORS))
 
     def _reserve(self, floats: int) -> _Scratch:
@@ -188,6 +209,10 @@ class Tables:
         return self._arrays.address(array)
 
 
+def _word(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
+
+
 def _place(entry: Entry, region: tiling.Region) -> Fields:
     return {
         "position": entry.offset + region.slab.offset,
@@ -199,14 +224,14 @@ def _place(entry: Entry, region: tiling.Region) -> Fields:
     }
 
 
-def _access(entry: Entry, tensor: Fields, region: tiling.Region) -> int:
+def _access(entry: Entry, tensor: Fields, region: tiling.Region, skew: int) -> int:
     """The best that the weight, the state and the roots allow. The gradient may allow less."""
     if "weight_strides" in tensor:
         return STRIDED
     slab = region.slab
     counts = [entry.offset + slab.offset, slab.columns, region.pitch]
     if entry.blocks.rule in ("columns", "factored"):
-        counts.append(slab.column)
+        counts.append(skew + slab.column)
     buffers = (tensor.get(name, 0) for name in ("weight", "remainder", "momentum", "variance"))
     aligned = all(n % LANES == 0 for n in counts) and all(at % 16 == 0 for at in buffers)
     return WIDE if aligned else PLAIN

@@ -1,6 +1,6 @@
 """The kernels that pass over the elements. Each program takes one tile of one region.
 
-`rule` is that of the blocks, `access` is `records.WIDE`, `PLAIN` or `STRIDED`, `update` is the
+`sharing` is that of the blocks, `access` is `records.WIDE`, `PLAIN` or `STRIDED`, `update` is the
 traced formula, and the types are those of the stored words, None for a buffer that is not kept.
 """
 
@@ -17,6 +17,7 @@ from minimoment.kernels.gpu.common import (
     add_lanes,
     advance,
     assignment,
+    block_roots,
     floats,
     real,
     words,
@@ -136,17 +137,17 @@ def _roots(
     first_column: tl.tensor,
     columns: tl.tensor,
     mask: tl.tensor,
-    rule: tl.constexpr,
+    sharing: tl.constexpr,
     access: tl.constexpr,
 ) -> tl.tensor:
     """A chunk's roots, as `scale` left them. `fields` has the addresses for rows and columns."""
-    if rule != "rows":
+    if sharing != "rows":
         offsets = _offsets(columns, 0, columns, access)
         pointers = _pointers(tl.load(fields + 1), tl.float32, first_column, offsets, access)
         roots = tl.load(pointers, mask, 1.0)
-    if rule != "columns":
+    if sharing != "columns":
         by_row = tl.load(floats(tl.load(fields)) + row, live, 1.0)[:, None]
-        roots = by_row if rule == "rows" else by_row * roots
+        roots = by_row if sharing == "rows" else by_row * roots
     return roots
 
 
@@ -161,7 +162,7 @@ def _update_rows(
     fused_roots: tl.tensor,
     fused_last_roots: tl.tensor,
     fused: tl.constexpr,
-    rule: tl.constexpr,
+    sharing: tl.constexpr,
     access: tl.constexpr,
     gradient_type: tl.constexpr,
     weight_type: tl.constexpr,
@@ -202,29 +203,29 @@ def _update_rows(
             if remainder_type is not None:
                 remainder_at = _pointers(remainders, remainder_type, start, at, access)
                 remainder = tl.load(remainder_at, mask, eviction_policy="evict_first")
-            if rule == "element":
+            if sharing == "element":
                 variance_at = _pointers(variances, variance_type, start, at, access)
                 variance = tl.load(variance_at, mask, eviction_policy="evict_first")
             elif fused:
                 now, last = fused_roots[:, None], fused_last_roots[:, None]
             else:
                 row, fields = first_row + rows, region + records.REGION.row_roots
-                now = _roots(fields, row, live, first_column, columns, mask, rule, access)
+                now = _roots(fields, row, live, first_column, columns, mask, sharing, access)
                 if momentum_type == tl.int8:
                     fields = region + records.REGION.last_row_roots
-                    last = _roots(fields, row, live, first_column, columns, mask, rule, access)
+                    last = _roots(fields, row, live, first_column, columns, mask, sharing, access)
             # The random bits count elements modulo 2 ** 32.
             index = _field(region, records.REGION.index) + first_row * index_pitch + first_column
             indices = index + _offsets(rows, index_pitch, columns, records.PLAIN)
-            reals = tensor.to(tl.pointer_type(tl.float32))
+            scalars = tensor.to(tl.pointer_type(tl.float32))
             weight, remainder, momentum, variance = update(
-                reals, weight, remainder, momentum, variance, gradient, now, last, key, indices
+                scalars, weight, remainder, momentum, variance, gradient, now, last, key, indices
             )
             tl.store(weight_at, weight, mask)
             tl.store(momentum_at, momentum, mask)
             if remainder_type is not None:
                 tl.store(remainder_at, remainder, mask)
-            if rule == "element":
+            if sharing == "element":
                 tl.store(variance_at, variance, mask)
 
 
@@ -260,7 +261,7 @@ def reduce(
     programs: tl.tensor,
     tensors: tl.tensor,
     regions: tl.tensor,
-    rule: tl.constexpr,
+    sharing: tl.constexpr,
     access: tl.constexpr,
     gradient_type: tl.constexpr,
 ) -> None:
@@ -283,14 +284,14 @@ def reduce(
             tensor, gradients, position + first_row * pitch, at, live, columns, left, right, width,
             gradient_type, access, "",
         )  # fmt: skip
-        if rule == "columns" or rule == "factored":
+        if sharing == "columns" or sharing == "factored":
             down += squares
         else:
             total += add_lanes(squares)
-        if rule == "rows" or rule == "factored":
+        if sharing == "rows" or sharing == "factored":
             sums = add_across(add_lanes(squares), shift)
             tl.store(row_sums + first_row + rows, sums, live & (columns == 0))
-    if rule == "columns" or rule == "factored":
+    if sharing == "columns" or sharing == "factored":
         column_sums = floats(tl.load(region + records.REGION.column_sums))
         column_sums += band * tl.load(region + records.REGION.columns) + left
         mask = _mask(rows == 0, columns, right - left, records.PLAIN)
@@ -308,7 +309,7 @@ def fuse(
     programs: tl.tensor,
     tensors: tl.tensor,
     regions: tl.tensor,
-    rule: tl.constexpr,
+    sharing: tl.constexpr,
     access: tl.constexpr,
     gradient_type: tl.constexpr,
     weight_type: tl.constexpr,
@@ -341,12 +342,10 @@ def fuse(
         row_sums = floats(tl.load(region + records.REGION.row_sums))
         tl.store(row_sums + row, sums, live & (columns == 0))
         if tl.load(tensor + records.TENSOR.active) != 0:
-            new = advance(tensor, old, sums, right)
-            now = tl.sqrt_rn(new) * real(tensor, records.TENSOR.correction)
-            last = tl.sqrt_rn(old) * real(tensor, records.TENSOR.last_correction)
+            now, last = block_roots(tensor, old, advance(tensor, old, sums, right), sums)
             _update_rows(
                 tensor, region, first_row, tl.minimum(first_row + height, bottom), left, right,
-                now, last, True, rule, access,
+                now, last, True, sharing, access,
                 gradient_type, weight_type, remainder_type, momentum_type, variance_type, update,
             )  # fmt: skip
 
@@ -356,7 +355,7 @@ def apply(
     programs: tl.tensor,
     tensors: tl.tensor,
     regions: tl.tensor,
-    rule: tl.constexpr,
+    sharing: tl.constexpr,
     access: tl.constexpr,
     gradient_type: tl.constexpr,
     weight_type: tl.constexpr,
@@ -370,6 +369,6 @@ def apply(
     _band, _strip, top, bottom, left, right = _bounds(region, tile)
     if tl.load(tensor + records.TENSOR.active) != 0:
         _update_rows(
-            tensor, region, top, bottom, left, right, tile, tile, False, rule, access,
+            tensor, region, top, bottom, left, right, tile, tile, False, sharing, access,
             gradient_type, weight_type, remainder_type, momentum_type, variance_type, update,
         )  # fmt: skip

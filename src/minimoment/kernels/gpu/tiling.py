@@ -4,7 +4,7 @@ Tiles depend on the tensor's own shape and shard alone, and so does the order of
 """
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from minimoment.core.blocks import Blocks
@@ -18,6 +18,8 @@ TILE_SIZE = 1 << 14
 LONGEST_FUSED = 1 << 15
 #: The most rows in a tile that has column sums, and its shift: a row of it is one warp.
 TALLEST, COLUMN_SHIFT = 1 << 10, 5
+#: The shortest row whose edges are worth regions of their own.
+NARROWEST_TRIMMED = 4 * LANES
 #: Rows and columns within a region are int32.
 LONGEST_SIDE = 1 << 30
 
@@ -53,24 +55,41 @@ def covering_shift(count: int) -> int:
     return min(max(count - 1, 0).bit_length(), LEVELS)
 
 
-def regions(blocks: Blocks, slab: Slab) -> Iterator[Region]:
-    pitch = blocks.view.columns
+def regions(blocks: Blocks, slab: Slab, position: int) -> Iterator[Region]:
+    """A slab's regions. Its buffers begin at `position`, which may lie within a vector.
+
+    The edges are then cut off, so that all else takes whole vectors.
+    """
+    pitch, lead = blocks.view.columns, -(position + slab.offset) % LANES
     if blocks.rule == "element" and (slab.columns == pitch or slab.rows == 1):
-        yield from _flat(first_index(blocks, slab), slab)
+        yield from _flat(first_index(blocks, slab), slab, lead)
         return
-    whole = blocks.rule == "rows" and slab.columns == pitch <= LONGEST_FUSED
-    for band, fusable in _bands(blocks, slab) if whole else [(slab, False)]:
+    if lead and slab.columns % LANES == 0 and slab.columns >= NARROWEST_TRIMMED:
+        edges = pairwise((0, lead, slab.columns - LANES + lead, slab.columns))
+        parts = [(_strip(slab, left, right), False) for left, right in edges]
+    elif blocks.rule == "rows" and slab.columns == pitch <= LONGEST_FUSED:
+        parts = list(_bands(blocks, slab))
+    else:
+        parts = [(slab, False)]
+    for band, fusable in parts:
         for part in split(band, LONGEST_SIDE, LONGEST_SIDE):
             yield Region(part, slab.columns, first_index(blocks, part), pitch, fusable)
 
 
-def _flat(first: int, slab: Slab) -> Iterator[Region]:
-    """Without blocks the shape does not matter: a tile to a row, and then the rest."""
-    rows, rest = divmod(slab.rows * slab.columns, TILE_SIZE)
-    for done, shape in ((0, (rows, TILE_SIZE)), (rows * TILE_SIZE, (1, rest))):
+def _strip(slab: Slab, left: int, right: int) -> Slab:
+    return slab._replace(offset=slab.offset + left, column=slab.column + left, columns=right - left)
+
+
+def _flat(first: int, slab: Slab, lead: int) -> Iterator[Region]:
+    """Without blocks the shape does not matter: the lead, a tile to a row, and then the rest."""
+    lead = min(lead, slab.rows * slab.columns)
+    rows, rest = divmod(slab.rows * slab.columns - lead, TILE_SIZE)
+    tail, done = rest % LANES if rest >= NARROWEST_TRIMMED else 0, 0
+    for shape in ((1, lead), (rows, TILE_SIZE), (1, rest - tail), (1, tail)):
         if all(shape):
             part = Slab(slab.offset + done, 0, 0, shape[0], 0, shape[1])
             yield Region(part, TILE_SIZE, first + done, TILE_SIZE)
+            done += shape[0] * shape[1]
 
 
 def _bands(blocks: Blocks, slab: Slab) -> Iterator[tuple[Slab, bool]]:

@@ -1,0 +1,30 @@
+"""Update rules: what an element's moments do to its weight. Each file has one.
+
+The step decodes the state, advances both moments, decays the weight, subtracts what the rule
+returns, and rounds. A rule is written with operators and `ops` alone, so every back end runs it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from minimoment.kernels.arrays import Arithmetic, Array
+from minimoment.kernels.coefficients import Coefficients
+
+
+class Moments(NamedTuple):
+    """One element at this step, in float32.
+
+    Attributes:
+        gradient: Unscaled and clipped.
+        momentum: Its moving average, not yet corrected for bias.
+        root: The bias-corrected root of v.
+        factored: Whether v is a product of a row's and a column's. A Python bool.
+    """
+
+    gradient: Array
+    momentum: Array
+    root: Array
+    factored: bool
+
+
+UpdateRule = Callable[[Arithmetic, Coefficients, Moments], Array]

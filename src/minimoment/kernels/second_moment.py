@@ -1,0 +1,61 @@
+"""The arithmetic on a shared v, written once for all back ends. All of it is float32.
+
+A `total` is a sum of the unscaled gradient's squares, over one block or one tensor.
+"""
+
+from minimoment.kernels.arrays import SIGN, Arithmetic, Array
+
+#: A total from here on counts as not finite. Below it, no moving average can round to infinity.
+OVERFLOW = 3.3e38
+
+
+def advance(
+    ops: Arithmetic,
+    v: Array,
+    total: Array,
+    size: Array,
+    clip: Array,
+    beta2: Array,
+    one_minus_beta2: Array,
+) -> Array:
+    """The v of a block of `size` elements after one step. An overflow or a NaN adds nothing."""
+    mean = ops.where(total < OVERFLOW, total, 0.0) / size
+    return v * beta2 + mean * clip * clip * one_minus_beta2
+
+
+def root(ops: Arithmetic, v: Array, correction: Array) -> Array:
+    """The bias-corrected root of a block's v, or of a factored row's."""
+    return ops.sqrt(v) * correction
+
+
+def column_root(ops: Arithmetic, v: Array, mean: Array) -> Array:
+    """A factored column's part of the root. A product of a row's and a column's v underflows."""
+    return ops.sqrt(v / ops.where(mean > 0.0, mean, 1.0))
+
+
+def flag_overflow(ops: Arithmetic, root: Array, total: Array) -> Array:
+    """A block's root, with its sign bit set if the block's gradient must count as zero.
+
+    Whole rows are updated before their tensor's total is known, so each block answers for itself.
+    """
+    return ops.where(total < OVERFLOW, root, ops.real(ops.bits(root) | SIGN))
+
+
+def tensor_clip(
+    ops: Arithmetic,
+    total: Array,
+    size: Array,
+    mean_v: Array,
+    last_correction: Array,
+    clip: Array,
+    max_grad_ratio: Array,
+) -> Array:
+    """The global `clip`, lowered until the gradient's RMS is `max_grad_ratio` times the usual.
+
+    The usual is the root of the tensor's mean v before this step. A total that is not finite gives
+    0. It applies wherever a ratio is set, and to every factored matrix.
+    """
+    rms = ops.sqrt(total / size) * clip
+    limit = root(ops, mean_v, last_correction) * max_grad_ratio
+    limited = ops.where(limit > 0.0, ops.minimum(limit / rms, 1.0), 1.0)
+    return ops.where(total < OVERFLOW, limited * clip, 0.0)

@@ -1,0 +1,1 @@
+"""What the optimizers of both frameworks share. Nothing here imports a framework."""

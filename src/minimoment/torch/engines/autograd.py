@@ -1,0 +1,48 @@
+"""Where one backward pass ends. All that we assume of autograd's internals is here."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from minimoment.torch.engines.callers import frames
+
+
+class BackwardPass:
+    """Calls `on_end` when the user's running backward pass has ended well.
+
+    Only autograd keeps this object alive, so a weak reference to it dies with a pass that fails.
+    """
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._checkpoint = None
+        if node := _outermost_checkpoint():
+            # A callback would come at the end of the checkpoint's own, inner pass.
+            self._checkpoint, self._hook = weakref.ref(node), node.register_hook(self._leave)
+        else:
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        self._ended = False
+
+    @property
+    def running(self) -> bool:
+        """False too after a failure in the first checkpoint, whose graph may outlive the pass."""
+        inside = self._checkpoint is None or self._checkpoint() is (_outermost_checkpoint() or 0)
+        return inside and not self._ended
+
+    def _leave(self, *gradients: Any) -> None:
+        self._checkpoint = None
+        self._hook.remove()
+        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        self._ended = True
+        self._on_end()
+
+
+def _outermost_checkpoint() -> Any:
+    """The node that runs the present pass inside another. Only the call stack shows it."""
+    callers = (f.f_locals.get("self") for name, f in frames() if name == "torch.autograd.function")
+    nodes = [node for node in callers if isinstance(node, torch.autograd.graph.Node)]
+    return nodes[-1] if nodes else None
