@@ -15,7 +15,7 @@ from minimoment.benchmark.batches import Batch, Batches
 from minimoment.benchmark.data import builtin_documents
 from minimoment.benchmark.models import find_model
 from minimoment.benchmark.optimizers import BASELINE
-from minimoment.benchmark.training import Hyperparameters, train
+from minimoment.benchmark.training import TrainingConfig, train
 from tests.heap import frozen_heap  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -65,7 +65,7 @@ def test_upcast_computes_in_fp32_and_keeps_the_weights_in_bf16():
     wide = copy.deepcopy(narrow).float()
     tokens = torch.randint(1024, (2, 9))
     batch = Batch(tokens[:, :-1], tokens[:, 1:])
-    settings, batches = Hyperparameters(1e-3, upcast=True), Batches([batch], [batch])
+    settings, batches = TrainingConfig(1e-3, upcast=True), Batches([batch], [batch])
     ours, theirs = (
         train(model, BASELINE, batches, settings, measure_peak=False) for model in (narrow, wide)
     )

@@ -63,6 +63,8 @@ class Report:
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         self._environment = {"CUDA_VISIBLE_DEVICES": first, "HF_HUB_OFFLINE": "1"}
         self._environment["OMP_NUM_THREADS"] = "1"
+        # The processes that share the tests must all list them in one order.
+        self._environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONHASHSEED": "0"}
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
     def describe_machine(self) -> None:

@@ -21,8 +21,8 @@ from minimoment.benchmark.batches import Batches, Tokenizer, make_batches
 from minimoment.benchmark.data import Document, Segment, read_documents
 from minimoment.benchmark.devices import describe_machine
 from minimoment.benchmark.models import ModelSource, find_model
-from minimoment.benchmark.optimizers import OptimizerSpec
-from minimoment.benchmark.training import Hyperparameters, held_out_loss, train
+from minimoment.benchmark.optimizers import OptimizerChoice
+from minimoment.benchmark.training import TrainingConfig, held_out_loss, train
 from minimoment.core.errors import InputError
 
 
@@ -68,9 +68,9 @@ def measure(run: Run, data: Path | None) -> Record:
                 weight.data = weight.data.bfloat16()
     outcome = train(
         model,
-        OptimizerSpec(entrant.optimizer, entrant.recipe),
+        OptimizerChoice(entrant.optimizer, entrant.recipe),
         batches,
-        Hyperparameters(rate, seed=seed, evaluations=task.evaluations, upcast=True),
+        TrainingConfig(rate, seed=seed, evaluations=task.evaluations, upcast=True),
         initial_loss=initial_loss,
         measure_peak=False,
     )

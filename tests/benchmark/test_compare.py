@@ -14,7 +14,7 @@ from minimoment.benchmark.compare import compare
 from minimoment.benchmark.data import builtin_documents
 from minimoment.benchmark.models import find_model
 from minimoment.benchmark.optimizers import BASELINE, choose_optimizers
-from minimoment.benchmark.training import Hyperparameters, held_out_loss, train
+from minimoment.benchmark.training import TrainingConfig, held_out_loss, train
 from minimoment.cli import app
 from minimoment.core.errors import InputError
 from tests.heap import frozen_heap  # noqa: F401
@@ -82,7 +82,7 @@ def test_the_default_job_prints_only_json_and_plots(tmp_path, monkeypatch):
 def test_the_same_arithmetic_gives_the_same_curve(batches):
     """Any difference in weights, batches, dropout, decay, schedule or clipping would show."""
     specs, _ = choose_optimizers(["adamw_16bit_moment"], "moments=fp32")
-    settings = Hyperparameters(1e-2, weight_decay=1.0, max_grad_norm=0.01, eps=1e-4)
+    settings = TrainingConfig(1e-2, weight_decay=1.0, max_grad_norm=0.01, eps=1e-4)
     theirs, ours = (
         train(tiny_llama(attention_dropout=0.3), each, batches, settings) for each in specs
     )
@@ -95,7 +95,7 @@ def test_state_is_what_the_optimizer_describes(batches):
     (_, mini), _ = choose_optimizers(["adamw_mini"])
     described = mini.build(tiny_llama(), weight_decay=0, max_grad_norm=1)[0].describe()
     assert (
-        train(tiny_llama(), mini, batches, Hyperparameters(1e-3)).state_bytes
+        train(tiny_llama(), mini, batches, TrainingConfig(1e-3)).state_bytes
         == described.state_bytes
     )
 
@@ -108,7 +108,7 @@ def test_the_loss_is_that_of_transformers(batches):
 
 
 def test_the_rate_rises_and_then_falls_to_a_tenth():
-    factors = [Hyperparameters(1.0).rate_factor(step, 20) for step in range(20)]
+    factors = [TrainingConfig(1.0).rate_factor(step, 20) for step in range(20)]
     assert factors[:2] == [0.5, 1.0]
     assert factors[1:] == sorted(factors[1:], reverse=True)
     assert (factors[10], factors[-1]) == pytest.approx((0.55, 0.1))

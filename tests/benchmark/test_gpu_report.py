@@ -55,7 +55,6 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     (tmp_path / "test_four.py").write_text(TESTS)
     (tmp_path / "test_broken.py").write_text("import wrapt")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "src"))))
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("OUT", str(out := tmp_path / "out"))
     monkeypatch.chdir(tmp_path)
     words = ["--device", "cpu", "test_broken.py", "test_four.py"]

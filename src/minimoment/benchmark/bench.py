@@ -11,7 +11,7 @@ import torch
 
 from minimoment.benchmark import devices
 from minimoment.benchmark.optimizers import (
-    OptimizerSpec,
+    OptimizerChoice,
     Report,
     check_ranges,
     choose_optimizers,
@@ -156,7 +156,7 @@ def _choose_third_party(peers: Iterable[str]) -> list[str]:
     return [name for name in THIRD_PARTY if name in names or "all" in names]
 
 
-def _warm_up(spec: OptimizerSpec | str, model: torch.nn.Module, clip: float | None) -> _Workload:
+def _warm_up(spec: OptimizerChoice | str, model: torch.nn.Module, clip: float | None) -> _Workload:
     """One of ours, torch's AdamW, or a third party's optimizer by name, ready to be timed."""
     if isinstance(spec, str):
         other = THIRD_PARTY[spec]

@@ -11,8 +11,8 @@ from minimoment.benchmark import devices
 from minimoment.benchmark.batches import make_batches
 from minimoment.benchmark.data import builtin_documents, read_documents
 from minimoment.benchmark.models import ModelSource, find_model
-from minimoment.benchmark.optimizers import OptimizerSpec, Report, check_ranges, choose_optimizers
-from minimoment.benchmark.training import Hyperparameters, TrainingResult, train
+from minimoment.benchmark.optimizers import OptimizerChoice, Report, check_ranges, choose_optimizers
+from minimoment.benchmark.training import TrainingConfig, TrainingResult, train
 from minimoment.core.errors import InputError
 
 # Steps and batch size. On two cores, the built-in model and one of 135M take a few minutes.
@@ -75,16 +75,16 @@ def compare(
     # The logits of the largest batch and their log-softmax, in fp32.
     needed = 8 * source.vocabulary * max(batch.inputs.numel() for batch in batches.training)
     devices.check_room(where, needed, "A batch", "Lower --batch_size or --sequence_length.")
-    settings = Hyperparameters(
+    settings = TrainingConfig(
         learning_rate or default_rate(source, lora_rank),
-        max_grad_norm=max_grad_norm or Hyperparameters.max_grad_norm,
+        max_grad_norm=max_grad_norm or TrainingConfig.max_grad_norm,
         seed=seed,
         evaluations=min(10, max(3, steps // 20)),
     )
 
     logging.disable_progress_bar()  # Or each reading of the weights draws a bar over ours.
 
-    def run(position: int, spec: OptimizerSpec) -> TrainingResult:
+    def run(position: int, spec: OptimizerChoice) -> TrainingResult:
         def on_step(done: int) -> None:
             report(spec.name, position * steps + done, len(specs) * steps)
 
@@ -130,7 +130,7 @@ def default_rate(source: ModelSource, lora_rank: int | None) -> float:
     return 2e-3 if width <= 256 else 6e-4 if width <= 1024 else 3e-4
 
 
-def _result(spec: OptimizerSpec, outcome: TrainingResult) -> dict[str, Any]:
+def _result(spec: OptimizerChoice, outcome: TrainingResult) -> dict[str, Any]:
     return {
         "optimizer": spec.name,
         "options": spec.options,

@@ -26,7 +26,7 @@ _LIMITS = {
 
 
 @dataclass(frozen=True)
-class OptimizerSpec:
+class OptimizerChoice:
     """One of our optimizers, or, with no recipe, `torch.optim.AdamW(fused=True)`."""
 
     name: str
@@ -72,7 +72,7 @@ class OptimizerSpec:
         return "+".join(optimizer.backends) if self.recipe else "fused"
 
 
-BASELINE = OptimizerSpec("adamw_torch")
+BASELINE = OptimizerChoice("adamw_torch")
 
 
 def clip_then_step(
@@ -90,7 +90,7 @@ def clip_then_step(
 
 def choose_optimizers(
     optim: Iterable[str] = (), optim_args: str | None = None
-) -> tuple[list[OptimizerSpec], float | None]:
+) -> tuple[list[OptimizerChoice], float | None]:
     """torch's AdamW and then the named optimizers, and the `max_grad_norm` of `optim_args`.
 
     The norm is returned apart because a fair comparison clips every optimizer alike.
@@ -102,7 +102,7 @@ def choose_optimizers(
     for name in split_names(optim) or OUR_NAMES:
         check_choice("optim", name, [*NAMES, *_TORCH_NAMES])
         if name in NAMES:
-            ours[NAMES[name]] = OptimizerSpec(name, Recipe(NAMES[name], options))
+            ours[NAMES[name]] = OptimizerChoice(name, Recipe(NAMES[name], options))
     if options and not ours:
         raise InputError("--optim_args are for minimoment's optimizers. Name one with --optim.")
     return [BASELINE, *ours.values()], max_grad_norm

@@ -10,12 +10,12 @@ from torch.nn.functional import cross_entropy
 
 from minimoment.benchmark.batches import IGNORED, Batch, Batches
 from minimoment.benchmark.devices import seconds
-from minimoment.benchmark.optimizers import OptimizerSpec
+from minimoment.benchmark.optimizers import OptimizerChoice
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
 
 
 @dataclass(frozen=True)
-class Hyperparameters:
+class TrainingConfig:
     """What every optimizer of a comparison shares, besides the weights and the batches.
 
     Attributes:
@@ -71,9 +71,9 @@ class TrainingResult:
 
 def train(
     model: torch.nn.Module,
-    spec: OptimizerSpec,
+    spec: OptimizerChoice,
     batches: Batches,
-    settings: Hyperparameters,
+    settings: TrainingConfig,
     on_step: Callable[[int], object] = lambda done: None,
     *,
     initial_loss: float | None = None,
