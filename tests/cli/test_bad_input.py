@@ -33,7 +33,8 @@ def refusal(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize(
-    "command", ["blocks", "plan --model", "diff a.sh a.sh --model", "compare --model"]
+    "command",
+    ["blocks", "plan --model", "diff a.sh a.sh --model", "compare --model", "doctor a.sh --model"],
 )
 @pytest.mark.parametrize(
     ("config", "cause"),

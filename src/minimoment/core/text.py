@@ -3,8 +3,6 @@
 import math
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from minimoment.core.errors import InputError
 
 #: Any other encoding would be a guess.
@@ -31,6 +29,8 @@ def read_bytes(path: str | Path, most: int = -1) -> bytes:
 
 def decode_text(raw: bytes, path: str | Path) -> str:
     """The text of UTF-8, UTF-16 or UTF-32 bytes. `path` names them in errors."""
+    from charset_normalizer import from_bytes  # `make gpu-report` runs without it.
+
     # With no threshold, text is not turned down for looking odd, as a short config may.
     for match in from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf):
         text = str(match)

@@ -8,6 +8,7 @@ from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
+from minimoment.hf.config_file import read_config
 from minimoment.runconfig import Setup, values
 from minimoment.runconfig.parse.documents import parse_json
 from minimoment.runconfig.read import read_file
@@ -37,12 +38,15 @@ def find_shape(setup: Setup) -> ModelSizes | None:
     model = setup.settings.model
     if not model:
         return None
-    shape = None
+    shape = file = None
     with suppress(ValueError, OSError, RuntimeError):
         file = _local_config(model)
         shape = _shape(parse_json(read_file(str(file)), str(file)).values) if file else None
     origin = setup.origins["model"]
-    if shape or (origin.kind, origin.key) != ("flag", "--model"):
+    named = (origin.kind, origin.key) == ("flag", "--model")
+    if shape and named and file:
+        read_config(file)  # It refuses a config with which nothing could train.
+    if shape or not named:
         return shape
     require("torch", "transformers", extra="hf")
     from minimoment.hf.models import load_config

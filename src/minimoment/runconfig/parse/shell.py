@@ -4,25 +4,26 @@ tree-sitter-bash parses it. This file expands the arrays, arithmetic and variabl
 sets. What only a run could tell (`$1`, `$(nproc)`, the environment) stays, behind `UNKNOWN`.
 """
 
+from __future__ import annotations
+
 import operator
 import re
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
-
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from typing import TYPE_CHECKING, NamedTuple
 
 from minimoment.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
 
 #: Marks text whose value is not known. No file that was read can hold it.
 UNKNOWN = "\0"
 #: The variables that each command keeps, because launchers read them.
 WATCHED = ("NPROC_PER_NODE", "NNODES", "CUDA_VISIBLE_DEVICES")
 
-_BASH = Language(tree_sitter_bash.language())
 _MOST_EXPANDED, _MOST_SECONDS, _DEEPEST = 4_000_000, 2, 32
 #: The grammar takes quadratic time over a broken pipeline, and keeps the end markers of open
 #: here-documents in a fixed buffer.
@@ -100,7 +101,11 @@ class ShellScript:
                 raise InputError(f"{self._file} passes the limit of {limit}.")
         # Recovering from thousands of errors is slow too, so the text is cut off at a deadline.
         source, deadline = self._masked.encode(), time.thread_time() + _MOST_SECONDS
-        tree = Parser(_BASH).parse(
+        # Imported here, because `make gpu-report` runs without them.
+        import tree_sitter_bash
+        from tree_sitter import Language, Parser
+
+        tree = Parser(Language(tree_sitter_bash.language())).parse(
             lambda at, _: source[at : at + 256] if time.thread_time() < deadline else b""
         )
         if time.thread_time() >= deadline:
