@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from minimoment.core.errors import InputError
 from tests.paddle import kit
 from tests.paddle.kit import assert_same, llama, mp, nn, paddle, train
-from tests.released import FOLDER, with_paddle
+from tests.released import FOLDER, with_flex, with_paddle
 
 
 def numbers(state):
@@ -129,13 +131,27 @@ def test_other_blocks_are_refused_and_a_missing_parameter_is_named():
         train(model, optimizer, [1])
 
 
-@pytest.mark.parametrize("version", range(1, with_paddle.VERSION + 1))
 @pytest.mark.parametrize("key", with_paddle.RUNS)
-def test_what_a_release_saved_resumes(version, key):
-    run = paddle.load(str(FOLDER / f"paddle-{version}.pdopt"))[key]
+def test_what_a_release_saved_resumes(key):
+    run = paddle.load(str(FOLDER / "paddle-1.pdopt"))[key]
     model, optimizer = with_paddle.build(key)
     model.set_state_dict(run["weights"])
     optimizer.set_state_dict(run["state"])
+    assert_goes_on(model, optimizer, run)
+
+
+@pytest.mark.parametrize("key", with_flex.RUNS)
+def test_a_flex_checkpoint_of_a_release_resumes(key):
+    folder = FOLDER / "flex-0.1.0" / key.split()[0]
+    run, (model, optimizer) = paddle.load(f"{folder}.pdparams"), with_paddle.build(key)
+    model.set_state_dict(run["weights"])
+    optimizer._create_accumulators(None, model.parameters())
+    blank = optimizer.sharded_state_dict(model.sharded_state_dict())
+    paddle.distributed.load_state_dict(blank, str(folder))
+    assert_goes_on(model, optimizer, run)
+
+
+def assert_goes_on(model, optimizer, run):
     for parameter, gradient in zip(model.parameters(), run["gradients"], strict=True):
         parameter.grad = gradient
     optimizer.step()
@@ -178,3 +194,81 @@ def test_a_flex_checkpoint_that_is_not_read_or_has_other_moments(tmp_path):
     through_a_flex_checkpoint(tmp_path, saving, other)
     with pytest.raises(InputError, match="Resume with the moments that saved it"):
         train(*other, [1])
+
+
+@pytest.mark.parametrize("cls", kit.CLASSES)
+@pytest.mark.parametrize("moments", ["fp32", "bf16", "fp8"])
+def test_paddles_adamw_does_not_train_on_our_state(cls, moments):
+    model, other = llama(), llama()
+    ours = cls(parameters=model, moments=moments)
+    train(model, ours, [0])
+    before = kit.weights(other)
+    with paddle.utils.unique_name.guard():
+        theirs = paddle.optimizer.AdamW(parameters=other.parameters())
+        theirs.set_state_dict(ours.state_dict())
+        with pytest.raises(AssertionError, match=r"(?i)shape|dtype"):
+            train(other, theirs, [1])
+    assert_same(kit.weights(other), before)
+
+
+def test_a_state_that_was_cast_is_refused_for_that():
+    model = llama()
+    optimizer = mp.AdamW(parameters=model, moments="fp8")
+    train(model, optimizer, [0])
+    with pytest.raises(InputError, match="has been cast to float32"):
+        optimizer.set_state_dict(
+            {k: t.astype("float32") for k, t in optimizer.state_dict().items()}
+        )
+
+
+def test_layers_that_are_made_in_another_order_keep_their_moments():
+    from minimoment.paddle import checkpoints
+
+    def build(order):
+        with paddle.utils.unique_name.guard():
+            made = {name: nn.Linear(4, 4) for name in order}
+        model = nn.LayerDict({name: made[name] for name in "ab"}).to(dtype="bfloat16")
+        return model, mp.AdamMini(parameters=model, master_bits=32)
+
+    (model, optimizer), (other, resumed) = build("ab"), build("ba")
+    train(model, optimizer, range(2))
+    state = optimizer.state_dict()
+    for path, p in model.named_parameters():
+        state |= checkpoints.export(p.name, optimizer._stepper.states[p.name], path)
+    other.set_state_dict(model.state_dict())
+    resumed.set_state_dict(state)
+    assert_same(train(other, resumed, [2]), train(model, optimizer, [2]))
+
+
+HARMS = [
+    lambda t: None,
+    lambda t: "text",
+    lambda t: t.astype("float16"),
+    lambda t: t.reshape([-1])[:-1],
+    lambda t: -t.astype("int64") - 1,
+]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 999), st.sampled_from(HARMS), st.sampled_from(["fp8", "fp32"]))
+def test_after_any_refusal_the_optimizer_is_what_it_was(place, harm, moments):
+    def build(moments, steps):
+        with paddle.utils.unique_name.guard():
+            model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)).to(dtype="bfloat16")
+        schedule = paddle.optimizer.lr.StepDecay(0.01, 1, 0.5)
+        optimizer = mp.AdamFactored(schedule, parameters=model, moments=moments, master_bits=24)
+        train(model, optimizer, range(steps))
+        schedule.step(steps)
+        return optimizer
+
+    optimizer, state = build("fp8", 1), build(moments, 2).state_dict()
+    before = optimizer.state_dict()
+    tensors, key = numbers(before), sorted(state)[place % len(state)]
+    state[key] = harm(state[key]) if isinstance(state[key], paddle.Tensor) else "text"
+    try:
+        optimizer.set_state_dict(state)
+    except InputError:
+        assert_same(numbers(optimizer.state_dict()), tensors)
+        assert optimizer.state_dict()["LR_Scheduler"] == before["LR_Scheduler"]
+    else:
+        assert optimizer.state_dict()["LR_Scheduler"] != before["LR_Scheduler"]

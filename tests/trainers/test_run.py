@@ -149,3 +149,31 @@ def test_a_release_that_we_cannot_patch_is_named(folder):
     error = run(folder, "names.py", status=2).stderr
     assert "transformers 9.0" in error
     assert "use_optimizer" in error
+
+
+def test_a_module_is_patched_again_when_it_is_reloaded(folder):
+    script = """
+        import importlib, minimoment
+        minimoment.register()
+        import transformers.training_args as module
+        for _ in range(2):
+            importlib.reload(module).OptimizerNames("adamw_mini")
+            assert not hasattr(module.TrainingArguments.__post_init__.__wrapped__, "__wrapped__")
+        import names
+    """
+    assert python(folder, "-c", textwrap.dedent(script)).stdout == "known: adamw_mini\n"
+
+
+@pytest.mark.slow
+def test_a_torch_that_is_imported_later_is_patched(tmp_path):
+    script = """
+        import minimoment as mm
+        mm.register()
+        import torch
+        weight = torch.ones(2, 2, requires_grad=True)
+        groups = [{"params": [0], "minimoment_version": 1}]
+        torch.optim.Optimizer.load_state_dict(
+            None, {"state": {0: {"exp_avg": weight}}, "param_groups": groups}
+        )
+    """
+    assert "minimoment convert" in python(tmp_path, "-c", textwrap.dedent(script), status=1).stderr

@@ -1,4 +1,4 @@
-"""Move a tensor's state to another format, or from a per-element v to a shared one."""
+"""Move a tensor's state to another format, or between a per-element v and a shared one."""
 
 from minimoment.kernels import codecs, noise
 from minimoment.kernels.arrays import Array, Arrays
@@ -51,6 +51,31 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
             elif old.format.master_bits > new.format.master_bits:
                 words = arrays.minimum((words + (chunk.draws(key).weight >> 8)) >> 8, 127)
             chunk.write(new.remainder, new.offset, words)
+
+
+def decode_moments(arrays: Arrays, entry: Entry, momentum: Array, variance: Array) -> None:
+    """Fill two float32 buffers, from their start, with AdamW's m and v for each element."""
+    correction = entry.correction.reshape([1])
+    lines = None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, 1.0)
+    for chunk in chunks(arrays, entry):
+        words = chunk.read(entry.momentum, entry.offset)
+        if lines:
+            root = chunk.factor(lines) + arrays.zeros(chunk.slab.rows, "float32").reshape([-1, 1])
+            root = root + arrays.zeros(chunk.slab.columns, "float32")
+            v = root * root
+        else:
+            v = _variance(chunk, entry)
+            root = arrays.sqrt(v)
+        m = codecs.decode_momentum(arrays, entry.format, words, root * correction, 1.0)
+        chunk.write(momentum, 0, m)
+        chunk.write(variance, 0, v)
+
+
+def decode_weights(arrays: Arrays, entry: Entry, master: Array) -> None:
+    """Fill a float32 buffer, from its start, with each weight plus its remainder."""
+    for chunk in chunks(arrays, entry):
+        words = (chunk.read(buffer, entry.offset) for buffer in (entry.weight, entry.remainder))
+        chunk.write(master, 0, codecs.decode_weight(arrays, entry.format, *words))
 
 
 def _variance(chunk: Chunk, entry: Entry) -> Array:

@@ -5,7 +5,9 @@ everything travels under those.
 """
 
 import math
+import zlib
 from collections.abc import Collection, Mapping
+from dataclasses import astuple
 from typing import Any
 
 import paddle
@@ -21,7 +23,8 @@ from minimoment.paddle.arrays import PaddleArrays, dtype_name
 from minimoment.paddle.registry import Member
 from minimoment.paddle.state import State, local_shape, new_state
 
-VERSION = 1
+#: Version 2 has a checksum of the parameter's name in its model, above that of its blocks.
+VERSION, LATEST_VERSION = 1, 2
 MASTERS, SCHEDULER = "master_weights", "LR_Scheduler"
 KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
 #: Paddle and the Trainers put this after the name of a 16-bit parameter.
@@ -31,15 +34,36 @@ _MOMENTS = {Format(moments=moments).momentum: moments for moments in MOMENTS}
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def export(name: str, state: State) -> dict[str, Tensor]:
-    """One parameter's four tensors. All but the record are the live ones, as Paddle's are."""
-    numbers = [state.stream, state.blocks.fingerprint, state.shard.start, state.shard.stop]
-    record = paddle.to_tensor([VERSION, state.step.item(), *numbers], "int64", state.step.place)
+def export(name: str, state: State, path: str | None = None) -> dict[str, Tensor]:
+    """One parameter's four tensors. All but the record are the live ones, as Paddle's are.
+
+    `path` is the parameter's name in its model, which does not depend on the order of making.
+    """
+    version, label = (VERSION, 0) if path in (None, name) else (2, _label(str(path)))
+    numbers = [state.stream, label << 32 | state.blocks.fingerprint, *astuple(state.shard)]
+    record = paddle.to_tensor([version, state.step.item(), *numbers], "int64", state.step.place)
     tensors = (state.momentum, state.variance, record, state.correction)
     saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
     for key, tensor in saved.items():
         tensor.name = key
     return saved
+
+
+def _label(path: str) -> int:
+    return zlib.crc32(path.encode()) >> 1
+
+
+def _new_names(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, str]:
+    """Paddle's present name for each saved one, if the model's names tell all of them apart."""
+    ours = {_label(member.tracked.name): name for name, member in members.items()}
+    names, suffix = {}, f"_{KEYS[2]}"
+    for key in (key for key in saved if str(key).endswith(suffix)):
+        record = as_tensor(key, saved[key]).reshape([-1])
+        numbers = record.tolist() if dtype_name(record) == "int64" else []
+        if len(numbers) != len(_RECORD) or numbers[3] >> 32 not in ours:
+            return {}
+        names[key.removesuffix(suffix).removesuffix(_INFIX)] = ours[numbers[3] >> 32]
+    return names if len(ours) == len(members) and len({*names.values()}) == len(names) else {}
 
 
 def sort_by_parameter(
@@ -48,6 +72,8 @@ def sort_by_parameter(
     """The saved tensors of each parameter. Strangers are fine while none `expected` lacks any."""
     if not isinstance(saved, Mapping):
         raise InputError(f"An optimizer's state is a dict, not a {type(saved).__name__}.")
+    if not isinstance(saved.get(SCHEDULER) or {}, Mapping):
+        raise InputError(f"{SCHEDULER} must be a dict, not a {type(saved[SCHEDULER]).__name__}.")
     found: dict[str, dict[str, Any]] = {}
     for label, value in saved.items():
         key = next((key for key in KEYS if str(label).endswith(f"_{key}")), None)
@@ -58,6 +84,8 @@ def sort_by_parameter(
                 f"The state has the key {label!r}, so neither minimoment.paddle nor "
                 "paddle.optimizer.AdamW with its default options saved it."
             )
+    names = _new_names(saved, members)
+    found = {names.get(name, name): tensors for name, tensors in found.items()}
     missing = [name for name in expected if name not in found]
     unknown = [name for name in found if name not in members]
     if unknown and (missing or len(unknown) == len(found)):
@@ -99,6 +127,8 @@ def read_masters(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dic
     masters = saved.get(MASTERS) or {}
     if not isinstance(masters, Mapping):
         raise InputError(f"{MASTERS} must be a dict, not a {type(masters).__name__}.")
+    names = _new_names(saved, members)
+    masters = {names.get(name, name): master for name, master in masters.items()}
     known = (name for name in masters if name in members)
     return {name: as_tensor(name, masters[name]).astype("float32") for name in known}
 
@@ -114,13 +144,13 @@ def as_tensor(name: str, value: Any) -> Tensor:
 
 def _read_ours(member: Member, m: Tensor, v: Tensor, record: Tensor, correction: Tensor) -> State:
     tracked, numbers = member.tracked, record.reshape([-1]).tolist()
-    if numbers[:1] != [VERSION] or len(numbers) != len(_RECORD):
+    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] <= LATEST_VERSION:
         raise InputError(
             f"The state of {tracked.name} has the record {numbers}, and this release reads version "
-            f"{VERSION}: {', '.join(_RECORD)}. If the version is later, upgrade minimoment."
+            f"1 or 2: {', '.join(_RECORD)}. If the version is later, upgrade minimoment."
         )
     _, step, stream, fingerprint, start, stop = numbers
-    shard, blocks = FlatShard(start, stop), tracked.blocks
+    shard, blocks, fingerprint = FlatShard(start, stop), tracked.blocks, fingerprint & 0xFFFFFFFF
     if step < 0 or not 0 <= start <= stop <= tracked.role.numel or stream != noise.wrap(stream):
         raise InputError(f"The record {numbers} does not fit {tracked.name}.")
     if fingerprint == 0 and shard.numel == tracked.role.numel:
@@ -137,10 +167,15 @@ def _read_ours(member: Member, m: Tensor, v: Tensor, record: Tensor, correction:
 
 
 def _read_adamw(
-    member: Member, stream: int, beta2: float, m: Tensor, v: Tensor, _: Tensor, power: Tensor
+    member: Member, stream: int, beta2: float, m: Tensor, v: Tensor, first: Tensor, power: Tensor
 ) -> State:
     """Paddle's AdamW counts no steps, but keeps beta2 ** (step + 1)."""
     tracked, place = member.tracked, m.place
+    if first.size == len(_RECORD):
+        raise InputError(
+            f"The state of {tracked.name} has been cast to {dtype_name(first)}, which changes its "
+            "meaning. Load it in the dtypes that it was saved in."
+        )
     value = power.astype("float32").item() if power.size == 1 else math.nan
     if not (0 <= value < 1 and beta2 > 0):
         raise InputError(f"The step of {tracked.name} cannot be told from its {KEYS[3]}.")

@@ -23,6 +23,18 @@ from minimoment.torch.engines.holding import Holding
 
 State = dict[str, Any]
 PER_ELEMENT = ("exp_avg", "exp_avg_sq", "remainder")
+_TENSORS = (*PER_ELEMENT, "step", "correction", "shared_sq")
+#: Any other key of a state is the user's. It is carried along, and never looked into.
+OWN_KEYS = frozenset({*_TENSORS, "ordinal", "blocks", "records", "pieces", "dtypes"})
+
+
+def users_part(state: State) -> State:
+    return {key: value for key, value in state.items() if key not in OWN_KEYS}
+
+
+def has_moments(state: State | None) -> bool:
+    """Whether the optimizer has put anything in a state. The user may have come first."""
+    return not OWN_KEYS.isdisjoint(state or ())
 
 
 def format_of(tensor: Tensor, group: Mapping[str, Any]) -> Format:
@@ -63,11 +75,11 @@ def new_state(tensor: Tensor, holding: Holding, form: Format) -> State:
     for key, (shape, dtype) in buffer_types(tensor, holding, form).items():
         zeros = torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
         state[key] = dtensor.sharded_like(tensor, zeros)
-    records = [_new_record(piece.tracked, device) for piece in holding.pieces]
+    records = [new_record(piece.tracked, device) for piece in holding.pieces]
     return {**state, "records": records} if holding.flat else {**records[0], **state}
 
 
-def _new_record(tracked: Tracked, device: torch.device) -> State:
+def new_record(tracked: Tracked, device: torch.device) -> State:
     record: State = {
         "step": torch.zeros((), dtype=torch.int64, device=device),
         "correction": torch.zeros((), dtype=torch.float32, device=device),
@@ -138,11 +150,13 @@ def entries(
 def addresses(state: State) -> list[int]:
     """Where the state's tensors lie. A work table is valid for as long as these stay the same."""
     found = []
-    for value in state.values():
+    for key, value in state.items():
+        if type(value) is int or key not in OWN_KEYS:
+            continue
         if type(value) is Tensor:
             found.append(value.data_ptr())
-        elif type(value) is list:
+        elif key == "records":
             found += [address for record in value for address in addresses(record)]
-        elif type(value) is not int and isinstance(value, Tensor):
+        elif isinstance(value, Tensor):
             found.append(dtensor.local(value).data_ptr())
     return found

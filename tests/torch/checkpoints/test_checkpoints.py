@@ -3,11 +3,13 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import minimoment as mm
-from minimoment.torch.checkpoints import VERSION
-from tests.released import FOLDER, with_torch
+from minimoment.torch.checkpoints import LATEST_VERSION
+from tests.released import FOLDER, with_objects, with_torch
 from tests.zoo import CLASSES, SOME_FORMATS, Zoo, distance, raw, snapshot, train, weights
 
 
@@ -35,7 +37,9 @@ def test_a_resumed_run_is_bit_identical(cls, dtype, moments, bits, backend):
     train(resumed, fresh, 2, 2)
     assert snapshot(resumed, fresh) == snapshot(model, optimizer)
     assert raw(saved) == before
-    assert saved["param_groups"][0]["minimoment_version"] == 1
+    assert saved["param_groups"][0]["minimoment_version"] == 1 + (
+        cls is mm.AdamW and moments == "fp8"
+    )
 
 
 def test_fp8_momentum_survives_a_change_of_beta2():
@@ -133,7 +137,7 @@ def widen(model):
 
 def newer():
     saved = saved_by(mm.AdamMini)
-    saved["param_groups"][1]["minimoment_version"] = 2
+    saved["param_groups"][1]["minimoment_version"] = LATEST_VERSION + 1
     return saved
 
 
@@ -200,17 +204,63 @@ def test_a_loaded_scheduler_goes_on():
     assert ours.param_groups[1]["lr"] in (0.05, 0.025)
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_what_a_release_saved_resumes(version):
-    runs = torch.load(FOLDER / f"torch-{version}.pt", weights_only=True)
+def test_what_a_release_saved_resumes():
+    runs = torch.load(FOLDER / "torch-1.pt", weights_only=True)
     assert len(runs) == 15
     for key, run in runs.items():
         model, optimizer = with_torch.build(*key)
         model.load_state_dict(run["weights"])
         optimizer.load_state_dict(run["state"])
-        if version == VERSION:
-            assert raw(optimizer.state_dict()) == raw(run["state"])
-        for parameter, gradient in zip(model.parameters(), run["gradients"], strict=True):
-            parameter.grad = gradient
-        optimizer.step()
-        torch.testing.assert_close(model.state_dict(), run["next"])
+        saved = optimizer.state_dict()
+        for group in saved["param_groups"] if key[::2] == ("AdamW", "fp8") else ():
+            assert (group["minimoment_version"], len(group["betas"])) == (2, 3)
+            group.update(minimoment_version=1, betas=group["betas"][:2])
+        assert raw(saved) == raw(run["state"])
+        with_objects.assert_goes_on(model, optimizer, run)
+
+
+def pickled_by_the_release():
+    return torch.load(FOLDER / "pickled-0.1.0.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AdamMini", "AdamFactored", "Adam_mini"])
+def test_an_optimizer_that_a_release_pickled_goes_on(name):
+    run = pickled_by_the_release()[name]
+    model, optimizer = run["pair"]
+    assert type(optimizer).__name__ == name
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert len(optimizer.describe()) == len(list(model.parameters()))
+    with_objects.assert_goes_on(model, optimizer, run)
+    with_objects.assert_goes_on(*pickled_by_the_release()[name]["pair"], run)
+
+
+def load_distributed(pairs, folder):
+    states = with_objects.distributed(pairs)
+    dcp.load(states, checkpoint_id=folder)
+    for name, state in states.items():
+        both = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(*pairs[name], **both)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("steps", [0, 1], ids=["fresh", "rolled back"])
+def test_a_distributed_checkpoint_of_a_release_resumes_and_is_saved_again(steps, tmp_path):
+    folder = FOLDER / "dcp-0.1.0"
+    for _ in range(2):
+        pairs = {key[0]: with_torch.build(*key) for key in with_objects.RUNS}
+        for pair in pairs.values():
+            train(*pair, steps)
+        load_distributed(pairs, folder)
+        folder = tmp_path / folder.name / "again"
+        dcp.save(with_objects.distributed(pairs), checkpoint_id=folder)
+        for name, pair in pairs.items():
+            with_objects.assert_goes_on(*pair, pickled_by_the_release()[name])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize(
+    "key", [("AdamW", "bfloat16", "bf16", 24), ("AdamMini", "bfloat16", "fp8", 32)]
+)
+def test_a_distributed_checkpoint_is_not_cast_into_another_format(key):
+    with pytest.raises(ValueError, match=r"exp_avg of 0\.weight has been cast"):
+        load_distributed({key[0]: with_torch.build(*key)}, FOLDER / "dcp-0.1.0")

@@ -11,6 +11,7 @@ from torch import nn
 import minimoment as mm
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from tests.models import tiny_llama
+from tests.released import FOLDER, with_zero
 from tests.torch.engines import harness
 from tests.torch.engines.harness import case, needs, one_small_collective, place
 from tests.torch.engines.subjects import (
@@ -270,6 +271,34 @@ def zero_resumes_bit_for_bit(cls, settings):
     found = [train(each, probe_loss, range(2, 4)) for each in (engine, resumed)]
     assert raw(found[0]) == raw(found[1])
     assert own_state(engine) == own_state(resumed)
+
+
+@case(2, stage2=(2,), stage3=(3,))
+def zero_resumes_what_a_release_saved(stage):
+    needs("deepspeed", "0.20", "the layout of these files")
+    folder = FOLDER / f"zero{stage}-0.1.0"
+    for load in (
+        lambda e: e.load_checkpoint(str(folder)),
+        lambda e: mm.load_zero_checkpoint(e, folder),
+    ):
+        engine = with_zero.build(stage)
+        load(engine)
+        torch.testing.assert_close(with_zero.train(engine, [3]), torch.load(folder / "next.pt"))
+    with pytest.raises(ValueError, match=r"flat buffers of ZeRO.*minimoment convert"):
+        engine.basic_optimizer.export_state_dict()
+
+
+@case(2)
+def zero_keeps_a_users_state():
+    engine = with_zero.build(2)
+    optimizer = engine.basic_optimizer
+    (partition,) = optimizer.param_groups[0]["params"]
+    optimizer.state[partition]["seen"] = [1, "two"]
+    with_zero.train(engine, [0])
+    optimizer.param_groups[0]["moments"] = "bf16"
+    with_zero.train(engine, [1])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[partition]["seen"] == [1, "two"]
 
 
 ROUND_ROBIN = config(2, {"round_robin_gradients": True}, **BF16)

@@ -2,7 +2,8 @@
 
 #: Saved in each parameter group, because FSDP and `torch.distributed.checkpoint` keep nothing else.
 VERSION_KEY = "minimoment_version"
-VERSION = 1
+#: A group is saved as the earliest version that can describe it.
+VERSION, LATEST_VERSION = 1, 2
 
 #: The saved group's key for the records of the parameters in its flat buffers.
 RECORDS_KEY = "records"

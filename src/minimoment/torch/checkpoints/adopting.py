@@ -20,8 +20,10 @@ from minimoment.torch.state import PER_ELEMENT, State
 
 def adopt(tensor: Tensor, holding: Holding, group: Group, found: Sequence[Source | None]) -> State:
     """A new state in the group's format, from a checked source (or None) for each piece."""
+    users = {k: v for s in filter(None, found) for k, v in states.users_part(s.values).items()}
+    found = [source if source and states.has_moments(source.values) else None for source in found]
     form, arrays = states.format_of(tensor, group), TorchArrays(dtensor.local(tensor).device)
-    state = states.new_state(tensor, holding, form)
+    state = states.new_state(tensor, holding, form) | users
     for source, record in zip(found, states.records_of(state), strict=True):
         if source:
             source.fill_record(record)
@@ -40,7 +42,7 @@ def adopt(tensor: Tensor, holding: Holding, group: Group, found: Sequence[Source
 
 def flat_source(piece: Piece, buffers: State, record: State, beta2: float, **at: int) -> Source:
     """A piece's part of a flat buffer's state. `at` moves where it begins in some of them."""
-    values = dict(record)
+    values = {**states.users_part(buffers), **record}
     for key in PER_ELEMENT:
         buffer: Any = buffers.get(key)
         if isinstance(buffer, Tensor):
@@ -56,8 +58,8 @@ def flat_source(piece: Piece, buffers: State, record: State, beta2: float, **at:
 
 def live_sources(state: State, holding: Holding, beta2: float) -> list[Source]:
     """A live state as sources, for when its tensor's dtype, device or format has changed."""
-    if not holding.flat:
-        return [Source(holding.pieces[0], state, local=False, beta2=beta2)]
+    if not holding.flat or not states.has_moments(state):
+        return [Source(piece, state, local=False, beta2=beta2) for piece in holding.pieces]
     offsets = states.variance_offsets(holding) or [piece.offset for piece in holding.pieces]
     return [
         flat_source(piece, state, record, beta2, exp_avg_sq=offset)

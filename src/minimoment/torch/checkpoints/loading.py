@@ -3,6 +3,8 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from minimoment.core.errors import InputError
 from minimoment.core.options import check_rates
 from minimoment.core.tracked import Piece
-from minimoment.torch.checkpoints import RECORDS_KEY, VERSION, VERSION_KEY
+from minimoment.torch.checkpoints import LATEST_VERSION, RECORDS_KEY, VERSION_KEY, bitsandbytes
 from minimoment.torch.checkpoints.adopting import flat_source
 from minimoment.torch.checkpoints.matching import match_parameters
 from minimoment.torch.checkpoints.saving import pieces_of
@@ -19,13 +21,14 @@ from minimoment.torch.engines.holding import Holding
 from minimoment.torch.layout import Held
 from minimoment.torch.registry import Group, Registry, check_dtype
 from minimoment.torch.roles import clean_name
-from minimoment.torch.state import State
+from minimoment.torch.state import OWN_KEYS, State, has_moments, users_part
 
 #: What a load leaves as this optimizer has it, and the switches of torch's own implementations.
 _NOT_LOADED = {
     *("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY),
     *("amsgrad", "maximize", "decoupled_weight_decay"),
     *("foreach", "fused", "capturable", "differentiable"),
+    *("alpha", "t_alpha", "t_beta3"),  # bitsandbytes puts AdEMAMix's in every optimizer's groups
 }
 
 
@@ -48,28 +51,94 @@ def check_algorithm(group: Mapping[str, Any]) -> None:
         )
 
 
-def read_checkpoint(
-    checkpoint: Any, groups: Sequence[Group], held: Sequence[Sequence[Held]], registry: Registry
-) -> list[Loaded]:
+def unpack(checkpoint: Any) -> tuple[list[Group], dict[Any, Any]]:
+    """The groups and the state of a checkpoint of any version, checked for their structure."""
     if not isinstance(checkpoint, Mapping) or not {"state", "param_groups"} <= checkpoint.keys():
         raise InputError("An optimizer's state dict has the keys 'state' and 'param_groups'.")
     saved, state = checkpoint["param_groups"], checkpoint["state"]
-    for group in saved:
-        if group.get(VERSION_KEY, VERSION) > VERSION:
-            raise InputError(
-                f"This state has format version {group[VERSION_KEY]}, and this release reads up to "
-                f"{VERSION}. Upgrade minimoment."
-            )
-        check_algorithm(group)
+    if not isinstance(state, Mapping) or not isinstance(saved, Sequence):
+        raise InputError("An optimizer's 'state' is a dict, and its 'param_groups' a list.")
+    groups = [*map(_unpack_group, saved)]
+    # JSON and safetensors turn the numbers of the parameters into strings.
+    keys = {str(key): key for group in groups for key in group["params"]}
+    state = {keys.get(str(key), key): values for key, values in state.items()}
+    for key, values in state.items():
+        if str(key) in keys and not isinstance(values, Mapping | None):
+            raise InputError(f"The saved state of parameter {key} is not a dict.")
+        if str(key) not in keys and isinstance(values, Mapping) and "exp_avg" in values:
+            raise InputError(f"The saved state has moments for {key!r}, which no saved group has.")
+    return groups, state
+
+
+def _unpack_group(group: Any) -> Group:
+    if not (
+        isinstance(group, Mapping)
+        and _is_list(group.get("params"), int | str)
+        and _is_list(group.get("param_names", ()), str)
+    ):
+        raise InputError("Each saved group must list its 'params' by number or by name.")
+    version = group.get(VERSION_KEY, 1)
+    if not isinstance(version, int) or version not in range(1, LATEST_VERSION + 1):
+        raise InputError(
+            f"This state has format version {version!r}, and this release reads up to "
+            f"{LATEST_VERSION}. Upgrade minimoment."
+        )
+    check_algorithm(group)
+    if version > 1 and isinstance(group.get("betas"), Sequence):
+        return {**group, "betas": group["betas"][:2]}
+    return dict(group)
+
+
+def _is_list(value: Any, kind: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, kind) for item in value)
+
+
+def saved_values(group: Group, key: Any, state: Mapping[Any, State]) -> State:
+    """All that was saved for a whole parameter. FSDP1's gathered records are in the groups."""
+    record = group.get(RECORDS_KEY, {}).get(clean_name(str(key)), {})
+    values = {**state[key], **record}
+    if record.get("blocks"):
+        values.pop("exp_avg_sq", None)
+    return values
+
+
+def read_checkpoint(
+    saved: Sequence[Group],
+    state: Mapping[Any, Any],
+    groups: Sequence[Group],
+    held: Sequence[Sequence[Held]],
+    registry: Registry,
+) -> list[Loaded]:
+    """Read what `unpack` has returned."""
     read = _by_buffer if _is_of_buffers(saved, state, held) else _by_parameter
     loaded = read(saved, state, groups, held, registry)
     for group, pairs, (options, sources) in zip(groups, held, loaded, strict=True):
         check_rates(*({**group, **options}[key] for key in ("lr", "betas", "eps", "weight_decay")))
+        if not isinstance(options.get("seed", 0), Integral):
+            raise InputError(f"The saved seed is {options['seed']!r}, not a whole number.")
         for (tensor, holding), found in zip(pairs, sources, strict=True):
             for source in filter(None, found):
-                check_dtype(holding.name, tensor)
-                source.check(tensor)
+                if has_moments(source.values):
+                    check_dtype(holding.name, tensor)
+                for key, value in users_part(source.values).items():
+                    moved = value.to(tensor.device) if type(value) is Tensor else value
+                    source.values[key] = copy.deepcopy(moved)
     return loaded
+
+
+def _checked(source: Source, tensor: Tensor, group: Group) -> Source:
+    """A source that can be adopted. Only ours and torch's groups bring other keys along."""
+    values, name = dict(source.values), source.piece.tracked.name
+    if VERSION_KEY not in group and "amsgrad" not in group:
+        values = bitsandbytes.as_adamw(name, values)
+        if not has_moments(values):
+            raise InputError(f"The saved state of {name} has {sorted(values)}, and no moments.")
+        replace(source, values=values).check(tensor)
+        values = {key: value for key, value in values.items() if key in OWN_KEYS}
+    source = replace(source, values=values)
+    source.check(tensor)
+    source.check_not_cast(group)
+    return source
 
 
 def _is_of_buffers(saved: Sequence[Group], state: Any, held: Sequence[Sequence[Held]]) -> bool:
@@ -80,6 +149,7 @@ def _is_of_buffers(saved: Sequence[Group], state: Any, held: Sequence[Sequence[H
     pairs = [pair for each in held for pair in each]
     if not any(holding.flat for _, holding in pairs) or len(keys) != len(pairs):
         return False
+    state = {key: state[key] for key in keys if has_moments(state.get(key))}
     return all(
         "blocks" not in state[key] or not holding.flat
         for key, (_, holding) in zip(keys, pairs, strict=True)
@@ -109,16 +179,12 @@ def _by_parameter(
     keys = match_parameters(saved, state, members, trained, registry)
     home = {key: group for group in saved for key in group["params"]}
 
-    def source(piece: Piece) -> Source | None:
+    def source(piece: Piece, tensor: Tensor) -> Source | None:
         key = keys.get(piece.tracked)
         if not state.get(key):
             return None
-        # FSDP1's gathered state has its records in the groups.
-        record = home[key].get(RECORDS_KEY, {}).get(clean_name(str(key)), {})
-        values = {**state[key], **record}
-        if record.get("blocks"):
-            values.pop("exp_avg_sq", None)
-        return Source(piece, values, local=False, beta2=_beta2(home[key]))
+        found = Source(piece, saved_values(home[key], key, state), False, _beta2(home[key]))
+        return _checked(found, tensor, home[key])
 
     loaded = []
     for index, (own, each) in enumerate(zip(members, held, strict=True)):
@@ -129,7 +195,8 @@ def _by_parameter(
         if len(saved) < len(groups) and not groups[index]["weight_decay"]:
             # Our group of biases and norms stays undecayed when one saved group is split.
             options.pop("weight_decay", None)
-        loaded.append(Loaded(options, [[*map(source, holding.pieces)] for _, holding in each]))
+        sources = [[source(piece, tensor) for piece in holding.pieces] for tensor, holding in each]
+        loaded.append(Loaded(options, sources))
     return loaded
 
 
@@ -142,8 +209,9 @@ def _by_buffer(
 ) -> list[Loaded]:
     if [len(group["params"]) for group in saved] != [len(pairs) for pairs in held]:
         raise _other_sharding(registry.tracked[0].name)
+    each = [state.get(key) or {} for group in saved for key in group["params"]]
     # torch's AdamW under FSDP1 has no state, and so no count, for an empty shard.
-    step = max((float(values["step"]) for values in state.values() if "step" in values), default=0)
+    step = max((float(values["step"]) for values in each if "step" in values), default=0)
     loaded = []
     for index, (group, pairs) in enumerate(zip(saved, held, strict=True)):
         sources = [
@@ -163,7 +231,10 @@ def _buffer_sources(
     if not holding.flat:
         if records and holding.name in records:
             raise _other_sharding(holding.name)
-        return [Source(holding.pieces[0], buffers, False, beta2) if buffers else None]
+        whole = Source(holding.pieces[0], buffers, False, beta2)
+        return [_checked(whole, tensor, group) if buffers else None]
+    if buffers and not has_moments(buffers):
+        return [_checked(Source(p, buffers, True, beta2), tensor, group) for p in holding.pieces]
     if tensor.numel() and "exp_avg" in buffers and buffers["exp_avg"].numel() != tensor.numel():
         raise _other_sharding(holding.name)
     sources: list[Source | None] = []
@@ -178,7 +249,8 @@ def _buffer_sources(
         elif step and tensor.requires_grad:
             record = {"step": step}
         own = buffers if tensor.numel() else {}
-        sources.append(flat_source(piece, own, record, beta2) if record else None)
+        found = flat_source(piece, own, record, beta2) if record else None
+        sources.append(found and _checked(found, tensor, group))
     return sources
 
 
@@ -192,6 +264,7 @@ def _other_sharding(name: str) -> InputError:
 def _beta2(group: Group) -> float:
     if "betas" not in group:
         raise InputError("The saved groups have no betas, so this is not a state of AdamW's kind.")
+    check_rates(0, group["betas"], 0, 0)
     return float(group["betas"][1])
 
 

@@ -1,6 +1,7 @@
 """Decide which saved parameter is which of ours. A `torch.optim` state is only positional."""
 
 from collections.abc import Collection, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from minimoment.core.errors import InputError, some_of
@@ -24,8 +25,7 @@ def match_parameters(
     keys = [key for group in saved for key in group["params"]]
     names = _saved_names(saved, keys)
     if names:
-        by_name = {_plain(name): key for name, key in zip(names, keys, strict=True)}
-        found = {t: by_name[_plain(t.name)] for t in ours if _plain(t.name) in by_name}
+        found = _by_name(ours, names, keys)
         if found:
             _check_cover(trained, names, keys, found, has_state)
             return found
@@ -49,12 +49,29 @@ def match_parameters(
 
 
 def _saved_names(saved: Sequence[Group], keys: Sequence[Any]) -> list[str] | None:
-    if all(isinstance(key, str) for key in keys):
+    if all(isinstance(key, str) for key in keys) and not all(map(str.isdigit, keys)):
         return list(keys)
     if all(len(group.get("param_names", ())) == len(group["params"]) for group in saved):
         names = [name for group in saved for name in group.get("param_names", ())]
         return names if len(set(names)) == len(names) else None
-    return None
+    return list(keys) if all(isinstance(key, str) for key in keys) else None
+
+
+def _by_name(
+    ours: Sequence[Tracked], names: Sequence[str], keys: Sequence[Any]
+) -> dict[Tracked, Any]:
+    """The key of each that has a saved name, if need be without a prefix that all names share."""
+    own, theirs = [_plain(tracked.name) for tracked in ours], [*map(_plain, names)]
+    if set(own).isdisjoint(theirs) and set(_bare(own)) == set(_bare(theirs)):
+        own, theirs = _bare(own), _bare(theirs)
+    by_name = dict(zip(theirs, keys, strict=True))
+    return {t: by_name[name] for t, name in zip(ours, own, strict=True) if name in by_name}
+
+
+def _bare(names: Sequence[str]) -> list[str]:
+    paths = [name.split(".") for name in names]
+    shared = len(commonprefix([path[:-1] for path in paths]))  # noqa: RUF071  (of lists)
+    return [".".join(path[shared:]) for path in paths]
 
 
 def _plain(name: str) -> str:

@@ -1,15 +1,20 @@
 """The optimizers' methods that save and load their state."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from minimoment.torch.checkpoints.adopting import adopt
-from minimoment.torch.checkpoints.loading import read_checkpoint
+from minimoment.torch.checkpoints.exporting import for_adamw
+from minimoment.torch.checkpoints.loading import read_checkpoint, unpack
 from minimoment.torch.checkpoints.saving import export
+from minimoment.torch.checkpoints.sources import Source
+from minimoment.torch.engines.holding import Holding
 from minimoment.torch.layout import Held
-from minimoment.torch.registry import Registry
+from minimoment.torch.registry import Group, Registry
+from minimoment.torch.state import State, has_moments
 from minimoment.torch.stepper import Stepper
 
 
@@ -22,9 +27,15 @@ class Checkpointing(torch.optim.Optimizer):
     def _resolve(self) -> list[list[Held]]:
         return [self._stepper.layout.resolve(group) for group in self.param_groups]
 
+    def _tensors(self) -> list[torch.Tensor]:
+        return [tensor for group in self.param_groups for tensor in group["params"]]
+
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` reads."""
-        held, fresh = self._resolve(), not any(self.state.values())
+        held, fresh = (
+            self._resolve(),
+            not any(has_moments(self.state.get(t)) for t in self._tensors()),
+        )
         for group, pairs in zip(self.param_groups, held, strict=True):
             for tensor, holding in pairs:
                 self._stepper.carry_over(tensor, holding, group, self.state)
@@ -39,22 +50,60 @@ class Checkpointing(torch.optim.Optimizer):
         with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
+    @torch.no_grad()
+    def export_state_dict(self, *, master_weights: bool = False) -> dict[str, Any]:
+        """A copy of the state that `torch.optim.AdamW` over the same groups loads and goes on from.
+
+        Both moments are fp32, with each parameter's shape and sharding. A shared v is spread over
+        its elements. The flat buffers of ZeRO and FSDP1 are refused.
+
+        Args:
+            master_weights: Add a key of this name. It has the fp32 weight of each parameter that
+                has a remainder, under the parameter's number in the state.
+        """
+        held = self._resolve()
+        for group, pairs in zip(self.param_groups, held, strict=True):
+            for tensor, holding in pairs:
+                self._stepper.carry_over(tensor, holding, group, self.state)
+        return for_adamw(self.param_groups, held, self.state, master_weights)
+
     @torch.compiler.disable
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state in any format, or `torch.optim.AdamW`'s. A refusal changes nothing."""
+        """Load our state in any format, or that of torch's or bitsandbytes' AdamW.
+
+        A refusal changes nothing.
+        """
         state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        held = self._resolve()
-        loaded = read_checkpoint(state_dict, self.param_groups, held, self._registry)
+        held, (saved, state) = self._resolve(), unpack(state_dict)
+        loaded = read_checkpoint(saved, state, self.param_groups, held, self._registry)
+        keys = {key for group in saved for key in group["params"]}
+        others = copy.deepcopy({key: value for key, value in state.items() if key not in keys})
+        # The old state is kept until the new one is whole.
+        states = [
+            (tensor, holding, _loaded(tensor, holding, {**group, **options}, found))
+            for group, pairs, (options, sources) in zip(
+                self.param_groups, held, loaded, strict=True
+            )
+            for (tensor, holding), found in zip(pairs, sources, strict=True)
+            if any(found)
+        ]
         self._stepper.forget_plans()
         self.state.clear()
-        for group, pairs, (options, sources) in zip(self.param_groups, held, loaded, strict=True):
+        self.state.update(others)
+        for group, (options, _) in zip(self.param_groups, loaded, strict=True):
             group.update(options)
-            for (tensor, holding), found in zip(pairs, sources, strict=True):
-                if any(found):
-                    new = adopt(tensor, holding, group, found)
-                    self._stepper.keep(tensor, holding, new, self.state)
+        for tensor, holding, new in states:
+            self._stepper.keep(tensor, holding, new, self.state)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+
+def _loaded(
+    tensor: torch.Tensor, holding: Holding, group: Group, found: Sequence[Source | None]
+) -> State:
+    """A tensor that had only the user's keys, as a frozen one may, is given no moments."""
+    saved = [source.values for source in found if source]
+    return adopt(tensor, holding, group, found) if any(map(has_moments, saved)) else saved[0]

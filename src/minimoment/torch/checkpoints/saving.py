@@ -8,17 +8,20 @@ from torch import Tensor
 
 from minimoment.core.shards import FlatShard
 from minimoment.torch.arrays import dtype_name
-from minimoment.torch.checkpoints import RECORDS_KEY
+from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
 from minimoment.torch.engines import dtensor
 from minimoment.torch.engines.holding import Holding
 from minimoment.torch.layout import Held
 from minimoment.torch.state import PER_ELEMENT, State, variance_offsets
 
+_NOT_FOR_TORCH = "minimoment's fp8 momentum: use export_state_dict() or `minimoment convert`"
+
 
 def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
     """Rewrite torch's packed state dict. Tensors are not copied, unless FSDP1 needs it."""
-    live = packed["state"]
-    packed["state"] = saved = {key: dict(state) for key, state in live.items() if state}
+    keys = {key for group in packed["param_groups"] for key in group["params"]}
+    saved = {key: dict(state) for key, state in packed["state"].items() if key in keys and state}
+    packed["state"] = saved | {key: v for key, v in packed["state"].items() if key not in keys}
     flattened = []
     for group, pairs in zip(packed["param_groups"], held, strict=True):
         for key, (tensor, holding) in zip(group["params"], pairs, strict=False):
@@ -31,6 +34,11 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
                 state["pieces"] = pieces_of(holding)
             if holding.flat == "fsdp1":
                 flattened.append(state)
+        if any(_misleads_torch(saved.get(key, {})) for key in group["params"]):
+            # torch's AdamW cannot unpack three betas. A new key would not do: a distributed
+            # checkpoint is read by our keys, and one of an earlier release would lack it.
+            group["betas"] = type(group["betas"])([*group["betas"], _NOT_FOR_TORCH])
+            group[VERSION_KEY] = 2
     dtypes = {state[key].dtype for state in flattened for key in PER_ELEMENT if key in state}
     if len(dtypes) > 1:
         _unify(flattened, torch.float32 if torch.float32 in dtypes else torch.bfloat16)
@@ -40,6 +48,12 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
             # gloo cannot carry int16.
             bits = dtensor.local(remainder).view(torch.bfloat16)
             state["remainder"] = dtensor.sharded_like(remainder, bits)
+
+
+def _misleads_torch(state: State) -> bool:
+    """Whether `torch.optim.AdamW` would find all its keys here, and take codes for numbers."""
+    complete = {"step", "exp_avg", "exp_avg_sq"} <= state.keys()
+    return complete and not state["exp_avg"].is_floating_point()
 
 
 def pieces_of(holding: Holding) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """One parameter's saved state, checked and brought to this rank's shard."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from minimoment.core.tracked import Piece
 from minimoment.kernels.table import Entry
 from minimoment.torch.arrays import dtype_name
 from minimoment.torch.engines import dtensor
-from minimoment.torch.state import PER_ELEMENT, State
+from minimoment.torch.state import PER_ELEMENT, State, has_moments
 
 _MOMENTS = {"float32": "fp32", "bfloat16": "bf16", "uint8": "fp8"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -60,20 +61,27 @@ class Source:
         """Refuse, by name, a state that `entry` could not read."""
         tracked, values = self.piece.tracked, self.values
         name, blocks = tracked.name, tracked.blocks
+        if not has_moments(values):
+            return
         lacking = [key for key in ("step", "exp_avg") if key not in values]
         if lacking or not ("exp_avg_sq" in values or "shared_sq" in values):
             raise InputError(
                 f"The saved state of {name} has {sorted(values)} and is not that of minimoment or "
                 "torch.optim.AdamW, which have step, exp_avg and a second moment."
             )
-        step = dtensor.local(values["step"])
-        if torch.as_tensor(step).numel() != 1 or not 0 <= float(step) < math.inf:
-            raise InputError(f"The saved step count of {name} is {step}.")
+        for key in ("step", "correction", "ordinal", "blocks"):
+            number = dtensor.local(values.get(key, 0))
+            single = isinstance(number, Tensor) and number.numel() == 1
+            if not (single or isinstance(number, int | float)) or not 0 <= float(number) < 2**63:
+                raise InputError(f"The saved {key} of {name} is {number!r:.80}, not a count.")
         shape = (self.piece.shard.numel,) if self.local else tracked.role.shape
         for key in (key for key in PER_ELEMENT if key in values):
             value = values[key]
-            found = tuple(value.shape) if isinstance(value, Tensor | Scattered) else value
-            if found != shape:
+            if not isinstance(value, Tensor | Scattered):
+                raise InputError(
+                    f"The saved {key} of {name} is a {type(value).__name__}, not a tensor."
+                )
+            if (found := tuple(value.shape)) != shape:
                 raise InputError(
                     f"The saved {key} of {name} has the shape {found}, where {shape} is needed. "
                     "It comes from another model, order of parameters or sharding."
@@ -92,6 +100,35 @@ class Source:
                     f"for each {blocks.label}) and cannot be taken apart. Resume with the class, "
                     "model= and blocks= that saved it."
                 )
+
+    def check_not_cast(self, group: Mapping[str, Any]) -> None:
+        """Refuse codes that have been cast to numbers, or the reverse. `group` is the saved one.
+
+        The group alone does not settle it, since a format may have been set just before a save.
+        """
+        for key in ("exp_avg", "remainder") if "correction" in self.values else ():
+            value = dtensor.local(self.values.get(key))
+            if isinstance(value, Tensor) and value.numel() and self._is_cast(key, value, group):
+                raise InputError(
+                    f"The saved {key} of {self.piece.tracked.name} has been cast to "
+                    f"{dtype_name(value.dtype)}, which changes its meaning. Load the state in the "
+                    "dtypes that it was saved in. With torch.distributed.checkpoint, that needs "
+                    f"moments={group.get('moments')!r} and master_bits={group.get('master_bits')}."
+                )
+
+    def _is_cast(self, key: str, value: Tensor, group: Mapping[str, Any]) -> bool:
+        if real := self.values.get("dtypes", {}).get(key):  # FSDP1 widens, and that is undone
+            is_view = (value.dtype, real) == (torch.bfloat16, "int16")
+            return "int" in real and not is_view and not _are_integers(value, 1 << 15)
+        if key == "remainder" and value.dtype != torch.bfloat16:
+            return value.dtype not in (torch.int16, torch.int8)
+        option, narrow = ("moments", "fp8") if key == "exp_avg" else ("master_bits", 24)
+        if str(group.get(option)) == str(narrow):
+            return value.is_floating_point() and bool(value.any()) and _are_integers(value, 255)
+        if value.dtype == torch.uint8 and float(dtensor.local(self.values["step"])):
+            # Small numbers become the codes next to 0 and, if negative, next to 256.
+            return bool((value + 8 < 16).all())
+        return False
 
     def fill_record(self, record: State) -> None:
         step = int(dtensor.local(self.values["step"]))
@@ -152,3 +189,9 @@ class Source:
             return value.between(shard.start, shard.stop)
         whole = shard == FlatShard(0, value.numel())
         return value.detach() if whole else value.detach().reshape(-1)[shard.start : shard.stop]
+
+
+def _are_integers(value: Tensor, largest: int) -> bool:
+    return not value.is_floating_point() or torch.equal(
+        value, value.round().clamp(-largest, largest)
+    )

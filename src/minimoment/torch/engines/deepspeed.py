@@ -132,30 +132,65 @@ class SavedRank(NamedTuple):
     loss_scaler: Any
 
 
-def read_checkpoint(folder: Path) -> tuple[list[SavedRank], dict[str, Any]]:
-    """Every rank's optimizer file and the engine's own record, mapped and not yet read.
-
-    DeepSpeed pickles objects of its own, so the files are trusted as its own loader trusts them.
-    """
+def checkpoint_files(folder: Path) -> tuple[list[Path], Path]:
+    """Every rank's optimizer file, and the engine's own record."""
     files = sorted(folder.glob("*zero_pp_rank_*_optim_states.pt"))
     records = sorted(folder.glob("*mp_rank_00_model_states.pt"))
     if not files or not records:
         raise InputError(f"{folder} holds no checkpoint of ZeRO stage 1, 2 or 3.")
     if any("mp_rank_00_" not in file.name for file in files):
-        raise InputError(f"{folder} was saved with model parallelism, which cannot be resharded.")
+        raise InputError(
+            f"{folder} was saved with model parallelism, whose parts cannot be joined."
+        )
+    return files, records[0]
+
+
+def saved_ranks(file: Any) -> int:
+    """How many ranks have saved, according to the optimizer file of one."""
+    counts = file["optimizer_state_dict"]["partition_count"]
+    return max(counts) if isinstance(counts, list) else counts
+
+
+def saved_rank(file: Any) -> SavedRank:
+    """The parts of a loaded optimizer file. They are not copies."""
+    try:
+        zero = file["optimizer_state_dict"]
+        state_dict = zero.get("base_optimizer_state") or zero["optimizer_state_dict"]
+        masters = zero.get("fp32_flat_groups") or zero["single_partition_of_fp32_groups"]
+    except KeyError as error:
+        raise _unknown(f"its checkpoint has no {error}") from error
+    return SavedRank(state_dict, masters, zero.get("loss_scaler"))
+
+
+def saved_shapes(record: Any) -> dict[str, tuple[int, ...]]:
+    """The whole shape of each trained parameter, from the engine's own record."""
+    if not record.get("param_shapes"):
+        raise _unknown("its checkpoint has no param_shapes")
+    return {name: tuple(shape) for group in record["param_shapes"] for name, shape in group.items()}
+
+
+def is_plain_data(name: str) -> bool:
+    """Whether a pickled class is one of the harmless ones in which DeepSpeed keeps its numbers."""
+    module, _, cls = name.rpartition(".")
+    if module == "deepspeed.runtime.fp16.loss_scaler":
+        return "LossScale" in cls and not cls.startswith("Create")
+    return name in (
+        "deepspeed.runtime.zero.config.ZeroStageEnum",
+        "deepspeed.utils.tensor_fragment.fragment_address",
+    )
+
+
+def read_checkpoint(folder: Path) -> tuple[list[SavedRank], dict[str, Any]]:
+    """Every rank's optimizer file and the engine's own record, mapped and not yet read.
+
+    DeepSpeed pickles objects of its own, so the files are trusted as its own loader trusts them.
+    """
 
     def read(file: Path) -> Any:
         return torch.load(file, map_location="cpu", mmap=True, weights_only=False)
 
-    ranks = []
-    try:
-        for zero in (read(file)["optimizer_state_dict"] for file in files):
-            state_dict = zero.get("base_optimizer_state") or zero["optimizer_state_dict"]
-            masters = zero.get("fp32_flat_groups") or zero["single_partition_of_fp32_groups"]
-            ranks.append(SavedRank(state_dict, masters, zero.get("loss_scaler")))
-    except KeyError as error:
-        raise _unknown(f"its checkpoint has no {error}") from error
-    return ranks, read(records[0])
+    files, record = checkpoint_files(folder)
+    return [saved_rank(read(file)) for file in files], read(record)
 
 
 def client_optimizer(engine: Any) -> Any:

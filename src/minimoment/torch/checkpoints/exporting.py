@@ -1,0 +1,93 @@
+"""Our state as that of `torch.optim.AdamW`."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minimoment.core.errors import InputError
+from minimoment.core.formats import Format
+from minimoment.kernels.convert import decode_moments, decode_weights
+from minimoment.kernels.table import Entry
+from minimoment.torch import state as states
+from minimoment.torch.arrays import TorchArrays, dtype_name
+from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints.sources import Source
+from minimoment.torch.engines import dtensor
+from minimoment.torch.engines.holding import Holding
+from minimoment.torch.layout import Held
+from minimoment.torch.registry import Group
+from minimoment.torch.state import State
+
+_ONLY_OURS = {"params", "moments", "master_bits", "seed", VERSION_KEY, RECORDS_KEY}
+_SWITCHES = {
+    **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
+    **dict.fromkeys(("foreach", "fused")),
+    "decoupled_weight_decay": True,
+}
+
+
+def adamw_group(group: Group, keys: Sequence[Any]) -> Group:
+    """A live or saved group as torch saves one, with the parameters under these keys."""
+    options = {key: value for key, value in group.items() if key not in _ONLY_OURS}
+    return {**copy.deepcopy(options), **_SWITCHES, "params": list(keys)}
+
+
+def adamw_step(values: State) -> Tensor:
+    return torch.tensor(float(values["step"]), dtype=torch.float32, device="cpu")
+
+
+def write_moments(source: Source, momentum: Tensor, variance: Tensor) -> None:
+    """Decode a checked source into two contiguous fp32 tensors of its piece's size."""
+    decode_moments(TorchArrays(momentum.device), _entry(source, momentum), momentum, variance)
+
+
+def for_adamw(
+    groups: Sequence[Group],
+    held: Sequence[Sequence[Held]],
+    live: Mapping[Tensor, State],
+    master_weights: bool,
+) -> dict[str, Any]:
+    """What `export_state_dict` returns."""
+    pairs = [pair for each in held for pair in each]
+    for _, holding in pairs:
+        if holding.flat:
+            raise InputError(
+                f"export_state_dict() cannot take {holding.name} out of the flat buffers of "
+                f"{'ZeRO' if holding.flat == 'zero' else 'FSDP1'}. Save a checkpoint, and give "
+                "it to `minimoment convert`."
+            )
+    state, masters, numbers = {}, {}, count()
+    for key, (tensor, holding) in enumerate(pairs):
+        values, stored = live.get(tensor) or {}, dtensor.local(tensor)
+        if not states.has_moments(values):
+            continue
+        local = {name: dtensor.local(value) for name, value in values.items()}
+        source = Source(holding.pieces[0], local, local=True, beta2=0.0)
+        m, v = (stored.new_empty(stored.shape, dtype=torch.float32) for _ in range(2))
+        write_moments(source, m, v)
+        state[key] = {
+            **copy.deepcopy(states.users_part(values)),
+            "step": adamw_step(values),
+            "exp_avg": dtensor.sharded_like(tensor, m),
+            "exp_avg_sq": dtensor.sharded_like(tensor, v),
+        }
+        if master_weights and "remainder" in values and stored.element_size() == 2:
+            entry, master = _entry(source, stored), torch.empty_like(m)
+            entry = replace(entry, format=replace(entry.format, weight=dtype_name(stored.dtype)))
+            decode_weights(TorchArrays(stored.device), entry, master)
+            masters[key] = dtensor.sharded_like(tensor, master)
+    packed = [adamw_group(group, [next(numbers) for _ in group["params"]]) for group in groups]
+    more = {"master_weights": masters} if master_weights else {}
+    return {"state": state, "param_groups": packed, **more}
+
+
+def _entry(source: Source, tensor: Tensor) -> Entry:
+    record = states.new_record(source.piece.tracked, tensor.device)
+    source.fill_record(record)
+    (blank,) = states.entries(record, tensor, Holding((source.piece,)), Format(), 0)
+    return source.entry(tensor, blank)
