@@ -13,12 +13,18 @@ import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
 from transformers import AutoModelForCausalLM, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import minimoment as mm
 from minimoment.compat import Adam_mini
+from minimoment.convert.folder import convert_checkpoint
 from minimoment.core.errors import InputError
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from minimoment.torch.roles import clean_name
@@ -91,8 +97,19 @@ def resumed(name, **settings):
     return {**whole, "resumed": again["weights"]}
 
 
+def converted(name, **settings):
+    """The same, and then with torch's AdamW from the converted checkpoint."""
+    found, output = resumed(name, **settings), FOLDER / name / "converted"
+    if torch.distributed.get_rank() == 0:
+        convert_checkpoint(FOLDER / name / "checkpoint-2", output)
+    torch.distributed.barrier()
+    stock = build(f"{name}-stock", **{**settings, "optim": "adamw_torch", "optim_args": None})
+    assert type(common.train(stock, output)) is torch.optim.AdamW
+    return {**found, "converted": whole_weights(stock.model)}
+
+
 def unregistered(name):
-    assert "_minimoment_patched" not in vars(sys.modules["transformers.trainer"])
+    assert not hasattr(Trainer.get_optimizer_cls_and_kwargs, "__wrapped__")
     trainer = build(name, optim="adamw_torch", deepspeed=zero(2, **OFFLOAD))
     use_optimizer(trainer, "adamw_mini", "moments=fp32")
     return finish(trainer)
@@ -151,6 +168,34 @@ def peaks(name):
     return found
 
 
+def exported(name):
+    """FSDP2's DTensors exported in place, against a full FSDP1 state that is converted."""
+    found = {}
+    for version in (1, 2):
+        settings = {**fsdp(version), "optim": "adamw_factored", "optim_args": "moments=fp8"}
+        trainer = build(name, max_steps=1, **settings)
+        optimizer = common.train(trainer)
+        if version == 2:
+            stock = torch.optim.AdamW([{"params": g["params"]} for g in optimizer.param_groups])
+            stock.load_state_dict(optimizer.export_state_dict())
+            for key, parameter in trainer.model.named_parameters():
+                state = stock.state[parameter]
+                found[key] = {m: state[m].full_tensor() for m in ("exp_avg", "exp_avg_sq")}
+            continue
+        model, wrapper = trainer.model, FullyShardedDataParallel
+        configs = FullStateDictConfig(), FullOptimStateDictConfig(offload_to_cpu=False)
+        with wrapper.state_dict_type(model, StateDictType.FULL_STATE_DICT, *configs):
+            full = wrapper.optim_state_dict(model, optimizer)
+            own = FOLDER / f"{name}-{torch.distributed.get_rank()}"
+            own.mkdir()
+            torch.save(full, own / "optimizer.bin")
+            convert_checkpoint(own, own.with_suffix(".adamw"))
+            full = torch.load(own.with_suffix(".adamw") / "optimizer.bin")
+            stock = torch.optim.AdamW([{"params": g["params"]} for g in optimizer.param_groups])
+            stock.load_state_dict(wrapper.optim_state_dict_to_load(model, stock, full))
+    return {"exported": found, "converted": full["state"]}
+
+
 def fsdp(version):
     wrap = {"transformer_layer_cls_to_wrap": ["Qwen2DecoderLayer"]}
     plain = {"version": version, "sync_module_states": False, "cpu_ram_efficient_loading": False}
@@ -165,17 +210,18 @@ CASES = {
     "zero0": partial(straight, deepspeed=zero(0), **FP32),
     "zero1": partial(straight, deepspeed=zero(1), **FP32),
     "zero2": partial(resumed, deepspeed=zero(2), **FP32),
-    "zero3": partial(resumed, deepspeed=zero(3), **FP32),
+    "zero3": partial(converted, deepspeed=zero(3), **FP32),
     "zero3-offload": partial(straight, deepspeed=zero(3, **OFFLOAD), **FP32),
     "zero2-fp8": partial(
-        resumed, deepspeed=zero(2), bf16=True, optim="adamw_factored", optim_args="moments=fp8"
+        converted, deepspeed=zero(2), bf16=True, optim="adamw_factored", optim_args="moments=fp8"
     ),
     "compat-zero2": partial(compat, deepspeed=zero(2)),
     "compat-zero3": partial(compat, deepspeed=zero(3)),
     "accelerate-offload": accelerate_offload,
     "peaks": peaks,
     "fsdp1": partial(resumed, **fsdp(1), **FP32),
-    "fsdp2": partial(resumed, **fsdp(2), **FP32),
+    "fsdp2": partial(converted, **fsdp(2), **FP32),
+    "exported": exported,
 }
 
 if __name__ == "__main__":

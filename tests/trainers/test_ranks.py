@@ -50,6 +50,27 @@ def test_resuming_is_exact(results, case):
     torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("case", ["zero3", "zero2-fp8", "fsdp2"])
+def test_torchs_adamw_goes_on_from_a_converted_checkpoint(results, case):
+    start = common.weights(tiny_qwen2())
+    ours, stock = (
+        torch.cat([(results[case][run][name] - start[name]).flatten() for name in start])
+        for run in ("weights", "converted")
+    )
+    error = float((stock - ours).norm() / ours.norm())
+    print(f"{case}: off by {error:.3f} of the update")
+    assert error < 0.1
+
+
+def test_dtensors_export_what_a_full_fsdp1_state_converts_to(results):
+    exported, converted = results["exported"]["exported"], results["exported"]["converted"]
+    assert exported.keys() == converted.keys()
+    for name, moments in exported.items():
+        for key, value in moments.items():
+            # The two draw their roundings by ordinals that may differ.
+            assert (value - converted[name][key]).norm() <= 0.1 * value.norm()
+
+
 @pytest.mark.parametrize(
     ("case", "promised"), [("zero2", 4), ("zero3", 4), ("fsdp2", 4), ("zero2-fp8", 1)]
 )

@@ -1,0 +1,1 @@
+"""`minimoment convert`: a Trainer's checkpoint, rewritten for a stock optimizer."""

@@ -1,0 +1,113 @@
+"""Rewrite the optimizer's files: that of whole parameters, or those of ZeRO's ranks."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from minimoment.convert import files
+from minimoment.convert.geometry import Geometry
+from minimoment.core.errors import InputError
+from minimoment.core.shards import FlatShard
+from minimoment.core.tracked import Piece
+from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints.adopting import flat_source
+from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
+from minimoment.torch.checkpoints.loading import saved_values, unpack
+from minimoment.torch.checkpoints.sources import Source
+from minimoment.torch.engines import deepspeed
+from minimoment.torch.registry import Group
+from minimoment.torch.roles import clean_name
+from minimoment.torch.state import State, has_moments, users_part
+
+Report = Callable[[str, int, int], None]
+Shapes = dict[str, tuple[int, ...]]
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Rewriter(NamedTuple):
+    """What the files of one checkpoint have in common."""
+
+    geometry: Geometry
+    fused: bool
+    report: Report
+
+    def rewrite(self, source: Path, target: Path, shapes: Shapes | None = None) -> bool:
+        """Convert a file, and say whether it had remainders. `shapes` marks a ZeRO rank's."""
+        whole = files.read(source)
+        state_dict = _optimizer_in(whole, shapes)
+        groups, old = unpack(state_dict)
+        if not any(VERSION_KEY in group for group in groups):
+            raise InputError(f"{source} was not saved by minimoment, and needs no converting.")
+        found = {
+            key: list(self._sources(group, key, old, shapes))
+            for group in groups
+            for key in group["params"]
+            if has_moments(old.get(key))
+        }
+        state, blanks = {}, list[torch.Tensor]()
+        for key, sources in found.items():
+            moments = {name: files.blank(old[key]["exp_avg"].shape) for name in _MOMENTS}
+            blanks += moments.values()
+            step = max((adamw_step(each.values) for each in sources), key=float)
+            # Under ZeRO, DeepSpeed's own Adam may take torch's place. Both accept a plain count.
+            state[key] = {**users_part(old[key]), "step": int(step) if shapes else step, **moments}
+        more: Group = {"fused": self.fused or None} | ({"bias_correction": True} if shapes else {})
+        state_dict["state"] = state
+        state_dict["param_groups"] = [adamw_group(g, g["params"]) | more for g in groups]
+
+        mapped = _optimizer_in(files.write(whole, blanks, target), shapes)["state"]
+        for done, (key, sources) in enumerate(found.items(), 1):
+            for each in sources:
+                start, size = each.piece.offset, each.piece.shard.numel
+                write_moments(
+                    each, *(mapped[key][m].view(-1)[start : start + size] for m in _MOMENTS)
+                )
+            self.report(source.name, done, len(found))
+        return any("remainder" in old[key] for key in found)
+
+    def _sources(
+        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes | None
+    ) -> Iterator[Source]:
+        for source in (
+            self._pieces(group, key, state, shapes) if shapes else [self._whole(group, key, state)]
+        ):
+            source.check(torch.empty(0))
+            source.check_not_cast(group)
+            yield source
+
+    def _whole(self, group: Group, key: Any, state: dict[Any, State]) -> Source:
+        values, names = saved_values(group, key, state), group.get("param_names")
+        named = names and not isinstance(key, str) and len(names) == len(group["params"])
+        name = group["param_names"][group["params"].index(key)] if named else str(key)
+        if RECORDS_KEY in group and not isinstance(key, str):
+            raise InputError("This is one rank's part of an FSDP1 or ZeRO state, not a full one.")
+        shape = tuple(getattr(values.get("exp_avg"), "shape", ()))
+        tracked = self.geometry.tracked(repr(name), shape, values)
+        return Source(Piece(tracked, FlatShard(0, tracked.role.numel)), values, False, 0.0)
+
+    def _pieces(
+        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes
+    ) -> Iterator[Source]:
+        for name, start, stop, offset in state[key]["pieces"]:
+            if name not in shapes:
+                raise InputError(f"DeepSpeed saved no shape for {name!r}. Was it given its model=?")
+            record = group[RECORDS_KEY][name]
+            tracked = self.geometry.tracked(repr(name), shapes[name], record)
+            yield flat_source(Piece(tracked, FlatShard(start, stop), offset), state[key], record, 0)
+
+
+def zero_shapes(ranks: list[Path], record: Path) -> Shapes:
+    """The parameters' shapes, if the checkpoint has the files of all its ranks."""
+    if len(ranks) != (due := deepspeed.saved_ranks(files.read(ranks[0]))):
+        raise InputError(
+            f"A rank's file is missing: {record.parent} has {len(ranks)} of {due}. Gather those of "
+            "all nodes there."
+        )
+    shapes = deepspeed.saved_shapes(files.read(record))
+    return {clean_name(name): shape for name, shape in shapes.items()}
+
+
+def _optimizer_in(file: Any, shapes: Shapes | None) -> Any:
+    return deepspeed.saved_rank(file).state_dict if shapes else file
