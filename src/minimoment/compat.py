@@ -170,8 +170,8 @@ class Adam_mini(AdamMini):
             return
         chosen = {tracked: self._blocks(tracked) for tracked in self._registry.tracked}
         changed = [t for t, blocks in chosen.items() if blocks != t.blocks]
-        records = [r for state in self.state.values() for r in state.get("records", [state]) if r]
-        stepped = {record["ordinal"] for record in records if record["step"]}
+        records = [r for state in self.state.values() for r in state.get("records", [state])]
+        stepped = {record["ordinal"] for record in records if record.get("step")}
         if late := [tracked.name for tracked in changed if tracked.ordinal in stepped]:
             raise InputError(
                 f"The name sets now give other blocks to {some_of(late)}, whose state exists. "

@@ -60,7 +60,8 @@ def test_the_format_is_frozen():
         "linear_0.w_0_beta1_pow_acc_0": ([6], paddle.int64),
         "linear_0.w_0_beta2_pow_acc_0": ([1], paddle.float32),
     }
-    assert state["linear_0.w_0_beta1_pow_acc_0"].tolist() == [1, 2, 1752639628, 1365264689, 0, 6]
+    checksums = 65448608 << 32 | 1365264689
+    assert state["linear_0.w_0_beta1_pow_acc_0"].tolist() == [2, 2, 1752639628, checksums, 0, 6]
 
 
 def test_a_loaded_state_is_a_copy():
@@ -222,8 +223,6 @@ def test_a_state_that_was_cast_is_refused_for_that():
 
 
 def test_layers_that_are_made_in_another_order_keep_their_moments():
-    from minimoment.paddle import checkpoints
-
     def build(order):
         with paddle.utils.unique_name.guard():
             made = {name: nn.Linear(4, 4) for name in order}
@@ -233,8 +232,6 @@ def test_layers_that_are_made_in_another_order_keep_their_moments():
     (model, optimizer), (other, resumed) = build("ab"), build("ba")
     train(model, optimizer, range(2))
     state = optimizer.state_dict()
-    for path, p in model.named_parameters():
-        state |= checkpoints.export(p.name, optimizer._stepper.states[p.name], path)
     other.set_state_dict(model.state_dict())
     resumed.set_state_dict(state)
     assert_same(train(other, resumed, [2]), train(model, optimizer, [2]))

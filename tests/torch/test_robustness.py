@@ -135,7 +135,7 @@ def test_work_grows_in_step_with_the_number_of_groups():
         try:
             optimizer = mm.AdamMini([{"params": [pair]} for pair in named])
             optimizer.step(), optimizer.step(), optimizer.describe()
-            optimizer.state_dict()
+            optimizer.load_state_dict(optimizer.state_dict())
         finally:
             sys.settrace(before)
         return lines

@@ -268,7 +268,7 @@ class Optimizer(paddle.optimizer.Optimizer):
         for name in (tensor.name for tensor in self._tensors()):
             state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
             if state is not None and state.shard.numel:
-                saved.update(checkpoints.export(name, state))
+                saved |= checkpoints.export(name, state, self._registry.members[name].tracked.name)
                 master = master_weight(state) if master is None else master
             if master is not None:
                 master.name = f"{name}_fp32_master_0"

@@ -49,6 +49,8 @@ class Layout:
             return self._rosters[id(group)]
         for roster in self.registry.rosters:
             if roster.tensors is group["params"]:
+                roster.group = group  # an engine has put a copy in its place
+                self._rosters.clear()
                 return roster
         self.registry.rosters.append(Roster(group, [], []))
         return self.registry.rosters[-1]

@@ -168,11 +168,10 @@ def _by_parameter(
     held: Sequence[Sequence[Held]],
     registry: Registry,
 ) -> list[Loaded]:
+    rosters = {id(roster.group): roster for roster in registry.rosters}
     members = [
-        [tracked for member in roster.members for tracked in member.tracked]
+        [tracked for member in rosters[id(group)].members for tracked in member.tracked]
         for group in groups
-        for roster in registry.rosters
-        if roster.group is group
     ]
     pairs = [pair for each in held for pair in each]
     trained = [p.tracked for t, holding in pairs if t.requires_grad for p in holding.pieces]
