@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from minimoment.cli._output import print_json, stdout_to_stderr
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.planner.job import TrainingJob, job_of
 from minimoment.planner.planner import make_plan
 from minimoment.profiling.memory import PeakMeter

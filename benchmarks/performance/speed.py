@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.markdown import table
-from minimoment.core.recipes import CLASS_NAMES, NAMES
+from minimoment.core.optimizers import CLASS_NAMES, NAMES
 
 Reports = dict[str, dict[str, Any]]
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minimoment.core.recipes import CLASS_NAMES, Recipe
+from minimoment.core.optimizers import CLASS_NAMES
+from minimoment.step.recipes import Recipe
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 #: The model that is pre-trained.

@@ -3,10 +3,10 @@
 from transformers import LlamaConfig
 
 from minimoment.core.blocks import blocks_for
-from minimoment.core.formats import Format
-from minimoment.core.recipes import CLASS_NAMES
+from minimoment.core.optimizers import CLASS_NAMES
 from minimoment.core.shards import BoxShard, chunk, overlap
 from minimoment.hf.models import build_on_meta
+from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.torch.roles.partition import named_roles
 

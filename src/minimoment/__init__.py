@@ -6,6 +6,8 @@ Importing the package imports no framework and patches nothing: each name loads 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from minimoment.core.optimizers import OPTIMIZERS
+
 if TYPE_CHECKING:
     from minimoment.planner.callback import MemoryCallback
     from minimoment.planner.live import memory_breakdown
@@ -25,9 +27,6 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AdamFactored": "minimoment.torch.optimizers",
-    "AdamMini": "minimoment.torch.optimizers",
-    "AdamW": "minimoment.torch.optimizers",
     "MemoryCallback": "minimoment.planner.callback",
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
     "memory_breakdown": "minimoment.planner.live",
@@ -36,6 +35,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    for algorithm in (key for key, row in OPTIMIZERS.items() if row.class_name == name):
+        return import_module("minimoment.torch.optimizers").optimizer_class(algorithm)
     if name not in _HOMES:
         raise AttributeError(f"module 'minimoment' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 from minimoment.core.blocks import Blocks, blocks_for
 from minimoment.core.errors import InputError, some_of
 from minimoment.core.roles import Role, by_shape
-from minimoment.core.tracked import Tracked
-from minimoment.torch.engines import deepspeed
-from minimoment.torch.layout import Held, Layout
+from minimoment.step.parameters import ParameterInfo, TensorLayout
+from minimoment.torch import engines
 from minimoment.torch.optimizers import AdamMini
 from minimoment.torch.registry import Group
 from minimoment.torch.roles import clean_name
-from minimoment.torch.stepper import Stepper
 
 __all__ = ["Adam_mini"]
 
@@ -84,10 +82,7 @@ class Adam_mini(AdamMini):
         verbose: bool = True,
         moments: str | None = None,
         master_bits: int = 16,
-        max_grad_norm: float | None = None,
-        max_grad_ratio: float | None = None,
-        backend: str = "auto",
-        seed: int = 0,
+        **options: Any,
     ) -> None:
         n_kv_heads = n_heads if n_kv_heads is None else n_kv_heads
         for name, size in (("dim", dim), ("n_heads", n_heads), ("n_kv_heads", n_kv_heads)):
@@ -109,10 +104,7 @@ class Adam_mini(AdamMini):
             weight_decay,
             moments=moments or "bf16",
             master_bits=master_bits,
-            max_grad_norm=max_grad_norm,
-            max_grad_ratio=max_grad_ratio,
-            backend=backend,
-            seed=seed,
+            **options,
             # Stands until the name sets are read, and keeps the search for heads quiet.
             blocks={"*": "tensor"},
         )
@@ -139,16 +131,16 @@ class Adam_mini(AdamMini):
 
     def _before_step(self, *hook_arguments: Any) -> None:
         self._follow_name_sets()
-        if self.verbose and not deepspeed.is_start_up_step():
+        if self.verbose and not engines.is_start_up_step():
             self.verbose = False
             if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
                 print(self.describe())
 
-    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[Held]]) -> None:
+    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[TensorLayout]]) -> None:
         self._follow_betas(groups)
         super()._update(groups, held)
 
-    def _resolve(self) -> list[list[Held]]:
+    def _resolve(self) -> list[list[TensorLayout]]:
         self._follow_name_sets()
         return super()._resolve()
 
@@ -168,11 +160,11 @@ class Adam_mini(AdamMini):
         words = [frozenset(given) for given in sets.values()]
         if words == self._words:
             return
-        chosen = {tracked: self._blocks(tracked) for tracked in self._registry.tracked}
+        chosen = {info: self._blocks(info) for info in self._registry.parameters}
         changed = [t for t, blocks in chosen.items() if blocks != t.blocks]
         records = [r for state in self.state.values() for r in state.get("records", [state])]
         stepped = {record["ordinal"] for record in records if record.get("step")}
-        if late := [tracked.name for tracked in changed if tracked.ordinal in stepped]:
+        if late := [info.name for info in changed if info.ordinal in stepped]:
             raise InputError(
                 f"The name sets now give other blocks to {some_of(late)}, whose state exists. "
                 "Change them before the first step and before loading a checkpoint."
@@ -181,12 +173,12 @@ class Adam_mini(AdamMini):
         if changed:
             if not stepped:
                 self.state.clear()  # DeepSpeed may have had it made at start-up
-            for tracked in changed:
-                tracked.blocks = chosen[tracked]
-            self._stepper = Stepper(Layout(self._registry))
+            for info in changed:
+                info.blocks = chosen[info]
+            self._stepper.forget_plans()
 
-    def _blocks(self, tracked: Tracked) -> Blocks:
-        name, role = tracked.name.lower(), by_shape(tracked.role.shape)
+    def _blocks(self, info: ParameterInfo) -> Blocks:
+        name, role = info.name.lower(), by_shape(info.role.shape)
         rules = (
             rule
             for attribute, (rule, _) in _NAME_SETS.items()
@@ -216,7 +208,7 @@ class Adam_mini(AdamMini):
         """Load our state, `torch.optim.AdamW`'s, or that of the adam-mini package."""
         groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
         if groups and all("beta1" in group and "betas" not in group for group in groups):
-            state_dict = _translate(state_dict, self._registry.tracked)
+            state_dict = _translate(state_dict, self._registry.parameters)
         names = [group["name"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, name in zip(self.param_groups, names, strict=True):
@@ -250,32 +242,32 @@ def _groups(named_parameters: Iterable[Any]) -> list[dict[str, Any]]:
     return groups
 
 
-def _translate(saved: Mapping[str, Any], ours: Iterable[Tracked]) -> dict[str, Any]:
+def _translate(saved: Mapping[str, Any], ours: Iterable[ParameterInfo]) -> dict[str, Any]:
     """That package's checkpoint as one of AdamW, in which a block's elements all have its v.
 
     Loading takes the mean of v over our blocks, which gives it back.
     """
-    known = {_plain(tracked.name): tracked for tracked in ours}
+    known = {_plain(info.name): info for info in ours}
     groups, state = [], {}
     for group in saved["param_groups"]:
         name, keys = group["name"], group["params"]
-        tracked = known.get(_plain(name))
-        if tracked is None:
+        info = known.get(_plain(name))
+        if info is None:
             raise InputError(f"The checkpoint has {name}, which this optimizer does not train.")
         betas = group["beta1"], group["beta2"]
-        groups.append({**group, "betas": betas, "param_names": [tracked.name] * len(keys)})
+        groups.append({**group, "betas": betas, "param_names": [info.name] * len(keys)})
         for key in keys:
             if values := saved["state"].get(key):
-                state[key] = _as_adamw(values, tracked)
+                state[key] = _as_adamw(values, info)
     return {"state": state, "param_groups": groups}
 
 
-def _as_adamw(values: Mapping[str, Any], tracked: Tracked) -> dict[str, Any]:
-    shape, numel = tracked.role.shape, tracked.role.numel
+def _as_adamw(values: Mapping[str, Any], info: ParameterInfo) -> dict[str, Any]:
+    shape, numel = info.role.shape, info.role.numel
     m, v = values.get("m"), values.get("v", values.get("vmean"))
     if type(m) is not Tensor or type(v) is not Tensor or m.numel() != numel:
         raise InputError(
-            f"The checkpoint does not hold all of the state of {tracked.name} {shape}: it is of "
+            f"The checkpoint does not hold all of the state of {info.name} {shape}: it is of "
             "another model, or one rank's part. adam-mini's checkpoints load only if they were "
             "saved without ZeRO or FSDP; otherwise resume from the weights alone."
         )

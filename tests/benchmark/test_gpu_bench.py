@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from minimoment.benchmark import bench, shapes
-from minimoment.core.recipes import Recipe
+from minimoment.step.recipes import Recipe
 
 WITHOUT_EXTRAS = """
 import sys

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from minimoment.core.formats import Format
-from minimoment.kernels import codecs, noise
+from minimoment.kernels import noise
+from minimoment.kernels.codecs.base import FLOATS
+from minimoment.kernels.formats import Format
 from minimoment.torch.arrays import TorchArrays
 
 OPS = TorchArrays(torch.device("cpu"))
@@ -15,16 +16,16 @@ FP8, ONE = Format(moments="fp8"), torch.tensor(1.0)
 def test_fp8_codes_are_e4m3():
     codes = torch.arange(-128, 128).to(torch.int8)
     codes = codes[codes & 0x7F != 0x7F]
-    values = codecs.decode_momentum(OPS, FP8, codes.int(), ONE, 1.0)
+    values = FP8.decode_momentum(OPS, codes.int(), ONE, 1.0)
     assert torch.equal(values, codes.view(torch.float8_e4m3fn).float())
     for draw in (0, 0xFFFF):
-        assert torch.equal(codecs.encode_momentum(OPS, FP8, values, ONE, draw), codes.int())
+        assert torch.equal(FP8.momentum.encode(OPS, FP8.in_units(values, ONE), draw), codes.int())
 
 
 @pytest.mark.parametrize("value", [1e-4, -3e-3, 0.0157, 0.3, -447.0, 1e9])
 def test_fp8_rounds_without_bias_and_saturates(value):
-    codes = codecs.encode_momentum(OPS, FP8, torch.tensor(value), ONE, DRAWS)
-    mean = codecs.decode_momentum(OPS, FP8, codes, ONE, 1.0).double().mean()
+    codes = FP8.momentum.encode(OPS, FP8.in_units(torch.tensor(value), ONE), DRAWS)
+    mean = FP8.decode_momentum(OPS, codes, ONE, 1.0).double().mean()
     assert mean == pytest.approx(min(value, 448), rel=1e-5, abs=1e-7)
 
 
@@ -33,21 +34,21 @@ def test_fp8_rounds_without_bias_and_saturates(value):
 def test_weights_round_without_bias_and_keep_special_values(dtype, bits):
     form, kind = Format(dtype, "bf16", bits), getattr(torch, dtype)
     for value in (1.2345678, -0.0199999, 0.99999, 3.3e-5, -1.1e-7):
-        stored = codecs.encode_weight(OPS, form, torch.full((1 << 16,), value), DRAWS)
-        decoded = codecs.decode_weight(OPS, form, *stored)
+        stored = form.encode_weight(OPS, torch.full((1 << 16,), value), DRAWS)
+        decoded = form.decode_weight(OPS, *stored)
         assert decoded.double().mean() == pytest.approx(value, rel=2e-7, abs=1e-11)
         if bits > 16:
             error = (stored[0].short().view(kind).float() - decoded).abs()
             assert (error <= (decoded.to(kind).float() - decoded).abs()).all()
     nans = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
     special = torch.cat([torch.tensor([0.0, float("inf"), -float("inf"), 2.0**20]), nans])
-    weight = codecs.encode_weight(OPS, form, special, 0xFFFF)[0].short().view(kind)
+    weight = form.encode_weight(OPS, special, 0xFFFF)[0].short().view(kind)
     torch.testing.assert_close(weight, special.to(kind), rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_float16_decodes_with_integers_alone():
     codes = DRAWS - (1 << 15)
-    found = codecs.from_fixed(OPS, "float16", codes << 16)
+    found = FLOATS["float16"].from_fixed(OPS, codes << 16)
     torch.testing.assert_close(found, OPS.half(codes), rtol=0, atol=0, equal_nan=True)
 
 

@@ -11,16 +11,17 @@ from hypothesis import strategies as st
 
 from minimoment.core import roles
 from minimoment.core.blocks import blocks_for
-from minimoment.core.formats import Format
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.shards import BoxShard, FlatShard, chunk
-from minimoment.core.tracked import Piece, Tracked
 from minimoment.kernels.backends import build_kernel
 from minimoment.kernels.coefficients import Hyperparameters
-from minimoment.kernels.stepping import Job, take_step
+from minimoment.kernels.formats import Format
+from minimoment.kernels.stepping import KernelCall, take_step
 from minimoment.kernels.table import Step
-from minimoment.torch import state as states
-from minimoment.torch.arrays import TorchArrays, dtype_name
-from minimoment.torch.engines.holding import Holding
+from minimoment.step import state as states
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo
+from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.tensors import TENSORS
 from tests.zoo import SOME_FORMATS, raw
 
 QKV = [("q", 3), ("k", 1), ("v", 1)]
@@ -63,22 +64,23 @@ def cuts(draw, shape):
     return [(BoxShard(shape, tuple(ranges)), picked.flatten()) for ranges, picked in boxes]
 
 
-def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math.inf):
+def run(info, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math.inf):
     """Step each shard as a rank would. Rank `silent` has no gradient, which counts as zeros."""
     generator, ranks = torch.Generator().manual_seed(0), []
     device, dtype = torch.empty(0).device, getattr(torch, form.weight)
     # Small whole numbers, so that sums of squares are exact in any order.
     start, *gradients = torch.randint(
-        -8, 9, (4, tracked.role.numel), generator=generator, device="cpu"
+        -8, 9, (4, info.role.numel), generator=generator, device="cpu"
     )
     for gradient in gradients:
         gradient[silent] = 0
     arrays = TorchArrays(device)
     for shard, index in shards:
         weight = torch.cat([start[:offset], start[index]]).to(device, dtype) / 64
-        holding = Holding((Piece(tracked, shard, offset=offset),), flat="zero")
-        state = states.new_state(weight, holding, form)
-        entries = list(states.entries(state, weight, holding, form, seed=1))
+        layout = Layout((Fragment(info, shard, offset=offset),), flat="zero")
+        spec = states.StateSpec(TENSORS, weight, layout, form, seed=1)
+        state = spec.new()
+        entries = spec.entries(state)
         ranks.append((weight, state, index, build_kernel(backend, entries, arrays)))
 
     def share():
@@ -93,7 +95,7 @@ def run(tracked, shards, form, backend, max_grad_norm, silent, offset=3, ratio=m
             group = Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1, ratio)
             step = Step([group], [None if index is silent else local])
             # Every rank holds the total after sharing, so only the first counts toward the norm.
-            jobs.append(Job(kernel, arrays, 0 if jobs else 1, step))
+            jobs.append(KernelCall(kernel, arrays, 0 if jobs else 1, step))
         take_step(jobs, share, max_grad_norm)
 
     order = torch.cat([index for _, index in shards]).argsort()
@@ -121,7 +123,7 @@ def check_a_random_cut(data, backend):
     role = data.draw(st.sampled_from(ROLES))
     algorithm = data.draw(st.sampled_from(["mini", "factored", "adamw"]))
     override = data.draw(st.sampled_from([None, None, "tensor"]))
-    tracked = Tracked("w", role, blocks_for(algorithm, role, override), ordinal=2)
+    info = ParameterInfo("w", role, blocks_for(algorithm, role, override), ordinal=2)
     dtype, moments, bits = data.draw(st.sampled_from(SOME_FORMATS))
     form = replace(Format(dtype_name(dtype)), moments=moments, master_bits=bits)
     shards = data.draw(cuts(role.shape))
@@ -129,7 +131,7 @@ def check_a_random_cut(data, backend):
     rest = form, backend, data.draw(st.sampled_from([None, 3.0])), silent, 3
     rest += (data.draw(st.sampled_from([math.inf, 0.9])),)
     whole = [(FlatShard(0, role.numel), torch.arange(role.numel, device="cpu"))]
-    assert run(tracked, shards, *rest) == run(tracked, whole, *rest)
+    assert run(info, shards, *rest) == run(info, whole, *rest)
 
 
 @pytest.mark.parametrize("edges", [(88, 392), (91, 389), "columns"], ids=str)
@@ -138,7 +140,7 @@ def test_pieces_of_rows_that_are_whole_vectors(axis, edges, backend):
     """Aligned pieces take a GPU's wide path, the others do not, and the whole does."""
     role = roles.matrix("linear", (12, 48), "columns" if axis == "columns" else "rows")
     algorithm = {"factored": "factored", "element": "adamw"}.get(axis, "mini")
-    tracked = Tracked("w", role, blocks_for(algorithm, role), ordinal=2)
+    info = ParameterInfo("w", role, blocks_for(algorithm, role), ordinal=2)
     index = torch.arange(role.numel, device="cpu")
     if edges == "columns":
         shards = [
@@ -150,4 +152,4 @@ def test_pieces_of_rows_that_are_whole_vectors(axis, edges, backend):
         shards = [(FlatShard(a, b), index[a:b]) for a, b in pairs]
     rest = Format("bfloat16", "fp8", 24), backend, None, shards[0][1], 8
     whole = [(FlatShard(0, role.numel), index)]
-    assert run(tracked, shards, *rest) == run(tracked, whole, *rest)
+    assert run(info, shards, *rest) == run(info, whole, *rest)

@@ -13,6 +13,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import mix_precision_utils as mixed
 
 from minimoment.core.errors import InputError
+from minimoment.paddle.tensors import PaddleTensors
 from tests.paddle import kit
 from tests.paddle.kit import assert_same, llama, mp, nn, paddle
 
@@ -155,6 +156,14 @@ def tensor_parallelism_is_refused():
         mp.AdamMini(parameters=layer)
 
 
+def a_missing_collective_is_noticed():
+    """The comparison with one process must fail if slices keep their sums to themselves."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PaddleTensors, "all_reduce", lambda *_: None)
+        with pytest.raises(AssertionError):
+            matches_one_process(True)
+
+
 def main():
     start()
     fleet_stand_ins.allow_split_param()
@@ -165,9 +174,11 @@ def main():
     cases["stage 2"] = stage_2_matches_one_process
     cases |= {name: case for name, case in globals().items() if name.endswith("_refused")}
     cases = {"a_slice_does_not_load_in_one_process": a_slice_does_not_load_in_one_process, **cases}
+    cases = {"a missing collective is noticed": a_missing_collective_is_noticed, **cases}
     for name, case in cases.items():
         case()
-        print("PASSED", name, flush=True)
+        dist.barrier()  # so that rank 0 speaks for both
+        print(f"PASSED {name}.", flush=True)
     dist.barrier()
 
 

@@ -72,3 +72,13 @@ def test_ctrl_c_comes_after_all_groups_have_stepped(monkeypatch):
         optimizer.step()
     signal.signal(signal.SIGINT, handler)
     assert (values(layer.bias) < 0).all()
+
+
+def test_two_parameters_over_one_memory_both_step_as_in_torch():
+    first, second = (nn.Linear(4, 4, bias_attr=False).weight for _ in range(2))
+    first._share_buffer_to(second)
+    before = values(first)
+    for parameter in (first, second):
+        parameter.grad = paddle.ones([4, 4])
+    mp.AdamW(parameters=[first, second], weight_decay=0.0).step()
+    np.testing.assert_allclose(values(first), before - 2e-3, atol=1e-6)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from minimoment.core.errors import InputError
 from tests.paddle import kit
 from tests.paddle.kit import assert_same, llama, mp, nn, paddle, train
-from tests.released import FOLDER, with_flex, with_paddle
+from tests.released import FOLDER, with_beta, with_flex, with_paddle
 
 
 def numbers(state):
@@ -94,6 +94,13 @@ def test_carries_on_from_paddles_adamw(cls, moments, tolerance):
 
 
 KEY = "linear_0.w_0_"
+
+
+def as_another_parameter(state):
+    state[KEY + "beta1_pow_acc_0"][3] += 1 << 32
+    state.update({f"x{key}": state.pop(key) for key in list(state) if KEY in key})
+
+
 DAMAGE = {
     "version 1": lambda s: s.update({KEY + "beta1_pow_acc_0": paddle.to_tensor([2, 0])}),
     "lacks moment2_0": lambda s: s.pop(KEY + "moment2_0"),
@@ -102,7 +109,7 @@ DAMAGE = {
     "cast to float16": lambda s: s.update({KEY + "moment1_0": paddle.zeros([16, 16], "float16")}),
     "not a tensor": lambda s: s.update({KEY + "moment1_0": None}),
     "has the key": lambda s: s.update({KEY + "velocity_0": paddle.zeros([1])}),
-    "other parameters": lambda s: s.update({f"x{k}": s.pop(k) for k in list(s) if KEY in k}),
+    "other parameters": as_another_parameter,
 }
 
 
@@ -269,3 +276,19 @@ def test_after_any_refusal_the_optimizer_is_what_it_was(place, harm, moments):
         assert optimizer.state_dict()["LR_Scheduler"] == before["LR_Scheduler"]
     else:
         assert optimizer.state_dict()["LR_Scheduler"] != before["LR_Scheduler"]
+
+
+def test_a_norms_beta_is_a_bias_and_the_one_v_that_a_release_saved_is_spread(tmp_path):
+    saved = paddle.load(str(FOLDER / "flex-0.1.0/beta.pdopt"))
+    (model, direct), (other, flexed), last = (with_beta.build() for _ in range(3))
+    assert [(row.role, row.blocks) for row in direct.describe()] == [("norm", 1), ("bias", 5)]
+    direct.set_state_dict(saved)
+    flexed._create_accumulators(None, other.parameters())
+    lent = flexed.sharded_state_dict(other.sharded_state_dict())
+    paddle.distributed.load_state_dict(lent, str(FOLDER / "flex-0.1.0/beta"))
+    key = f"{model[0].beta.name}_moment2_0"
+    for optimizer in (direct, flexed):
+        assert optimizer.state_dict()[key].tolist() == saved[key].tolist() * 5
+    train(model, direct, [3])
+    through_a_flex_checkpoint(tmp_path, (model, direct), last)
+    assert last[1].state_dict()[key].tolist() == direct.state_dict()[key].tolist()

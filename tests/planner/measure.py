@@ -18,10 +18,11 @@ import transformers
 from torch.nn import functional
 
 import minimoment as mm
-from minimoment.core.recipes import NAMES, parse_recipe
+from minimoment.core.optimizers import NAMES
 from minimoment.planner.live import memory_breakdown
 from minimoment.planner.planner import make_plan
 from minimoment.profiling.memory import PeakMeter
+from minimoment.step.recipes import parse_recipe
 from tests.planner.cases import RANKS, job_for
 from tests.ranks import launch
 

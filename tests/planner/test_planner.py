@@ -8,9 +8,10 @@ import transformers
 
 import minimoment as mm
 from minimoment.core.errors import InputError
-from minimoment.core.formats import MASTER_BITS, MOMENTS
-from minimoment.core.recipes import CLASS_NAMES, NAMES
+from minimoment.core.optimizers import CLASS_NAMES, NAMES
 from minimoment.hf.models import build_on_meta, nearest_config
+from minimoment.kernels.codecs.base import MOMENTS
+from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.planner.engines import simulate
 from minimoment.planner.job import job_of
 from minimoment.planner.trace import trace_pass
@@ -49,7 +50,7 @@ def test_our_state_is_what_is_allocated(small, optim, dtype):
     flags = f"{small} --dtype {dtype} --optim {optim} --seq_len 8"
     model = build_model(plan_of(flags).job)
     for moments in MOMENTS:
-        for bits in MASTER_BITS:
+        for bits in REMAINDERS:
             lines = plan_of(flags, f"--optim_args moments={moments},master_bits={bits}").lines
             options = {"moments": moments, "master_bits": bits, "backend": "portable"}
             optimizer = getattr(mm, CLASS_NAMES[NAMES[optim]])(model, **options)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from minimoment.core.recipes import parse_recipe
+from minimoment.step.recipes import parse_recipe
 from tests.zoo import Zoo, set_gradients, weights
 
 

@@ -21,8 +21,8 @@ from minimoment.benchmark.optimizers import (
 from minimoment.benchmark.shapes import Conv1D, fill, outline, parse_size
 from minimoment.benchmark.third_party import THIRD_PARTY
 from minimoment.core.errors import InputError, check_choice
-from minimoment.core.recipes import Recipe
 from minimoment.profiling.memory import tensor_bytes
+from minimoment.step.recipes import Recipe
 
 _ADAM: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 _WARM_UP = 2

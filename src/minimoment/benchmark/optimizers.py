@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from minimoment.core.errors import InputError, check_choice
-from minimoment.core.optim_names import OUR_NAMES
-from minimoment.core.recipes import NAMES, Recipe, parse_options
-from minimoment.torch.optimizers import CLASSES
+from minimoment.core.optimizers import NAMES, OUR_NAMES
+from minimoment.step.recipes import Recipe, parse_options
+from minimoment.torch.catalog import decay_groups
+from minimoment.torch.optimizers import optimizer_class
 
 #: Called as `report(label, done, total)` while they are measured.
 Report = Callable[[str, int, int], None]
@@ -46,19 +47,15 @@ class OptimizerChoice:
     ) -> tuple[torch.optim.Optimizer, Callable[[], object]]:
         """The optimizer, and a function that clips and steps.
 
-        All get the same groups, in which only matrices decay, and the same `adam` arguments.
+        All get the groups that ours make of a model, and the same `adam` arguments.
         """
-        trained = [p for p in model.parameters() if p.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
-            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        groups = [group for group in groups if group["params"]]
+        groups = [{"weight_decay": weight_decay, **group} for group in decay_groups(model)]
+        trained = [p for group in groups for p in group["params"]]
         if self.recipe is None:
             theirs = torch.optim.AdamW(groups, fused=True, **adam)
             return theirs, clip_then_step(theirs, trained, max_grad_norm)
         options = {**adam, **self.recipe.options, "max_grad_norm": max_grad_norm}
-        ours = CLASSES[self.recipe.algorithm](groups, model=model, **options)
+        ours = optimizer_class(self.recipe.algorithm)(groups, model=model, **options)
         return ours, ours.step
 
     def check(self, dtype: torch.dtype, device: torch.device) -> None:

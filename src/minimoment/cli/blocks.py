@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from minimoment.cli._output import format_bytes, print_json, print_table, say, stdout_to_stderr
+from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import check_choice, some_of
 from minimoment.core.extras import require
-from minimoment.core.formats import WEIGHT_DTYPES
-from minimoment.core.recipes import NAMES, Recipe, parse_recipe
+from minimoment.core.optimizers import NAMES
+from minimoment.step.recipes import Recipe, parse_recipe
 
 if TYPE_CHECKING:
     from minimoment.torch.roles.partition import Partition

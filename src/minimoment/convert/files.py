@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, serialization
 
 from minimoment.core.errors import InputError, some_of
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.hf.models import brief
 from minimoment.torch.engines import deepspeed
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from minimoment.core.blocks import Blocks, blocks_for
 from minimoment.core.errors import InputError
 from minimoment.core.roles import Role, Run, View, by_shape, merge_runs
-from minimoment.core.tracked import Tracked
-from minimoment.torch.state import State
+from minimoment.step.parameters import ParameterInfo
+from minimoment.step.state import State
 
 
 class Geometry:
@@ -24,11 +24,11 @@ class Geometry:
         self._folder = folder
         self._found: dict[tuple[tuple[int, ...], int], Blocks | None] = {}
 
-    def tracked(self, name: str, shape: tuple[int, ...], record: State) -> Tracked:
+    def info(self, name: str, shape: tuple[int, ...], record: State) -> ParameterInfo:
         """The parameter that a saved record was kept for."""
         role, checksum = by_shape(shape), record.get("blocks")
         if not checksum or "shared_sq" not in record:
-            return Tracked(name, role, blocks_for("adamw", role), 0)
+            return ParameterInfo(name, role, blocks_for("adamw", role), 0)
         if (shape, checksum) not in self._found:
             each = chain(from_shape(shape, record["shared_sq"].numel()), self._from_config(shape))
             self._found[shape, checksum] = next(
@@ -41,7 +41,7 @@ class Geometry:
                 f"nor from a config.json in {self._folder}. Load the checkpoint with the model and "
                 "optimizer that saved it, and use optimizer.export_state_dict()."
             )
-        return Tracked(name, role, blocks, 0)
+        return ParameterInfo(name, role, blocks, 0)
 
     def _from_config(self, shape: tuple[int, ...]) -> Iterator[Blocks]:
         for role in (role for role in self._roles if role.shape == shape):

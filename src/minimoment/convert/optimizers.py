@@ -10,16 +10,15 @@ from minimoment.convert import files
 from minimoment.convert.geometry import Geometry
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
-from minimoment.core.tracked import Piece
+from minimoment.step.parameters import Fragment
+from minimoment.step.state import State, has_moments, users_part
 from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
-from minimoment.torch.checkpoints.adopting import flat_source
 from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
 from minimoment.torch.checkpoints.loading import saved_values, unpack
-from minimoment.torch.checkpoints.sources import Source
+from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
 from minimoment.torch.engines import deepspeed
 from minimoment.torch.registry import Group
 from minimoment.torch.roles import clean_name
-from minimoment.torch.state import State, has_moments, users_part
 
 Report = Callable[[str, int, int], None]
 Shapes = dict[str, tuple[int, ...]]
@@ -60,7 +59,7 @@ class Rewriter(NamedTuple):
         mapped = _optimizer_in(files.write(whole, blanks, target), shapes)["state"]
         for done, (key, sources) in enumerate(found.items(), 1):
             for each in sources:
-                start, size = each.piece.offset, each.piece.shard.numel
+                start, size = each.fragment.offset, each.fragment.shard.numel
                 write_moments(
                     each, *(mapped[key][m].view(-1)[start : start + size] for m in _MOMENTS)
                 )
@@ -69,33 +68,35 @@ class Rewriter(NamedTuple):
 
     def _sources(
         self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes | None
-    ) -> Iterator[Source]:
+    ) -> Iterator[SavedFragment]:
         for source in (
-            self._pieces(group, key, state, shapes) if shapes else [self._whole(group, key, state)]
+            self._fragments(group, key, state, shapes)
+            if shapes
+            else [self._whole(group, key, state)]
         ):
             source.check(torch.empty(0))
             source.check_not_cast(group)
             yield source
 
-    def _whole(self, group: Group, key: Any, state: dict[Any, State]) -> Source:
+    def _whole(self, group: Group, key: Any, state: dict[Any, State]) -> SavedFragment:
         values, names = saved_values(group, key, state), group.get("param_names")
         named = names and not isinstance(key, str) and len(names) == len(group["params"])
         name = group["param_names"][group["params"].index(key)] if named else str(key)
         if RECORDS_KEY in group and not isinstance(key, str):
             raise InputError("This is one rank's part of an FSDP1 or ZeRO state, not a full one.")
         shape = tuple(getattr(values.get("exp_avg"), "shape", ()))
-        tracked = self.geometry.tracked(repr(name), shape, values)
-        return Source(Piece(tracked, FlatShard(0, tracked.role.numel)), values, False, 0.0)
+        info = self.geometry.info(repr(name), shape, values)
+        return SavedFragment(Fragment(info, FlatShard(0, info.role.numel)), values, False, 0.0)
 
-    def _pieces(
+    def _fragments(
         self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes
-    ) -> Iterator[Source]:
+    ) -> Iterator[SavedFragment]:
         for name, start, stop, offset in state[key]["pieces"]:
             if name not in shapes:
                 raise InputError(f"DeepSpeed saved no shape for {name!r}. Was it given its model=?")
             record = group[RECORDS_KEY][name]
-            tracked = self.geometry.tracked(repr(name), shapes[name], record)
-            yield flat_source(Piece(tracked, FlatShard(start, stop), offset), state[key], record, 0)
+            info = self.geometry.info(repr(name), shapes[name], record)
+            yield flat_source(Fragment(info, FlatShard(start, stop), offset), state[key], record, 0)
 
 
 def zero_shapes(ranks: list[Path], record: Path) -> Shapes:

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Literal
 
 from minimoment.core.errors import InputError, check_choice, some_of
+from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.core.roles import Role, Run, View
 
-Algorithm = Literal["adamw", "mini", "factored"]
 Sharing = Literal["element", "rows", "columns", "factored"]
 OVERRIDES = ("element", "neuron", "head", "tensor")
 
@@ -61,16 +61,16 @@ class Blocks:
         return zlib.crc32(" ".join([self.rule, *map(str, numbers)]).encode())
 
 
-def blocks_for(algorithm: Algorithm, role: Role, override: str | None = None) -> Blocks:
+def blocks_for(algorithm: str, role: Role, override: str | None = None) -> Blocks:
     """The blocks that an optimizer gives to a parameter."""
-    view = role.view
-    if algorithm == "adamw" or role.numel == 0:
+    view, kind = role.view, OPTIMIZERS[algorithm].second_moment
+    if kind == "adamw" or role.numel == 0:
         return Blocks("element", view, (), "element")
     if role.is_vector:
         if override in ("element", "neuron") or (override is None and role.kind == "bias"):
             return Blocks("columns", view, (Run(view.columns, 1),), "element")
         return _one_block(role)
-    if algorithm == "factored":
+    if kind == "factored":
         return Blocks("factored", view, (), "row and column")
     if override == "element":
         return Blocks("element", view, (), "element")
@@ -92,7 +92,7 @@ def _one_block(role: Role) -> Blocks:
 
 
 def choose_blocks(
-    algorithm: Algorithm,
+    algorithm: str,
     parameters: Sequence[tuple[Sequence[str], Role]],
     overrides: Mapping[str, str] | None = None,
 ) -> list[Blocks]:
@@ -112,7 +112,7 @@ def choose_blocks(
                 f"blocks= asks for heads in {names[0]}, a {role.kind} tensor in which none were "
                 "found. Narrow the pattern, or choose element, neuron or tensor."
             )
-        if algorithm == "mini" and role.headless and override is None:
+        if OPTIMIZERS[algorithm].second_moment == "mini" and role.headless and override is None:
             headless.append(names[0])
         chosen.append(blocks_for(algorithm, role, override))
     if headless:

@@ -1,14 +1,14 @@
-"""The one table of optimizers."""
+"""The one table of optimizers. Every framework, trainer and tool takes its names from here."""
 
 from typing import NamedTuple
 
 
-class OptimizerSpec(NamedTuple):
-    """All that sets one optimizer apart, in every framework and tool.
+class Algorithm(NamedTuple):
+    """All that sets one optimizer apart.
 
     Attributes:
         optim_names: What `--optim` calls it. The first is the usual one.
-        second_moment: Which elements share a v: "adamw" (none), "mini" or "factored".
+        second_moment: Which elements share a v: none as in "adamw", "mini" or "factored".
         rule: Its update rule, as `module:function`.
         max_grad_ratio: The default.
     """
@@ -21,8 +21,13 @@ class OptimizerSpec(NamedTuple):
 
 
 OPTIMIZERS = {
-    "mini": OptimizerSpec("AdamMini", ("adamw_mini", "adam_mini"), "mini"),
-    "adamw": OptimizerSpec("AdamW", ("adamw_16bit_moment",), "adamw"),
+    "adamw": Algorithm("AdamW", ("adamw_16bit_moment",), "adamw"),
+    "mini": Algorithm("AdamMini", ("adamw_mini", "adam_mini"), "mini"),
     # One huge element inflates mean(c), which makes every other element's v far too small.
-    "factored": OptimizerSpec("AdamFactored", ("adamw_factored",), "factored", max_grad_ratio=10.0),
+    "factored": Algorithm("AdamFactored", ("adamw_factored",), "factored", max_grad_ratio=10.0),
 }
+
+#: The key in `OPTIMIZERS` of each `--optim` name; one such name for each; and each class's name.
+NAMES = {name: key for key, row in OPTIMIZERS.items() for name in row.optim_names}
+OUR_NAMES = tuple(row.optim_names[0] for row in OPTIMIZERS.values())
+CLASS_NAMES = {key: row.class_name for key, row in OPTIMIZERS.items()}

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 #: A framework's tensor, or a vector of the CPU code generator. It has Python's arithmetic, bit
 #: and comparison operators; integers are int32 and wrap around.
@@ -70,9 +71,9 @@ class Arrays(Arithmetic, Protocol):
     def stream(self) -> int:
         """The driver's handle of the GPU stream on which the framework now queues its work."""
 
-    def zeros(self, count: int, dtype: str) -> Array: ...
+    def zeros(self, shape: int | Sequence[int], dtype: str) -> Array: ...
 
-    def upload(self, values: np.ndarray) -> Array:
+    def upload(self, values: "np.ndarray") -> Array:
         """A copy of host values on the device. The caller may change `values` at once.
 
         On a GPU the copy is queued on `stream`, and the host does not wait for it.

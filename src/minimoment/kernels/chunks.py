@@ -9,8 +9,9 @@ import numpy as np
 from minimoment.core.blocks import Blocks
 from minimoment.core.roles import Run
 from minimoment.core.shards import Slab
-from minimoment.kernels import codecs, noise, second_moment
+from minimoment.kernels import noise, second_moment
 from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.codecs.base import Codec
 from minimoment.kernels.table import Entry, first_index, split
 
 #: Elements in a chunk. A CPU keeps a small one in its cache; a device needs few, large launches.
@@ -32,8 +33,8 @@ class Chunk(NamedTuple):
         words = self.arrays.read(buffer, offset + self.slab.offset, rows * columns)
         return words.reshape([rows, columns])
 
-    def values(self, buffer: Array, offset: int, dtype: str) -> Array:
-        return codecs.decode(self.arrays, dtype, self.read(buffer, offset))
+    def values(self, buffer: Array, offset: int, codec: Codec) -> Array:
+        return codec.decode(self.arrays, self.read(buffer, offset))
 
     def write(self, buffer: Array, offset: int, words: Array) -> None:
         self.arrays.write(buffer, offset + self.slab.offset, words.reshape([-1]))

@@ -1,6 +1,6 @@
 """Move a tensor's state to another format, or between a per-element v and a shared one."""
 
-from minimoment.kernels import codecs, noise
+from minimoment.kernels import noise
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
 from minimoment.kernels.table import Entry
@@ -32,7 +32,7 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
             words = chunk.read(old.variance, old.variance_offset)
             if not same_moments:
                 v, draw = _variance(chunk, old), chunk.draws(key).variance
-                words = codecs.encode_moment(arrays, new.format.variance, v, draw)
+                words = new.format.variance.encode(arrays, v, draw)
             chunk.write(new.variance, new.variance_offset, words)
         words = chunk.read(old.momentum, old.offset)
         if not same_moments:
@@ -40,17 +40,29 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None) -> None:
                 chunk.factor(lines) if lines else arrays.sqrt(_variance(chunk, entry)) * correction
                 for lines, entry in ((old_lines, old), (new_lines, new))
             )
-            m = codecs.decode_momentum(arrays, old.format, words, old_root, 1.0)
+            m = old.format.decode_momentum(arrays, words, old_root, 1.0)
             draw = chunk.draws(key).momentum
-            words = codecs.encode_momentum(arrays, new.format, m, new_root, draw)
+            words = new.format.momentum.encode(arrays, new.format.in_units(m, new_root), draw)
         chunk.write(new.momentum, new.offset, words)
         if old.remainder is not None and new.remainder is not None:
-            words = chunk.read(old.remainder, old.offset)
-            if old.format.master_bits < new.format.master_bits:
-                words = words << 8
-            elif old.format.master_bits > new.format.master_bits:
-                words = arrays.minimum((words + (chunk.draws(key).weight >> 8)) >> 8, 127)
-            chunk.write(new.remainder, new.offset, words)
+            chunk.write(new.remainder, new.offset, _remainder(chunk, old, new, key))
+
+
+def _remainder(chunk: Chunk, old: Entry, new: Entry, key: Array) -> Array:
+    before, after, words = (
+        old.format.remainder,
+        new.format.remainder,
+        chunk.read(old.remainder, old.offset),
+    )
+    assert before
+    assert after
+    if before == after:
+        return words
+    # Rounding up may not carry into the weight, which is not ours to change here.
+    fixed = before.decode(words) + (
+        chunk.draws(key).weight >> after.bits if after.bits < before.bits else 0
+    )
+    return after.encode(chunk.arrays.minimum(fixed, 0x7FFF), 0)[1]
 
 
 def decode_moments(arrays: Arrays, entry: Entry, momentum: Array, variance: Array) -> None:
@@ -66,7 +78,7 @@ def decode_moments(arrays: Arrays, entry: Entry, momentum: Array, variance: Arra
         else:
             v = _variance(chunk, entry)
             root = arrays.sqrt(v)
-        m = codecs.decode_momentum(arrays, entry.format, words, root * correction, 1.0)
+        m = entry.format.decode_momentum(arrays, words, root * correction, 1.0)
         chunk.write(momentum, 0, m)
         chunk.write(variance, 0, v)
 
@@ -75,7 +87,7 @@ def decode_weights(arrays: Arrays, entry: Entry, master: Array) -> None:
     """Fill a float32 buffer, from its start, with each weight plus its remainder."""
     for chunk in chunks(arrays, entry):
         words = (chunk.read(buffer, entry.offset) for buffer in (entry.weight, entry.remainder))
-        chunk.write(master, 0, codecs.decode_weight(arrays, entry.format, *words))
+        chunk.write(master, 0, entry.format.decode_weight(arrays, *words))
 
 
 def _variance(chunk: Chunk, entry: Entry) -> Array:

@@ -7,10 +7,9 @@ instructions, and the GPU back end into Triton source.
 from typing import NamedTuple
 
 from minimoment.core.blocks import Sharing
-from minimoment.core.formats import Format
-from minimoment.kernels import codecs
 from minimoment.kernels.arrays import MAGNITUDE, Arithmetic, Array
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.formats import Format
 from minimoment.kernels.noise import Draws
 from minimoment.kernels.rules import Moments, UpdateRule
 
@@ -28,14 +27,14 @@ class Stored(NamedTuple):
 
 
 class Roots(NamedTuple):
-    """The bias-corrected root of a shared v, now and (for `fp8`) one step ago."""
+    """The bias-corrected root of a shared v, now and (for a relative momentum) one step ago."""
 
     now: Array
     last: Array
 
 
 class Exact(NamedTuple):
-    """An element after a step and before rounding. `fp8` momentum is in its own units."""
+    """An element after a step and before rounding. The momentum is in its codec's units."""
 
     weight: Array
     momentum: Array
@@ -47,6 +46,13 @@ class Formula(NamedTuple):
     form: Format
     sharing: Sharing
     rule: UpdateRule
+
+    @property
+    def dtypes(self) -> Stored:
+        form = self.form
+        variance = form.variance.dtype if self.sharing == "element" else None
+        remainder = form.remainder and form.remainder.dtype
+        return Stored(form.weight, remainder, form.momentum.dtype, variance)
 
     def step(
         self,
@@ -70,20 +76,20 @@ class Formula(NamedTuple):
         roots: Roots | None,
         draws: Draws,
     ) -> tuple[Exact, Array]:
-        """The first half of `step`. An element's own v is encoded here: `fp8` units need it."""
+        """The first half of `step`. An element's own v is encoded here: m's unit needs it."""
         form, scale, variance = self.form, c.unscale * c.clip, None
         if roots is None:
             # Multiplied by zero, not replaced by it, so that a NaN still shows in its own weight.
             fits = _magnitude(ops, gradient) < MAX_GRADIENT / scale
             gradient = ops.where(fits, gradient, gradient * 0.0)
-            last = codecs.decode(ops, form.variance, old.variance)
+            last = form.variance.decode(ops, old.variance)
             scaled = gradient * scale
             v = ops.multiply_add(scaled * c.one_minus_beta2, scaled, last * c.beta2)
-            variance = codecs.encode_moment(ops, form.variance, v, draws.variance)
+            variance = form.variance.encode(ops, v, draws.variance)
             root = unit = ops.sqrt(v) * c.correction
             last_unit = None
-            if form.moments == "fp8":
-                unit = ops.sqrt(codecs.decode(ops, form.variance, variance)) * c.correction
+            if form.momentum.relative:
+                unit = ops.sqrt(form.variance.decode(ops, variance)) * c.correction
                 last_unit = ops.sqrt(last) * c.last_correction
         else:
             root, last_unit = roots
@@ -91,16 +97,16 @@ class Formula(NamedTuple):
                 scale, root = ops.where(ops.bits(root) < 0, 0.0, scale), _magnitude(ops, root)
             unit = root
 
-        decayed = codecs.decode_momentum(ops, form, old.momentum, last_unit, c.beta1)
+        decayed = form.decode_momentum(ops, old.momentum, last_unit, c.beta1)
         m = ops.multiply_add(gradient, scale * c.one_minus_beta1, decayed)
         update = self.rule(ops, c, Moments(gradient * scale, m, root, self.sharing == "factored"))
-        value = codecs.decode_weight(ops, form, old.weight, old.remainder) * c.decay - update
-        return Exact(value, codecs.in_units(form, m, unit)), variance
+        value = form.decode_weight(ops, old.weight, old.remainder) * c.decay - update
+        return Exact(value, form.in_units(m, unit)), variance
 
     def encode(self, ops: Arithmetic, exact: Exact, draws: Draws) -> Stored:
         """The second half of `step`."""
-        weight, remainder = codecs.encode_weight(ops, self.form, exact.weight, draws.weight)
-        momentum = codecs.encode_units(ops, self.form, exact.momentum, draws.momentum)
+        weight, remainder = self.form.encode_weight(ops, exact.weight, draws.weight)
+        momentum = self.form.momentum.encode(ops, exact.momentum, draws.momentum)
         return Stored(weight, remainder, momentum, None)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from minimoment.kernels import formula, noise, second_moment
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.chunks import Chunk, add_up, block_sizes, chunks, line_roots
+from minimoment.kernels.codecs.base import FLOATS
 from minimoment.kernels.coefficients import Coefficients, coefficients
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
@@ -75,7 +76,7 @@ class PortableKernel:
                 arrays, entry.shared, sums, sizes, c.clip, c.beta2, c.one_minus_beta2
             )
             now = line_roots(arrays, blocks, shared, c.correction, sums)
-            if entry.format.moments == "fp8":
+            if entry.format.momentum.relative:
                 last = line_roots(arrays, blocks, entry.shared, c.last_correction)
             arrays.write(entry.shared, 0, chosen(shared, entry.shared))
 
@@ -84,7 +85,7 @@ class PortableKernel:
         for chunk in chunks(arrays, entry):
             old = formula.Stored(*map(chunk.read, buffers, offsets))
             roots = now and formula.Roots(chunk.factor(now), last and chunk.factor(last))
-            exact = entry.format.moments == "fp32" and entry.format.weight == "float32"
+            exact = entry.format.momentum.dtype == entry.format.weight == "float32"
             draws = noise.Draws(None, None, None) if exact else chunk.draws(key)
             new = entry.formula.step(arrays, c, old, _gradient(chunk, step), roots, draws)
             for buffer, offset, after, before in zip(buffers, offsets, new, old, strict=True):
@@ -100,7 +101,7 @@ def _gradient(chunk: Chunk, step: Step) -> Array:
     if gradient is None:
         rows, columns = chunk.slab.rows, chunk.slab.columns
         return chunk.arrays.zeros(rows * columns, "float32").reshape([rows, columns])
-    return chunk.values(gradient, entry.offset, entry.gradient_dtype)
+    return chunk.values(gradient, entry.offset, FLOATS[entry.gradient_dtype])
 
 
 def _coefficients(arrays: Arrays, entry: Entry, step: Step, t: Array) -> Coefficients:

@@ -8,7 +8,7 @@ from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.table import Kernel, Step
 
 
-class Job(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel of `size` entries, and its input for this step."""
 
     kernel: Kernel
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def take_step(
-    jobs: Sequence[Job], share: Callable[[], None], max_grad_norm: float | None
+    jobs: Sequence[KernelCall], share: Callable[[], None], max_grad_norm: float | None
 ) -> Outcome:
     """Step all kernels together.
 

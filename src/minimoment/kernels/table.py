@@ -7,10 +7,10 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from minimoment.core.blocks import Blocks
-from minimoment.core.formats import Format
 from minimoment.core.shards import Slab
 from minimoment.kernels.arrays import Array
 from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.formats import Format
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.rules import UpdateRule
 from minimoment.kernels.rules.adam import adam
@@ -40,8 +40,6 @@ class Entry:
     slabs: Sequence[Slab]
     format: Format
     gradient_dtype: str
-    group: int
-    source: int
     decays: bool
     stream: int
     offset: int
@@ -53,6 +51,8 @@ class Entry:
     shared: Array | None
     step: Array
     correction: Array
+    group: int = 0
+    source: int = 0
     update_rule: UpdateRule = adam
 
     @property

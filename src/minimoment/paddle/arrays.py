@@ -1,4 +1,4 @@
-"""Paddle's side of `kernels.arrays.Arrays`. Floats are tensors, and int32 arrays are `Words`."""
+"""Paddle's side of `kernels.arrays.Arrays`. An int32 array is wrapped in an `Int32Array`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from minimoment.core.dtypes import dtype_name
 from minimoment.kernels.arrays import Array, Strides
-from minimoment.paddle.words import Words, operand, unwrap
+from minimoment.paddle.int32 import Int32Array, operand, unwrap
 
 #: The signed integer type that has each narrow type's bits.
 _SIGNED = {
@@ -23,22 +24,18 @@ _SIGNED = {
 }
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("paddle.")
-
-
 def as_number(value: Any) -> Any:
     """The value of a one-element tensor, which `float()` refuses under NumPy 2.4."""
     return value.item() if isinstance(value, Tensor) and value.size == 1 else value
 
 
 def _wrap(tensor: Tensor) -> Array:
-    return Words(tensor) if tensor.dtype == paddle.int32 else tensor
+    return Int32Array(tensor) if tensor.dtype == paddle.int32 else tensor
 
 
 def _as_words(x: Tensor) -> Tensor:
     """The same memory, as integers if its type is narrow."""
-    name = dtype_name(x)
+    name = dtype_name(x.dtype)
     return x.detach() if _SIGNED.get(name, name) == name else x.detach().view(_SIGNED[name])
 
 
@@ -55,6 +52,9 @@ class PaddleArrays:
 
     sqrt = staticmethod(paddle.sqrt)
     expm1 = staticmethod(paddle.expm1)
+
+    def __str__(self) -> str:
+        return str(self.place)
 
     @property
     def kind(self) -> str:
@@ -88,13 +88,13 @@ class PaddleArrays:
     def stream(self) -> int:
         return paddle.device.current_stream(f"gpu:{self.device_index}").stream_base.cuda_stream
 
-    def bits(self, x: Tensor) -> Words:
-        return Words(x.view("int32"))
+    def bits(self, x: Tensor) -> Int32Array:
+        return Int32Array(x.view("int32"))
 
-    def real(self, x: Words) -> Tensor:
+    def real(self, x: Int32Array) -> Tensor:
         return x.tensor.view("float32")
 
-    def half(self, x: Words) -> Tensor:
+    def half(self, x: Int32Array) -> Tensor:
         return x.tensor.astype("int16").view("float16").astype("float32")
 
     def multiply_add(self, x: Tensor, y: Any, z: Any) -> Tensor:
@@ -110,8 +110,10 @@ class PaddleArrays:
         like = unwrap(yes if isinstance(no, int | float) else no)
         return _wrap(paddle.where(condition, operand(yes, like), operand(no, like)))
 
-    def zeros(self, count: int, dtype: str) -> Tensor:
-        return paddle.zeros([count], dtype, device=self.place)
+    def zeros(self, shape: int | Sequence[int], dtype: str) -> Tensor:
+        return paddle.zeros(
+            [shape] if isinstance(shape, int) else list(shape), dtype, device=self.place
+        )
 
     def upload(self, values: np.ndarray) -> Array:
         if self.kind != "cuda":
@@ -144,7 +146,7 @@ class PaddleArrays:
             words = _memory(words, x.size)[start : start + count]
         else:
             words = self._gather(words, start, count)
-        return Words(words.astype("int32")) if dtype_name(x) in _SIGNED else words
+        return Int32Array(words.astype("int32")) if dtype_name(x.dtype) in _SIGNED else words
 
     def write(self, x: Tensor, start: int, values: Array) -> None:
         """Only gradients may have strides, and they are never written."""

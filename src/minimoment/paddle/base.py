@@ -2,28 +2,26 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
-from minimoment.core.blocks import Algorithm
-from minimoment.core.description import Description, describe_parameter
 from minimoment.core.errors import InputError
-from minimoment.core.formats import Format
-from minimoment.core.options import check_clipping, check_rates, check_settings, default_ratio
+from minimoment.kernels.formats import Format
+from minimoment.kernels.table import Step
 from minimoment.paddle import checkpoints, engines, flex, gradients
-from minimoment.paddle.arrays import as_number, dtype_name
+from minimoment.paddle.arrays import as_number
 from minimoment.paddle.gradients import Pairs
+from minimoment.paddle.masters import master_weight
 from minimoment.paddle.registry import Registry
-from minimoment.paddle.state import master_weight
-from minimoment.paddle.stepper import Item, Stepper, run
-from minimoment.step.running import hyperparameters
-from minimoment.step.signals import deferred_signals
-from minimoment.step.skips import SkipCounter
+from minimoment.paddle.stepper import PaddleStepper
+from minimoment.step.description import Description, describe_parameter
+from minimoment.step.optimizer import CommonOptimizer
+from minimoment.step.options import check_clipping, check_rates, check_settings, hyperparameters
+from minimoment.step.stepper import ReadyStep, Storage
+from minimoment.step.tensors import StepInput
 
 Group = Mapping[str, Any]
 
@@ -38,13 +36,11 @@ _NOT_OF_GROUPS = (
 )
 
 
-class Optimizer(paddle.optimizer.Optimizer):
+class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
 
     The attributes that Paddle's wrappers read and replace have the names that its AdamW gives them.
     """
-
-    _algorithm: ClassVar[Algorithm]
 
     def __init__(
         self,
@@ -80,12 +76,9 @@ class Optimizer(paddle.optimizer.Optimizer):
         _check_group({**self._defaults(), **flags})
         check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
         check_settings(backend, seed)
-        self.max_grad_ratio = default_ratio(self._algorithm, max_grad_ratio)
-        check_clipping(self._algorithm, None, self.max_grad_ratio)
-        self._skips, self._grouped = SkipCounter(), set[int]()
+        self._set_ratio(max_grad_ratio)
+        self._moments, self._seed, self._grouped = moments, int(seed), set[int]()
         Format(moments=moments, master_bits=self._bits)
-        if blocks is not None and self._algorithm != "mini":
-            raise TypeError(f"blocks= is an argument of AdamMini, not of {type(self).__name__}.")
         if model is not None and not isinstance(model, nn.Layer):
             raise TypeError(f"model= must be a paddle.nn.Layer, not a {type(model).__name__}.")
 
@@ -94,13 +87,18 @@ class Optimizer(paddle.optimizer.Optimizer):
             model = parameters if model is None else model
             parameters = [p for p in parameters.parameters() if not p.stop_gradient]
         self._registry = Registry(self._algorithm, model, blocks)
-        self._stepper = Stepper(moments, backend, int(seed))
+        self._stepper = PaddleStepper(self._registry, backend)
         self._lent: flex.Saved | None = None
         super().__init__(learning_rate, parameters, None, grad_clip, name)
         if not self._parameter_list:
             raise InputError("There is no parameter to train. Pass or unfreeze some first.")
         pairs = [(p, at) for at, group in enumerate(self._groups()) for p in group["params"]]
-        self._registry.add(pairs, spare_vectors=whole_model and apply_decay_param_fun is None)
+        self._registry.add(pairs)
+        self._undecayed = {
+            name
+            for name, m in self._registry.members.items()
+            if whole_model and not m.info.role.decays
+        }
 
     def _defaults(self) -> dict[str, Any]:
         keys = ("beta1", "beta2", "epsilon", "weight_decay", "grad_clip")
@@ -138,6 +136,10 @@ class Optimizer(paddle.optimizer.Optimizer):
         return self._master_bits
 
     @property
+    def _storage(self) -> Storage:
+        return Storage(self._moments, self._bits, self._seed)
+
+    @property
     def _multi_precision(self) -> bool:
         """`amp.decorate` sets this. The Trainers read it as whether master weights are saved."""
         parameters = (member.parameter for member in self._registry.members.values())
@@ -148,25 +150,14 @@ class Optimizer(paddle.optimizer.Optimizer):
     def _multi_precision(self, wanted: bool) -> None:
         self._wants_master = wanted
 
-    @property
-    def backends(self) -> tuple[str, ...]:
-        """The back ends that have stepped so far, such as `("numba",)`."""
-        return self._stepper.backends
-
-    @property
-    def skipped_steps(self) -> int:
-        """The steps that a loss scaler or a global norm that was not finite has skipped."""
-        return int(self._skips)
-
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
         rows = []
-        for name, (parameter, tracked, _) in self._registry.members.items():
+        for name, (parameter, info, _) in self._registry.members.items():
             trained = not parameter.stop_gradient or name in self._stepper.states
-            dtype = dtype_name(parameter) if trained else "float32"
-            form = Format(dtype, self._stepper.moments, self._bits)
-            row = describe_parameter(tracked.name, tracked.role, tracked.blocks, form)
-            rows.append(row if trained else replace(row, state_bytes=0))
+            rows.append(
+                describe_parameter(info, self._storage.format_of(parameter) if trained else None)
+            )
         return Description(rows)
 
     def step(self) -> None:
@@ -213,42 +204,36 @@ class Optimizer(paddle.optimizer.Optimizer):
                 self._prepare(index, groups[index], pairs, clip=not found_inf)
                 for index, pairs in by_group.items()
             ]
-            self._skips.earlier += bool(found_inf)
-            with deferred_signals():
-                jobs = [take() for take in (() if found_inf else ready)]
-            if skips := [(arrays, skip) for arrays, skip in jobs if skip is not None]:
-                arrays = skips[0][0]
-                self._skips.record(arrays, sum(arrays.fetch(s) for _, s in skips), expected=False)
+            self._stepper.skips.earlier += bool(found_inf)
+            self._stepper.run([] if found_inf else ready)
 
-    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> Callable[[], Any]:
+    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> ReadyStep:
         """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
         _check_group(group)
+        stepper, limit = self._stepper, None
         members = [self._registry.member(tensor) for tensor in group["params"]]
-        holdings = [
-            engines.holding(tensor, member.parameter, member.tracked.role.numel)
-            for tensor, member in zip(group["params"], members, strict=True)
-        ]
-        limit = None
+        held = [engines.locate(t, *m[:2]) for t, m in zip(group["params"], members, strict=True)]
         if clip:
-            sliced = any(holding.peers is not None for holding in holdings)
+            sliced = any(layout.process_groups for _, layout in held)
             pairs, limit = gradients.prepare(self, pairs, group["grad_clip"], sliced=sliced)
         present = {tensor.name: gradient for tensor, gradient in pairs}
         kinds: dict[tuple[float, bool], int] = {}
-        items = {}
-        for member, holding in zip(members, holdings, strict=True):
-            name = member.parameter.name
+        inputs = {}
+        for (parameter, _, _), (tensor, layout) in zip(members, held, strict=True):
             # The ranks that share slices need the same table, whatever each of them holds.
-            if name in present or name in self._stepper.states or holding.peers is not None:
-                kind = kinds.setdefault(self._kind(member.parameter, name), len(kinds))
-                items[name] = Item(name, member, holding, present.get(name), kind)
-        table = list(items.values())
-        parts = self._stepper.plan(index, table, self._bits)
+            if (
+                (name := parameter.name) in present
+                or name in stepper.states
+                or layout.process_groups
+            ):
+                kind = kinds.setdefault(self._kind(parameter, name), len(kinds))
+                inputs[name] = StepInput(tensor, layout, kind, present.get(name))
         lr, (*betas, eps, decay) = float(as_number(self.get_lr())), _rates(group)
-        options = [
-            hyperparameters(lr * x, betas, eps, decay * decays, self.max_grad_ratio)
-            for x, decays in kinds
-        ]
-        return partial(run, parts, table, options, limit)
+        ratio, storages = self.max_grad_ratio, [self._storage] * len(kinds)
+        numbers = [hyperparameters(lr * x, betas, eps, decay * on, ratio) for x, on in kinds]
+        plan = stepper.plan(index, [*inputs.values()], storages, stepper.states, stepper.prepare)
+        step = Step(numbers, [item.gradient for item in inputs.values()])
+        return ReadyStep(plan, [step] * len(plan), limit)
 
     def _kind(self, parameter: Tensor, name: str) -> tuple[float, bool]:
         """What a parameter's learning rate is multiplied by, and whether it decays."""
@@ -257,19 +242,21 @@ class Optimizer(paddle.optimizer.Optimizer):
         if self._lr_ratio is not None:
             ratio *= float(self._lr_ratio(parameter))
         if self._apply_decay_param_fun is None:
-            return ratio, self._registry.members[name].tracked.decays
+            return ratio, name not in self._undecayed
         return ratio, bool(self._apply_decay_param_fun(name))
 
     @paddle.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """The state of what this rank holds, under the keys of Paddle's AdamW."""
         self._take_back()
-        saved, masters = {}, {}
+        saved, masters = dict[str, Any](), {}
         for name in (tensor.name for tensor in self._tensors()):
             state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
-            if state is not None and state.shard.numel:
-                saved |= checkpoints.export(name, state, self._registry.members[name].tracked.name)
-                master = master_weight(state) if master is None else master
+            if state is not None and state["shard"].numel:
+                path = self._registry.members[name].info.name
+                saved |= checkpoints.export(name, state, self._seed, path)
+                if master is None and (spec := self._stepper.stepped.get(name)):
+                    master = master_weight(spec.entries(state)[0], spec.layout.shape)
             if master is not None:
                 master.name = f"{name}_fp32_master_0"
                 masters[name] = master
@@ -290,8 +277,7 @@ class Optimizer(paddle.optimizer.Optimizer):
             if name in own:
                 member = members[name]
                 beta2 = float(as_number(groups[member.group]["beta2"]))
-                settings = stepper.moments, stepper.seed, beta2
-                loaded[name] = checkpoints.read_state(saved, member, *settings)
+                loaded[name] = checkpoints.read_state(saved, member, self._storage, beta2)
         masters = checkpoints.read_masters(state_dict, {name: members[name] for name in own})
         schedule = state_dict.get(checkpoints.SCHEDULER)
         if isinstance(self._learning_rate, LRScheduler):
@@ -308,19 +294,16 @@ class Optimizer(paddle.optimizer.Optimizer):
         """The state as a flex checkpoint saves it, or the tensors that its loader is to fill."""
         self._refuse_slices()
         saved = self.state_dict() if self._lent is None else self._lent
-        return flex.as_sharded(saved, self._stepper.moments, model_sharded_state_dict)
+        return flex.as_sharded(saved, self._moments, model_sharded_state_dict)
 
     def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
         """A flex checkpoint is about to be loaded for these parameters."""
         self._refuse_slices()
-        members, stepper = map(self._registry.member, parameters), self._stepper
-        self._lent = flex.blank(members, stepper.moments, self._bits, stepper.seed)
+        self._lent = flex.blank(map(self._registry.member, parameters), self._storage)
 
     def _take_back(self) -> None:
         if self._lent is not None:
-            self.set_state_dict(
-                flex.filled(self._lent, self._stepper.moments) | super().state_dict()
-            )
+            self.set_state_dict(flex.filled(self._lent, self._moments) | super().state_dict())
 
     def _refuse_slices(self) -> None:
         if any(self._registry.member(t).parameter is not t for t in self._tensors()):

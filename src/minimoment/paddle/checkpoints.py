@@ -14,14 +14,19 @@ import paddle
 from paddle import Tensor
 
 from minimoment.core.blocks import blocks_for
+from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import InputError, some_of
-from minimoment.core.formats import MOMENTS, Format
+from minimoment.core.roles import vector
 from minimoment.core.shards import FlatShard
 from minimoment.kernels import noise
-from minimoment.kernels.convert import convert, variance_sums
-from minimoment.paddle.arrays import PaddleArrays, dtype_name
+from minimoment.kernels.formats import Format, moments_of
+from minimoment.paddle.engines import layout_of
 from minimoment.paddle.registry import Member
-from minimoment.paddle.state import State, local_shape, new_state
+from minimoment.paddle.stepper import ShardState
+from minimoment.paddle.tensors import TENSORS
+from minimoment.step.parameters import ParameterInfo
+from minimoment.step.state import State, StateSpec, stream_of
+from minimoment.step.stepper import Storage
 
 #: Version 2 has a checksum of the parameter's name in its model, above that of its blocks.
 VERSION, LATEST_VERSION = 1, 2
@@ -30,19 +35,21 @@ KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
 #: Paddle and the Trainers put this after the name of a 16-bit parameter.
 _INFIX = "_fp32_master_0"
 _RECORD = ("version", "step", "stream", "blocks", "start", "stop")
-_MOMENTS = {Format(moments=moments).momentum: moments for moments in MOMENTS}
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def export(name: str, state: State, path: str | None = None) -> dict[str, Tensor]:
-    """One parameter's four tensors. All but the record are the live ones, as Paddle's are.
+def export(name: str, state: State, seed: int, path: str | None = None) -> dict[str, Tensor]:
+    """One parameter's four tensors. The moments are the live ones, as Paddle's are.
 
     `path` is the parameter's name in its model, which does not depend on the order of making.
     """
     version, label = (VERSION, 0) if path in (None, name) else (2, _label(str(path)))
-    numbers = [state.stream, label << 32 | state.blocks.fingerprint, *astuple(state.shard)]
-    record = paddle.to_tensor([version, state.step.item(), *numbers], "int64", state.step.place)
-    tensors = (state.momentum, state.variance, record, state.correction)
+    numbers = [stream_of(state, seed), label << 32 | state["blocks"], *astuple(state["shard"])]
+    record = paddle.to_tensor(
+        [version, state["step"].item(), *numbers], "int64", state["step"].place
+    )
+    v = state["shared_sq"] if "shared_sq" in state else state["exp_avg_sq"]
+    tensors = (state["exp_avg"], v, record, state["correction"].reshape([1]).clone())
     saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
     for key, tensor in saved.items():
         tensor.name = key
@@ -55,11 +62,11 @@ def _label(path: str) -> int:
 
 def _new_names(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, str]:
     """Paddle's present name for each saved one, if the model's names tell all of them apart."""
-    ours = {_label(member.tracked.name): name for name, member in members.items()}
+    ours = {_label(member.info.name): name for name, member in members.items()}
     names, suffix = {}, f"_{KEYS[2]}"
     for key in (key for key in saved if str(key).endswith(suffix)):
         record = as_tensor(key, saved[key]).reshape([-1])
-        numbers = record.tolist() if dtype_name(record) == "int64" else []
+        numbers = record.tolist() if dtype_name(record.dtype) == "int64" else []
         if len(numbers) != len(_RECORD) or numbers[3] >> 32 not in ours:
             return {}
         names[key.removesuffix(suffix).removesuffix(_INFIX)] = ours[numbers[3] >> 32]
@@ -97,29 +104,19 @@ def sort_by_parameter(
     return {name: tensors for name, tensors in found.items() if name in members}
 
 
-def read_state(
-    saved: Mapping[str, Any], member: Member, moments: str, seed: int, beta2: float
-) -> State:
+def read_state(saved: Mapping[str, Any], member: Member, storage: Storage, beta2: float) -> State:
     """A checked copy of one parameter's saved state, with its blocks and in this format."""
-    tracked, arrays = member.tracked, PaddleArrays(member.parameter.place)
+    parameter, info, _ = member
     if absent := [key for key in KEYS if key not in saved]:
-        raise InputError(f"The state of {tracked.name} lacks {some_of(absent)}.")
-    tensors = [arrays.fetch(as_tensor(tracked.name, saved[key])) for key in KEYS]
-    if dtype_name(tensors[2]) == "int64":
-        old = _read_ours(member, *tensors)
-    else:
-        old = _read_adamw(member, noise.stream(seed, tracked.ordinal), beta2, *tensors)
-    _check_tensors(member, old)
-    old.step, old.correction = old.step.clone(), old.correction.clone()
-    if old.blocks == tracked.blocks and old.form.moments == moments:
-        old.momentum, old.variance = old.momentum.clone(), old.variance.clone()
-        return old
-    new, sums = new_state(arrays, tracked, old.shard, moments, old.stream), None
-    new.step, new.correction = old.step, old.correction
-    if old.blocks != tracked.blocks:
-        sums = variance_sums(arrays, old.entry(), new.entry())
-    convert(arrays, old.entry(), new.entry(), sums)
-    return new
+        raise InputError(f"The state of {info.name} lacks {some_of(absent)}.")
+    tensors = [as_tensor(info.name, saved[key]) for key in KEYS]
+    ours = dtype_name(tensors[2].dtype) == "int64"
+    old = _read_ours(info, *tensors) if ours else _read_adamw(info, beta2, *tensors)
+    layout = layout_of(info, old.values["shard"])
+    _check_tensors(info, old, layout.shape)
+    trained = dtype_name(parameter.dtype) in WEIGHT_DTYPES
+    form = storage.format_of(parameter) if trained else Format(moments=storage.moments)
+    return old.fitted(StateSpec(TENSORS, parameter, layout, form, storage.seed))
 
 
 def read_masters(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, Tensor]:
@@ -142,69 +139,79 @@ def as_tensor(name: str, value: Any) -> Tensor:
     return value.detach().contiguous() if isinstance(value, Tensor) else paddle.to_tensor(value)
 
 
-def _read_ours(member: Member, m: Tensor, v: Tensor, record: Tensor, correction: Tensor) -> State:
-    tracked, numbers = member.tracked, record.reshape([-1]).tolist()
+def _read_ours(
+    info: ParameterInfo, m: Tensor, v: Tensor, record: Tensor, correction: Tensor
+) -> ShardState:
+    numbers = record.reshape([-1]).tolist()
     if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] <= LATEST_VERSION:
         raise InputError(
-            f"The state of {tracked.name} has the record {numbers}, and this release reads version "
+            f"The state of {info.name} has the record {numbers}, and this release reads version "
             f"1 or 2: {', '.join(_RECORD)}. If the version is later, upgrade minimoment."
         )
     _, step, stream, fingerprint, start, stop = numbers
-    shard, blocks, fingerprint = FlatShard(start, stop), tracked.blocks, fingerprint & 0xFFFFFFFF
-    if step < 0 or not 0 <= start <= stop <= tracked.role.numel or stream != noise.wrap(stream):
-        raise InputError(f"The record {numbers} does not fit {tracked.name}.")
-    if fingerprint == 0 and shard.numel == tracked.role.numel:
-        blocks = blocks_for("adamw", tracked.role)
+    shard, blocks, fingerprint = FlatShard(start, stop), info.blocks, fingerprint & 0xFFFFFFFF
+    if step < 0 or not 0 <= start <= stop <= info.role.numel or stream != noise.wrap(stream):
+        raise InputError(f"The record {numbers} does not fit {info.name}.")
+    if fingerprint == 0 and shard.numel == info.role.numel:
+        blocks = blocks_for("adamw", info.role)
+    elif _is_old_beta(info, fingerprint) and v.size:
+        v = v.reshape([-1])[:1].tile([blocks.shared])
     elif fingerprint != blocks.fingerprint:
         raise InputError(
-            f"The state of {tracked.name} has other blocks than this optimizer's (one v for each "
+            f"The state of {info.name} has other blocks than this optimizer's (one v for each "
             f"{blocks.label}). Resume with the class, the model= and the blocks= that saved it."
         )
-    if dtype_name(m) not in _MOMENTS:
-        raise InputError(f"The momentum of {tracked.name} has been cast to {dtype_name(m)}.")
-    form = Format(moments=_MOMENTS[dtype_name(m)])
-    return State(blocks, shard, form, stream, m, v, record.reshape([-1])[1:2], correction)
+    if moments_of(m.dtype) is None:
+        raise InputError(f"The momentum of {info.name} has been cast to {dtype_name(m.dtype)}.")
+    values = {"step": record.reshape([-1])[1], "correction": correction, "noise_stream": stream}
+    values |= {"shard": shard, "exp_avg": m, "shared_sq" if blocks.shared else "exp_avg_sq": v}
+    return ShardState(values, blocks)
+
+
+def _is_old_beta(info: ParameterInfo, fingerprint: int) -> bool:
+    """Release 0.1.0 kept one v for a norm's `beta`, which as a bias has one for each element."""
+    one_block = blocks_for("mini", vector("norm", info.role.shape)).fingerprint
+    is_beta = info.role.kind == "bias" and f".{info.name}".endswith(".beta")
+    return is_beta and info.blocks.rule == "columns" and fingerprint == one_block
 
 
 def _read_adamw(
-    member: Member, stream: int, beta2: float, m: Tensor, v: Tensor, first: Tensor, power: Tensor
-) -> State:
+    info: ParameterInfo, beta2: float, m: Tensor, v: Tensor, first: Tensor, power: Tensor
+) -> ShardState:
     """Paddle's AdamW counts no steps, but keeps beta2 ** (step + 1)."""
-    tracked, place = member.tracked, m.place
     if first.size == len(_RECORD):
         raise InputError(
-            f"The state of {tracked.name} has been cast to {dtype_name(first)}, which changes its "
-            "meaning. Load it in the dtypes that it was saved in."
+            f"The state of {info.name} has been cast to {dtype_name(first.dtype)}, which changes "
+            "its meaning. Load it in the dtypes that it was saved in."
         )
     value = power.astype("float32").item() if power.size == 1 else math.nan
     if not (0 <= value < 1 and beta2 > 0):
-        raise InputError(f"The step of {tracked.name} cannot be told from its {KEYS[3]}.")
+        raise InputError(f"The step of {info.name} cannot be told from its {KEYS[3]}.")
     step = max(round(math.log(max(value, _SMALLEST_NORMAL)) / math.log(beta2)) - 1, 0)
     correction = (1 - beta2**step) ** -0.5 if step else 0.0
-    return State(
-        blocks_for("adamw", tracked.role),
-        FlatShard(0, tracked.role.numel),
-        Format(moments="fp32"),
-        stream,
-        m.astype("float32"),
-        v.astype("float32"),
-        paddle.to_tensor([step], "int64", place),
-        paddle.to_tensor([correction], "float32", place),
-    )
+    values = {
+        "step": paddle.to_tensor(step),
+        "correction": paddle.to_tensor([correction], "float32"),
+        "shard": FlatShard(0, info.role.numel),
+        "exp_avg": m.astype("float32"),
+        "exp_avg_sq": v.astype("float32"),
+    }
+    return ShardState(values, blocks_for("adamw", info.role))
 
 
-def _check_tensors(member: Member, state: State) -> None:
+def _check_tensors(info: ParameterInfo, state: ShardState, shape: Any) -> None:
     """The kernels work on raw memory, so every size and dtype must be right."""
-    shape, own = local_shape(member.tracked, state.shard), state.blocks.rule == "element"
-    variance = (shape, state.form.variance) if own else ([state.blocks.shared], "float32")
+    values, shared = state.values, state.blocks.shared
+    form = Format(moments=str(moments_of(values["exp_avg"].dtype)))
+    variance = ([shared], "float32") if shared else (list(shape), form.variance.dtype)
     for key, tensor, wanted in (
-        (KEYS[0], state.momentum, (shape, state.form.momentum)),
-        (KEYS[1], state.variance, variance),
-        (KEYS[3], state.correction, ([1], "float32")),
+        (KEYS[0], values["exp_avg"], (list(shape), form.momentum.dtype)),
+        (KEYS[1], values["shared_sq" if shared else "exp_avg_sq"], variance),
+        (KEYS[3], values["correction"], ([1], "float32")),
     ):
-        if (list(tensor.shape), dtype_name(tensor)) != wanted:
+        if (list(tensor.shape), dtype_name(tensor.dtype)) != wanted:
             raise InputError(
-                f"The {key} of {member.tracked.name} is {list(tensor.shape)} in "
-                f"{dtype_name(tensor)}, and should be {wanted[0]} in {wanted[1]}. Only "
+                f"The {key} of {info.name} is {list(tensor.shape)} in "
+                f"{dtype_name(tensor.dtype)}, and should be {wanted[0]} in {wanted[1]}. Only "
                 "minimoment's own state, or that of Paddle's AdamW for whole parameters, loads."
             )

@@ -6,53 +6,39 @@ Stage 2 leaves a rank the gradients of some whole parameters, which needs nothin
 """
 
 import inspect
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import fleet
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard, overlap
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo, TensorLayout
 
 
-class Holding(NamedTuple):
-    """What this rank holds of a parameter.
-
-    Attributes:
-        weight: Its memory, from the shard's first element on.
-        peers: The group whose ranks hold the other shards, if there are any.
-    """
-
-    weight: Tensor
-    shard: FlatShard
-    peers: Any = None
-
-
-def holding(tensor: Tensor, whole: Tensor, numel: int) -> Holding:
-    """What `tensor`, which stands for the parameter `whole` in the optimizer, holds of it."""
+def locate(tensor: Tensor, whole: Tensor, info: ParameterInfo) -> TensorLayout:
+    """The memory that `tensor`, which stands for the parameter `whole`, has of it."""
     if tensor is whole:
-        return Holding(whole, FlatShard(0, numel))
+        return whole, layout_of(info, FlatShard(0, info.role.numel))
     topology, color = _topology(), getattr(whole, "color", None)
     if topology is None or topology.get_sharding_parallel_world_size() < 2:
         raise unknown_tensor(tensor)
-    peers = topology.get_sharding_parallel_group()
+    group = topology.get_sharding_parallel_group()
     if isinstance(color, dict):  # experts are sharded over a group of their own
-        peers = color.get("group", peers)
+        group = color.get("group", group)
     if not tensor._is_initialized():
-        return Holding(whole, FlatShard(0, 0), peers)
+        return whole, layout_of(info, FlatShard(0, 0), group)
     if not tensor._is_shared_buffer_with(whole) or tensor.data_ptr() < whole.data_ptr():
         raise unknown_tensor(tensor)
     start = (tensor.data_ptr() - whole.data_ptr()) // whole.element_size()
-    return Holding(tensor, overlap(numel, 0, start, start + tensor.size)[0], peers)
+    shard, _ = overlap(info.role.numel, 0, start, start + tensor.size)
+    return tensor, layout_of(info, shard, group)
 
 
-def add_over_peers(buffers: Sequence[tuple[Tensor, Any]]) -> None:
-    """Sum each buffer, in place, over its group."""
-    for buffer, peers in buffers:
-        if peers is not None and peers.nranks > 1:
-            dist.all_reduce(buffer, group=peers)
+def layout_of(info: ParameterInfo, shard: FlatShard, group: Any = None) -> Layout:
+    """The state has the parameter's shape, or is flat, without padding, if the shard is a part."""
+    shape = info.role.shape if shard.numel == info.role.numel else (shard.numel,)
+    return Layout((Fragment(info, shard),), () if group is None else (group,), shape=shape)
 
 
 def is_on_several_stages(parameter: Tensor) -> bool:
@@ -70,7 +56,7 @@ def check_whole(name: str, parameter: Tensor) -> None:
 
 
 def refuse_stage_3() -> None:
-    """Refuse if stage 3 is calling. It says nothing to the optimizer that it wraps."""
+    """Refuse if stage 3 is calling. Only the stack shows it: it tells the optimizer nothing."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").endswith(".group_sharded_stage3"):

@@ -6,36 +6,40 @@ checked like any other before the optimizer is next used.
 """
 
 import math
+import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.core.formats import MOMENTS, Format
-from minimoment.core.shards import FlatShard
-from minimoment.kernels import noise
-from minimoment.paddle import checkpoints
-from minimoment.paddle.arrays import PaddleArrays, dtype_name
-from minimoment.paddle.checkpoints import MASTERS
+from minimoment.kernels.codecs.base import MOMENTS
+from minimoment.paddle import checkpoints, engines
+from minimoment.paddle.checkpoints import KEYS, MASTERS
 from minimoment.paddle.registry import Member
-from minimoment.paddle.state import new_state
+from minimoment.paddle.tensors import TENSORS
+from minimoment.step.state import StateSpec
+from minimoment.step.stepper import Storage
 
 Saved = dict[str, Any]
-#: The loader casts what it reads, so each parameter also saves its place in `MOMENTS`.
-_FORMAT = "moments"
+#: The loader casts what it reads, so each parameter also saves a number for its `moments`.
+_FORMAT, _CODES = "moments", {"fp32": 0, "bf16": 1, "fp8": 2}
 
 
-def blank(members: Iterable[Member], moments: str, master_bits: int, seed: int) -> Saved:
+def blank(members: Iterable[Member], storage: Storage) -> Saved:
     """A state dict from before the first step. Its master weights are NaN until they are loaded."""
     saved: Saved = {MASTERS: {}}
-    for parameter, tracked, _ in members:
-        name, arrays = parameter.name, PaddleArrays(parameter.place)
-        whole, stream = FlatShard(0, tracked.role.numel), noise.stream(seed, tracked.ordinal)
-        saved |= checkpoints.export(name, new_state(arrays, tracked, whole, moments, stream))
-        if Format(dtype_name(parameter), moments, master_bits).remainder:
-            saved[MASTERS][name] = paddle.full(parameter.shape, math.nan, "float32", device="cpu")
+    for parameter, info, _ in members:
+        layout, form = engines.locate(parameter, parameter, info)[1], storage.format_of(parameter)
+        state = StateSpec(TENSORS, parameter, layout, replace(form, master_bits=16)).new()
+        state["shard"] = layout.fragments[0].shard
+        saved |= checkpoints.export(parameter.name, state, storage.seed)
+        if form.remainder:
+            saved[MASTERS][parameter.name] = paddle.full(
+                parameter.shape, math.nan, "float32", device="cpu"
+            )
     return saved
 
 
@@ -47,10 +51,10 @@ def as_sharded(saved: Saved, moments: str, model: Mapping[str, Any]) -> dict[str
     paths = {weight.local_tensor.name: path for path, weight in sorted(model.items())[::-1]}
     tensors: dict[str, Tensor] = {}
     for name, path in paths.items():
-        if f"{name}_{checkpoints.KEYS[0]}" in saved:
-            code = paddle.to_tensor([MOMENTS.index(moments)])
+        if f"{name}_{KEYS[0]}" in saved:
+            code = paddle.to_tensor([_code(moments)])
             tensors[f"{path}.{_FORMAT}"] = saved.setdefault(_FORMAT, {}).setdefault(path, code)
-            tensors |= {f"{path}.{key}": saved[f"{name}_{key}"] for key in checkpoints.KEYS}
+            tensors |= {f"{path}.{key}": saved[f"{name}_{key}"] for key in KEYS}
         if name in saved.get(MASTERS, ()):
             tensors[f"{path}.w_0"] = saved[MASTERS][name]
     return {
@@ -64,10 +68,16 @@ def as_sharded(saved: Saved, moments: str, model: Mapping[str, Any]) -> dict[str
 def filled(saved: Saved, moments: str) -> Saved:
     """A lent state dict as `set_state_dict` takes it."""
     for path, code in saved.get(_FORMAT, {}).items():
-        if (theirs := MOMENTS[code.item()]) != moments:
+        if code.item() != _code(moments):
+            theirs = next((name for name in MOMENTS if _code(name) == code.item()), "another")
             raise InputError(
                 f"The flex checkpoint has {path} with moments={theirs!r}, and cannot be converted "
                 f"to {moments!r}. Resume with the moments that saved it."
             )
+    whole = {key: value for key, value in saved.items() if key != _FORMAT}
     masters = {name: each for name, each in saved[MASTERS].items() if not each.isnan().all()}
-    return {**{key: value for key, value in saved.items() if key != _FORMAT}, MASTERS: masters}
+    return {**whole, MASTERS: masters}
+
+
+def _code(moments: str) -> int:
+    return _CODES.get(moments, zlib.crc32(moments.encode()))

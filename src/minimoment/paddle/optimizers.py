@@ -1,6 +1,5 @@
 """The three optimizers. They differ only in which elements share a second moment v."""
 
-from minimoment.core.blocks import Algorithm
 from minimoment.paddle.base import Optimizer
 
 
@@ -64,8 +63,6 @@ class AdamMini(Optimizer):
     _algorithm = "mini"
 
 
-CLASSES: dict[Algorithm, type[Optimizer]] = {
-    "adamw": AdamW,
-    "mini": AdamMini,
-    "factored": AdamFactored,
-}
+def optimizer_class(algorithm: str) -> type[Optimizer]:
+    """The class of a row of `core.optimizers.OPTIMIZERS`."""
+    return Optimizer._for_algorithm(algorithm, __name__)

@@ -1,53 +1,36 @@
-"""The parameters that an optimizer was given, and their blocks."""
+"""The parameters that an optimizer was given, by Paddle's own names."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from paddle import Tensor, nn
 
-from minimoment.core.blocks import Algorithm, check_patterns, choose_blocks
-from minimoment.core.errors import InputError, some_of
-from minimoment.core.formats import WEIGHT_DTYPES
-from minimoment.core.tracked import Tracked
+from minimoment.core.errors import InputError
 from minimoment.paddle import engines
-from minimoment.paddle.arrays import dtype_name
-from minimoment.paddle.roles import Listing, read_roles, role_without_model
+from minimoment.paddle.roles import parameter_without_model, read_parameters
+from minimoment.step.parameters import ParameterInfo, ParameterTable
 
 
 class Member(NamedTuple):
     """A whole parameter, and the index of its group."""
 
     parameter: Tensor
-    tracked: Tracked
+    info: ParameterInfo
     group: int
 
 
-def check_dtype(name: str, tensor: Tensor) -> None:
-    if dtype_name(tensor) not in WEIGHT_DTYPES:
-        raise InputError(
-            f"{name} is {dtype_name(tensor)}, and minimoment steps only float32, bfloat16 and "
-            'float16. Cast it to "float32", or leave it to paddle.optimizer.AdamW.'
-        )
-
-
-class Registry:
-    """Gives each parameter a role, blocks and an ordinal.
-
-    Attributes:
-        members: By Paddle's own name, which is also that of a parameter's slice and of its state.
-    """
+class Registry(ParameterTable):
+    """`members` are by Paddle's name, which is also that of a parameter's slice and state."""
 
     def __init__(
-        self, algorithm: Algorithm, model: nn.Layer | None, overrides: Mapping[str, str] | None
+        self, algorithm: str, model: nn.Layer | None, overrides: Mapping[str, str] | None
     ) -> None:
-        self.members: dict[str, Member] = {}
-        self._algorithm, self._model, self._overrides = algorithm, model, dict(overrides or {})
+        super().__init__(algorithm, overrides)
+        self.members, self._model = dict[str, Member](), model
 
-    def add(self, parameters: Sequence[tuple[Tensor, int]], *, spare_vectors: bool = False) -> None:
-        """Track (parameter, group) pairs. With `spare_vectors`, biases and norms do not decay."""
-        catalog = {} if self._model is None else read_roles(self._model)
+    def add(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
+        """Take in (parameter, group) pairs."""
+        catalog = {} if self._model is None else read_parameters(self._model)
         given = {name: (member.parameter, member.group) for name, member in self.members.items()}
         for parameter, group in parameters:
             if not isinstance(parameter, Tensor):
@@ -58,33 +41,14 @@ class Registry:
                     "optimizer's state by name. Build them under one unique_name generator."
                 )
         new = [pair for name, pair in given.items() if name not in self.members]
-        listings = [catalog.get(id(p)) or Listing(role_without_model(p)) for p, _ in new]
-        named, guessed = [], []
-        for (parameter, _), listing in zip(new, listings, strict=True):
-            called, role = [*listing.names, parameter.name], listing.role
-            engines.check_whole(called[0], parameter)
-            if parameter.stop_gradient:  # it may never be trained, so it is worth no warning
-                role = replace(role, headless=False)
-            else:
-                check_dtype(called[0], parameter)
-                if not listing.names and not role.is_vector:
-                    guessed.append(parameter.name)
-            named.append((called, role))
-        if not self.members:
-            check_patterns(self._overrides, [name for called, _ in named for name in called])
-        if self._algorithm == "mini" and len(guessed) > 1:
-            warnings.warn(
-                f"AdamMini was given matrices ({some_of(guessed, 2)}) without their model, so it "
-                "cannot find heads, and keeps one v for each column. Pass the model itself as "
-                "parameters=, or as model=.",
-                stacklevel=2,
-            )
-        chosen = choose_blocks(self._algorithm, named, self._overrides)
-        for (parameter, group), (called, role), blocks in zip(new, named, chosen, strict=True):
+        found = [catalog.get(id(p)) or parameter_without_model(p) for p, _ in new]
+        for each in found:
+            engines.check_whole([*each.names, each.tensor.name][0], each.tensor)
+        for (parameter, group), info in zip(new, self.append(found), strict=True):
             # The copies of a weight on two pipeline stages must draw the same random bits.
-            ordinal = -1 if engines.is_on_several_stages(parameter) else len(self.members)
-            tracked = Tracked(called[0], role, blocks, ordinal, role.decays or not spare_vectors)
-            self.members[parameter.name] = Member(parameter, tracked, group)
+            if engines.is_on_several_stages(parameter):
+                info.ordinal = -1
+            self.members[parameter.name] = Member(parameter, info, group)
 
     def member(self, tensor: Tensor) -> Member:
         """The member that a parameter, or a slice of one, stands for."""

@@ -1,191 +1,104 @@
-"""Take steps: keep the state current and the kernels valid, then run them."""
+"""Keep each parameter's state current. Paddle may shard a model after its state is loaded."""
 
 import warnings
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from paddle import Tensor
 
+from minimoment.core.blocks import Blocks
 from minimoment.core.errors import InputError, some_of
-from minimoment.core.formats import Format
-from minimoment.kernels import noise
-from minimoment.kernels.backends import build_kernel
-from minimoment.kernels.coefficients import Hyperparameters
-from minimoment.kernels.stepping import Job, take_step
-from minimoment.kernels.table import Entry, Kernel, Step
+from minimoment.core.shards import FlatShard
+from minimoment.kernels.table import Entry, first_index
 from minimoment.paddle import engines
-from minimoment.paddle import state as states
-from minimoment.paddle.arrays import PaddleArrays, dtype_name
-from minimoment.paddle.engines import Holding
-from minimoment.paddle.registry import Member, check_dtype
+from minimoment.paddle.masters import restore_weight
+from minimoment.paddle.registry import Registry
+from minimoment.paddle.tensors import TENSORS
+from minimoment.step.state import State, StateSpec, earlier_entry
+from minimoment.step.stepper import Stepper
+from minimoment.step.tensors import resized
 
 
-class Item(NamedTuple):
-    """A parameter that takes part in a step, and the index of its `Hyperparameters`."""
+class ShardState(NamedTuple):
+    """Implements `state.Source`. Each state also has its `shard`, and maybe a `noise_stream`."""
 
-    name: str
-    member: Member
-    holding: Holding
-    gradient: Tensor | None
-    options: int
+    values: State
+    blocks: Blocks
+
+    def fill_record(self, record: State) -> None:
+        for key in ("step", "correction"):
+            record[key].fill_(self.values[key].item())
+
+    def entry(self, tensor: Tensor, new: Entry) -> Entry:
+        keys = "exp_avg", "shared_sq" if self.blocks.shared else "exp_avg_sq", "remainder"
+        fetch, found = TENSORS.arrays(tensor).fetch, map(self.values.get, keys)
+        momentum, v, remainder = (None if each is None else fetch(each) for each in found)
+        first = first_index(new.blocks, new.slabs[0]) if new.slabs else 0
+        skipped = first - self.values["shard"].start
+        return earlier_entry(new, self.blocks, momentum, v, remainder, skipped)
+
+    def fitted(self, spec: StateSpec) -> State:
+        return spec.adopt([self]) | {"shard": spec.layout.fragments[0].shard}
 
 
-class _Part(NamedTuple):
-    """The kernel for one place and group of peers."""
-
-    kernel: Kernel
-    arrays: PaddleArrays
-    size: int
-    peers: Any
-
-
-class Stepper:
+class PaddleStepper(Stepper):
     """An optimizer's state and kernels.
 
     Attributes:
         states: By parameter name.
         masters: Loaded master weights. As in Paddle, they replace the weights at the next step.
+        stepped: Each state as it was last made current, with the memory of its weight.
     """
 
-    def __init__(self, moments: str, backend: str, seed: int) -> None:
-        self.moments, self.backend, self.seed = moments, backend, seed
-        self.backends: tuple[str, ...] = ()
+    def __init__(self, registry: Registry, backend: str) -> None:
+        super().__init__(TENSORS, registry.algorithm, backend)
+        self._registry = registry
         self.load({}, {}, set())
 
-    def load(
-        self, loaded: dict[str, states.State], masters: dict[str, Tensor], unsaved: set[str]
-    ) -> None:
+    def load(self, loaded: dict[str, State], masters: dict[str, Tensor], unsaved: set[str]) -> None:
         """Replace the state. `unsaved` parameters get a warning if this rank comes to step them."""
         self.states, self.masters, self._unsaved = loaded, masters, unsaved
-        self._plans: dict[Hashable, tuple[list[Any], list[_Part]]] = {}
+        self.stepped: dict[str, StateSpec] = {}
+        self.forget_plans()
 
-    def plan(self, key: Hashable, items: Sequence[Item], master_bits: int) -> list[_Part]:
-        """The kernels for these items, kept under `key` until anything about them changes."""
-        signature, parts = self._plans.get(key, (None, []))
-        if signature == self._signature(items, master_bits):
-            return parts
-        self._plans.pop(key, None)
-        for item in items:
-            _check_item(item)
-            if item.name in self.states:
-                have = self.states[item.name].shard
-                states.check_shard(item.member.tracked, have, item.holding.shard)
-        _check_distinct(items)
-        forms = [Format(dtype_name(i.holding.weight), self.moments, master_bits) for i in items]
-        firsts = [self._first_of_master(*pair) for pair in zip(items, forms, strict=True)]
+    def prepare(self, specs: Sequence[StateSpec]) -> bool:
+        """See `Stepper.plan`. Everything is checked before anything is changed."""
+        firsts = [*map(self._check_shard, specs)]
+        held = {s.tensor.name: s.layout.name for s in specs if s.layout.fragments[0].shard.numel}
+        if fresh := [label for name, label in held.items() if name in self._unsaved]:
+            self._unsaved -= held.keys()
+            message = f"The loaded state has nothing for {some_of(fresh)}: they start afresh."
+            warnings.warn(message, stacklevel=2)
+        for spec, first in zip(specs, firsts, strict=True):
+            name, fragment = spec.tensor.name, spec.layout.fragments[0]
+            state = self.states.get(name) or spec.new() | {"shard": fragment.shard}
+            if state["shard"] != fragment.shard or not spec.fits(state):
+                state = ShardState(state, fragment.info.blocks).fitted(spec)
+            self.states[name], self.stepped[name] = state, spec
+            master = self.masters.pop(name, None)
+            if first is not None:
+                restore_weight(spec.entries(state)[0], master, first)
+        return True
 
-        fresh = [item for item in items if item.name in self._unsaved and item.holding.shard.numel]
-        if fresh:
-            self._unsaved -= {item.name for item in fresh}
-            names = some_of(item.member.tracked.name for item in fresh)
-            warnings.warn(
-                f"The loaded state has nothing for {names}: they start afresh.", stacklevel=2
-            )
-
-        tables: dict[tuple[Any, Any], list[Entry]] = {}
-        for source, (item, form, first) in enumerate(zip(items, forms, firsts, strict=True)):
-            state = self._make_current(item, form, first)
-            seen = item.holding.weight if item.gradient is None else item.gradient
-            home = item.holding.weight.place, item.holding.peers
-            tables.setdefault(home, []).append(state.entry(dtype_name(seen), item.options, source))
-        parts = []
-        for (place, peers), table in tables.items():
-            arrays = PaddleArrays(place)
-            kernel = build_kernel(self.backend, table, arrays)
-            parts.append(_Part(kernel, arrays, len(table), peers))
-            self.backends = tuple(dict.fromkeys([*self.backends, kernel.name]))
-        self._plans[key] = self._signature(items, master_bits), parts
-        return parts
-
-    def _first_of_master(self, item: Item, form: Format) -> int | None:
-        """Where the shard begins in its loaded master weight, if it has one and needs it."""
-        master, shard, tracked = (
-            self.masters.get(item.name),
-            item.holding.shard,
-            item.member.tracked,
-        )
-        if master is None or not form.remainder or not shard.numel:
-            return None
-        if master.size == tracked.role.numel:
-            return shard.start
-        if master.size == shard.numel:
-            return 0
-        raise InputError(
-            f"The master weight of {tracked.name} has {master.size} elements, and this rank holds "
-            f"{shard.numel} of {tracked.role.numel}. Resume with the sharding that saved it."
-        )
-
-    def _make_current(self, item: Item, form: Format, first: int | None) -> states.State:
-        tracked, holding, state = item.member.tracked, item.holding, self.states.get(item.name)
-        if state is None:
-            arrays = PaddleArrays(holding.weight.place)
-            stream = noise.stream(self.seed, tracked.ordinal)
-            state = states.new_state(arrays, tracked, holding.shard, self.moments, stream)
-        state = self.states[item.name] = states.fit(state, tracked, holding, form)
-        master = self.masters.pop(item.name, None)
-        if first is not None:
-            states.restore_weight(state, master, first)
-        return state
-
-    def _signature(self, items: Sequence[Item], master_bits: int) -> list[Any]:
-        """All that the kernels assume of the memory that they read and write."""
-        signature: list[Any] = [master_bits]
-        for name, _, (weight, shard, _), gradient, options in items:
-            seen, state = weight if gradient is None else gradient, self.states.get(name)
-            if not seen.is_dense():
-                return [object()]
-            signature += (
-                name, options, shard, weight.data_ptr(), weight.dtype, weight.shape, weight.strides,
-                seen.dtype, seen.shape, seen.place, state and state.addresses(),
-            )  # fmt: skip
-        return signature
-
-
-def run(
-    parts: Sequence[_Part],
-    items: Sequence[Item],
-    options: Sequence[Hyperparameters],
-    limit: float | None,
-) -> tuple[Any, Any]:
-    """Take the step, clipped to the global norm `limit`. Returns the arrays and `Step.skip`."""
-    step = Step(options, [item.gradient for item in items])
-    jobs = [Job(kernel, arrays, size, step) for kernel, arrays, size, _ in parts]
-    sums = [(part.kernel.sums, part.peers) for part in parts]
-    outcome = take_step(jobs, lambda: engines.add_over_peers(sums), limit)
-    return jobs and jobs[0].arrays, outcome.skip
-
-
-def _check_item(item: Item) -> None:
-    """Refuse what the kernels, which work on raw memory, cannot step."""
-    parameter, tracked, _ = item.member
-    name, weight, gradient = tracked.name, item.holding.weight, item.gradient
-    engines.check_whole(name, parameter)
-    check_dtype(name, weight)
-    if tuple(parameter.shape) != tracked.role.shape:
-        raise InputError(
-            f"{name} had the shape {list(tracked.role.shape)} when the optimizer was built and has "
-            f"{parameter.shape} now. Build the optimizer after whatever resizes the model."
-        )
-    if item.holding.shard.numel and not (weight._is_initialized() and weight.is_contiguous()):
-        raise InputError(f"{name} has no contiguous memory of its own. Initialise or clone it.")
-    if gradient is None:
-        return
-    if not gradient.is_dense():
-        raise InputError(f"{name} has a sparse gradient. Build its layer with sparse=False.")
-    check_dtype(f"The gradient of {name}", gradient)
-    if (gradient.size, gradient.place) != (weight.size, weight.place):
-        raise InputError(
-            f"{name} is {weight.shape} on {weight.place}, but its gradient is {gradient.shape} on "
-            f"{gradient.place}."
-        )
-
-
-def _check_distinct(items: Sequence[Item]) -> None:
-    first: dict[int, Item] = {}
-    for item in (item for item in items if item.holding.shard.numel):
-        other = first.setdefault(item.holding.weight.data_ptr(), item)
-        if other is not item:
+    def _check_shard(self, spec: StateSpec) -> int | None:
+        """Returns where the shard begins in its loaded master weight, if it needs one."""
+        name, shard = spec.tensor.name, spec.layout.fragments[0].shard
+        parameter, info, _ = self._registry.members[name]
+        assert isinstance(shard, FlatShard)
+        engines.check_whole(info.name, parameter)
+        if tuple(parameter.shape) != info.role.shape:
+            raise resized(parameter, info)
+        have, master = self.states.get(name, {}).get("shard", shard), self.masters.get(name)
+        if shard.numel and not (have.start <= shard.start and shard.stop <= have.stop):
             raise InputError(
-                f"{other.member.tracked.name} and {item.member.tracked.name} are two parameters "
-                "over the same memory. To tie them, give both layers the same parameter."
+                f"The state of {info.name} is for its elements {have.start}:{have.stop}, and this "
+                f"rank holds {shard.start}:{shard.stop}. Resume with the sharding that saved it."
             )
+        if master is None or not spec.form.remainder or not shard.numel:
+            return None
+        if master.size not in (info.role.numel, shard.numel):
+            raise InputError(
+                f"The master weight of {info.name} has {master.size} elements, and this rank holds "
+                f"{shard.numel} of {info.role.numel}. Resume with the sharding that saved it."
+            )
+        return shard.start if master.size == info.role.numel else 0

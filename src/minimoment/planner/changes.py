@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
-from minimoment.core.optim_names import OUR_NAMES
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES, OUR_NAMES
 from minimoment.planner.job import TrainingJob, job_of
 from minimoment.planner.planner import MemoryPlan, make_plan
 from minimoment.runconfig import Setup

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
-from minimoment.core.formats import WEIGHT_DTYPES
 from minimoment.hf.models import nearest_config, weight_dtype
 from minimoment.runconfig import Settings, Setup
 from minimoment.runconfig.arguments import Arguments

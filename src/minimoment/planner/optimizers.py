@@ -7,12 +7,14 @@ from math import prod
 from typing import NamedTuple
 
 from minimoment.core.blocks import Blocks, blocks_for
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.errors import InputError, nearest
-from minimoment.core.formats import ITEM_BYTES, Format
-from minimoment.core.recipes import NAMES, Recipe, parse_recipe
+from minimoment.core.optimizers import NAMES
+from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.planner.job import TrainingJob
 from minimoment.planner.skeleton import Weight
+from minimoment.step.recipes import Recipe, parse_recipe
 
 
 class SteppedTensor(NamedTuple):

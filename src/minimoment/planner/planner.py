@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.hf.models import nearest_config
 from minimoment.planner.engines import simulate
 from minimoment.planner.job import TrainingJob, check_job

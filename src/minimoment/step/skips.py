@@ -11,16 +11,13 @@ _LONG_RUN, _PERIOD = 10, 5
 class SkipCounter:
     """The steps that were skipped for a gradient that was not finite."""
 
-    def __init__(self, earlier: int = 0) -> None:
-        self.earlier, self._steps, self._warned = earlier, 0, False
+    def __init__(self) -> None:
+        self.earlier, self._steps, self._warned = 0, 0, False
         self._total: Array = None
         self._run: Array = None
 
     def __int__(self) -> int:
         return self.earlier + (0 if self._total is None else int(self._total.item()))
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return SkipCounter, (int(self),)
 
     def record(self, arrays: Arrays, skip: Array, *, expected: bool) -> None:
         """Note a step that was skipped unless `skip` is zero. A loss scaler's are `expected`."""

@@ -22,10 +22,6 @@ _WORDS = {
 }
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass(frozen=True)
 class TorchArrays:
     """The array operations on one device."""
@@ -35,6 +31,9 @@ class TorchArrays:
     sqrt = staticmethod(torch.sqrt)
     expm1 = staticmethod(torch.expm1)
     address = staticmethod(Tensor.data_ptr)
+
+    def __str__(self) -> str:
+        return str(self.device)
 
     @property
     def kind(self) -> str:
@@ -75,9 +74,9 @@ class TorchArrays:
     def where(self, condition: Tensor, yes: Any, no: Any) -> Tensor:
         return torch.where(condition, yes, no)
 
-    def zeros(self, count: int, dtype: str) -> Tensor:
-        zeros = torch.empty(count, dtype=getattr(torch, dtype), device=self.device)
-        if self.kind != "cpu":
+    def zeros(self, shape: int | Sequence[int], dtype: str) -> Tensor:
+        zeros = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        if self.kind != "cpu" or type(zeros) is not Tensor:
             return zeros.zero_()
         # Not by torch, whose threads would hang a forked child that has only small tensors.
         ctypes.memset(zeros.data_ptr(), 0, zeros.nbytes)

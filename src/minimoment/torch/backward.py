@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.torch.engines import deepspeed, trainers
-from minimoment.torch.engines.autograd import BackwardPass
+from minimoment.torch import engines
+from minimoment.torch.callers.autograd import BackwardPass
+from minimoment.torch.callers.transformers import warn_of_idle_clipping
 
 _ANCHOR = "_minimoment_steps"
 
@@ -23,7 +24,7 @@ def check_alone(max_grad_norm: float | None) -> None:
     """Refuse whatever would change a gradient after it has been used."""
     if max_grad_norm is not None:
         raise refusal("max_grad_norm, which needs all gradients at once", "Leave it out")
-    if deepspeed.is_calling() or (dist.is_available() and dist.is_initialized() and _has_peers()):
+    if engines.own_clipping() or (dist.is_available() and dist.is_initialized() and _has_peers()):
         raise refusal("DDP, FSDP or DeepSpeed, which reduce gradients later", "Run one process")
 
 
@@ -90,7 +91,7 @@ class BackwardSteps:
 
     def _on_step(self) -> None:
         if not self._loop_steps:
-            trainers.warn_of_idle_clipping()
+            warn_of_idle_clipping()
         accumulated, self._accumulated, self._loop_steps = self._accumulated, False, True
         self._since_step.clear()
         if accumulated:

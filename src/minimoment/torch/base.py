@@ -1,44 +1,40 @@
 """The `torch.optim.Optimizer` contract, common to the three optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from minimoment.core.blocks import Algorithm
-from minimoment.core.description import Description, describe_parameter
 from minimoment.core.errors import InputError
-from minimoment.core.formats import Format
-from minimoment.core.options import check_clipping, check_rates, check_settings, default_ratio
-from minimoment.step.skips import SkipCounter
+from minimoment.kernels.formats import Format
+from minimoment.step.description import Description, describe_parameter
+from minimoment.step.optimizer import CommonOptimizer
+from minimoment.step.options import check_clipping, check_rates, check_settings
+from minimoment.step.parameters import TensorLayout
 from minimoment.torch import backward
-from minimoment.torch.checkpoints import VERSION, VERSION_KEY
+from minimoment.torch.callers.accelerate import AccelerateAware, report_overflow
+from minimoment.torch.callers.scalers import ScalerAware
+from minimoment.torch.catalog import decay_groups
+from minimoment.torch.checkpoints import VERSION, VERSION_KEY, pickles
 from minimoment.torch.checkpoints.loading import check_algorithm
 from minimoment.torch.checkpoints.methods import Checkpointing
-from minimoment.torch.engines import accelerate
-from minimoment.torch.engines.trainers import TrainerAware
-from minimoment.torch.layout import Held, Layout
-from minimoment.torch.registry import Group, Member, Registry, Roster
-from minimoment.torch.state import format_of
-from minimoment.torch.stepper import Stepper
+from minimoment.torch.groups import GroupResolver
+from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
+from minimoment.torch.stepper import TorchStepper, storage_of
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 _SWITCHES = ("fused", "foreach", "capturable", "differentiable", "amsgrad", "maximize")
 
 
-class Optimizer(TrainerAware, Checkpointing):
+class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
     """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
 
     Attributes:
-        max_grad_norm, max_grad_ratio: As given; they may be changed between steps.
+        max_grad_norm: As given; it may be changed between steps.
         grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
     """
-
-    _algorithm: ClassVar[Algorithm]
-    _overrides: Mapping[str, str] | None = None
 
     def __init__(
         self,
@@ -55,13 +51,13 @@ class Optimizer(TrainerAware, Checkpointing):
         backend: str = "auto",
         seed: int = 0,
         model: nn.Module | None = None,
+        blocks: Mapping[str, str] | None = None,
         **switches: bool | None,
     ) -> None:
         _check_switches(switches)
         self.max_grad_norm, self._backend = max_grad_norm, backend
-        self.max_grad_ratio = default_ratio(self._algorithm, max_grad_ratio)
-        check_clipping(self._algorithm, self.max_grad_norm, self.max_grad_ratio)
-        self._skips = SkipCounter()
+        self._set_ratio(max_grad_ratio)
+        check_clipping(self._algorithm, max_grad_norm, None)
         self.grad_norm: Tensor | None = None
         defaults: dict[str, Any] = {
             "lr": lr,
@@ -78,11 +74,9 @@ class Optimizer(TrainerAware, Checkpointing):
         whole_model = isinstance(params, nn.Module)
         if isinstance(params, nn.Module) and model is None:
             model = params
-        self._registry = Registry(self._algorithm, model, self._overrides)
+        self._registry = Registry(self._algorithm, model, blocks)
         self._rebuild()
-        given: list[Any] = (
-            self._registry.groups_of(params) if isinstance(params, nn.Module) else list(params)
-        )
+        given: list[Any] = decay_groups(params) if isinstance(params, nn.Module) else list(params)
         # All the first groups are tracked together, for one warning and one order of ordinals.
         self._building = True
         super().__init__(given, {**defaults, VERSION_KEY: VERSION})
@@ -92,7 +86,8 @@ class Optimizer(TrainerAware, Checkpointing):
         self._enrol(self.param_groups, self._registry.add(pairs, whole_model=whole_model))
 
     def _rebuild(self) -> None:
-        self._stepper = Stepper(Layout(self._registry))
+        self._groups = GroupResolver(self._registry)
+        self._stepper = TorchStepper(self._algorithm, self._backend)
         self._backward_steps: backward.BackwardSteps | None = None
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
@@ -118,24 +113,14 @@ class Optimizer(TrainerAware, Checkpointing):
         others.append(param_group)
         self._watch_gradients()
 
-    def _enrol(self, groups: Sequence[Group], members: Iterable[Member]) -> None:
+    def _enrol(self, groups: Sequence[Group], members: Iterable[TensorRecord]) -> None:
         members = iter(members)
         for group in groups:
             own = [next(members) for _ in group["params"]]
-            self._registry.rosters.append(Roster(group, group["params"], own))
-        for roster in self._registry.rosters if self._registry.named else ():
-            if "param_names" not in roster.group:
-                roster.group["param_names"] = [m.tracked[0].name for m in roster.members]
-
-    @property
-    def skipped_steps(self) -> int:
-        """The steps that `max_grad_norm` or a loss scaler has skipped. The host waits for it."""
-        return int(self._skips)
-
-    @property
-    def backends(self) -> tuple[str, ...]:
-        """The back ends that have stepped so far, such as `("numba",)`."""
-        return self._stepper.backends
+            self._registry.groups.append(GroupRecord(group, group["params"], own))
+        for record in self._registry.groups if self._registry.named else ():
+            if "param_names" not in record.group:
+                record.group["param_names"] = [m.parameters[0].name for m in record.members]
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -149,30 +134,29 @@ class Optimizer(TrainerAware, Checkpointing):
                 raise backward.refusal("a loss scaler", "Train in bfloat16 without GradScaler")
             self._backward_steps._on_step()
         elif hasattr(self, "found_inf"):
-            accelerate.report_overflow(self, self.found_inf)
-        layout = self._stepper.layout
-        self._update(self.param_groups, [layout.stepping(group) for group in self.param_groups])
+            report_overflow(self, self.found_inf)
+        self._update(self.param_groups, [*map(self._groups.stepping, self.param_groups)])
         return loss
 
     @torch.no_grad()
-    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[Held]]) -> None:
+    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[TensorLayout]]) -> None:
         limit, ratio = self.max_grad_norm, self.max_grad_ratio
         check_clipping(self._algorithm, limit, ratio)
         for group in groups:
             _check_keys(group)
-        items = self._stepper.items(held, self.state)
-        if not any(item.gradient is not None or item.holding.peers for item in items):
+        inputs = self._stepper.inputs(held, self.state)
+        if not any(item.gradient is not None or item.layout.process_groups for item in inputs):
             self._check_not_preempted(held)
             self.grad_norm = None if limit is None else torch.zeros(())
-        elif plan := self._stepper.plan(items, groups, self.state, self._backend, limit):
+        else:
             scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            self.grad_norm = plan.run(items, groups, limit, ratio, *scaler, self._skips)
+            self.grad_norm = self._stepper.step(inputs, groups, self.state, (limit, ratio), scaler)
 
-    def _check_not_preempted(self, held: Sequence[Sequence[Held]]) -> None:
-        for tensor, holding in (pair for pairs in held for pair in pairs):
+    def _check_not_preempted(self, held: Sequence[Sequence[TensorLayout]]) -> None:
+        for tensor, layout in (pair for pairs in held for pair in pairs):
             if backward.stepper_of(tensor) not in (None, self._backward_steps):
                 raise InputError(
-                    f"Another optimizer steps {holding.name} in the backward pass, and leaves no "
+                    f"Another optimizer steps {layout.name} in the backward pass, and leaves no "
                     "gradient for this one. Call remove() on its handle, or take over with "
                     "step_in_backward()."
                 )
@@ -185,11 +169,11 @@ class Optimizer(TrainerAware, Checkpointing):
         """
         backward.check_alone(self.max_grad_norm)
         if self._backward_steps is None:
-            for tensor, holding in (pair for pairs in self._resolve() for pair in pairs):
-                if holding.flat or tensor.grad is not None:
+            for tensor, layout in (pair for pairs in self._resolve() for pair in pairs):
+                if layout.flat or tensor.grad is not None:
                     raise backward.refusal(
-                        f"the {'sharding' if holding.flat else 'gradient'} that {holding.name} has",
-                        "Run one process" if holding.flat else "Call zero_grad() first",
+                        f"the {'sharding' if layout.flat else 'gradient'} that {layout.name} has",
+                        "Run one process" if layout.flat else "Call zero_grad() first",
                     )
             backward.check_untied([(h.name, t) for pairs in self._resolve() for t, h in pairs])
             self._backward_steps = backward.BackwardSteps(
@@ -215,38 +199,32 @@ class Optimizer(TrainerAware, Checkpointing):
 
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
-        rows = {}
+        rows: dict[int, Any] = {}
         for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
-            for tensor, holding in pairs:
+            for tensor, layout in pairs:
                 trained = tensor.requires_grad or self.state.get(tensor)
-                form = format_of(tensor, group) if trained else Format()
-                for tracked in (piece.tracked for piece in holding.pieces):
-                    row = describe_parameter(tracked.name, tracked.role, tracked.blocks, form)
-                    rows[tracked.ordinal] = row if trained else replace(row, state_bytes=0)
+                form = storage_of(group).format_of(tensor) if trained else None
+                rows |= {f.info.ordinal: describe_parameter(f.info, form) for f in layout.fragments}
         return Description(rows[ordinal] for ordinal in sorted(rows))
 
     def __getstate__(self) -> dict[str, Any]:
         self._resolve()
-        own = (
-            "max_grad_norm",
-            "max_grad_ratio",
-            "grad_norm",
-            "_skips",
-            "_backend",
-            "_building",
-            "_registry",
-        )
+        own = ["max_grad_norm", "max_grad_ratio", "grad_norm", "skipped_steps"]
+        own += ["_backend", "_building", "_registry"]
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_registry" not in state:
+            return super().__setstate__(state)
+        state = pickles.migrate(state)
+        skipped = state.pop("skipped_steps")
         super().__setstate__(state)
-        if "_registry" in state:
-            vars(self).setdefault("max_grad_ratio", default_ratio(self._algorithm, "auto"))
-            vars(self).setdefault("_skips", SkipCounter())
-            for roster in self._registry.rosters:
-                for tensor, member in zip(roster.tensors, roster.members, strict=True):
-                    member.identity = id(tensor)
-            self._rebuild()
+        for record in self._registry.groups:
+            for tensor, member in zip(record.tensors, record.members, strict=True):
+                member.identity = id(tensor)
+        self._set_ratio(self.max_grad_ratio)
+        self._rebuild()
+        self._stepper.skips.earlier = skipped
 
 
 def _check_switches(switches: Mapping[str, Any]) -> None:

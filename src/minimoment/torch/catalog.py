@@ -1,55 +1,76 @@
 """The names and roles of a model's parameters, found by the tensors that an optimizer is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from minimoment.core.roles import Role
-from minimoment.torch.engines import deepspeed, fsdp1
-from minimoment.torch.roles import Slot, clean_name, read_roles
+from minimoment.core.errors import InputError
+from minimoment.core.roles import by_shape
+from minimoment.step.parameters import ModelParameter
+from minimoment.torch import engines
+from minimoment.torch.engines.base import Flattened
+from minimoment.torch.roles import Slot, clean_name, read_roles, role_by_name
 
 
-@dataclass
-class Listing:
-    """One parameter. A tied one has several names, and the role of its first use.
+@dataclass(eq=False)
+class TorchParameter(ModelParameter):
+    """`order` is its place in the unwrapped model's `parameters()`."""
 
-    Attributes:
-        order: Its place in the unwrapped model's `parameters()`.
-        flattened: Where FSDP1 keeps it, if it does.
-    """
-
-    tensor: Tensor
-    role: Role
-    order: int
-    flattened: fsdp1.Flattened | None = None
-    names: list[str] = field(default_factory=list)
+    order: int = 0
+    flattened: Flattened | None = None
 
 
-def read_catalog(model: nn.Module) -> dict[int, list[Listing]]:
-    """The parameters that each tensor stands for, by the tensor's id.
+#: The parameters that each tensor stands for, by its id. That is one, unless it is flattened.
+Catalog = dict[int, list[TorchParameter]]
 
-    That is one each, but for FSDP1's flat parameters.
-    """
-    flattened: dict[nn.Module, list[fsdp1.Flattened]] = {}
-    for use in fsdp1.flattened(model):
+
+def read_catalog(model: nn.Module) -> Catalog:
+    flattened: dict[nn.Module, list[Flattened]] = {}
+    for use in (use for engine in engines.ENGINES for use in engine.flattened(model)):
         flattened.setdefault(use.module, []).append(use)
-    uses: list[tuple[str, Slot, Tensor, fsdp1.Flattened | None]] = []
+    uses: list[tuple[str, Slot, Tensor, Flattened | None]] = []
     for prefix, module in model.named_modules(remove_duplicate=False):
-        found: list[Any] = [(f.attribute, f.shape, f.tensor, f) for f in flattened.get(module, ())]
+        own: list[Any] = [(f.attribute, f.shape, f.tensor, f) for f in flattened.get(module, ())]
         for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not fsdp1.is_flattened(tensor) and not nn.parameter.is_lazy(tensor):
-                found.append((attribute, deepspeed.whole_shape(tensor), tensor, None))
-        for attribute, shape, tensor, flat in found:
+            if not engines.is_flattened(tensor) and not nn.parameter.is_lazy(tensor):
+                own.append((attribute, engines.whole_shape(tensor), tensor, None))
+        for attribute, shape, tensor, flat in own:
             name = clean_name(f"{prefix}.{attribute}" if prefix else attribute)
             uses.append((name, Slot(module, attribute, shape), tensor, flat))
 
-    listings: dict[tuple[int, int], Listing] = {}
+    found: dict[tuple[int, int], TorchParameter] = {}
     roles = read_roles(model, [slot for _, slot, _, _ in uses])
     for (name, _, tensor, flat), role in zip(uses, roles, strict=True):
-        key = id(tensor), flat.position if flat else 0
-        listings.setdefault(key, Listing(tensor, role, len(listings), flat)).names.append(name)
-    catalog: dict[int, list[Listing]] = {}
-    for listing in listings.values():
-        catalog.setdefault(id(listing.tensor), []).append(listing)
+        first = TorchParameter(tensor, role, tensor.requires_grad, order=len(found), flattened=flat)
+        found.setdefault((id(tensor), flat.position if flat else 0), first).names.append(name)
+    catalog = Catalog()
+    for each in found.values():
+        catalog.setdefault(id(each.tensor), []).append(each)
     return catalog
+
+
+def unlisted(name: str | None, tensor: Tensor) -> TorchParameter:
+    """A parameter that is in no known model."""
+    if nn.parameter.is_lazy(tensor):
+        raise InputError(f"{name or 'A parameter'} is lazy. Run one forward pass first.")
+    shape = engines.whole_shape(tensor)
+    if name is None:
+        return TorchParameter(tensor, by_shape(shape), tensor.requires_grad)
+    return TorchParameter(
+        tensor, role_by_name(name, shape), tensor.requires_grad, [clean_name(name)]
+    )
+
+
+def decay_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """A model's trainable parameters: those that decay, then its biases and norms."""
+    decayed, exempt, catalog = list[Tensor](), list[Tensor](), read_catalog(model)
+    for tensor in model.parameters():
+        if tensor.requires_grad:
+            # A flat parameter decays, and the registry exempts the biases and norms inside it.
+            found = catalog.get(id(tensor), [])
+            (exempt if len(found) == 1 and not found[0].role.decays else decayed).append(tensor)
+    if not decayed and not exempt:
+        raise InputError("No parameter of the model requires gradients. Unfreeze some first.")
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": exempt, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]

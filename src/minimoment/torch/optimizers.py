@@ -1,11 +1,6 @@
 """The three optimizers. They differ only in which elements share a second moment v."""
 
-from collections.abc import Mapping
-
-from torch import Tensor, nn
-
-from minimoment.core.blocks import Algorithm
-from minimoment.torch.base import Optimizer, Parameters
+from minimoment.torch.base import Optimizer
 
 
 class AdamW(Optimizer):
@@ -79,44 +74,7 @@ class AdamMini(Optimizer):
 
     _algorithm = "mini"
 
-    def __init__(
-        self,
-        params: Parameters,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        *,
-        moments: str = "bf16",
-        master_bits: int = 32,
-        max_grad_norm: float | None = None,
-        max_grad_ratio: float | None = None,
-        backend: str = "auto",
-        seed: int = 0,
-        model: nn.Module | None = None,
-        blocks: Mapping[str, str] | None = None,
-        **switches: bool | None,
-    ) -> None:
-        self._overrides = blocks
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            moments=moments,
-            master_bits=master_bits,
-            max_grad_norm=max_grad_norm,
-            max_grad_ratio=max_grad_ratio,
-            backend=backend,
-            seed=seed,
-            model=model,
-            **switches,
-        )
 
-
-CLASSES: dict[Algorithm, type[Optimizer]] = {
-    "adamw": AdamW,
-    "mini": AdamMini,
-    "factored": AdamFactored,
-}
+def optimizer_class(algorithm: str) -> type[Optimizer]:
+    """The class of a row of `core.optimizers.OPTIMIZERS`."""
+    return Optimizer._for_algorithm(algorithm, __name__)

@@ -1,130 +1,127 @@
-"""Take steps: keep the state current and the plans valid, then run them."""
+"""Step the tensors of `param_groups`, and keep their entries in `optimizer.state` current."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.core.tracked import Tracked
-from minimoment.torch import state as states
-from minimoment.torch.checkpoints.adopting import adopt, live_sources
-from minimoment.torch.checkpoints.sources import Source
-from minimoment.torch.engines import deepspeed, dtensor
-from minimoment.torch.engines.holding import Holding
-from minimoment.torch.layout import Held, Layout
-from minimoment.torch.plan import Item, Plan, check_item
+from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.table import Step
+from minimoment.step.options import hyperparameters
+from minimoment.step.parameters import Layout, ParameterInfo, TensorLayout
+from minimoment.step.state import State, StateSpec
+from minimoment.step.stepper import ReadyStep, Stepper, Storage
+from minimoment.step.tensors import StepInput
+from minimoment.torch import engines
+from minimoment.torch.checkpoints.sources import SavedFragment, live_sources
+from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
+from minimoment.torch.tensors import TENSORS
 
-LiveState = dict[Tensor, states.State]
+LiveState = dict[Tensor, State]
 
 
-class Stepper:
-    """The part of an optimizer that is rebuilt, not saved."""
+def storage_of(group: Group) -> Storage:
+    return Storage(group["moments"], group["master_bits"], group["seed"])
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.backends: tuple[str, ...] = ()
-        # ZeRO steps one partition at a time, so there is a plan for each set of tensors.
-        self._plans: dict[tuple[int, bool], tuple[list[Any], Plan]] = {}
-        self._owners: dict[Tracked, Tensor] = {}
 
-    def forget_plans(self) -> None:
-        self._plans.clear()
+class TorchStepper(Stepper):
+    def __init__(self, algorithm: str, backend: str) -> None:
+        super().__init__(TENSORS, algorithm, backend)
+        self._owners: dict[ParameterInfo, Tensor] = {}
 
-    def items(self, held: Sequence[Sequence[Held]], state: LiveState) -> list[Item]:
+    def inputs(self, held: Sequence[Sequence[TensorLayout]], state: LiveState) -> list[StepInput]:
         """The tensors that step, or may: a sharded one's gradient can be on another rank alone."""
-        items = {}
+        inputs = {}
         for index, pairs in enumerate(held):
-            for tensor, holding in pairs:
+            for tensor, layout in pairs:
                 gradient = tensor.grad
                 if gradient is not None:
                     if type(gradient) is not Tensor:
                         gradient = dtensor.local_part(tensor, gradient)
                     if gradient.is_neg():
                         gradient = gradient.resolve_neg()
-                elif not ((holding.peers and tensor.requires_grad) or state.get(tensor)):
+                elif not ((layout.process_groups and tensor.requires_grad) or state.get(tensor)):
                     continue
-                items[id(tensor)] = Item(tensor, holding, index, gradient)
-        return list(items.values())
+                inputs[id(tensor)] = StepInput(tensor, layout, index, gradient)
+        return list(inputs.values())
 
-    def plan(
+    def step(
         self,
-        items: Sequence[Item],
+        inputs: Sequence[StepInput],
         groups: Sequence[Group],
         state: LiveState,
-        backend: str,
-        max_grad_norm: float | None,
-    ) -> Plan | None:
-        """The plan for these items, or None for an engine's step that only creates the state."""
-        key = id(items[0].tensor), len(items) == 1
-        settings = [backend, max_grad_norm is None]
-        settings += [(group["moments"], group["master_bits"], group["seed"]) for group in groups]
-        signature, plan = self._plans.get(key, (None, None))
-        if signature == settings + _signature(items, state):
-            return plan
-        self._plans.pop(key, None)
-        if max_grad_norm is not None and deepspeed.is_calling():
-            raise InputError(
-                "max_grad_norm cannot be used under DeepSpeed, which steps one group at a time and "
-                'clips by itself. Leave it out, and set "gradient_clipping" in its config.'
-            )
-        for item in items:
-            check_item(item)
-            states.format_of(item.tensor, groups[item.group])
-        for tensor, holding, index, _ in items:
-            self.make_current(tensor, holding, groups[index], state)
-        if deepspeed.is_start_up_step() or dtensor.is_start_up_step():
-            return None
-        plan = Plan(items, [state[item.tensor] for item in items], groups, backend)
-        self._plans[key] = settings + _signature(items, state), plan
-        self.backends = tuple(dict.fromkeys(self.backends + plan.backends))
-        return plan
+        clipping: tuple[float | None, float | None],
+        scaler: tuple[Tensor | None, Tensor | None],
+    ) -> Tensor | None:
+        """`clipping` is the norm and the ratio, and `scaler` the scale and the skip flag.
 
-    def keep(self, tensor: Tensor, holding: Holding, new: states.State, state: LiveState) -> None:
+        Returns the gradient norm if it is clipped.
+        """
+        max_grad_norm, max_grad_ratio = clipping
+
+        def prepare(specs: list[StateSpec]) -> bool:
+            if max_grad_norm is not None and (refusal := engines.own_clipping()):
+                raise InputError(refusal)
+            for item, spec in zip(inputs, specs, strict=True):
+                self.make_current(spec, groups[item.group], state)
+            return not engines.is_start_up_step()
+
+        # ZeRO steps one partition at a time, so there is a plan for each set of tensors.
+        key = id(inputs[0].tensor), len(inputs) == 1, max_grad_norm is None
+        plan = self.plan(key, inputs, [*map(storage_of, groups)], state, prepare)
+        gradients, steps = [item.gradient for item in inputs], []
+        for device in (each.kernel.sums.device for each in plan):
+            numbers = [_hyperparameters(group, device, max_grad_ratio) for group in groups]
+            steps.append(Step(numbers, gradients, False, *(_scalar(x, device) for x in scaler)))
+        # Autograd must learn of writes through raw addresses, to refuse a stale backward pass.
+        torch.autograd.graph.increment_version([i.tensor for i in inputs if i.gradient is not None])
+        return self.run([ReadyStep(plan, steps, max_grad_norm)])
+
+    def spec_of(self, tensor: Tensor, layout: Layout, group: Group) -> StateSpec:
+        return self.spec(tensor, layout, storage_of(group))
+
+    def keep(self, tensor: Tensor, layout: Layout, new: State, state: LiveState) -> None:
         """Make `new` the tensor's state."""
         state[tensor] = new
-        if not holding.flat:
-            self._owners[holding.pieces[0].tracked] = tensor
+        if not layout.flat:
+            self._owners[layout.fragments[0].info] = tensor
 
-    def carry_over(self, tensor: Tensor, holding: Holding, group: Group, state: LiveState) -> None:
+    def carry_over(self, tensor: Tensor, layout: Layout, group: Group, state: LiveState) -> None:
         """Give a tensor the state of the parameters that an engine has replaced by it."""
         if state.get(tensor):
             return
-        owners = [self._owners.pop(piece.tracked, None) for piece in holding.pieces]
+        owners = [self._owners.pop(each.info, None) for each in layout.fragments]
         taken = [None if owner is None else state.pop(owner, None) for owner in owners]
         sources = [
-            Source(piece, values, False, float(group["betas"][1])) if values else None
-            for piece, values in zip(holding.pieces, taken, strict=True)
+            SavedFragment(fragment, values, False, float(group["betas"][1])) if values else None
+            for fragment, values in zip(layout.fragments, taken, strict=True)
         ]
         if any(sources):
-            self.keep(tensor, holding, adopt(tensor, holding, group, sources), state)
+            self.keep(tensor, layout, self.spec_of(tensor, layout, group).adopt(sources), state)
 
-    def make_current(
-        self, tensor: Tensor, holding: Holding, group: Group, state: LiveState
-    ) -> None:
+    def make_current(self, spec: StateSpec, group: Group, state: LiveState) -> None:
         """Create the tensor's state, or bring it to the tensor's format and device."""
-        self.carry_over(tensor, holding, group, state)
-        form = states.format_of(tensor, group)
-        if not state.get(tensor):
-            self.keep(tensor, holding, states.new_state(tensor, holding, form), state)
-        elif not states.is_current(state[tensor], tensor, holding, form):
-            sources = live_sources(state[tensor], holding, float(group["betas"][1]))
+        tensor, layout = spec.tensor, spec.layout
+        self.carry_over(tensor, layout, group, state)
+        if not spec.fits(old := state.get(tensor) or {}):
+            sources = live_sources(old, layout, float(group["betas"][1]))
             for source in sources:
                 source.check(tensor)
-            self.keep(tensor, holding, adopt(tensor, holding, group, sources), state)
+            self.keep(tensor, layout, spec.adopt(sources), state)
 
 
-def _signature(items: Sequence[Item], state: LiveState) -> list[Any]:
-    """All that a plan assumes of the memory that it reads and writes."""
-    signature: list[Any] = []
-    for tensor, _, group, gradient in items:
-        stored = dtensor.local(tensor)
-        seen = stored if gradient is None else gradient
-        if seen.layout != stored.layout or stored.is_sparse:
-            return [object()]
-        signature += (
-            id(tensor), group, stored.data_ptr(), stored.dtype, stored.shape, stored.stride(),
-            seen.dtype, seen.numel(), seen.is_cpu, states.addresses(state.get(tensor, {})),
-        )  # fmt: skip
-    return signature
+def _scalar(value: Any, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    return torch.as_tensor(dtensor.local(value)).to(device, torch.float32).reshape(())
+
+
+def _hyperparameters(group: Group, device: torch.device, ratio: float | None) -> Hyperparameters:
+    lr, rest = group["lr"], (group["betas"], group["eps"], group["weight_decay"], ratio)
+    # Reading a rate that lives on an accelerator would make the host wait for it.
+    if isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type):
+        return hyperparameters(0.0, *rest)._replace(lr=_scalar(lr, device))
+    return hyperparameters(lr, *rest)

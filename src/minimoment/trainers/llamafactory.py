@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.core.recipes import NAMES, parse_recipe
+from minimoment.core.optimizers import NAMES
+from minimoment.step.recipes import parse_recipe
 from minimoment.trainers import trainer
 from minimoment.trainers.patching import wrap
 

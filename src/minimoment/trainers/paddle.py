@@ -7,7 +7,8 @@ from types import ModuleType
 from typing import Any, Optional
 
 from minimoment.core.errors import InputError
-from minimoment.core.recipes import NAMES, parse_recipe
+from minimoment.core.optimizers import NAMES
+from minimoment.step.recipes import parse_recipe
 from minimoment.trainers.patching import extend_enum, need, wrap
 
 #: The model of the Trainer that is now choosing its optimizer, which it does without the model.
@@ -76,7 +77,7 @@ def _choose(original: Callable[[Any], Any], args: Any) -> Any:
         if optim_args:
             raise InputError(f"optim_args is for {', '.join(NAMES)}, and optim is {name}.")
         return original(args)
-    from minimoment.paddle.optimizers import CLASSES
+    from minimoment.paddle.optimizers import optimizer_class
 
     recipe = parse_recipe(name, optim_args)
     if "max_grad_norm" in recipe.options:
@@ -84,7 +85,7 @@ def _choose(original: Callable[[Any], Any], args: Any) -> Any:
     for setting, fix in _conflicts(args):
         raise InputError(f"minimoment's {name} does not support {setting}. {fix}")
     rates = {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "epsilon": args.adam_epsilon}
-    return CLASSES[recipe.algorithm], {**rates, **recipe.options, "model": _model.get()}
+    return optimizer_class(recipe.algorithm), {**rates, **recipe.options, "model": _model.get()}
 
 
 def _conflicts(args: Any) -> Iterator[tuple[str, str]]:

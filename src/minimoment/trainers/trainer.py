@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.core.recipes import NAMES, Recipe, parse_recipe
+from minimoment.core.optimizers import NAMES
+from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers.deepspeed_config import admit_our_optimizer
 
 # Below the Trainer's logger, so that its `log_level` and its silence on other ranks apply.
@@ -79,7 +80,7 @@ def prepare_arguments(args: Any, recipe: Recipe) -> None:
 
 def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict[str, Any]]:
     """An answer for `Trainer.get_optimizer_cls_and_kwargs`."""
-    from minimoment.torch.optimizers import CLASSES
+    from minimoment.torch.optimizers import optimizer_class
 
     options = {
         "lr": args.learning_rate,
@@ -88,7 +89,7 @@ def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict
         "weight_decay": args.weight_decay,
         **recipe.options,
     }
-    cls = CLASSES[recipe.algorithm]
+    cls = optimizer_class(recipe.algorithm)
     if model is None:
         return cls, options
     alive = weakref.ref(model)
@@ -101,12 +102,12 @@ def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:
     The Trainer hands its decay groups only to a subclass of `torch.optim.Optimizer`, and takes a
     keyword named `model` to mean that the model should replace them.
     """
-    from minimoment.torch.optimizers import CLASSES
+    from minimoment.torch.optimizers import optimizer_class
 
     def new(cls: type, params: Any, **options: Any) -> Any:
         return build(params, **options)
 
-    return type(recipe.class_name, (CLASSES[recipe.algorithm],), {"__new__": new})
+    return type(recipe.class_name, (optimizer_class(recipe.algorithm),), {"__new__": new})
 
 
 def is_ours(optimizer: Any) -> bool:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from minimoment.core.errors import InputError, nearest
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.trainers import trainer
 from minimoment.trainers.patching import extend_enum, need, wrap
 

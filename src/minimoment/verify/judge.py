@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.core.recipes import CLASS_NAMES, NAMES
+from minimoment.core.optimizers import CLASS_NAMES, NAMES
 from minimoment.verify.diagnosis import CORRUPTION, along, diagnose, explain_factor
 from minimoment.verify.job import Mismatch, ToleranceCheck, VerifyJob
 from minimoment.verify.optimizers import for_reference

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.verify.job import VerifyJob
 
 _TORCH: dict[str, Any] = {
@@ -62,7 +62,7 @@ def _build(job: VerifyJob, model: nn.Module, parameters: Any, more: dict[str, An
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
     if job.algorithm in NAMES:
-        from minimoment.torch.optimizers import CLASSES
+        from minimoment.torch.optimizers import optimizer_class
 
-        return CLASSES[NAMES[job.algorithm]](parameters, model=model, **options)
+        return optimizer_class(NAMES[job.algorithm])(parameters, model=model, **options)
     return _TORCH[str(job.algorithm)](parameters, **options)

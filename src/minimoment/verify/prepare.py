@@ -3,8 +3,9 @@
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.core.recipes import NAMES, parse_options
+from minimoment.core.optimizers import NAMES
 from minimoment.runconfig import Setup
+from minimoment.step.recipes import parse_options
 from minimoment.verify.job import HIDDEN_SIZE, LEARNING_RATE, MICRO_BATCH, WEIGHT_DECAY, VerifyJob
 
 MOST_MICRO_BATCHES = 8

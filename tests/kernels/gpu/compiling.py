@@ -17,7 +17,10 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minimoment.core.formats import ITEM_BYTES, MASTER_BITS, MOMENTS, WEIGHT_DTYPES, Format
+from minimoment.core.dtypes import ITEM_BYTES, WEIGHT_DTYPES
+from minimoment.kernels.codecs.base import MOMENTS
+from minimoment.kernels.codecs.remainder import REMAINDERS
+from minimoment.kernels.formats import Format
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import compiler
 from minimoment.kernels.gpu.compiler import COLLECT, PREPARE, SCALE, Variant
@@ -34,7 +37,7 @@ TARGETS = {
 RULES, ACCESSES = ("element", "rows", "columns", "factored"), (WIDE, PLAIN, STRIDED)
 FORMATS = [
     Format(weight, moments, bits)
-    for weight, moments, bits in product(WEIGHT_DTYPES, MOMENTS, MASTER_BITS)
+    for weight, moments, bits in product(WEIGHT_DTYPES, MOMENTS, REMAINDERS)
     if weight != "float32" or bits == 32
 ]
 EVERY = [Variant("reduce", *each) for each in product(RULES, ACCESSES, WEIGHT_DTYPES)] + [
@@ -99,9 +102,9 @@ def describe(variant, target):
     compiled = compiler.compile_for(
         variant, TARGETS[target], lambda each: target == "sm_90" and resources(each)["spilled"]
     )
-    form = variant.formula and variant.formula.form
-    buffers = [form.weight, form.remainder, form.momentum] if form else []
-    buffers += [form.variance] if form and variant.sharing == "element" else []
+    form, buffers = (
+        (variant.formula.form, variant.formula.dtypes) if variant.formula else (None, [])
+    )
     threads = compiled.metadata.num_warps * TARGETS[target].warp_size
     return {
         "name": f"{compiled.name} {variant.gradient} {form}",

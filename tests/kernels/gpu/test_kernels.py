@@ -14,17 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import minimoment as mm
 from minimoment.core import roles
 from minimoment.core.blocks import blocks_for
-from minimoment.core.formats import Format
 from minimoment.core.shards import FlatShard
-from minimoment.core.tracked import Piece, Tracked
 from minimoment.kernels import backends
 from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.formats import Format
 from minimoment.kernels.gpu import records
-from minimoment.kernels.stepping import Job, take_step
+from minimoment.kernels.stepping import KernelCall, take_step
 from minimoment.kernels.table import Step
-from minimoment.torch import state as states
+from minimoment.step import state as states
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo
 from minimoment.torch.arrays import TorchArrays
-from minimoment.torch.engines.holding import Holding
+from minimoment.torch.tensors import TENSORS
 from tests.kernels.gpu.watching import Watcher
 from tests.zoo import CLASSES, raw, set_gradients, snapshot, train
 
@@ -58,10 +58,11 @@ class Table:
             role, shard = (own, FlatShard(0, own.numel)) if isinstance(own, roles.Role) else own
             weight = torch.randn(shard.numel, generator=generator, device="cpu") / 16
             weight = weight.to(self.arrays.device, getattr(torch, form.weight))
-            tracked = Tracked("w", role, blocks_for(algorithm, role), ordinal=source)
-            holding = Holding((Piece(tracked, shard, offset=0),), flat="zero")
-            state = states.new_state(weight, holding, form)
-            (entry,) = states.entries(state, weight, holding, form, seed=1)
+            info = ParameterInfo("w", role, blocks_for(algorithm, role), ordinal=source)
+            layout = Layout((Fragment(info, shard, offset=0),), flat="zero")
+            spec = states.StateSpec(TENSORS, weight, layout, form, seed=1)
+            state = spec.new()
+            (entry,) = spec.entries(state)
             self.entries.append(replace(entry, source=source, offset=offset))
             self.weights.append(weight)
             self.states.append(state)
@@ -71,7 +72,7 @@ class Table:
         set_gradients(self.weights, seed)
         gradients = [place(weight.grad) for weight in self.weights]
         step = Step([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
-        job = Job(self.kernel, self.arrays, len(gradients), step)
+        job = KernelCall(self.kernel, self.arrays, len(gradients), step)
         return take_step([job], lambda: None, max_grad_norm).norm
 
     def assert_agrees_with(self, other):

@@ -161,18 +161,18 @@ def test_after_any_refusal_the_optimizer_is_what_it_was(data):
 
 def test_a_failure_halfway_through_a_load_changes_nothing(monkeypatch):
     model, optimizer = trained()
-    saved, before, zeros = (
+    saved, before, empty = (
         trained(steps=1, lr=0.5)[1].state_dict(),
         snapshot(model, optimizer),
-        torch.zeros,
+        torch.empty,
     )
 
     def scarce(shape, **options):
         if shape == model.up.weight.shape:
             raise torch.OutOfMemoryError
-        return zeros(shape, **options)
+        return empty(shape, **options)
 
-    monkeypatch.setattr(torch, "zeros", scarce)
+    monkeypatch.setattr(torch, "empty", scarce)
     with pytest.raises(torch.OutOfMemoryError):
         optimizer.load_state_dict(saved)
     assert snapshot(model, optimizer) == before

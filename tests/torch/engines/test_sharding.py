@@ -6,16 +6,20 @@
 import functools
 import json
 import os
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import minimoment as mm
-from minimoment.torch.collective import accepted_device
+from minimoment.torch.tensors import accepted_device
 from tests.ranks import launch
 from tests.torch.engines import harness, torch_cases, zero_cases  # noqa: F401  (they register cases)
-from tests.zoo import Zoo, train
+from tests.zoo import Zoo, train, weights
 
 WORLDS = [int(world) for world in os.environ.get("MINIMOMENT_RANKS", "2,3,4").split(",")]
 
@@ -37,6 +41,7 @@ def outcomes(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "name"),
     [(w, name) for w in WORLDS for name, (worlds, _) in harness.CASES.items() if w in worlds],
@@ -55,13 +60,32 @@ def test_sums_go_to_a_device_that_the_backend_accepts():
     assert accepted_device(gpu, "cpu:gloo,cuda:nccl") == gpu
 
 
-def test_many_devices_without_a_process_group_make_no_collective():
-    model = Zoo()
-    optimizer = mm.AdamMini(model, max_grad_norm=1.0)
-    with (
-        mock.patch("torch.cuda.device_count", return_value=8),
-        mock.patch("torch.distributed.all_reduce") as all_reduce,
-    ):
-        train(model, optimizer, 1)
-    assert not all_reduce.called
-    assert {state["exp_avg"].device.type for state in optimizer.state.values()} == {"cpu"}
+class Operations(TorchDispatchMode):
+    """Notes every operation that reaches the dispatcher, as each kind of collective does."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("ranks", [0, 8])
+def test_a_whole_model_makes_no_collective_however_many_devices_there_are(ranks):
+    """Neither visible GPUs nor a process group, as under DDP, mean that a tensor is sharded."""
+    model, alone = Zoo(), Zoo()
+    train(alone, mm.AdamMini(alone, max_grad_norm=1.0), 1)
+    with ExitStack() as stack:
+        if ranks:
+            dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
+            stack.callback(dist.destroy_process_group)
+        stack.enter_context(mock.patch("torch.cuda.device_count", return_value=8))
+        seen = stack.enter_context(Operations())
+        train(model, mm.AdamMini(model, max_grad_norm=1.0), 1)
+        assert not [name for name in seen.names if "c10d" in name]
+        if ranks:  # one would have been seen
+            dist.all_reduce(torch.ones(1))
+            assert "c10d" in seen.names[-1]
+    assert torch.equal(weights(model), weights(alone))

@@ -1,6 +1,6 @@
 """Wrong gradients, updates or weights, with no error."""
 
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import values

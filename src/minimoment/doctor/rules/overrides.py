@@ -1,6 +1,6 @@
 """Settings that are overridden or ignored in silence."""
 
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, rule
 from minimoment.runconfig import values

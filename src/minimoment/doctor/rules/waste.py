@@ -2,7 +2,7 @@
 
 import re
 
-from minimoment.core.recipes import NAMES
+from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.model import ModelSizes
 from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, rule

@@ -38,14 +38,15 @@ except (ImportError, AttributeError) as error:
 _compiled: list[Any] = []
 
 
-def compile_function(name: str, function: Callable[[int], None]) -> Any:
+def compile_function(name: str, function: Callable[[int], None], cached: bool = True) -> Any:
     """A C function of one address, with `address` and `ctypes`. The name must be unique."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError('NUMBA_DISABLE_JIT is set. Unset it, or pass backend="portable".')
     function.__name__ = function.__qualname__ = name
     signature = ((numba.int64,), numba.void)
     compiled: Any = CFunc(function, signature, locals={}, options={"error_model": "numpy"})
-    compiled._cache = _DiskCache(name)
+    if cached:
+        compiled._cache = _DiskCache(name)
     compiled.compile()
     _compiled.append(compiled)
     return compiled
@@ -70,7 +71,7 @@ def cache_folders() -> list[Path]:
 @cache
 def _source_digest() -> str:
     kernels = Path(__file__).parents[1]
-    sources = [*kernels.rglob("*.py"), kernels.parent / "core/formats.py"]
+    sources = set(kernels.rglob("*.py")) - set(kernels.glob("gpu/*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
 

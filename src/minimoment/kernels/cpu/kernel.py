@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minimoment.core.formats import ITEM_BYTES
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.kernels.arrays import Array, Arrays, Strides, pack_strides
 from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.coefficients import Coefficients
@@ -105,7 +105,7 @@ class NumbaKernel:
             blocks.rule, rows + columns
         )
         width, strides = uniform_width(blocks), self._arrays.strides(entry.weight)
-        variance_bytes = ITEM_BYTES[form.variance]
+        variance_bytes = form.variance.bytes
         by_column = blocks.rule in ("columns", "factored")
         held = sum(slab.rows * slab.columns for slab in entry.slabs)
         fields = {
@@ -130,13 +130,13 @@ class NumbaKernel:
             "weight_bytes": ITEM_BYTES[form.weight],
             "gradient_bytes": ITEM_BYTES[entry.gradient_dtype],
             "remainder_bytes": form.remainder_bytes(1),
-            "momentum_bytes": ITEM_BYTES[form.momentum],
+            "momentum_bytes": form.momentum.bytes,
             "variance_bytes": variance_bytes,
             "shared": self._address(entry.shared),
             "step": self._address(entry.step),
             "correction_at": self._address(entry.correction),
             "roots": self._floats(lines),
-            "last_roots": self._floats(lines) if form.moments == "fp8" else 0,
+            "last_roots": self._floats(lines) if form.momentum.relative else 0,
         }
         if entry.slabs:
             fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)

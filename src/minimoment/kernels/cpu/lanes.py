@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from minimoment.core.formats import ITEM_BYTES
-from minimoment.kernels import codecs
+from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.kernels.codecs.base import FLOATS
 
 FLOAT, DOUBLE, INT32, INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
@@ -128,7 +128,7 @@ class Emitter:
 
     def half(self, x: Lanes) -> Lanes:
         if not self.processor.converts_half:
-            return codecs.from_fixed(self, "float16", x << 16)
+            return FLOATS["float16"].from_fixed(self, x << 16)
         bits = x.converted("trunc", ir.IntType(16))
         return bits.converted("bitcast", ir.HalfType()).converted("fpext", FLOAT)
 

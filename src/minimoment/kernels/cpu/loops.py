@@ -10,7 +10,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from minimoment.kernels import codecs, noise
+from minimoment.kernels import noise
+from minimoment.kernels.codecs.base import FLOATS
 from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu.compiler import compile_function, processor
 from minimoment.kernels.cpu.lanes import FLOAT, INT32, INT64, Emitter, Lanes
@@ -64,15 +65,11 @@ def update_loop(formula: Formula, gradient_dtype: str) -> int:
             if formula.sharing == "rows":
                 ops.store(span.ahead_sums, row, "float32", tracer.ahead.total.get())
 
-    parts = *_dtypes(formula), gradient_dtype, formula.sharing, formula.rule.__name__
+    parts = *formula.dtypes, gradient_dtype, formula.sharing, formula.rule.__name__
     name = "_".join(map(str, parts))
-    return _compile(f"update_{name}", trace)
-
-
-def _dtypes(formula: Formula) -> Stored:
-    form = formula.form
-    variance = form.variance if formula.sharing == "element" else None
-    return Stored(form.weight, form.remainder, form.momentum, variance)
+    # The cache on disk would not notice a change in a rule or codec that is not ours.
+    homes = formula.rule.__module__, formula.form.momentum.__module__
+    return _compile(f"update_{name}", trace, all(h.startswith("minimoment.") for h in homes))
 
 
 class _Squares:
@@ -92,7 +89,7 @@ class _Squares:
     def add(self, at: Lanes, width: int) -> Lanes:
         """Add one vector of the gradient, and return it."""
         words = self.ops.load(self.address, at, self.dtype, width)
-        gradient = codecs.decode(self.ops, self.dtype, words) * self.unscale
+        gradient = FLOATS[self.dtype].decode(self.ops, words) * self.unscale
         added = self.ops.multiply_add(gradient, gradient, self.older.get())
         self.older.set(self.newer.get())
         self.newer.set(added)
@@ -116,11 +113,11 @@ class _Row:
         self.c = Coefficients(*(getattr(tensor, n) for n in Coefficients._fields))
         self.key, self.index = tensor.key, span.index + row * span.index_pitch
         addresses = (span.weight, span.remainder, span.momentum, span.variance)
-        self.buffers = list(zip(addresses, _dtypes(formula), strict=True))
+        self.buffers = list(zip(addresses, formula.dtypes, strict=True))
         self.ahead = _Squares(ops, span.ahead, gradient_dtype, tensor.unscale)
         self.row_roots = []
         if self.sharing in ("rows", "factored"):
-            by_row = (span.row_values, span.last_row_values)[: 1 + (formula.form.moments == "fp8")]
+            by_row = (span.row_values, span.last_row_values)[: 1 + (formula.form.momentum.relative)]
             self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
 
     def prefetch(self, column: Lanes | int) -> None:
@@ -160,7 +157,7 @@ class _Row:
         values, span = self.row_roots, self.span
         if self.sharing != "rows":
             by_column = (span.column_values, span.last_column_values)
-            by_column = by_column[: 1 + (self.formula.form.moments == "fp8")]
+            by_column = by_column[: 1 + (self.formula.form.momentum.relative)]
             values = [self.ops.load(each, column, "float32", width) for each in by_column]
             if self.row_roots:
                 values = [x * y for x, y in zip(values, self.row_roots, strict=True)]
@@ -172,7 +169,7 @@ class _Row:
             self.ahead.add(at, width)
         old = Stored(*(t and ops.load(a, at, t, width) for a, t in self.buffers))
         words = ops.load(self.span.gradient, at, self.gradient_dtype, width)
-        gradient, roots = codecs.decode(ops, self.gradient_dtype, words), self._roots(column, width)
+        gradient, roots = FLOATS[self.gradient_dtype].decode(ops, words), self._roots(column, width)
         exact, v = self.formula.advance(ops, self.c, old, gradient, roots, noise.draws(counter))
         self._store(column, Stored(None, None, None, v))
         return exact
@@ -209,7 +206,9 @@ def _fields(ops: Emitter, address: Lanes, record: np.dtype) -> SimpleNamespace:
     return SimpleNamespace(**fields)
 
 
-def _compile(name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None]) -> int:
+def _compile(
+    name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None], cached: bool = True
+) -> int:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         ops = Emitter(builder, processor(context))
         span = _fields(ops, Lanes(builder, arguments[0]), SPAN)
@@ -225,4 +224,4 @@ def _compile(name: str, trace: Callable[[Emitter, Any, Any, Lanes | int], None])
     def loop(span: int) -> None:
         traced(span)
 
-    return compile_function(name, loop).address
+    return compile_function(name, loop, cached).address

@@ -6,19 +6,18 @@ from math import prod
 import numpy as np
 
 from minimoment.core import roles
-from minimoment.core.blocks import Algorithm, Sharing, blocks_for
+from minimoment.core.blocks import Sharing, blocks_for
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
-from minimoment.kernels import codecs
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.gpu.kernel import Case, TritonKernel
 from minimoment.kernels.gpu.records import ACCESSES, STRIDED, WIDE
 from minimoment.kernels.portable import PortableKernel
-from minimoment.kernels.stepping import Job, take_step
+from minimoment.kernels.stepping import KernelCall, take_step
 from minimoment.kernels.table import Entry, Step
 
-_ALGORITHMS: dict[Sharing, Algorithm] = {"element": "adamw", "factored": "factored"}
+_ALGORITHMS: dict[Sharing, str] = {"element": "adamw", "factored": "factored"}
 #: Sums in another order flip the last place of a rare element, and may flip this share of them.
 _FLIPS = 0.02
 #: The first step can fuse. The second is clipped as a whole and then by its ratio.
@@ -49,7 +48,7 @@ def _compare(case: Case, arrays: Arrays) -> None:
         kernel = build([entry], arrays)
         for gradient, (group, max_grad_norm) in zip(values[1:], _STEPS, strict=True):
             step = Step([group], [_upload(arrays, gradient, case.gradient, strided)])
-            take_step([Job(kernel, arrays, 1, step)], lambda: None, max_grad_norm)
+            take_step([KernelCall(kernel, arrays, 1, step)], lambda: None, max_grad_norm)
         results.append(dict(_decoded(entry, arrays)))
     for name, expected in results[1].items():
         error = results[0][name] - expected
@@ -78,16 +77,14 @@ def _entry(case: Case, shape: tuple[int, int], weight: Array, arrays: Arrays) ->
         slabs=FlatShard(0, role.numel).slabs(blocks.view),
         format=form,
         gradient_dtype=case.gradient,
-        group=0,
-        source=0,
         decays=True,
         stream=1,
         offset=0,
         variance_offset=0,
         weight=weight,
-        remainder=arrays.zeros(role.numel, form.remainder) if form.remainder else None,
-        momentum=arrays.zeros(role.numel, form.momentum),
-        variance=None if blocks.shared else arrays.zeros(role.numel, form.variance),
+        remainder=arrays.zeros(role.numel, form.remainder.dtype) if form.remainder else None,
+        momentum=arrays.zeros(role.numel, form.momentum.dtype),
+        variance=None if blocks.shared else arrays.zeros(role.numel, form.variance.dtype),
         shared=arrays.zeros(blocks.shared, "float32") if blocks.shared else None,
         step=arrays.zeros(1, "int64"),
         correction=arrays.zeros(1, "float32"),
@@ -101,9 +98,9 @@ def _decoded(entry: Entry, arrays: Arrays) -> Iterator[tuple[str, Array]]:
         None if buffer is None else arrays.read(buffer, 0, count)
         for buffer in (entry.weight, entry.remainder, entry.momentum, entry.variance)
     )
-    yield "weight", codecs.decode_weight(arrays, form, weight, remainder)
-    yield "momentum", codecs.decode_momentum(arrays, form, momentum, 1.0, 1.0)
+    yield "weight", form.decode_weight(arrays, weight, remainder)
+    yield "momentum", form.decode_momentum(arrays, momentum, 1.0, 1.0)
     if variance is None:
         yield "shared v", entry.shared
     else:
-        yield "v", codecs.decode(arrays, form.variance, variance)
+        yield "v", form.variance.decode(arrays, variance)

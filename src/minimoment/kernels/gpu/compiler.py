@@ -14,6 +14,7 @@ import numpy as np
 import triton
 
 from minimoment.core.blocks import Sharing
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import factors, records, tiles, tracing
@@ -35,15 +36,8 @@ OPTIONS = {
 #: The registers of a thread at which an NVIDIA multiprocessor holds 16, 12 and 8 warps.
 _REGISTER_LIMITS = (128, 168, 255)
 
-_WORDS = {
-    "float32": "tl.float32",
-    "bfloat16": "tl.int16",
-    "float16": "tl.int16",
-    "int16": "tl.int16",
-    "int8": "tl.int8",
-    "uint8": "tl.int8",
-    None: "None",
-}
+_WORDS: dict[str | None, str] = {dtype: f"tl.int{8 * n}" for dtype, n in ITEM_BYTES.items()}
+_WORDS |= {"float32": "tl.float32", None: "None"}
 _GRADIENTS = {**_WORDS, "float16": "tl.float16"}
 
 Launch = Callable[..., None]
@@ -130,9 +124,9 @@ def _entry_point(variant: Variant) -> Any:
         constants += [repr(variant.sharing), str(variant.access), _GRADIENTS[variant.gradient]]
         label += [variant.sharing, records.ACCESSES[variant.access]]
     if variant.formula:
-        scope["update"], form = tracing.traced_step(variant.formula), variant.formula.form
-        stored = (form.weight, form.remainder, form.momentum, form.variance)
-        constants += [*(_WORDS[dtype] for dtype in stored), "update"]
+        scope["update"] = tracing.traced_step(variant.formula)
+        constants += [*(_WORDS[dtype] for dtype in variant.formula.dtypes), "update"]
+        constants.append(str(variant.formula.form.momentum.relative))
     arguments = kernel.arg_names[: len(kernel.arg_names) - len(constants)]
     # Triton's cache on disk is keyed by source text, and does not see values read from modules.
     outside = [value for key, value in vars(records).items() if key.isupper()]

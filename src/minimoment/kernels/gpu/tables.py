@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from minimoment.core.blocks import Blocks
-from minimoment.core.formats import ITEM_BYTES
 from minimoment.core.roles import Axis, Run
 from minimoment.kernels import noise
 from minimoment.kernels.arrays import Array, Arrays, pack_strides
@@ -103,13 +102,13 @@ class Tables:
         if entry.remainder is not None:
             fields["remainder"] = address(entry.remainder)
         if entry.variance is not None:
-            ahead = (entry.variance_offset - entry.offset) * ITEM_BYTES[entry.format.variance]
+            ahead = (entry.variance_offset - entry.offset) * entry.format.variance.bytes
             fields["variance"] = address(entry.variance) + ahead
         return fields
 
     def _add_entry(self, index: int, entry: Entry, tensor: Fields, sums: int, total: int) -> None:
         blocks, axes = entry.blocks, list(_axes(entry.blocks))
-        kinds = ("roots", "last_roots") if entry.format.moments == "fp8" else ("roots",)
+        kinds = ("roots", "last_roots") if entry.format.momentum.relative else ("roots",)
         regions = [r for slab in entry.slabs for r in tiling.regions(blocks, slab, entry.offset)]
         # The roots are placed so that those of the largest region's columns are whole vectors.
         largest = max((r.slab for r in regions), key=lambda s: s.rows * s.columns, default=None)

@@ -1,7 +1,8 @@
 """The kernels that pass over the elements. Each program takes one tile of one region.
 
 `sharing` is that of the blocks, `access` is `records.WIDE`, `PLAIN` or `STRIDED`, `update` is the
-traced formula, and the types are those of the stored words, None for a buffer that is not kept.
+traced formula, `relative` is that of the momentum's codec, and the types are those of the stored
+words, None for a buffer that is not kept.
 """
 
 import triton
@@ -170,6 +171,7 @@ def _update_rows(
     momentum_type: tl.constexpr,
     variance_type: tl.constexpr,
     update: tl.constexpr,
+    relative: tl.constexpr,
 ) -> None:
     """Decode, update and encode a rectangle in place. A missing gradient counts as zeros."""
     rows, columns, height, width = _chunk(_field(region, records.REGION.shift))
@@ -211,7 +213,7 @@ def _update_rows(
             else:
                 row, fields = first_row + rows, region + records.REGION.row_roots
                 now = _roots(fields, row, live, first_column, columns, mask, sharing, access)
-                if momentum_type == tl.int8:
+                if relative:
                     fields = region + records.REGION.last_row_roots
                     last = _roots(fields, row, live, first_column, columns, mask, sharing, access)
             # The random bits count elements modulo 2 ** 32.
@@ -317,6 +319,7 @@ def fuse(
     momentum_type: tl.constexpr,
     variance_type: tl.constexpr,
     update: tl.constexpr,
+    relative: tl.constexpr,
 ) -> None:
     """Sum rows that are whole blocks, and update them while their gradient is in the cache.
 
@@ -346,7 +349,8 @@ def fuse(
             _update_rows(
                 tensor, region, first_row, tl.minimum(first_row + height, bottom), left, right,
                 now, last, True, sharing, access,
-                gradient_type, weight_type, remainder_type, momentum_type, variance_type, update,
+                gradient_type, weight_type, remainder_type, momentum_type, variance_type,
+                update, relative,
             )  # fmt: skip
 
 
@@ -363,6 +367,7 @@ def apply(
     momentum_type: tl.constexpr,
     variance_type: tl.constexpr,
     update: tl.constexpr,
+    relative: tl.constexpr,
 ) -> None:
     """Update a tile from its own v, or from the roots that `scale` left."""
     tensor, region, tile = assignment(programs, tensors, regions, records.REGION.words)
@@ -370,5 +375,6 @@ def apply(
     if tl.load(tensor + records.TENSOR.active) != 0:
         _update_rows(
             tensor, region, top, bottom, left, right, tile, tile, False, sharing, access,
-            gradient_type, weight_type, remainder_type, momentum_type, variance_type, update,
+            gradient_type, weight_type, remainder_type, momentum_type, variance_type,
+            update, relative,
         )  # fmt: skip

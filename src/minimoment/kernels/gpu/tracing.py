@@ -138,13 +138,12 @@ def traced_coefficients() -> Any:
 
 def traced_step(formula: Formula) -> Any:
     """A function from stored words to stored words. A buffer that is not kept passes through."""
-    trace, form = _Trace(), formula.form
+    trace = _Trace()
     names = ("scalars", *Stored._fields, "gradient", "now", "last", "key", "index")
     scalars, *given, gradient, now, last, key, index = (_Value(trace, name) for name in names)
-    dtypes = (form.weight, form.remainder, form.momentum, form.variance)
     old = Stored._make(
         value if dtype == "float32" else trace.emit("{}.to(tl.int32)", value)
-        for value, dtype in zip(given, dtypes, strict=True)
+        for value, dtype in zip(given, formula.dtypes, strict=True)
     )
     c = Coefficients._make(trace.emit("tl.load({} + {})", scalars, field) for field in _FIELDS)
     roots = None if formula.sharing == "element" else Roots(now, last)

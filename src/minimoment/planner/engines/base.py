@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from minimoment.core.formats import ITEM_BYTES
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.planner.job import TrainingJob
 from minimoment.planner.ledger import Ledger
 from minimoment.planner.optimizers import SteppedTensor, optimizer_of

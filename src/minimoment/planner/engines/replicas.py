@@ -1,6 +1,6 @@
 """Whole weights on every device: one process, DDP, ZeRO-0, and Paddle's stages 1 and 2."""
 
-from minimoment.core.formats import ITEM_BYTES
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.ledger import PASSING
 from minimoment.planner.optimizers import MinimomentMemory, SteppedTensor

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minimoment.core.formats import ITEM_BYTES
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.shards import overlap
 from minimoment.planner.engines.base import EngineSimulator, parameter_groups, share
 from minimoment.planner.job import TrainingJob

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from minimoment.core.formats import ITEM_BYTES
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.engines.zero import NORM_BYTES, master_dtype
 from minimoment.planner.optimizers import SteppedTensor

@@ -4,11 +4,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.core.recipes import NAMES, parse_options
+from minimoment.core.optimizers import NAMES
 from minimoment.runconfig import values
 from minimoment.runconfig.merge.resolution import Resolution
 from minimoment.runconfig.origins import Sourced, brief
 from minimoment.runconfig.translate.deepspeed import get
+from minimoment.step.recipes import parse_options
 
 _OTHER_OPTIMIZERS = """
 adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_hf adamw_apex_fused

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.step.state import State
 from minimoment.torch.checkpoints.sources import Scattered
-from minimoment.torch.state import State
 
 #: Newer releases keep the tensors below this key, out of FSDP's sight.
 _NESTED = "__bnb_optimizer_quant_state__"

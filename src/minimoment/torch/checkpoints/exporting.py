@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.errors import InputError
-from minimoment.core.formats import Format
 from minimoment.kernels.convert import decode_moments, decode_weights
+from minimoment.kernels.formats import Format
 from minimoment.kernels.table import Entry
-from minimoment.torch import state as states
-from minimoment.torch.arrays import TorchArrays, dtype_name
+from minimoment.step import state as states
+from minimoment.step.parameters import Layout, TensorLayout
+from minimoment.step.state import State
+from minimoment.torch.arrays import TorchArrays
 from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
-from minimoment.torch.checkpoints.sources import Source
+from minimoment.torch.checkpoints.sources import SavedFragment
 from minimoment.torch.engines import dtensor
-from minimoment.torch.engines.holding import Holding
-from minimoment.torch.layout import Held
 from minimoment.torch.registry import Group
-from minimoment.torch.state import State
+from minimoment.torch.tensors import TENSORS
 
 _ONLY_OURS = {"params", "moments", "master_bits", "seed", VERSION_KEY, RECORDS_KEY}
 _SWITCHES = {
@@ -41,33 +42,33 @@ def adamw_step(values: State) -> Tensor:
     return torch.tensor(float(values["step"]), dtype=torch.float32, device="cpu")
 
 
-def write_moments(source: Source, momentum: Tensor, variance: Tensor) -> None:
-    """Decode a checked source into two contiguous fp32 tensors of its piece's size."""
+def write_moments(source: SavedFragment, momentum: Tensor, variance: Tensor) -> None:
+    """Decode a checked source into two contiguous fp32 tensors of its fragment's size."""
     decode_moments(TorchArrays(momentum.device), _entry(source, momentum), momentum, variance)
 
 
 def for_adamw(
     groups: Sequence[Group],
-    held: Sequence[Sequence[Held]],
+    held: Sequence[Sequence[TensorLayout]],
     live: Mapping[Tensor, State],
     master_weights: bool,
 ) -> dict[str, Any]:
     """What `export_state_dict` returns."""
     pairs = [pair for each in held for pair in each]
-    for _, holding in pairs:
-        if holding.flat:
+    for _, layout in pairs:
+        if layout.flat:
             raise InputError(
-                f"export_state_dict() cannot take {holding.name} out of the flat buffers of "
-                f"{'ZeRO' if holding.flat == 'zero' else 'FSDP1'}. Save a checkpoint, and give "
+                f"export_state_dict() cannot take {layout.name} out of the flat buffers of "
+                f"{'ZeRO' if layout.flat == 'zero' else 'FSDP1'}. Save a checkpoint, and give "
                 "it to `minimoment convert`."
             )
     state, masters, numbers = {}, {}, count()
-    for key, (tensor, holding) in enumerate(pairs):
+    for key, (tensor, layout) in enumerate(pairs):
         values, stored = live.get(tensor) or {}, dtensor.local(tensor)
         if not states.has_moments(values):
             continue
         local = {name: dtensor.local(value) for name, value in values.items()}
-        source = Source(holding.pieces[0], local, local=True, beta2=0.0)
+        source = SavedFragment(layout.fragments[0], local, local=True, beta2=0.0)
         m, v = (stored.new_empty(stored.shape, dtype=torch.float32) for _ in range(2))
         write_moments(source, m, v)
         state[key] = {
@@ -86,8 +87,7 @@ def for_adamw(
     return {"state": state, "param_groups": packed, **more}
 
 
-def _entry(source: Source, tensor: Tensor) -> Entry:
-    record = states.new_record(source.piece.tracked, tensor.device)
-    source.fill_record(record)
-    (blank,) = states.entries(record, tensor, Holding((source.piece,)), Format(), 0)
-    return source.entry(tensor, blank)
+def _entry(source: SavedFragment, tensor: Tensor) -> Entry:
+    spec = states.StateSpec(TENSORS, tensor, Layout((source.fragment,)), Format())
+    source.fill_record(record := spec.new_record(source.fragment.info))
+    return source.entry(tensor, spec.entries(record)[0])

@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from minimoment.core.dtypes import check_dtype
 from minimoment.core.errors import InputError
-from minimoment.core.options import check_rates
-from minimoment.core.tracked import Piece
+from minimoment.step.options import check_rates
+from minimoment.step.parameters import Fragment, Layout, TensorLayout
+from minimoment.step.state import OWN_KEYS, State, has_moments, users_part
 from minimoment.torch.checkpoints import LATEST_VERSION, RECORDS_KEY, VERSION_KEY, bitsandbytes
-from minimoment.torch.checkpoints.adopting import flat_source
 from minimoment.torch.checkpoints.matching import match_parameters
-from minimoment.torch.checkpoints.saving import pieces_of
-from minimoment.torch.checkpoints.sources import Source
-from minimoment.torch.engines.holding import Holding
-from minimoment.torch.layout import Held
-from minimoment.torch.registry import Group, Registry, check_dtype
+from minimoment.torch.checkpoints.saving import fragments_of
+from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
+from minimoment.torch.registry import Group, Registry
 from minimoment.torch.roles import clean_name
-from minimoment.torch.state import OWN_KEYS, State, has_moments, users_part
 
 #: What a load leaves as this optimizer has it, and the switches of torch's own implementations.
 _NOT_LOADED = {
@@ -36,7 +34,7 @@ class Loaded(NamedTuple):
     """What one of our groups takes from a checkpoint: options, and sources for each tensor."""
 
     options: dict[str, Any]
-    sources: list[list[Source | None]]
+    sources: list[list[SavedFragment | None]]
 
 
 def check_algorithm(group: Mapping[str, Any]) -> None:
@@ -106,7 +104,7 @@ def read_checkpoint(
     saved: Sequence[Group],
     state: Mapping[Any, Any],
     groups: Sequence[Group],
-    held: Sequence[Sequence[Held]],
+    held: Sequence[Sequence[TensorLayout]],
     registry: Registry,
 ) -> list[Loaded]:
     """Read what `unpack` has returned."""
@@ -116,19 +114,19 @@ def read_checkpoint(
         check_rates(*({**group, **options}[key] for key in ("lr", "betas", "eps", "weight_decay")))
         if not isinstance(options.get("seed", 0), Integral):
             raise InputError(f"The saved seed is {options['seed']!r}, not a whole number.")
-        for (tensor, holding), found in zip(pairs, sources, strict=True):
+        for (tensor, layout), found in zip(pairs, sources, strict=True):
             for source in filter(None, found):
                 if has_moments(source.values):
-                    check_dtype(holding.name, tensor)
+                    check_dtype(layout.name, tensor)
                 for key, value in users_part(source.values).items():
                     moved = value.to(tensor.device) if type(value) is Tensor else value
                     source.values[key] = copy.deepcopy(moved)
     return loaded
 
 
-def _checked(source: Source, tensor: Tensor, group: Group) -> Source:
+def _checked(source: SavedFragment, tensor: Tensor, group: Group) -> SavedFragment:
     """A source that can be adopted. Only ours and torch's groups bring other keys along."""
-    values, name = dict(source.values), source.piece.tracked.name
+    values, name = dict(source.values), source.fragment.info.name
     if VERSION_KEY not in group and "amsgrad" not in group:
         values = bitsandbytes.as_adamw(name, values)
         if not has_moments(values):
@@ -141,18 +139,20 @@ def _checked(source: Source, tensor: Tensor, group: Group) -> Source:
     return source
 
 
-def _is_of_buffers(saved: Sequence[Group], state: Any, held: Sequence[Sequence[Held]]) -> bool:
+def _is_of_buffers(
+    saved: Sequence[Group], state: Any, held: Sequence[Sequence[TensorLayout]]
+) -> bool:
     """Whether the state is that of one rank's flat buffers, and not of whole parameters."""
     keys = [key for group in saved for key in group["params"]]
     if any(RECORDS_KEY in group for group in saved):
         return not all(isinstance(key, str) for key in keys)
     pairs = [pair for each in held for pair in each]
-    if not any(holding.flat for _, holding in pairs) or len(keys) != len(pairs):
+    if not any(layout.flat for _, layout in pairs) or len(keys) != len(pairs):
         return False
     state = {key: state[key] for key in keys if has_moments(state.get(key))}
     return all(
-        "blocks" not in state[key] or not holding.flat
-        for key, (_, holding) in zip(keys, pairs, strict=True)
+        "blocks" not in state[key] or not layout.flat
+        for key, (_, layout) in zip(keys, pairs, strict=True)
         if state.get(key)
     ) and all(
         getattr(state[key].get("exp_avg"), "shape", None) == tensor.shape
@@ -165,24 +165,26 @@ def _by_parameter(
     saved: Sequence[Group],
     state: Any,
     groups: Sequence[Group],
-    held: Sequence[Sequence[Held]],
+    held: Sequence[Sequence[TensorLayout]],
     registry: Registry,
 ) -> list[Loaded]:
-    rosters = {id(roster.group): roster for roster in registry.rosters}
+    records = {id(record.group): record for record in registry.groups}
     members = [
-        [tracked for member in rosters[id(group)].members for tracked in member.tracked]
+        [info for member in records[id(group)].members for info in member.parameters]
         for group in groups
     ]
     pairs = [pair for each in held for pair in each]
-    trained = [p.tracked for t, holding in pairs if t.requires_grad for p in holding.pieces]
+    trained = [p.info for t, layout in pairs if t.requires_grad for p in layout.fragments]
     keys = match_parameters(saved, state, members, trained, registry)
     home = {key: group for group in saved for key in group["params"]}
 
-    def source(piece: Piece, tensor: Tensor) -> Source | None:
-        key = keys.get(piece.tracked)
+    def source(fragment: Fragment, tensor: Tensor) -> SavedFragment | None:
+        key = keys.get(fragment.info)
         if not state.get(key):
             return None
-        found = Source(piece, saved_values(home[key], key, state), False, _beta2(home[key]))
+        found = SavedFragment(
+            fragment, saved_values(home[key], key, state), False, _beta2(home[key])
+        )
         return _checked(found, tensor, home[key])
 
     loaded = []
@@ -194,7 +196,9 @@ def _by_parameter(
         if len(saved) < len(groups) and not groups[index]["weight_decay"]:
             # Our group of biases and norms stays undecayed when one saved group is split.
             options.pop("weight_decay", None)
-        sources = [[source(piece, tensor) for piece in holding.pieces] for tensor, holding in each]
+        sources = [
+            [source(fragment, tensor) for fragment in layout.fragments] for tensor, layout in each
+        ]
         loaded.append(Loaded(options, sources))
     return loaded
 
@@ -203,52 +207,55 @@ def _by_buffer(
     saved: Sequence[Group],
     state: Any,
     groups: Sequence[Group],
-    held: Sequence[Sequence[Held]],
+    held: Sequence[Sequence[TensorLayout]],
     registry: Registry,
 ) -> list[Loaded]:
     if [len(group["params"]) for group in saved] != [len(pairs) for pairs in held]:
-        raise _other_sharding(registry.tracked[0].name)
+        raise _other_sharding(registry.parameters[0].name)
     each = [state.get(key) or {} for group in saved for key in group["params"]]
     # torch's AdamW under FSDP1 has no state, and so no count, for an empty shard.
     step = max((float(values["step"]) for values in each if "step" in values), default=0)
     loaded = []
     for index, (group, pairs) in enumerate(zip(saved, held, strict=True)):
         sources = [
-            _buffer_sources(group, state.get(key) or {}, tensor, holding, step)
-            for key, (tensor, holding) in zip(group["params"], pairs, strict=True)
+            _buffer_sources(group, state.get(key) or {}, tensor, layout, step)
+            for key, (tensor, layout) in zip(group["params"], pairs, strict=True)
         ]
         loaded.append(Loaded(_agreed_options([group], index), sources))
     return loaded
 
 
 def _buffer_sources(
-    group: Group, buffers: State, tensor: Tensor, holding: Holding, step: float
-) -> list[Source | None]:
+    group: Group, buffers: State, tensor: Tensor, layout: Layout, step: float
+) -> list[SavedFragment | None]:
     beta2, records = _beta2(group), group.get(RECORDS_KEY)
-    if buffers.get("pieces", pieces_of(holding)) != pieces_of(holding):
-        raise _other_sharding(holding.name)
-    if not holding.flat:
-        if records and holding.name in records:
-            raise _other_sharding(holding.name)
-        whole = Source(holding.pieces[0], buffers, False, beta2)
+    if buffers.get("pieces", fragments_of(layout)) != fragments_of(layout):
+        raise _other_sharding(layout.name)
+    if not layout.flat:
+        if records and layout.name in records:
+            raise _other_sharding(layout.name)
+        whole = SavedFragment(layout.fragments[0], buffers, False, beta2)
         return [_checked(whole, tensor, group) if buffers else None]
     if buffers and not has_moments(buffers):
-        return [_checked(Source(p, buffers, True, beta2), tensor, group) for p in holding.pieces]
+        return [
+            _checked(SavedFragment(p, buffers, True, beta2), tensor, group)
+            for p in layout.fragments
+        ]
     if tensor.numel() and "exp_avg" in buffers and buffers["exp_avg"].numel() != tensor.numel():
-        raise _other_sharding(holding.name)
-    sources: list[Source | None] = []
-    for piece in holding.pieces:
+        raise _other_sharding(layout.name)
+    sources: list[SavedFragment | None] = []
+    for fragment in layout.fragments:
         record = None
         if records is not None:
-            record = records.get(piece.tracked.name)
+            record = records.get(fragment.info.name)
             if record is None and buffers and tensor.requires_grad:
-                raise InputError(f"The saved state knows nothing of {piece.tracked.name}.")
+                raise InputError(f"The saved state knows nothing of {fragment.info.name}.")
         elif tensor.numel():
             record = {"step": buffers["step"]} if "step" in buffers else dict(buffers) or None
         elif step and tensor.requires_grad:
             record = {"step": step}
         own = buffers if tensor.numel() else {}
-        found = flat_source(piece, own, record, beta2) if record else None
+        found = flat_source(fragment, own, record, beta2) if record else None
         sources.append(found and _checked(found, tensor, group))
     return sources
 

@@ -5,7 +5,7 @@ from os.path import commonprefix
 from typing import Any
 
 from minimoment.core.errors import InputError, some_of
-from minimoment.core.tracked import Tracked
+from minimoment.step.parameters import ParameterInfo
 from minimoment.torch.registry import Group, Registry
 from minimoment.torch.roles import clean_name
 
@@ -13,15 +13,15 @@ from minimoment.torch.roles import clean_name
 def match_parameters(
     saved: Sequence[Group],
     has_state: Mapping[Any, Any],
-    groups: Sequence[Sequence[Tracked]],
-    trained: Collection[Tracked],
+    groups: Sequence[Sequence[ParameterInfo]],
+    trained: Collection[ParameterInfo],
     registry: Registry,
-) -> dict[Tracked, Any]:
+) -> dict[ParameterInfo, Any]:
     """The saved key of each parameter: by name, else by structure, else in the model's order.
 
     Only those that are `trained` must have one.
     """
-    ours = [tracked for group in groups for tracked in group]
+    ours = [info for group in groups for info in group]
     keys = [key for group in saved for key in group["params"]]
     names = _saved_names(saved, keys)
     if names:
@@ -36,7 +36,7 @@ def match_parameters(
         for order in (given, registry.model_order):
             if len(order) == len(keys):
                 places = zip(order, keys, strict=True)
-                found = {registry.tracked[i]: key for i, key in places if i is not None}
+                found = {registry.parameters[i]: key for i, key in places if i is not None}
                 labels = [f"parameter {place}" for place in range(len(keys))]
                 _check_cover(trained, labels, keys, found, has_state)
                 return found
@@ -58,10 +58,10 @@ def _saved_names(saved: Sequence[Group], keys: Sequence[Any]) -> list[str] | Non
 
 
 def _by_name(
-    ours: Sequence[Tracked], names: Sequence[str], keys: Sequence[Any]
-) -> dict[Tracked, Any]:
+    ours: Sequence[ParameterInfo], names: Sequence[str], keys: Sequence[Any]
+) -> dict[ParameterInfo, Any]:
     """The key of each that has a saved name, if need be without a prefix that all names share."""
-    own, theirs = [_plain(tracked.name) for tracked in ours], [*map(_plain, names)]
+    own, theirs = [_plain(info.name) for info in ours], [*map(_plain, names)]
     if set(own).isdisjoint(theirs) and set(_bare(own)) == set(_bare(theirs)):
         own, theirs = _bare(own), _bare(theirs)
     by_name = dict(zip(theirs, keys, strict=True))
@@ -80,15 +80,15 @@ def _plain(name: str) -> str:
 
 
 def _check_cover(
-    trained: Collection[Tracked],
+    trained: Collection[ParameterInfo],
     names: Sequence[str],
     keys: Sequence[Any],
-    found: Mapping[Tracked, Any],
+    found: Mapping[ParameterInfo, Any],
     has_state: Mapping[Any, Any],
 ) -> None:
-    if missing := [tracked for tracked in trained if tracked not in found]:
+    if missing := [info for info in trained if info not in found]:
         raise InputError(
-            f"The saved state knows nothing of {some_of(tracked.name for tracked in missing)}. "
+            f"The saved state knows nothing of {some_of(info.name for info in missing)}. "
             "Load it into an optimizer of the saved parameters, then use add_param_group."
         )
     used = set(found.values())

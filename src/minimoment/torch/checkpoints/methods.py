@@ -6,42 +6,50 @@ from typing import Any
 
 import torch
 
-from minimoment.torch.checkpoints.adopting import adopt
+from minimoment.step.parameters import TensorLayout
+from minimoment.step.state import Source, State, has_moments
 from minimoment.torch.checkpoints.exporting import for_adamw
 from minimoment.torch.checkpoints.loading import read_checkpoint, unpack
 from minimoment.torch.checkpoints.saving import export
-from minimoment.torch.checkpoints.sources import Source
-from minimoment.torch.engines.holding import Holding
-from minimoment.torch.layout import Held
+from minimoment.torch.groups import GroupResolver
 from minimoment.torch.registry import Group, Registry
-from minimoment.torch.state import State, has_moments
-from minimoment.torch.stepper import Stepper
+from minimoment.torch.stepper import TorchStepper
 
 
 class Checkpointing(torch.optim.Optimizer):
     """The part of `base.Optimizer` that saves and loads."""
 
     _registry: Registry
-    _stepper: Stepper
+    _groups: GroupResolver
+    _stepper: TorchStepper
 
-    def _resolve(self) -> list[list[Held]]:
-        return [self._stepper.layout.resolve(group) for group in self.param_groups]
+    def _resolve(self) -> list[list[TensorLayout]]:
+        return [self._groups.resolve(group) for group in self.param_groups]
 
-    def _tensors(self) -> list[torch.Tensor]:
-        return [tensor for group in self.param_groups for tensor in group["params"]]
+    def _carried_over(self) -> list[list[TensorLayout]]:
+        held = self._resolve()
+        for group, pairs in zip(self.param_groups, held, strict=True):
+            for tensor, layout in pairs:
+                self._stepper.carry_over(tensor, layout, group, self.state)
+        return held
+
+    def _adopted(self, pair: TensorLayout, group: Group, found: Sequence[Source | None]) -> State:
+        """A tensor that had only the user's keys, as a frozen one may, is given no moments."""
+        saved = [source.values for source in found if source]
+        wanted = any(map(has_moments, saved))
+        return self._stepper.spec_of(*pair, group).adopt(found) if wanted else saved[0]
 
     def state_dict(self) -> dict[str, Any]:
         """The state, in a form that `torch.load(weights_only=True)` reads."""
-        held, fresh = (
-            self._resolve(),
-            not any(has_moments(self.state.get(t)) for t in self._tensors()),
-        )
-        for group, pairs in zip(self.param_groups, held, strict=True):
-            for tensor, holding in pairs:
-                self._stepper.carry_over(tensor, holding, group, self.state)
+        held = self._carried_over()
+        tensors = (tensor for group in self.param_groups for tensor in group["params"])
+        if not any(has_moments(self.state.get(tensor)) for tensor in tensors):
+            for group, pairs in zip(self.param_groups, held, strict=True):
                 # Accelerate reads from a sharded checkpoint only the keys that it finds here.
-                if fresh and holding.flat == "fsdp1" and tensor.requires_grad:
-                    self._stepper.make_current(tensor, holding, group, self.state)
+                for pair in (p for p in pairs if p[1].flat == "fsdp1" and p[0].requires_grad):
+                    self._stepper.make_current(
+                        self._stepper.spec_of(*pair, group), group, self.state
+                    )
 
         def finish(optimizer: Any, packed: dict[str, Any]) -> None:
             export(packed, held)
@@ -61,11 +69,7 @@ class Checkpointing(torch.optim.Optimizer):
             master_weights: Add a key of this name. It has the fp32 weight of each parameter that
                 has a remainder, under the parameter's number in the state.
         """
-        held = self._resolve()
-        for group, pairs in zip(self.param_groups, held, strict=True):
-            for tensor, holding in pairs:
-                self._stepper.carry_over(tensor, holding, group, self.state)
-        return for_adamw(self.param_groups, held, self.state, master_weights)
+        return for_adamw(self.param_groups, self._carried_over(), self.state, master_weights)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -83,11 +87,11 @@ class Checkpointing(torch.optim.Optimizer):
         others = copy.deepcopy({key: value for key, value in state.items() if key not in keys})
         # The old state is kept until the new one is whole.
         states = [
-            (tensor, holding, _loaded(tensor, holding, {**group, **options}, found))
+            (tensor, layout, self._adopted((tensor, layout), {**group, **options}, found))
             for group, pairs, (options, sources) in zip(
                 self.param_groups, held, loaded, strict=True
             )
-            for (tensor, holding), found in zip(pairs, sources, strict=True)
+            for (tensor, layout), found in zip(pairs, sources, strict=True)
             if any(found)
         ]
         self._stepper.forget_plans()
@@ -95,15 +99,7 @@ class Checkpointing(torch.optim.Optimizer):
         self.state.update(others)
         for group, (options, _) in zip(self.param_groups, loaded, strict=True):
             group.update(options)
-        for tensor, holding, new in states:
-            self._stepper.keep(tensor, holding, new, self.state)
+        for tensor, layout, new in states:
+            self._stepper.keep(tensor, layout, new, self.state)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
-
-
-def _loaded(
-    tensor: torch.Tensor, holding: Holding, group: Group, found: Sequence[Source | None]
-) -> State:
-    """A tensor that had only the user's keys, as a frozen one may, is given no moments."""
-    saved = [source.values for source in found if source]
-    return adopt(tensor, holding, group, found) if any(map(has_moments, saved)) else saved[0]

@@ -9,12 +9,12 @@ import torch
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
-from minimoment.core.tracked import Tracked
+from minimoment.step.parameters import ParameterInfo
+from minimoment.step.state import PER_ELEMENT
 from minimoment.torch.base import Optimizer
 from minimoment.torch.checkpoints import RECORDS_KEY
 from minimoment.torch.checkpoints.sources import Scattered
 from minimoment.torch.engines import deepspeed
-from minimoment.torch.state import PER_ELEMENT
 
 
 def load_zero_checkpoint(
@@ -34,7 +34,7 @@ def load_zero_checkpoint(
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"The engine's optimizer is {type(optimizer).__name__}, not minimoment's.")
     held = [pair for pairs in optimizer._resolve() for pair in pairs]
-    if not all(holding.flat == "zero" for _, holding in held):
+    if not all(layout.flat == "zero" for _, layout in held):
         raise InputError("load_zero_checkpoint needs an engine of ZeRO stage 1, 2 or 3.")
     if tag is None:
         latest = Path(load_dir, "latest")
@@ -42,27 +42,27 @@ def load_zero_checkpoint(
             raise InputError(f"{latest} does not exist. Name the checkpoint's folder with tag=.")
         tag = latest.read_text().strip()
     ranks, record = deepspeed.read_checkpoint(Path(load_dir, tag))
-    state_dict, masters = _join(ranks, optimizer._registry.tracked)
+    state_dict, masters = _join(ranks, optimizer._registry.parameters)
     optimizer.load_state_dict(state_dict)
 
-    for roster in optimizer._registry.rosters:
-        for parameter, tracked in roster.originals():
-            if tracked.name in masters:
-                deepspeed.set_weight(
-                    parameter, masters[tracked.name].between(0, tracked.role.numel)
-                )
+    for group in optimizer._registry.groups:
+        for parameter, info in group.originals():
+            if info.name in masters:
+                deepspeed.set_weight(parameter, masters[info.name].between(0, info.role.numel))
     with torch.no_grad():
-        for tensor, holding in held:
-            for piece in holding.pieces:
-                if isinstance(piece.shard, FlatShard) and piece.tracked.name in masters:
-                    part = masters[piece.tracked.name].between(piece.shard.start, piece.shard.stop)
-                    tensor.view(-1)[piece.offset : piece.offset + len(part)] = part
+        for tensor, layout in held:
+            for fragment in layout.fragments:
+                if isinstance(fragment.shard, FlatShard) and fragment.info.name in masters:
+                    part = masters[fragment.info.name].between(
+                        fragment.shard.start, fragment.shard.stop
+                    )
+                    tensor.view(-1)[fragment.offset : fragment.offset + len(part)] = part
     deepspeed.restore_engine(engine, record, ranks[0].loss_scaler)
     return {key: value for key, value in record.items() if key != "module"}
 
 
 def _join(
-    ranks: Sequence[deepspeed.SavedRank], ours: Sequence[Tracked]
+    ranks: Sequence[deepspeed.SavedRank], ours: Sequence[ParameterInfo]
 ) -> tuple[dict[str, Any], dict[str, Scattered]]:
     """A state dict of whole parameters, by name, and their master weights. Nothing is read yet."""
     groups = ranks[0].state_dict["param_groups"]
@@ -70,7 +70,7 @@ def _join(
         raise InputError(
             "This checkpoint has no state of minimoment's, or was saved before a step."
         )
-    shapes = {tracked.name: tracked.role.shape for tracked in ours}
+    shapes = {info.name: info.role.shape for info in ours}
     state: dict[str, dict[str, Scattered]] = {}
     for state_dict, masters, _ in ranks:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
@@ -81,14 +81,14 @@ def _join(
                     whole = Scattered(shapes.get(name, ()), [])
                     part = saved[buffer][offset : offset + stop - start]
                     state.setdefault(name, {}).setdefault(buffer, whole).parts.append((start, part))
-    for tracked in (each for each in ours if each.name in state):
-        for whole in state[tracked.name].values():
+    for info in (each for each in ours if each.name in state):
+        for whole in state[info.name].values():
             whole.parts.sort(key=lambda part: part[0])
-        found = sum(len(part) for _, part in state[tracked.name]["master"].parts)
-        if found != tracked.role.numel:
+        found = sum(len(part) for _, part in state[info.name]["master"].parts)
+        if found != info.role.numel:
             raise InputError(
-                f"The checkpoint has {found:,} elements of {tracked.name}, which has "
-                f"{tracked.role.numel:,}. A rank's file is missing, or it is of another model."
+                f"The checkpoint has {found:,} elements of {info.name}, which has "
+                f"{info.role.numel:,}. A rank's file is missing, or it is of another model."
             )
     weights = {name: buffers.pop("master") for name, buffers in state.items()}
     named = [{**group, "params": list(group.get(RECORDS_KEY, ()))} for group in groups]

@@ -6,33 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.shards import FlatShard
-from minimoment.torch.arrays import dtype_name
+from minimoment.step.parameters import Layout, TensorLayout
+from minimoment.step.state import PER_ELEMENT, State, variance_offsets
 from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
 from minimoment.torch.engines import dtensor
-from minimoment.torch.engines.holding import Holding
-from minimoment.torch.layout import Held
-from minimoment.torch.state import PER_ELEMENT, State, variance_offsets
 
 _NOT_FOR_TORCH = "minimoment's fp8 momentum: use export_state_dict() or `minimoment convert`"
 
 
-def export(packed: dict[str, Any], held: Sequence[Sequence[Held]]) -> None:
+def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> None:
     """Rewrite torch's packed state dict. Tensors are not copied, unless FSDP1 needs it."""
     keys = {key for group in packed["param_groups"] for key in group["params"]}
     saved = {key: dict(state) for key, state in packed["state"].items() if key in keys and state}
     packed["state"] = saved | {key: v for key, v in packed["state"].items() if key not in keys}
     flattened = []
     for group, pairs in zip(packed["param_groups"], held, strict=True):
-        for key, (tensor, holding) in zip(group["params"], pairs, strict=False):
+        for key, (tensor, layout) in zip(group["params"], pairs, strict=False):
             state = saved.get(key)
-            if state is None or (holding.flat and "records" not in state):
+            if state is None or (layout.flat and "records" not in state):
                 continue
-            if holding.flat:
-                group.setdefault(RECORDS_KEY, {}).update(_take_records(state, tensor, holding))
-            if holding.flat == "zero":
-                state["pieces"] = pieces_of(holding)
-            if holding.flat == "fsdp1":
+            if layout.flat:
+                group.setdefault(RECORDS_KEY, {}).update(_take_records(state, tensor, layout))
+            if layout.flat == "zero":
+                state["pieces"] = fragments_of(layout)
+            if layout.flat == "fsdp1":
                 flattened.append(state)
         if any(_misleads_torch(saved.get(key, {})) for key in group["params"]):
             # torch's AdamW cannot unpack three betas. A new key would not do: a distributed
@@ -56,29 +55,31 @@ def _misleads_torch(state: State) -> bool:
     return complete and not state["exp_avg"].is_floating_point()
 
 
-def pieces_of(holding: Holding) -> list[list[Any]]:
+def fragments_of(layout: Layout) -> list[list[Any]]:
     """[name, start, stop, offset in the partition] of each parameter in a ZeRO partition."""
     return [
-        [piece.tracked.name, piece.shard.start, piece.shard.stop, piece.offset]
-        for piece in holding.pieces
-        if isinstance(piece.shard, FlatShard)
+        [fragment.info.name, fragment.shard.start, fragment.shard.stop, fragment.offset]
+        for fragment in layout.fragments
+        if isinstance(fragment.shard, FlatShard)
     ]
 
 
-def _take_records(state: State, tensor: Tensor, holding: Holding) -> dict[str, State]:
+def _take_records(state: State, tensor: Tensor, layout: Layout) -> dict[str, State]:
     """Leave only tensors of the buffer's own shape in its state, and return the rest by name."""
-    offsets = variance_offsets(holding)
-    if offsets and any(piece.tracked.blocks.rule == "element" for piece in holding.pieces):
+    offsets = variance_offsets(layout)
+    if offsets and any(fragment.info.blocks.rule == "element" for fragment in layout.fragments):
         dtype = torch.float32 if state["exp_avg"].dtype == torch.float32 else torch.bfloat16
         spread = torch.zeros_like(tensor, dtype=dtype)
-        for piece, start, stop in zip(holding.pieces, offsets, offsets[1:], strict=False):
+        for fragment, start, stop in zip(layout.fragments, offsets, offsets[1:], strict=False):
             if stop > start:
-                spread[piece.offset : piece.offset + stop - start] = state["exp_avg_sq"][start:stop]
+                spread[fragment.offset : fragment.offset + stop - start] = state["exp_avg_sq"][
+                    start:stop
+                ]
         state["exp_avg_sq"] = spread
     dtypes = {key: dtype_name(state[key].dtype) for key in PER_ELEMENT if key in state}
     return {
-        piece.tracked.name: {**record, "dtypes": dtypes}
-        for piece, record in zip(holding.pieces, state.pop("records"), strict=True)
+        fragment.info.name: {**record, "dtypes": dtypes}
+        for fragment, record in zip(layout.fragments, state.pop("records"), strict=True)
     }
 
 

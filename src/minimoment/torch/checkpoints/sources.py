@@ -2,23 +2,29 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from minimoment.core.blocks import blocks_for
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.errors import InputError
-from minimoment.core.formats import Format
 from minimoment.core.shards import BoxShard, FlatShard
-from minimoment.core.tracked import Piece
+from minimoment.kernels.formats import moments_of
 from minimoment.kernels.table import Entry
-from minimoment.torch.arrays import dtype_name
+from minimoment.step.parameters import Fragment, Layout
+from minimoment.step.state import (
+    PER_ELEMENT,
+    State,
+    earlier_entry,
+    has_moments,
+    users_part,
+    variance_offsets,
+)
 from minimoment.torch.engines import dtensor
-from minimoment.torch.state import PER_ELEMENT, State, has_moments
 
-_MOMENTS = {"float32": "fp32", "bfloat16": "bf16", "uint8": "fp8"}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -39,15 +45,15 @@ class Scattered:
 
 
 @dataclass(frozen=True)
-class Source:
-    """What was saved for a piece: its record and its per-element tensors, in one dictionary.
+class SavedFragment:
+    """Implements `state.Source`: a fragment's record and per-element tensors, in one dictionary.
 
     Attributes:
-        local: The tensors hold just this piece, flat. Otherwise they stand for the whole.
+        local: The tensors hold just this fragment, flat. Otherwise they stand for the whole.
         beta2: For a state without a saved bias correction, as `torch.optim.AdamW`'s is.
     """
 
-    piece: Piece
+    fragment: Fragment
     values: State
     local: bool
     beta2: float
@@ -59,8 +65,8 @@ class Source:
 
     def check(self, tensor: Tensor) -> None:
         """Refuse, by name, a state that `entry` could not read."""
-        tracked, values = self.piece.tracked, self.values
-        name, blocks = tracked.name, tracked.blocks
+        info, values = self.fragment.info, self.values
+        name, blocks = info.name, info.blocks
         if not has_moments(values):
             return
         lacking = [key for key in ("step", "exp_avg") if key not in values]
@@ -74,7 +80,7 @@ class Source:
             single = isinstance(number, Tensor) and number.numel() == 1
             if not (single or isinstance(number, int | float)) or not 0 <= float(number) < 2**63:
                 raise InputError(f"The saved {key} of {name} is {number!r:.80}, not a count.")
-        shape = (self.piece.shard.numel,) if self.local else tracked.role.shape
+        shape = (self.fragment.shard.numel,) if self.local else info.role.shape
         for key in (key for key in PER_ELEMENT if key in values):
             value = values[key]
             if not isinstance(value, Tensor | Scattered):
@@ -88,7 +94,7 @@ class Source:
                 )
             if dtensor.is_dtensor(value) and not dtensor.is_dtensor(tensor):
                 raise InputError(f"The saved {key} of {name} is a DTensor. Gather it first.")
-            ours = "correction" in values and (key == "remainder" or value.dtype == torch.uint8)
+            ours = "correction" in values and (key == "remainder" or moments_of(value.dtype))
             if value.dtype not in _FLOATS and not ours:
                 raise InputError(f"The saved {key} of {name} is {value.dtype}, an unknown format.")
         if not self.per_element:
@@ -110,7 +116,7 @@ class Source:
             value = dtensor.local(self.values.get(key))
             if isinstance(value, Tensor) and value.numel() and self._is_cast(key, value, group):
                 raise InputError(
-                    f"The saved {key} of {self.piece.tracked.name} has been cast to "
+                    f"The saved {key} of {self.fragment.info.name} has been cast to "
                     f"{dtype_name(value.dtype)}, which changes its meaning. Load the state in the "
                     "dtypes that it was saved in. With torch.distributed.checkpoint, that needs "
                     f"moments={group.get('moments')!r} and master_bits={group.get('master_bits')}."
@@ -144,26 +150,14 @@ class Source:
         """The saved state as a table entry over the same slabs as `new`."""
         momentum, variance, remainder = (self._read(key, tensor) for key in PER_ELEMENT)
         assert momentum is not None
-        if variance is not None:
-            # The formats pair fp32 momentum with fp32 v, and narrower momentum with bf16 v.
-            if torch.float32 in (momentum.dtype, variance.dtype) and momentum.is_floating_point():
-                momentum, variance = momentum.float(), variance.float()
-            blocks, shared = blocks_for("adamw", self.piece.tracked.role), None
-        else:
-            blocks = new.blocks
+        if variance is None:
             shared = self.values["shared_sq"].to(momentum.device, torch.float32).contiguous()
-        bits = 16 if remainder is None else 16 + 8 * remainder.element_size()
-        return replace(
-            new,
-            blocks=blocks,
-            format=Format("bfloat16", _MOMENTS[dtype_name(momentum.dtype)], bits),
-            offset=0,
-            variance_offset=0,
-            momentum=momentum,
-            variance=variance,
-            remainder=remainder,
-            shared=shared,
-        )
+            return earlier_entry(new, new.blocks, momentum, shared, remainder)
+        # The formats pair fp32 momentum with fp32 v, and narrower momentum with bf16 v.
+        if torch.float32 in (momentum.dtype, variance.dtype) and momentum.is_floating_point():
+            momentum, variance = momentum.float(), variance.float()
+        own = blocks_for("adamw", self.fragment.info.role)
+        return earlier_entry(new, own, momentum, variance, remainder)
 
     def _read(self, key: str, tensor: Tensor) -> Tensor | None:
         if key not in self.values:
@@ -175,7 +169,7 @@ class Source:
         return value.to(torch.float32 if dtype in (torch.float16, torch.float64) else dtype)
 
     def _cut(self, value: Any, tensor: Tensor) -> Tensor:
-        shard = self.piece.shard
+        shard = self.fragment.shard
         if self.local or dtensor.is_dtensor(value):
             return dtensor.local_part(tensor, value).detach()
         if isinstance(shard, BoxShard):
@@ -195,3 +189,37 @@ def _are_integers(value: Tensor, largest: int) -> bool:
     return not value.is_floating_point() or torch.equal(
         value, value.round().clamp(-largest, largest)
     )
+
+
+def flat_source(
+    fragment: Fragment, buffers: State, record: State, beta2: float, **at: int
+) -> SavedFragment:
+    """A fragment's part of a flat buffer's state. `at` moves where it begins in some of them."""
+    values = {**users_part(buffers), **record}
+    for key in PER_ELEMENT:
+        buffer: Any = buffers.get(key)
+        if isinstance(buffer, Tensor):
+            start = at.get(key, fragment.offset)
+            values[key] = buffer.reshape(-1)[start : start + fragment.shard.numel]
+        elif not fragment.shard.numel and key in record.get("dtypes", PER_ELEMENT[:2]):
+            # FSDP1 hands back nothing for a parameter of which this rank holds nothing.
+            values[key] = torch.zeros(0)
+    if record.get("blocks"):
+        values.pop("exp_avg_sq", None)
+    return SavedFragment(fragment, values, local=True, beta2=beta2)
+
+
+def live_sources(state: State, layout: Layout, beta2: float) -> list[SavedFragment]:
+    """A live state as sources, for when its tensor's dtype, device or format has changed."""
+    if not layout.flat or not has_moments(state):
+        return [
+            SavedFragment(fragment, state, local=False, beta2=beta2)
+            for fragment in layout.fragments
+        ]
+    offsets = variance_offsets(layout) or [fragment.offset for fragment in layout.fragments]
+    return [
+        flat_source(fragment, state, record, beta2, exp_avg_sq=offset)
+        for fragment, record, offset in zip(
+            layout.fragments, state["records"], offsets, strict=False
+        )
+    ]

@@ -16,26 +16,47 @@ from torch import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import overlap
-from minimoment.core.tracked import Piece, Tracked
-from minimoment.torch.engines.callers import called_from
-from minimoment.torch.engines.holding import Holding
-
-#: A group's parameters as the optimizer was given them.
-Originals = Sequence[tuple[Any, Tracked]]
+from minimoment.step.parameters import Fragment, Layout, TensorLayout
+from minimoment.torch.callers.stack import called_from
+from minimoment.torch.engines.base import Originals, ShardingEngine
 
 
-def whole_shape(parameter: Tensor) -> tuple[int, ...]:
-    """A parameter's shape, also after ZeRO-3 has emptied it."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+class DeepSpeed(ShardingEngine):
+    """At stage 0 it leaves no mark on the parameters or the optimizer, and its start-up step is
+    an ordinary call on zeros. So the last two questions go to the call stack, once for each plan.
+    """
+
+    def whole_shape(self, parameter: Any) -> tuple[int, ...] | None:
+        return tuple(parameter.ds_shape) if hasattr(parameter, "ds_shape") else None
+
+    def partitions(self, tensors: Sequence[Tensor], originals: Originals) -> list[TensorLayout]:
+        """ZeRO-3 puts its partitions in the group only while they step."""
+        _refuse_model_parallel(originals)
+        ids = {id(parameter) for parameter, _ in originals}
+        if any(id(tensor) in ids for tensor in tensors):
+            return []
+        with _internals():
+            for parameter, _ in originals:
+                if getattr(parameter, "_z3_optimizer", None) is not None:
+                    return list(_stage_3(parameter._z3_optimizer, originals))
+            linked = [pair for pair in originals if hasattr(pair[0], "_dp_group")]
+            if linked and len(tensors) == 1:
+                return [(tensors[0], _stage_1_or_2(tensors[0], linked))]
+        return []
+
+    def is_start_up_step(self) -> bool:
+        return called_from("deepspeed.runtime", "initialize_optimizer_states")
+
+    def own_clipping(self) -> str | None:
+        if "deepspeed" not in sys.modules or not called_from("deepspeed.runtime"):
+            return None
+        return (
+            "max_grad_norm cannot be used under DeepSpeed, which steps one group at a time and "
+            'clips by itself. Leave it out, and set "gradient_clipping" in its config.'
+        )
 
 
-def is_calling() -> bool:
-    return called_from("deepspeed.runtime")
-
-
-def is_start_up_step() -> bool:
-    """Whether DeepSpeed is stepping on zeros only to create the state."""
-    return called_from("deepspeed.runtime", "initialize_optimizer_states")
+ENGINE = DeepSpeed()
 
 
 @contextmanager
@@ -54,46 +75,28 @@ def _unknown(sign: str) -> InputError:
     )
 
 
-def partitions(tensors: Sequence[Tensor], originals: Originals) -> list[tuple[Tensor, Holding]]:
-    """All of a group's ZeRO partitions, or none if ZeRO does not hold it.
-
-    `tensors` are those in the group now. ZeRO-3 puts its partitions there only while they step.
-    """
-    ids = {id(parameter) for parameter, _ in originals}
-    if any(id(tensor) in ids for tensor in tensors):
-        return []
-    with _internals():
-        for parameter, _ in originals:
-            if getattr(parameter, "_z3_optimizer", None) is not None:
-                return list(_stage_3(parameter._z3_optimizer, originals))
-        linked = [pair for pair in originals if hasattr(pair[0], "_dp_group")]
-        if linked and len(tensors) == 1:
-            return [(tensors[0], _stage_1_or_2(tensors[0], linked))]
-    return []
-
-
-def _stage_3(zero: Any, originals: Originals) -> Iterator[tuple[Tensor, Holding]]:
+def _stage_3(zero: Any, originals: Originals) -> Iterator[tuple[Tensor, Layout]]:
     if zero.swap_optimizer:
         raise InputError(
             'minimoment cannot keep its state on NVMe. Set offload_optimizer\'s "device" to "cpu".'
         )
-    known = {id(parameter): tracked for parameter, tracked in originals}
+    known = {id(parameter): info for parameter, info in originals}
     for flat, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
         if id(parameters[0]) not in known:
             continue
-        group, pieces, offset = parameters[0].ds_process_group, [], 0
+        group, fragments, offset = parameters[0].ds_process_group, [], 0
         for parameter in parameters:
             size = parameter.partition_numel()
             start = dist.get_rank(group) * size
             shard, _ = overlap(parameter.ds_numel, 0, start, start + size)
-            pieces.append(Piece(known[id(parameter)], shard, offset))
+            fragments.append(Fragment(known[id(parameter)], shard, offset))
             offset += size
         if offset != flat.numel():
             raise _unknown(f"a partition has {flat.numel()} elements where {offset} are due")
-        yield flat, _holding(pieces, group)
+        yield flat, _layout(fragments, group)
 
 
-def _stage_1_or_2(flat: Tensor, originals: Originals) -> Holding:
+def _stage_1_or_2(flat: Tensor, originals: Originals) -> Layout:
     """The parameters are views of one buffer, of which rank r steps the r-th equal slice."""
     group = originals[0][0]._dp_group
     size, start = flat.numel(), dist.get_rank(group) * flat.numel()
@@ -101,25 +104,25 @@ def _stage_1_or_2(flat: Tensor, originals: Originals) -> Holding:
     end = max(p.storage_offset() + p.numel() for p, _ in originals)
     if flat.dim() != 1 or len(storages) > 1 or end > size * dist.get_world_size(group):
         raise _unknown("they are not views of the buffer that the partitions were cut from")
-    pieces = [
-        Piece(tracked, *overlap(p.numel(), p.storage_offset(), start, start + size))
-        for p, tracked in originals
+    fragments = [
+        Fragment(info, *overlap(p.numel(), p.storage_offset(), start, start + size))
+        for p, info in originals
     ]
-    return _holding(pieces, group)
+    return _layout(fragments, group)
 
 
-def _holding(pieces: Sequence[Piece], group: Any) -> Holding:
+def _layout(fragments: Sequence[Fragment], group: Any) -> Layout:
     # Every rank has a gradient for its partition, so without a shared v there is nothing to agree.
-    shares = dist.get_world_size(group) > 1 and any(p.tracked.blocks.shared for p in pieces)
-    return Holding(tuple(pieces), (group or dist.group.WORLD,) if shares else (), "zero")
+    shares = dist.get_world_size(group) > 1 and any(p.info.blocks.shared for p in fragments)
+    return Layout(tuple(fragments), (group or dist.group.WORLD,) if shares else (), "zero")
 
 
-def refuse_model_parallel(originals: Originals) -> None:
+def _refuse_model_parallel(originals: Originals) -> None:
     """Megatron's and AutoTP's shards are plain tensors that do not say where their rest lies."""
-    for parameter, tracked in originals:
-        if getattr(parameter, "tensor_model_parallel", False) and tracked.blocks.shared:
+    for parameter, info in originals:
+        if getattr(parameter, "tensor_model_parallel", False) and info.blocks.shared:
             raise InputError(
-                f"{tracked.name} is cut by Megatron-style tensor parallelism, whose shards "
+                f"{info.name} is cut by Megatron-style tensor parallelism, whose shards "
                 "minimoment cannot join into blocks. Use minimoment.AdamW, or DTensor."
             )
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import BoxShard, chunk
-from minimoment.core.tracked import Piece, Tracked
-from minimoment.torch.engines.callers import called_from
-from minimoment.torch.engines.holding import Holding
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo
+from minimoment.torch.callers.stack import called_from
+from minimoment.torch.engines.base import ShardingEngine
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -56,21 +56,21 @@ def local_part(tensor: Any, value: Any) -> Tensor:
     return local(value)
 
 
-def holding(tensor: Any, tracked: Tracked) -> Holding:
+def _layout(tensor: Any, info: ParameterInfo) -> Layout:
     from torch.distributed.tensor import Shard
 
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinates = mesh.get_coordinate()
     if coordinates is None:
-        raise InputError(f"{tracked.name} is on a mesh without this rank. Leave it out here.")
+        raise InputError(f"{info.name} is on a mesh without this rank. Leave it out here.")
     ranges: list[tuple[range, ...]] = [(range(size),) for size in shape]
-    peers = []
+    groups = []
     for index, placement in enumerate(tensor.placements):
         if placement.is_replicate():
             continue
         if type(placement) is not Shard and type(placement).__name__ != "_StridedShard":
             raise InputError(
-                f"{tracked.name} has the placement {placement!r}, which minimoment cannot step. "
+                f"{info.name} has the placement {placement!r}, which minimoment cannot step. "
                 "Parameters must be Shard or Replicate along each mesh dimension."
             )
         # A strided shard takes its chunk of each of several parts, which a later cut separates.
@@ -81,17 +81,24 @@ def holding(tensor: Any, tracked: Tracked) -> Holding:
             for held in chunk(chunk(ranges[placement.dim], parts, part), count, coordinates[index])
         )
         if count > 1:
-            peers.append(mesh.get_group(index))
+            groups.append(mesh.get_group(index))
     shard, stored = BoxShard(shape, tuple(ranges)), local(tensor)
     if shard.local_shape != tuple(stored.shape) and (shard.numel or stored.numel()):
         raise InputError(
-            f"{tracked.name} is {shape} with placements {tensor.placements}, which gives this rank "
+            f"{info.name} is {shape} with placements {tensor.placements}, which gives this rank "
             f"{shard.local_shape}, but it holds {tuple(stored.shape)}. Shard it as "
             "`distribute_tensor` does."
         )
-    return Holding((Piece(tracked, shard),), tuple(peers))
+    return Layout((Fragment(info, shard),), tuple(groups))
 
 
-def is_start_up_step() -> bool:
-    """Whether `torch.distributed.checkpoint` is stepping on zeros only to create the state."""
-    return called_from("torch.distributed.checkpoint", "_init_optim_state")
+class DTensors(ShardingEngine):
+    def layout(self, tensor: Tensor, info: ParameterInfo) -> Layout | None:
+        return _layout(tensor, info) if is_dtensor(tensor) else None
+
+    def is_start_up_step(self) -> bool:
+        """That of `torch.distributed.checkpoint`. Only the call stack tells it from a real one."""
+        return called_from("torch.distributed.checkpoint", "_init_optim_state")
+
+
+ENGINE = DTensors()

@@ -8,35 +8,42 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
-from minimoment.core.tracked import Piece, Tracked
-from minimoment.torch.engines.holding import Holding
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo
+from minimoment.torch.engines.base import Flattened, ShardingEngine
 
 
-class Flattened(NamedTuple):
-    """One place in the model where a flattened parameter is used.
+class FSDP1(ShardingEngine):
+    def is_flattened(self, tensor: Tensor) -> bool:
+        return getattr(tensor, "_fsdp_flattened", False)
 
-    Attributes:
-        tensor: What the optimizer is given for it.
-        position: Its number in the flat parameter.
-    """
+    def flattened(self, model: nn.Module) -> Iterator[Flattened]:
+        module = sys.modules.get("torch.distributed.fsdp")
+        for unit in module.FullyShardedDataParallel.fsdp_modules(model) if module else ():
+            with _internals():
+                yield from () if unit._handle is None else _uses(unit._handle)
 
-    module: nn.Module
-    attribute: str
-    shape: tuple[int, ...]
-    tensor: Tensor
-    position: int
-    handle: Any
+    def wrapped_models(self) -> list[nn.Module]:
+        """The outermost FSDP modules alive.
+
+        `Optimizer(model.parameters())` must work, a flattened parameter has no link back to its
+        module, and FSDP keeps no list of those. So only the garbage collector can name them.
+        """
+        wrapper = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
+        units = [found for found in gc.get_objects() if issubclass(type(found), wrapper)]
+        units = [unit for unit in units if hasattr(unit, "_handle")]
+        inner = {module for unit in units for module in unit.modules() if module is not unit}
+        return [unit for unit in units if unit not in inner]
 
 
-def is_flattened(tensor: Tensor) -> bool:
-    return getattr(tensor, "_fsdp_flattened", False)
+ENGINE = FSDP1()
 
 
 @contextmanager
@@ -50,48 +57,31 @@ def _internals() -> Iterator[None]:
         ) from error
 
 
-def flattened(model: nn.Module) -> Iterator[Flattened]:
-    """Every use of a parameter that FSDP has flattened within `model`."""
-    module = sys.modules.get("torch.distributed.fsdp")
-    for unit in module.FullyShardedDataParallel.fsdp_modules(model) if module else ():
-        with _internals():
-            handle = unit._handle
-            if handle is None:
-                continue
-            flat = handle.flat_param
-            if any(extension is not None for extension in flat._param_extensions):
-                raise InputError(
-                    "minimoment cannot step tensor-parallel parameters inside "
-                    "FullyShardedDataParallel. Use fully_shard with tensor parallelism."
-                )
-            places = {(info.module, info.param_name): i for i, info in enumerate(flat._param_infos)}
-            for alias in flat._shared_param_infos:
-                first = places[alias.prim_module, alias.prim_param_name]
-                places[alias.module, alias.param_name] = first
-            for (owner, attribute), i in places.items():
-                tensor = flat._params[i] if handle._use_orig_params else flat
-                yield Flattened(owner, attribute, tuple(flat._shapes[i]), tensor, i, handle)
+def _uses(handle: Any) -> Iterator[Flattened]:
+    flat = handle.flat_param
+    if any(extension is not None for extension in flat._param_extensions):
+        raise InputError(
+            "minimoment cannot step tensor-parallel parameters inside "
+            "FullyShardedDataParallel. Use fully_shard with tensor parallelism."
+        )
+    places = {(each.module, each.param_name): i for i, each in enumerate(flat._param_infos)}
+    for alias in flat._shared_param_infos:
+        places[alias.module, alias.param_name] = places[alias.prim_module, alias.prim_param_name]
+    for (owner, attribute), i in places.items():
+        tensor = flat._params[i] if handle._use_orig_params else flat
+        yield Flattened(
+            owner, attribute, tuple(flat._shapes[i]), tensor, i, partial(_layout, handle)
+        )
 
 
-def outermost_modules() -> list[nn.Module]:
-    """The outermost FSDP modules alive. A flattened parameter has no link back to its own."""
-    wrapper = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
-    units = [found for found in gc.get_objects() if issubclass(type(found), wrapper)]
-    units = [unit for unit in units if hasattr(unit, "_handle")]
-    inner = {module for unit in units for module in unit.modules() if module is not unit}
-    return [unit for unit in units if unit not in inner]
-
-
-def holding(handle: Any, members: Sequence[tuple[Tracked, int]]) -> Holding:
-    """The holding of a tensor that stands for these (parameter, position in the flat one)."""
-    pieces = []
+def _layout(handle: Any, members: Sequence[tuple[ParameterInfo, int]]) -> Layout:
+    fragments = []
     with _internals():
-        for tracked, position in members:
-            info = handle.flat_param._shard_param_infos[position]
-            shard, offset = FlatShard(0, 0), 0
-            if info.in_shard:
-                shard = FlatShard(info.intra_param_start_idx, info.intra_param_end_idx + 1)
-                offset = 0 if handle._use_orig_params else info.offset_in_shard
-            pieces.append(Piece(tracked, shard, offset))
-        peers = (handle.process_group,) if handle.uses_sharded_strategy else ()
-    return Holding(tuple(pieces), peers, "fsdp1")
+        for info, position in members:
+            part, shard, offset = handle.flat_param._shard_param_infos[position], FlatShard(0, 0), 0
+            if part.in_shard:
+                shard = FlatShard(part.intra_param_start_idx, part.intra_param_end_idx + 1)
+                offset = 0 if handle._use_orig_params else part.offset_in_shard
+            fragments.append(Fragment(info, shard, offset))
+        groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
+    return Layout(tuple(fragments), groups, "fsdp1")

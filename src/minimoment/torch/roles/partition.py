@@ -7,10 +7,12 @@ from math import prod
 from torch import nn
 
 from minimoment.core.blocks import choose_blocks
-from minimoment.core.description import Description, ParameterDescription, describe_parameter
-from minimoment.core.formats import ITEM_BYTES, Format
-from minimoment.core.recipes import Recipe
+from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.roles import Role
+from minimoment.kernels.formats import Format
+from minimoment.step.description import Description, ParameterDescription, describe_parameter
+from minimoment.step.parameters import ParameterInfo
+from minimoment.step.recipes import Recipe
 from minimoment.torch.roles.reader import Slot, read_roles
 
 
@@ -63,7 +65,8 @@ def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
     # The caller reports headless tensors in its own way.
     quiet = [([name], replace(role, headless=False)) for name, role in trained.items()]
     chosen = zip(trained.items(), choose_blocks(recipe.algorithm, quiet), strict=True)
-    rows = Description(describe_parameter(*named, blocks, form) for named, blocks in chosen)
+    infos = (ParameterInfo(*named, blocks, 0) for named, blocks in chosen)
+    rows = Description(describe_parameter(info, form) for info in infos)
     mini = recipe.algorithm == "mini"
     return Partition(rows, form, tuple(n for n, role in trained.items() if mini and role.headless))
 

@@ -1,10 +1,9 @@
 """A model's modules as its author arranged them, without the wrappers that were added later."""
 
-from typing import NamedTuple
-
 from torch import nn
 
 from minimoment.core.names import class_names
+from minimoment.core.reading import LayerPath, NamedLayer
 
 #: The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 _TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -12,16 +11,6 @@ _TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_modu
 _PEFT_WRAPPED = ("base_layer", "original_module", "token_adapter")
 #: Wrappers that keep a module under `module`, a name that ordinary models use too.
 _PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "AveragedModel"}
-
-
-class Step(NamedTuple):
-    """A module, and the name under which its parent holds it."""
-
-    name: str
-    module: nn.Module
-
-
-Path = tuple[Step, ...]
 
 
 def clean_name(name: str) -> str:
@@ -40,24 +29,24 @@ def layer_names(name: str) -> list[str]:
     return parts
 
 
-def read_paths(model: nn.Module) -> dict[int, Path]:
+def read_paths(model: nn.Module) -> dict[int, LayerPath]:
     """The way from the root to each module, by the module's id. A wrapper is never a step."""
-    paths: dict[int, Path] = {}
+    paths: dict[int, LayerPath] = {}
 
-    def visit(path: Path) -> None:
+    def visit(path: LayerPath) -> None:
         own, module = path[-1]
         if paths.setdefault(id(module), path) is not path:
             return
         for name, child in module.named_children():
             if name == "modules_to_save":
                 for copy in child.children():
-                    visit((*path[:-1], Step(own, copy)))
+                    visit((*path[:-1], NamedLayer(own, copy)))
             elif _wraps(module, name):
-                visit((*path[:-1], Step(own, child)))
+                visit((*path[:-1], NamedLayer(own, child)))
             else:
-                visit((*path, Step(name, child)))
+                visit((*path, NamedLayer(name, child)))
 
-    visit((Step("", model),))
+    visit((NamedLayer("", model),))
     return paths
 
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from minimoment.core.blocks import Blocks
-from minimoment.core.formats import Format
-from minimoment.core.roles import Role
+from minimoment.kernels.formats import Format
+from minimoment.step.parameters import ParameterInfo
 
 
 @dataclass(frozen=True)
@@ -19,9 +18,11 @@ class ParameterDescription:
     state_bytes: int
 
 
-def describe_parameter(name: str, role: Role, blocks: Blocks, form: Format) -> ParameterDescription:
-    size = form.state_bytes(blocks, role.numel)
-    return ParameterDescription(name, role.shape, role.kind, blocks.label, blocks.count, size)
+def describe_parameter(info: ParameterInfo, form: Format | None) -> ParameterDescription:
+    """`form` is None for a parameter that has no state."""
+    role, blocks = info.role, info.blocks
+    size = form.state_bytes(blocks, role.numel) if form else 0
+    return ParameterDescription(info.name, role.shape, role.kind, blocks.label, blocks.count, size)
 
 
 class Description(tuple[ParameterDescription, ...]):

@@ -9,33 +9,35 @@ from paddle import Tensor
 
 
 def operand(value: Any, like: Tensor) -> Tensor:
-    """A tensor, `Words` or a number, as a tensor. A number takes the type and place of `like`."""
+    """Any operand as a tensor. A number takes the type and place of `like`."""
     if isinstance(value, int | float):
         return paddle.full([], value, like.dtype, device=like.place)
     return unwrap(value)
 
 
 def unwrap(value: Any) -> Any:
-    return value.tensor if isinstance(value, Words) else value
+    return value.tensor if isinstance(value, Int32Array) else value
 
 
-def _test(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Words", Any], Tensor]:
+def _test(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Int32Array", Any], Tensor]:
     return lambda self, other: function(self.tensor, operand(other, self.tensor))
 
 
-def _arithmetic(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Words", Any], "Words"]:
+def _arithmetic(
+    function: Callable[[Tensor, Tensor], Tensor],
+) -> Callable[["Int32Array", Any], "Int32Array"]:
     compute = _test(function)
-    return lambda self, other: Words(compute(self, other))
+    return lambda self, other: Int32Array(compute(self, other))
 
 
-class Words:
+class Int32Array:
     """The integers of `kernels.arrays`. A comparison gives a plain tensor of booleans."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def reshape(self, shape: Sequence[int]) -> "Words":
-        return Words(self.tensor.reshape(shape))
+    def reshape(self, shape: Sequence[int]) -> "Int32Array":
+        return Int32Array(self.tensor.reshape(shape))
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)

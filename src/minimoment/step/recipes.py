@@ -1,25 +1,23 @@
 """The `--optim` names and the `--optim_args` that go with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from minimoment.core.blocks import Algorithm
 from minimoment.core.errors import InputError, check_choice, nearest
-from minimoment.core.formats import BACKENDS, MASTER_BITS, MOMENTS
-from minimoment.core.optimizers import OPTIMIZERS
-
-NAMES: dict[str, Any] = {name: key for key, spec in OPTIMIZERS.items() for name in spec.optim_names}
-CLASS_NAMES: dict[Any, str] = {key: spec.class_name for key, spec in OPTIMIZERS.items()}
+from minimoment.core.optimizers import NAMES, OPTIMIZERS
+from minimoment.kernels.codecs.base import MOMENTS
+from minimoment.kernels.codecs.remainder import REMAINDERS
+from minimoment.step.options import BACKENDS
 
 
 def _number_or_none(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
 
 
-_OPTIONS: dict[str, tuple[Callable[[str], Any], tuple[Any, ...] | None]] = {
+_OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "moments": (str, MOMENTS),
-    "master_bits": (int, MASTER_BITS),
+    "master_bits": (int, REMAINDERS),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
@@ -31,12 +29,12 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], tuple[Any, ...] | None]] = {
 class Recipe:
     """One of our optimizers, with the keyword arguments that the user chose for it."""
 
-    algorithm: Algorithm
+    algorithm: str
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def class_name(self) -> str:
-        return CLASS_NAMES[self.algorithm]
+        return OPTIMIZERS[self.algorithm].class_name
 
 
 def parse_recipe(optim: str, optim_args: str | None = None) -> Recipe:

@@ -4,8 +4,18 @@ import math
 from typing import Any
 
 from minimoment.core.errors import InputError, check_choice
-from minimoment.core.formats import BACKENDS
 from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.kernels.coefficients import Hyperparameters
+
+BACKENDS = ("auto", "numba", "triton", "portable")
+
+
+def hyperparameters(
+    lr: Any, betas: Any, eps: Any, weight_decay: Any, max_grad_ratio: float | None
+) -> Hyperparameters:
+    """A group's numbers as they are now. A scheduler or the user may have set any of them."""
+    ratio = math.inf if max_grad_ratio is None else float(max_grad_ratio)
+    return Hyperparameters._make([*check_rates(lr, betas, eps, weight_decay), ratio])
 
 
 def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float, ...]:
@@ -40,10 +50,6 @@ def check_clipping(algorithm: str, max_grad_norm: Any, max_grad_ratio: Any) -> N
             f"max_grad_ratio needs a shared v, which {spec.class_name} does not have. Leave it "
             "out, or use AdamFactored or AdamMini."
         )
-
-
-def default_ratio(algorithm: str, max_grad_ratio: Any) -> float | None:
-    return OPTIMIZERS[algorithm].max_grad_ratio if max_grad_ratio == "auto" else max_grad_ratio
 
 
 def _number(name: str, value: Any) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from minimoment.torch.engines.callers import frames
+from minimoment.torch.callers.stack import frames
 
 
 class BackwardPass:

@@ -1,4 +1,4 @@
-"""Who called `step()`. Some engines leave no other sign, so the first step looks up the stack."""
+"""Looking up the call stack, for the few libraries that leave no other sign."""
 
 import sys
 from collections.abc import Iterator

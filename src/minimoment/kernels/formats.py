@@ -1,0 +1,94 @@
+"""The codecs of one tensor's buffers together, and what they cost."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minimoment.core.blocks import Blocks
+from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
+from minimoment.core.errors import check_choice
+from minimoment.kernels.arrays import Arithmetic, Array
+from minimoment.kernels.codecs.base import FLOATS, MOMENTS, Codec
+from minimoment.kernels.codecs.remainder import REMAINDERS, Remainder
+
+#: Every tensor also keeps an int64 step count and its last bias correction in fp32.
+COUNTER_BYTES = 12
+#: A relative momentum is in units of the root of v plus this, so that a unit is never zero.
+UNIT_FLOOR = 2.0**-64
+
+
+def moments_of(dtype: Any) -> str | None:
+    """The `moments` whose momentum has this dtype."""
+    return next((name for name, c in MOMENTS.items() if c.dtype == dtype_name(dtype)), None)
+
+
+def master_bits_of(dtype: Any) -> int | None:
+    """The `master_bits` whose remainder has this dtype."""
+    return next((n for n, c in REMAINDERS.items() if c and c.dtype == dtype_name(dtype)), None)
+
+
+@dataclass(frozen=True)
+class Format:
+    """The storage of one tensor: the dtype of its weight, and the user's two options."""
+
+    weight: str = "float32"
+    moments: str = "bf16"
+    master_bits: int = 32
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.weight, WEIGHT_DTYPES)
+        check_choice("moments", self.moments, MOMENTS)
+        check_choice("master_bits", self.master_bits, REMAINDERS)
+
+    @property
+    def momentum(self) -> Codec:
+        return MOMENTS[self.moments]
+
+    @property
+    def variance(self) -> Codec:
+        """The codec of a per-element v."""
+        return FLOATS[self.momentum.variance]
+
+    @property
+    def remainder(self) -> Remainder | None:
+        return None if self.weight == "float32" else REMAINDERS[self.master_bits]
+
+    def moment_bytes(self, blocks: Blocks, held: int) -> int:
+        """The bytes of m, v and the counters on a rank that holds `held` of the elements."""
+        each = self.momentum.bytes + self.variance.bytes * (blocks.rule == "element")
+        return held * each + 4 * blocks.shared + COUNTER_BYTES
+
+    def remainder_bytes(self, held: int) -> int:
+        return held * self.remainder.bytes if self.remainder else 0
+
+    def state_bytes(self, blocks: Blocks, held: int) -> int:
+        """All the optimizer's state for one tensor, on a rank that holds `held` elements."""
+        return self.moment_bytes(blocks, held) + self.remainder_bytes(held)
+
+    def decode_momentum(self, ops: Arithmetic, stored: Array, root: Array, factor: Array) -> Array:
+        """The momentum times `factor`. `root` is that of v, bias-corrected, when it was stored."""
+        if self.momentum.relative:
+            factor = (root + UNIT_FLOOR) * (factor * self.momentum.unit)
+        return self.momentum.decode(ops, stored) * factor
+
+    def in_units(self, momentum: Array, root: Array) -> Array:
+        """The momentum as its codec takes it."""
+        return momentum * (1.0 / (root + UNIT_FLOOR)) if self.momentum.relative else momentum
+
+    def decode_weight(self, ops: Arithmetic, weight: Array, remainder: Array) -> Array:
+        """The full-precision weight."""
+        codec = FLOATS[self.weight]
+        if self.remainder is None:
+            return codec.decode(ops, weight)
+        coarse = weight << 16
+        fixed = coarse + self.remainder.decode(remainder)
+        # A negative remainder beside a weight that the user set to zero would borrow from the sign.
+        return codec.from_fixed(ops, ops.where((fixed ^ coarse) < 0, coarse, fixed))
+
+    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> tuple[Array, Array]:
+        """The stored weight, and its remainder if the format keeps one."""
+        if self.weight == "float32":
+            return value, None
+        fixed = FLOATS[self.weight].to_fixed(ops, value)
+        return (
+            self.remainder.encode(fixed, draw) if self.remainder else ((fixed + draw) >> 16, None)
+        )

@@ -1,0 +1,55 @@
+"""Paddle's side of `step.tensors.Tensors`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle.distributed as dist
+from paddle import Tensor
+
+from minimoment.core.errors import InputError
+from minimoment.paddle.arrays import PaddleArrays
+from minimoment.step.tensors import StepInput
+
+
+class PaddleTensors:
+    tensor_type = Tensor
+
+    def local(self, x: Any) -> Any:
+        return x
+
+    def sharded_like(self, x: Tensor, shard: Tensor) -> Tensor:
+        return shard
+
+    def arrays(self, x: Tensor) -> PaddleArrays:
+        return PaddleArrays(x.place)
+
+    def key(self, x: Tensor) -> str:
+        """A slice has the name of its parameter."""
+        return x.name
+
+    def is_dense(self, x: Tensor) -> bool:
+        return x.is_dense()
+
+    def check_memory(self, item: StepInput) -> None:
+        weight, held = item.tensor, item.layout.fragments[0].shard.numel
+        if held and not (weight._is_initialized() and weight.is_contiguous()):
+            raise InputError(
+                f"{item.layout.name} has no contiguous memory of its own. Initialise or clone it."
+            )
+
+    def signature(self, x: Tensor, gradient: Tensor | None) -> tuple[Any, ...]:
+        seen = x if gradient is None else gradient
+        if not seen.is_dense():
+            return (object(),)
+        return x.name, x.data_ptr(), x.dtype, x.shape, x.strides, seen.dtype, seen.shape, seen.place
+
+    def addresses(self, values: Sequence[Any]) -> list[int]:
+        return [value.data_ptr() for value in values if value is not None]
+
+    def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
+        for buffer, groups in buffers:
+            for group in (group for group in groups if group.nranks > 1):
+                dist.all_reduce(buffer, group=group)
+
+
+TENSORS = PaddleTensors()

@@ -1,0 +1,42 @@
+"""What the optimizer classes of both frameworks have in common."""
+
+import sys
+from typing import Any, ClassVar
+
+from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.step.options import check_clipping
+
+
+class CommonOptimizer:
+    """A subclass names its row of `OPTIMIZERS` in `_algorithm`.
+
+    Attributes:
+        max_grad_ratio: As given, or the class's default. It may be changed between steps.
+    """
+
+    _algorithm: ClassVar[str]
+    _stepper: Any
+    max_grad_ratio: float | None
+
+    @classmethod
+    def _for_algorithm(cls, algorithm: str, module: str) -> Any:
+        """The class of a row in a framework's module. One that it does not spell out is made."""
+        name, home = OPTIMIZERS[algorithm].class_name, vars(sys.modules[module])
+        if name not in home:
+            home[name] = type(name, (cls,), {"_algorithm": algorithm, "__module__": module})
+        return home[name]
+
+    def _set_ratio(self, max_grad_ratio: Any) -> None:
+        default = OPTIMIZERS[self._algorithm].max_grad_ratio
+        self.max_grad_ratio = default if max_grad_ratio == "auto" else max_grad_ratio
+        check_clipping(self._algorithm, None, self.max_grad_ratio)
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The back ends that have stepped so far, such as `("numba",)`."""
+        return self._stepper.backends
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that a loss scaler, or a global norm that was not finite, has skipped."""
+        return int(self._stepper.skips)

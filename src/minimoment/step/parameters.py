@@ -1,0 +1,122 @@
+"""The parameters that an optimizer knows, and the fragments of them that a tensor holds."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from minimoment.core.blocks import Blocks, check_patterns, choose_blocks
+from minimoment.core.dtypes import check_dtype
+from minimoment.core.errors import some_of
+from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.roles import Role
+from minimoment.core.shards import Shard
+from minimoment.kernels.arrays import Array
+
+
+@dataclass(eq=False)
+class ParameterInfo:
+    """One parameter of the model, whatever an engine later does to its tensor.
+
+    Attributes:
+        ordinal: Its number, in the order of adding. It seeds the parameter's random bits.
+        decays: False exempts it from its group's weight decay.
+    """
+
+    name: str
+    role: Role
+    blocks: Blocks
+    ordinal: int
+    decays: bool = True
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A shard of a parameter, from element `offset` of the local tensor that holds it."""
+
+    info: ParameterInfo
+    shard: Shard
+    offset: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What one of an optimizer's tensors holds of the model.
+
+    Attributes:
+        fragments: Every parameter that it stands for, also those with an empty shard here.
+        process_groups: Those across which the other shards lie. Replicas are in none.
+        flat: The engine whose flat buffer this is, such as "zero", or None.
+        shape: That of its per-element state, if that is not the local tensor's own.
+    """
+
+    fragments: tuple[Fragment, ...]
+    process_groups: tuple[Any, ...] = ()
+    flat: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def name(self) -> str:
+        """The tensor, for a message."""
+        first = self.fragments[0].info.name
+        return first if len(self.fragments) == 1 else f"the flat buffer that begins with {first}"
+
+
+TensorLayout = tuple[Array, Layout]
+
+
+@dataclass(eq=False)
+class ModelParameter:
+    """A parameter as a framework finds it. A tied one has several names, and one role.
+
+    Attributes:
+        names: In the model. There are none if its role is only a guess.
+        alias: The framework's own name for it, if it has one.
+    """
+
+    tensor: Array
+    role: Role
+    trained: bool
+    names: list[str] = field(default_factory=list)
+    alias: str | None = None
+
+
+class ParameterTable:
+    """Gives each parameter a name, blocks and an ordinal when it is added."""
+
+    def __init__(self, algorithm: str, overrides: Mapping[str, str] | None) -> None:
+        if overrides is not None and (row := OPTIMIZERS[algorithm]).second_moment != "mini":
+            raise TypeError(f"blocks= is an argument of AdamMini, not of {row.class_name}.")
+        self.algorithm, self.overrides = algorithm, dict(overrides or {})
+        self.parameters: list[ParameterInfo] = []
+
+    def append(self, found: Sequence[ModelParameter]) -> list[ParameterInfo]:
+        """Nothing changes if one is refused."""
+        taken, called = {info.name for info in self.parameters}, []
+        for ordinal, each in enumerate(found, len(self.parameters)):
+            names = [*each.names, *filter(None, [each.alias])]
+            name = names[0] if names else f"parameter {ordinal}"
+            called.append([f"{name} ({ordinal})" if name in taken else name, *names])
+            taken.add(called[-1][0])
+            if each.trained:
+                check_dtype(name, each.tensor)
+        if not self.parameters:
+            check_patterns(self.overrides, [name for names in called for name in names[1:]])
+        # A frozen parameter may never be trained, so it is worth no warning.
+        self._warn_of_guesses([each.role for each in found if each.trained and not each.names])
+        roles = [x.role if x.trained else replace(x.role, headless=False) for x in found]
+        chosen = choose_blocks(self.algorithm, [*zip(called, roles, strict=True)], self.overrides)
+        first = len(self.parameters)
+        for names, role, blocks in zip(called, roles, chosen, strict=True):
+            self.parameters.append(ParameterInfo(names[0], role, blocks, len(self.parameters)))
+        return self.parameters[first:]
+
+    def _warn_of_guesses(self, roles: Sequence[Role]) -> None:
+        shapes = [str(role.shape) for role in roles if not role.is_vector]
+        if OPTIMIZERS[self.algorithm].second_moment == "mini" and len(shapes) > 1:
+            warnings.warn(
+                f"AdamMini was given {len(shapes)} matrices ({some_of(shapes, 2)}) without their "
+                "model, so it cannot find heads, biases or transposed weights, and keeps one v for "
+                "each neuron. Pass the model itself, or model=.",
+                stacklevel=2,
+            )

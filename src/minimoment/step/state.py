@@ -1,0 +1,195 @@
+"""The state of one of an optimizer's tensors, and its entries in the work table.
+
+The per-element tensors have the shape and the sharding of the tensor. Each parameter also has a
+small record that is the same on every rank: `step`, `correction`, `ordinal`, `blocks` (their
+fingerprint) and, if v is shared, `shared_sq`. A flat buffer lists its parameters' records under
+`records`; for any other tensor the record is the state itself.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Protocol
+
+from minimoment.core.blocks import Blocks
+from minimoment.core.dtypes import dtype_name
+from minimoment.kernels import noise
+from minimoment.kernels.arrays import Array
+from minimoment.kernels.convert import convert, variance_sums
+from minimoment.kernels.formats import Format, master_bits_of, moments_of
+from minimoment.kernels.table import Entry
+from minimoment.step.parameters import Layout, ParameterInfo
+from minimoment.step.tensors import Tensors
+
+State = dict[str, Any]
+#: The shape and the dtype of some tensors of a state, by key.
+Types = dict[str, tuple[tuple[int, ...], str]]
+
+PER_ELEMENT = ("exp_avg", "exp_avg_sq", "remainder")
+TENSOR_KEYS = (*PER_ELEMENT, "step", "correction", "shared_sq")
+#: Any other key of a state is the user's. It is carried along, and never looked into.
+OWN_KEYS = frozenset({*TENSOR_KEYS, "ordinal", "blocks", "records", "pieces", "dtypes"})
+
+
+def users_part(state: State) -> State:
+    return {key: value for key, value in state.items() if key not in OWN_KEYS}
+
+
+def has_moments(state: State | None) -> bool:
+    """Whether the optimizer has put anything in a state. The user may have come first."""
+    return not OWN_KEYS.isdisjoint(state or ())
+
+
+def records_of(state: State) -> list[State]:
+    return state.get("records", [state])
+
+
+def stream_of(record: State, seed: int) -> int:
+    """What seeds a parameter's rounding. Paddle's checkpoints have it in place of the seed."""
+    return record.get("noise_stream", noise.stream(seed, record["ordinal"]))
+
+
+def variance_offsets(layout: Layout) -> list[int] | None:
+    """Where each fragment's own v begins, and last their length, if only some have one.
+
+    Where all have one, it lies as the momentum does.
+    """
+    own = [each.info.blocks.rule == "element" for each in layout.fragments]
+    sizes = (each.shard.numel * has for each, has in zip(layout.fragments, own, strict=True))
+    return None if all(own) else list(accumulate(sizes, initial=0))
+
+
+class Source(Protocol):
+    """A fragment's earlier state, from a checkpoint or from before its tensor changed."""
+
+    @property
+    def values(self) -> State: ...
+
+    def fill_record(self, record: State) -> None:
+        """Give a new record the step count, the bias correction and the random stream."""
+
+    def entry(self, tensor: Array, new: Entry) -> Entry:
+        """The earlier state over the same slabs as `new`. See `earlier_entry`."""
+
+
+def earlier_entry(
+    new: Entry, blocks: Blocks, momentum: Array, v: Array, remainder: Array, offset: int = 0
+) -> Entry:
+    """`new` with other buffers, whose dtypes tell their format. `v` is shared as `blocks` say."""
+    bits = 16 if remainder is None else master_bits_of(remainder.dtype)
+    return replace(
+        new,
+        blocks=blocks,
+        format=Format("bfloat16", str(moments_of(momentum.dtype)), bits or 0),
+        offset=offset,
+        variance_offset=offset,
+        momentum=momentum,
+        variance=None if blocks.shared else v,
+        shared=v if blocks.shared else None,
+        remainder=remainder,
+    )
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What the state of one tensor must be like."""
+
+    tensors: Tensors
+    tensor: Array
+    layout: Layout
+    form: Format
+    seed: int = 0
+
+    def new(self) -> State:
+        """The state before the first step."""
+        zeros = self._zeros(self._buffer_types())
+        state = {key: self.tensors.sharded_like(self.tensor, each) for key, each in zeros.items()}
+        records = [self.new_record(each.info) for each in self.layout.fragments]
+        return {**state, "records": records} if self.layout.flat else {**records[0], **state}
+
+    def new_record(self, info: ParameterInfo) -> State:
+        numbers = {"ordinal": info.ordinal, "blocks": info.blocks.fingerprint}
+        return self._zeros(_record_types(info)) | numbers
+
+    def fits(self, state: State) -> bool:
+        """Whether the kernels can use a state as it is: every size, dtype and device is right."""
+        types, records = self._buffer_types(), records_of(state)
+        infos = [each.info for each in self.layout.fragments]
+        return (
+            state.keys() & PER_ELEMENT == types.keys()
+            and self._has(state, types)
+            and [record.get("blocks") for record in records]
+            == [i.blocks.fingerprint for i in infos]
+            and all(map(self._has, records, map(_record_types, infos)))
+        )
+
+    def entries(self, state: State) -> list[Entry]:
+        """An entry for each fragment. The stepper fills in what depends on the step."""
+        local, fragments = self.tensors.local, self.layout.fragments
+        momentum, variance, remainder = (local(state.get(key)) for key in PER_ELEMENT)
+        offsets = variance_offsets(self.layout) or [each.offset for each in fragments]
+        return [
+            Entry(
+                blocks=each.info.blocks,
+                slabs=each.shard.slabs(each.info.blocks.view),
+                format=self.form,
+                gradient_dtype=self.form.weight,
+                decays=each.info.decays,
+                stream=stream_of(record, self.seed),
+                offset=each.offset,
+                variance_offset=offset,
+                weight=local(self.tensor),
+                remainder=remainder,
+                momentum=momentum,
+                variance=variance if each.info.blocks.rule == "element" else None,
+                shared=record.get("shared_sq"),
+                step=record["step"],
+                correction=record["correction"],
+            )
+            for each, record, offset in zip(fragments, records_of(state), offsets, strict=False)
+        ]
+
+    def adopt(self, sources: Sequence[Source | None]) -> State:
+        """A new state from a checked source, or None, for each fragment."""
+        state, arrays = self.new(), self.tensors.arrays(self.tensors.local(self.tensor))
+        for source, record in zip(sources, records_of(state), strict=True):
+            state |= users_part(source.values) if source else {}
+            if source and has_moments(source.values):
+                source.fill_record(record)
+        for source, new in zip(sources, self.entries(state), strict=True):
+            if source and has_moments(source.values):
+                old, sums = source.entry(self.tensor, new), None
+                if old.shared is None and new.shared is not None:
+                    sums = variance_sums(arrays, old, new)
+                    self.tensors.all_reduce([(sums, self.layout.process_groups)])
+                convert(arrays, old, new, sums)
+        return state
+
+    def _buffer_types(self) -> Types:
+        shape, form = self.layout.shape, self.form
+        shape = tuple(self.tensors.local(self.tensor).shape) if shape is None else shape
+        types, offsets = {"exp_avg": (shape, form.momentum.dtype)}, variance_offsets(self.layout)
+        if offsets is None or offsets[-1]:
+            types["exp_avg_sq"] = (offsets[-1],) if offsets else shape, form.variance.dtype
+        if form.remainder:
+            types["remainder"] = shape, form.remainder.dtype
+        return types
+
+    def _zeros(self, types: Types) -> State:
+        arrays = self.tensors.arrays(self.tensors.local(self.tensor))
+        return {key: arrays.zeros(*kind) for key, kind in types.items()}
+
+    def _has(self, state: State, types: Types) -> bool:
+        tensors = self.tensors
+        arrays = tensors.arrays(tensors.local(self.tensor))
+        return all(
+            isinstance(value := tensors.local(state.get(key)), tensors.tensor_type)
+            and (tuple(value.shape), dtype_name(value.dtype)) == kind  # type: ignore[attr-defined]
+            and (tensors.arrays(value), arrays.strides(value)) == (arrays, None)
+            for key, kind in types.items()
+        )
+
+
+def _record_types(info: ParameterInfo) -> Types:
+    shared = {"shared_sq": ((info.blocks.shared,), "float32")} if info.blocks.shared else {}
+    return {"step": ((), "int64"), "correction": ((), "float32"), **shared}

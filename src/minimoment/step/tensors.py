@@ -1,0 +1,57 @@
+"""What the shared step must be told about a framework's tensors."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from minimoment.core.errors import InputError
+from minimoment.kernels.arrays import Array, Arrays
+from minimoment.step.parameters import Layout, ParameterInfo
+
+
+class StepInput(NamedTuple):
+    """A tensor that takes part in a step, with its group's index and its local gradient."""
+
+    tensor: Array
+    layout: Layout
+    group: int
+    gradient: Array | None
+
+
+class Tensors(Protocol):
+    """A framework's side of the step. Its `Arrays` are its side of the kernels."""
+
+    @property
+    def tensor_type(self) -> type: ...
+
+    def local(self, x: Any) -> Array:
+        """The part of a distributed tensor that this rank stores. Anything else is returned."""
+
+    def sharded_like(self, x: Array, shard: Array) -> Array:
+        """The reverse of `local`, for a tensor that is distributed as `x` is."""
+
+    def arrays(self, x: Array) -> Arrays:
+        """The operations on a local tensor's device. They are equal where the devices are."""
+
+    def key(self, x: Array) -> Hashable:
+        """What a tensor's state is kept under."""
+
+    def is_dense(self, x: Array) -> bool: ...
+
+    def check_memory(self, item: StepInput) -> None:
+        """Refuse a weight or gradient whose memory is not as its layout says."""
+
+    def signature(self, x: Array, gradient: Array | None) -> tuple[Any, ...]:
+        """All that the kernels assume of both. It is taken for every tensor at every step."""
+
+    def addresses(self, values: Sequence[Any]) -> list[int]:
+        """Where those that are tensors lie."""
+
+    def all_reduce(self, buffers: Sequence[tuple[Array, Sequence[Any]]]) -> None:
+        """Sum each flat buffer, in place, over its process groups."""
+
+
+def resized(tensor: Array, info: ParameterInfo) -> InputError:
+    return InputError(
+        f"{info.name} had the shape {info.role.shape} when the optimizer was built and has "
+        f"{tuple(tensor.shape)} now. Build the optimizer after whatever resizes or wraps the model."
+    )

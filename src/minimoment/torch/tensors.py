@@ -1,0 +1,104 @@
+"""PyTorch's side of `step.tensors.Tensors`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from minimoment.core.errors import InputError
+from minimoment.step.tensors import StepInput, resized
+from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.engines import dtensor
+
+
+class TorchTensors:
+    tensor_type = Tensor
+    local = staticmethod(dtensor.local)
+    sharded_like = staticmethod(dtensor.sharded_like)
+
+    def arrays(self, x: Tensor) -> TorchArrays:
+        return TorchArrays(x.device)
+
+    def key(self, x: Tensor) -> Tensor:
+        return x
+
+    def is_dense(self, x: Tensor) -> bool:
+        return x.layout == torch.strided
+
+    def check_memory(self, item: StepInput) -> None:
+        name, stored, fragments = (
+            item.layout.name,
+            dtensor.local(item.tensor),
+            item.layout.fragments,
+        )
+        if not item.layout.flat and item.tensor.shape != fragments[0].info.role.shape:
+            raise resized(item.tensor, fragments[0].info)
+        needed = max(each.offset + each.shard.numel for each in fragments)
+        for label, tensor in ((name, stored), (f"The gradient of {name}", item.gradient)):
+            if tensor is not None and (_lacks_memory(tensor) or stored.numel() < needed):
+                raise InputError(
+                    f"{label} is a {type(tensor).__name__} on {tensor.device} without plain memory "
+                    "of its own. minimoment steps dense tensors and DTensors: materialise it, or "
+                    "freeze it."
+                )
+        sizes = zip(stored.shape, stored.stride(), strict=True)
+        if stored.numel() and any(size > 1 and stride == 0 for size, stride in sizes):
+            raise InputError(f"The elements of {name} overlap in memory. Clone it first.")
+        if stored.is_neg():
+            raise InputError(f"{name} is a negated view of its memory. Clone it first.")
+
+    def signature(self, x: Tensor, gradient: Tensor | None) -> tuple[Any, ...]:
+        stored = dtensor.local(x)
+        seen = stored if gradient is None else gradient
+        if seen.layout != stored.layout or stored.is_sparse:
+            return (object(),)
+        return (
+            id(x), stored.data_ptr(), stored.dtype, stored.shape, stored.stride(),
+            seen.dtype, seen.numel(), seen.is_cpu,
+        )  # fmt: skip
+
+    def addresses(self, values: Sequence[Any]) -> list[int]:
+        return [
+            (value if type(value) is Tensor else dtensor.local(value)).data_ptr()
+            for value in values
+            if value is not None and isinstance(value, Tensor)
+        ]
+
+    def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
+        """One collective for each group. All ranks must list their groups in the same order."""
+        by_group: dict[Any, list[Tensor]] = {}
+        for buffer, groups in buffers:
+            for group in groups:
+                by_group.setdefault(group, []).append(buffer)
+        for group, parts in by_group.items():
+            device = accepted_device(parts[0].device, dist.get_backend_config(group))
+            moved = [part.to(device) for part in parts]
+            joined = moved[0] if len(parts) == 1 else torch.cat(moved)
+            dist.all_reduce(joined, group=group)
+            if joined is not parts[0]:
+                for part, summed in zip(parts, joined.split([len(p) for p in parts]), strict=True):
+                    part.copy_(summed)
+
+
+TENSORS = TorchTensors()
+
+
+def _lacks_memory(tensor: Tensor) -> bool:
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_meta
+        or hasattr(type(tensor), "__tensor_flatten__")
+    ):
+        return True
+    return tensor.device.type in ("cpu", "cuda") and tensor.numel() > 0 and not tensor.data_ptr()
+
+
+def accepted_device(device: torch.device, backends: str) -> torch.device:
+    """`device` if a group with this backend config accepts it, else the current one that it does.
+
+    Under CPU offload the sums are on the host, and NCCL ("cuda:nccl") takes only GPU tensors.
+    """
+    kinds = [pair.split(":")[0] for pair in backends.split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
