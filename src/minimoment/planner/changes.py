@@ -1,7 +1,6 @@
 """What a job would take with other flags: the changes that save memory, and other optimizers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
@@ -23,8 +22,7 @@ class _Option(NamedTuple):
     drastic: bool = False
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     """Flags to add to a set-up, and the plan that they lead to."""
 
     flags: str

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
 from minimoment.hf.models import nearest_config, weight_dtype
-from minimoment.runconfig import Settings, Setup
+from minimoment.runconfig import Setup
 from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.settings import RunSettings
 
 Device = Literal["gpu", "cpu"]
 
@@ -37,7 +38,7 @@ class PassSpec:
 
 
 @dataclass(frozen=True)
-class TrainingJob(Settings):
+class TrainingJob(RunSettings):
     """A set-up's settings with nothing left open, and the few more that only a plan needs."""
 
     model: str

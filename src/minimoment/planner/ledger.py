@@ -1,6 +1,6 @@
 """The account of one device's memory over time."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 Phase = Literal["load", "forward", "backward", "step"]
 
@@ -27,7 +27,7 @@ class Ledger:
         self.total = self.peak = 0
         self.now = dict.fromkeys((*LINES, PASSING), 0)
         self.peak_phase: Phase = "load"
-        self.phases: dict[Phase, int] = dict.fromkeys(("load", "forward", "backward", "step"), 0)
+        self.phases: dict[Phase, int] = dict.fromkeys(get_args(Phase), 0)
         self._largest = dict(self.now)
         self._at_peak = dict(self.now)
 

@@ -36,10 +36,8 @@ class SteppedTensor(NamedTuple):
 class OptimizerMemory:
     """The bytes that an optimizer needs. The methods take the tensors of one parameter group."""
 
-    @property
-    def table_bytes(self) -> int:
-        """The state that all tensors share."""
-        return 0
+    #: The state that all tensors share.
+    table_bytes = 0
 
     def state(self, group: Sequence[SteppedTensor]) -> int:
         raise NotImplementedError
@@ -108,15 +106,11 @@ class DenseMemory(OptimizerMemory):
         return sum(sizes) if self.roots == "foreach" else 0
 
 
-@dataclass(frozen=True)
 class EightBitMemory(OptimizerMemory):
     """bitsandbytes: a byte an element and a scale for 256 of them; float32 for small tensors."""
 
-    moments: int
-
-    @property
-    def table_bytes(self) -> int:
-        return self.moments * 256 * 4
+    def __init__(self, moments: int) -> None:
+        self.moments, self.table_bytes = moments, moments * 256 * 4
 
     def state(self, group: Sequence[SteppedTensor]) -> int:
         counts = [held.numel for held in group]
@@ -127,10 +121,7 @@ class Adafactor(OptimizerMemory):
     """transformers' Adafactor: float32 row and column means, and no momentum."""
 
     def state(self, group: Sequence[SteppedTensor]) -> int:
-        def values(shape: tuple[int, ...]) -> int:
-            return prod(shape[:-2]) * sum(shape[-2:])
-
-        return sum(4 * values(held.shape) + 4 for held in group)
+        return sum(4 * prod(held.shape[:-2]) * sum(held.shape[-2:]) + 4 for held in group)
 
     def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         # g², the last update or the new one, and float32 copies of a 16-bit weight and gradient.

@@ -15,8 +15,8 @@ from minimoment.core.errors import InputError, nearest
 from minimoment.core.extras import require
 from minimoment.core.roles import Role
 from minimoment.hf.models import build_on_meta, nearest_config
-from minimoment.planner import substitutes
 from minimoment.planner.job import PassSpec
+from minimoment.planner.substitutes import QuantizedLinear, flash_attention
 from minimoment.torch.roles.partition import named_roles
 
 _FLASH = "minimoment_fused"
@@ -100,11 +100,7 @@ class Skeleton:
     def weights(self) -> list[Weight]:
         """Every parameter, those of the skipped layers too, in the model's order."""
         roles = named_roles(self.model)
-        packed = {
-            id(module.weight)
-            for module in self.model.modules()
-            if isinstance(module, substitutes.QuantizedLinear)
-        }
+        packed = {id(m.weight) for m in self.model.modules() if isinstance(m, QuantizedLinear)}
         before: list[Weight] = []
         after: list[Weight] = []
         layers: dict[int, list[Weight]] = {}
@@ -130,7 +126,7 @@ def build_skeleton(spec: PassSpec, *, every_layer: bool = False) -> Skeleton:
     if spec.quantization_bit:
         for module in _linear_layers(model).values():
             if type(module) is nn.Linear:
-                module.__class__ = substitutes.QuantizedLinear
+                module.__class__ = QuantizedLinear
     if spec.lora_rank:
         _add_adapters(model, spec)
     for tensor in model.parameters():
@@ -232,5 +228,5 @@ def _choose_attention(model: Any, spec: PassSpec) -> None:
     if spec.attn_implementation == "eager":
         model.config._attn_implementation = "eager"
     elif spec.attn_implementation == "flash" and model._supports_attention_backend:
-        transformers.AttentionInterface.register(_FLASH, substitutes.flash_attention)
+        transformers.AttentionInterface.register(_FLASH, flash_attention)
         model.config._attn_implementation = _FLASH

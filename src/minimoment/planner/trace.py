@@ -145,9 +145,8 @@ class _Recorder(TorchDispatchMode):
                 line = "logits"
             elif self.backward:
                 line = PASSING
-        block = _Allocation(
-            storage.nbytes(), line, None if self._past_layers else self.stretches[-1].layer
-        )
+        layer = None if self._past_layers else self.stretches[-1].layer
+        block = _Allocation(storage.nbytes(), line, layer)
         self._live[key] = block, weakref.ref(storage, lambda _: self._free(key))
         self.note((block, 1))
 

@@ -13,7 +13,6 @@ hold the types that pass along the line. Nothing imports a framework, and nothin
 from minimoment.runconfig.merge.setup import Setup, read_setup
 from minimoment.runconfig.origins import Origin, Sourced
 from minimoment.runconfig.parse.flags import split_words
-from minimoment.runconfig.settings import Settings
 from minimoment.runconfig.translate.deepspeed import DeepSpeedConfig
 
-__all__ = ["DeepSpeedConfig", "Origin", "Settings", "Setup", "Sourced", "read_setup", "split_words"]
+__all__ = ["DeepSpeedConfig", "Origin", "Setup", "Sourced", "read_setup", "split_words"]

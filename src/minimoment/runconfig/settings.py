@@ -11,7 +11,7 @@ LIMITS |= {"gpus": 2**20, "seq_len": 2**24}
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     """What the run will really do, after every file, flag and default has had its say.
 
     Dtypes are "float32", "bfloat16" or "float16".

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from minimoment.core.errors import InputError
-from minimoment.runconfig import Settings
+from minimoment.runconfig.settings import RunSettings
 from tests.runconfig.reading import assert_settings, read
 
 
@@ -39,7 +39,7 @@ def test_a_factory_yaml_leads_to_its_deepspeed_json():
     assert str(setup.origins["zero_stage"]) == "zero3.json:17 (zero_optimization.stage)"
     assert str(setup.origins["gradient_checkpointing"]) == "LLaMA-Factory's default"
     assert list(setup.assumed) == ["gpus"]
-    assert setup.origins.keys() == {field.name for field in fields(Settings)}
+    assert setup.origins.keys() == {field.name for field in fields(RunSettings)}
 
 
 def test_a_path_is_followed_from_the_folder_where_training_is_launched():

@@ -178,9 +178,7 @@ class FsdpSimulator(EngineSimulator):
         device.add(line, -late)
 
     def end_pass(self) -> None:
-        for unit in dict.fromkeys(
-            [*([self._active] if self._active else []), *self._units.values()]
-        ):
+        for unit in filter(None, dict.fromkeys([self._active, *self._units.values()])):
             self._reduce(unit)
         self.device.add("buffers", -self._scattered)
         self._scattered = 0

@@ -57,17 +57,40 @@ def fullest_ranks(job: TrainingJob, trace: Trace) -> list[int]:
     return sorted({0, job.gpus - 1, touched.most_common(1)[0][0]})
 
 
-def master_dtype(job: TrainingJob) -> str:
-    return "bfloat16" if job.bf16_master_weights_and_grads else "float32"
+class DeepSpeedSimulator(EngineSimulator):
+    """What all stages share: gradients wait in a bucket, which is reduced when it is full."""
+
+    def __init__(self, job: TrainingJob, trace: Trace) -> None:
+        super().__init__(job, trace)
+        self._item = ITEM_BYTES[job.trained_dtype]
+        self._master_dtype = "bfloat16" if job.bf16_master_weights_and_grads else "float32"
+        self._contiguous = job.contiguous_gradients
+        self._bucket: list[Weight] = []
+        self._filled = self._loose = 0
+
+    def take(self, weight: Weight, size: int) -> None:
+        """Put a gradient, which lies among the buffers, in the bucket."""
+        if self._filled + weight.numel > self.job.reduce_bucket_size:
+            self._reduce()
+        if self._contiguous and weight.numel <= self.job.reduce_bucket_size:
+            self.device.add("buffers", -size)
+        else:
+            self._loose += size
+        self._bucket.append(weight)
+        self._filled += weight.numel
+
+    def _reduce(self) -> None:
+        self.device.add("buffers", -self._loose)
+        self._bucket, self._filled, self._loose = [], 0, 0
 
 
-class ZeroSimulator(EngineSimulator):
+class ZeroSimulator(DeepSpeedSimulator):
     def __init__(self, job: TrainingJob, trace: Trace, rank: int) -> None:
         super().__init__(job, trace)
-        self._rank, self._item = rank, ITEM_BYTES[job.trained_dtype]
+        self._rank = rank
         self._places = {place.weight: place for place in _places(job, trace)}
         self._slices = [
-            SteppedTensor((_slice_length(group, job.gpus),), master_dtype(job), tuple(group))
+            SteppedTensor((_slice_length(group, job.gpus),), self._master_dtype, tuple(group))
             for group in self.groups
         ]
         self._count = sum(held.numel for held in self._slices)
@@ -75,10 +98,9 @@ class ZeroSimulator(EngineSimulator):
         #: Wider sums go to one flat slice. Others keep every weight that the slice touches whole.
         self._widens = job.grad_dtype == "float32" != job.trained_dtype
         self._touched = self._item * sum(place.weight.numel for place in self._own)
-        self._contiguous = job.contiguous_gradients or self.offloads
+        self._contiguous |= self.offloads
         self._waits = job.zero_stage == 1 and not job.overlap_comm
-        self._bucket: list[_FlatPosition] = []
-        self._filled = self._buckets = self._loose = self._gathered = 0
+        self._buckets = self._gathered = 0
 
     def load(self) -> None:
         job, device = self.job, self.device
@@ -111,26 +133,15 @@ class ZeroSimulator(EngineSimulator):
             self._buckets = self.job.reduce_bucket_size * item * (1 + self.job.overlap_comm)
             self.device.add("buffers", self._buckets)
         if not self._waits:
-            self._put(self._places[weight], size)
+            super().take(weight, size)
         elif self.arriving == PASSING:
             self.device.add("gradients", 4 * weight.numel if self.first else 0)
             self.device.add(PASSING, -size)
 
-    def _put(self, place: _FlatPosition, size: int) -> None:
-        """Put a gradient, which lies among the buffers, in the bucket."""
-        if self._filled + place.weight.numel > self.job.reduce_bucket_size:
-            self._reduce()
-        if self._contiguous and place.weight.numel <= self.job.reduce_bucket_size:
-            self.device.add("buffers", -size)
-        else:
-            self._loose += size
-        self._bucket.append(place)
-        self._filled += place.weight.numel
-
     def _reduce(self) -> None:
-        device = self.device
-        own = [place for place in self._bucket if self._rank in place.owners]
-        owners = {rank for place in self._bucket for rank in place.owners}
+        device, places = self.device, [self._places[weight] for weight in self._bucket]
+        own = [place for place in places if self._rank in place.owners]
+        owners = {rank for place in places for rank in place.owners}
         if own and self._widens and not self._gathered and (self.first or self._waits):
             self._gathered = 4 * self._count
             device.add("gradients", self._gathered)
@@ -146,17 +157,16 @@ class ZeroSimulator(EngineSimulator):
                 device.add("buffers", -kept)
                 self._loose -= kept
             device.add("gradients" if self.first or self._waits else "buffers", wanted)
-        device.add("buffers", -self._loose)
-        self._bucket, self._filled, self._loose = [], 0, 0
+        super()._reduce()
 
     def end_pass(self) -> None:
         if self._waits:
             if not self.last:
                 return
-            for weight, place in self._places.items():
+            for weight in self._places:
                 size = weight.numel * (4 if self._widens else self._item)
                 self.device.move(size, "gradients", "buffers")
-                self._put(place, size)
+                super().take(weight, size)
         self._reduce()
         added = 0 if self.first or self._waits else self._gathered
         self.device.add("buffers", -self._buckets - added)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.planner.engines.base import EngineSimulator, share
-from minimoment.planner.engines.zero import NORM_BYTES, master_dtype
+from minimoment.planner.engines.base import share
+from minimoment.planner.engines.zero import NORM_BYTES, DeepSpeedSimulator
 from minimoment.planner.optimizers import SteppedTensor
 from minimoment.planner.skeleton import Weight
 
@@ -25,10 +25,9 @@ class _AllGather:
     unpacked: bool = False
 
 
-class Zero3Simulator(EngineSimulator):
+class Zero3Simulator(DeepSpeedSimulator):
     def load(self) -> None:
         job, device = self.job, self.device
-        self._item = ITEM_BYTES[job.trained_dtype]
         weights = self.trace.weights
         shards = sum(share(self.size(weight), job.gpus) for weight in weights)
         (self.host if job.offload_param != "none" else device).add("weights", shards)
@@ -39,7 +38,7 @@ class Zero3Simulator(EngineSimulator):
         self._slices = list(self._sub_groups())
         count = sum(held.numel for held in self._slices)
         offloaded = self.offloads or job.offload_param != "none"
-        if offloaded or master_dtype(job) != job.trained_dtype:  # Else it steps the shards.
+        if offloaded or self._master_dtype != job.trained_dtype:  # Else it steps the shards.
             self.home.add("master_weights", sum(held.size for held in self._slices))
         self.home.add("gradients", count * ITEM_BYTES[job.grad_dtype or job.trained_dtype])
         if self.offloads:
@@ -48,8 +47,7 @@ class Zero3Simulator(EngineSimulator):
             device.add("buffers", job.reduce_bucket_size * self._item)
         self.keep_state([held] for held in self._slices)
 
-        self._bucket: list[Weight] = []
-        self._filled = self._loose = self._live = 0
+        self._live = 0
         self._present: set[Weight] = set()
         self._in_flight: dict[Weight, _AllGather] = {}
         self._plan_visits()
@@ -65,7 +63,7 @@ class Zero3Simulator(EngineSimulator):
                 members.append(weight)
                 count += share(weight.numel, self.job.gpus)
                 if count >= self.job.sub_group_size or weight is group[-1]:
-                    yield SteppedTensor((count,), master_dtype(self.job), tuple(members))
+                    yield SteppedTensor((count,), self._master_dtype, tuple(members))
                     members, count = [], 0
 
     def _plan_visits(self) -> None:
@@ -147,17 +145,6 @@ class Zero3Simulator(EngineSimulator):
                 self._live -= weight.numel
                 self.device.add("buffers", -self._gathered_size(weight))
 
-    def take(self, weight: Weight, size: int) -> None:
-        limit = self.job.reduce_bucket_size
-        if self._filled + weight.numel > limit:
-            self._reduce()
-        if self.job.contiguous_gradients and weight.numel <= limit:
-            self.device.add("buffers", -size)
-        else:
-            self._loose += size
-        self._bucket.append(weight)
-        self._filled += weight.numel
-
     def _reduce(self) -> None:
         device, size = self.device, self._filled * self._item
         # The gradients are joined again, in the order of their ranks.
@@ -168,8 +155,8 @@ class Zero3Simulator(EngineSimulator):
         if self.offloads and self.last and self._bucket:
             largest = max(share(weight.numel, self.job.gpus) for weight in self._bucket)
             device.spike("buffers", largest * NORM_BYTES)
-        device.add("buffers", -joined - self._loose)
-        self._bucket, self._filled, self._loose = [], 0, 0
+        device.add("buffers", -joined)
+        super()._reduce()
 
     def end_pass(self) -> None:
         self._reduce()

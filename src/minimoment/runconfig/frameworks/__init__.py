@@ -6,7 +6,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from minimoment.runconfig.frameworks._base import CONVERTERS, Converter, TrainingFramework
-from minimoment.runconfig.settings import Settings
+from minimoment.runconfig.settings import RunSettings
 
 _FILES = [file.name for file in iter_modules(__path__) if not file.name.startswith("_")]
 _FOUND = [import_module(f"{__name__}.{name}").FRAMEWORK for name in _FILES]
@@ -26,5 +26,5 @@ for _framework in FRAMEWORKS.values():
     for _key, _meant in _framework.keys.items():
         _setting, _convert = (_meant, CONVERTERS[_meant]) if isinstance(_meant, str) else _meant
         SPELLINGS.setdefault(_setting, {})[_key] = _convert
-KNOWN |= {field.name: field.type is bool for field in fields(Settings)} | {"framework": False}
+KNOWN |= {field.name: field.type is bool for field in fields(RunSettings)} | {"framework": False}
 del KNOWN["engine"], KNOWN["requested_optim"]

@@ -35,7 +35,7 @@ class TrainingFramework:
     #: Every name that it takes beyond the Trainer's. A switch, which needs no value, ends in ?.
     arguments: str
     #: The setting that a key states, with a converter if the value is spelt differently too.
-    #: "tuner" (full, lora, ...) is not in `Settings`, but decides the rank.
+    #: "tuner" (full, lora, ...) is not in `RunSettings`, but decides the rank.
     keys: Mapping[str, str | tuple[str, Converter]]
     #: Those that differ from the Trainer's. A function gets the `Resolution` so far.
     defaults: Mapping[str, Any]

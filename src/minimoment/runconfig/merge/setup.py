@@ -11,7 +11,7 @@ from minimoment.runconfig.merge.sharding import resolve_sharding
 from minimoment.runconfig.merge.training import resolve_adapters, resolve_forward, resolve_precision
 from minimoment.runconfig.origins import printable
 from minimoment.runconfig.parse.flags import read_typed_flags
-from minimoment.runconfig.settings import LIMITS, Settings
+from minimoment.runconfig.settings import LIMITS, RunSettings
 from minimoment.runconfig.translate.sources import Sources, read_sources
 
 
@@ -34,7 +34,7 @@ class Setup:
         self.framework, self.complete = run.framework.name, run.sources.complete
         self.arguments, self.launcher = run.arguments, run.launcher
         self.deepspeed, self.fsdp = run.deepspeed, run.fsdp
-        self.settings = Settings(**{name: entry.value for name, entry in run.decided.items()})
+        self.settings = RunSettings(**{name: entry.value for name, entry in run.decided.items()})
         self.origins = {name: entry.origin for name, entry in run.decided.items()}
         self.assumed = {
             name: entry

@@ -11,7 +11,7 @@ from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Arguments, typed
 from minimoment.runconfig.origins import Origin, Sourced, brief
 from minimoment.runconfig.parse.documents import Document, Keys, read_section
-from minimoment.runconfig.settings import Settings
+from minimoment.runconfig.settings import RunSettings
 from minimoment.runconfig.translate.sources import Sources
 from minimoment.runconfig.values import Converter
 
@@ -63,7 +63,7 @@ def put(config: dict[str, Any], key: str, value: Any) -> None:
     config[last] = value
 
 
-def from_arguments(settings: Settings) -> dict[str, Any]:
+def from_arguments(settings: RunSettings) -> dict[str, Any]:
     """The keys that the Trainer fills if they are "auto", and else compares with its arguments."""
     accumulated = settings.batch_size * settings.gradient_accumulation_steps
     return {
@@ -137,7 +137,7 @@ class DeepSpeedConfig:
         put(self.written, key, entry.value)
         self.origins[tuple(key.split("."))] = entry.origin
 
-    def resolve(self, settings: Settings, hidden_size: int | None) -> None:
+    def resolve(self, settings: RunSettings, hidden_size: int | None) -> None:
         config = self.resolved = deepcopy(self.written)
         known = from_arguments(settings) | (from_model(hidden_size) if hidden_size else {})
         _fill(config, known)
