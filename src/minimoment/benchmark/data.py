@@ -81,9 +81,7 @@ def read_documents(path: str | Path) -> list[Document]:
                 raise InputError(f"{path}, line {line_at(text, position)}: {error}") from None
     else:
         documents.append((Segment(text.strip(), True),))
-    documents = [
-        segments for segments in documents if any(s.scored and s.text.strip() for s in segments)
-    ]
+    documents = [each for each in documents if any(s.scored and s.text.strip() for s in each)]
     if not documents:
         raise InputError(f"{path} holds no text or answers to train on.")
     return documents

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from minimoment import __version__
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.errors import InputError, check_choice
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,10 +21,6 @@ def parse_dtype(name: str, known: tuple[str, ...] = tuple(_DTYPES)) -> torch.dty
     short = {dtype_name(_DTYPES[key]): key for key in known}.get(name, name)
     check_choice("dtype", short, known)
     return _DTYPES[short]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def parse_device(name: str) -> torch.device:

@@ -94,9 +94,8 @@ def find_model(model: str | None) -> ModelSource:
         return ModelSource(transformers.LlamaConfig(**_SMALL_LLAMA))
     config = load_config(model)
     kind = type(config)
-    looks_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
+    decodes = getattr(config, "is_decoder", False)
+    looks_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
     translates = getattr(config, "is_encoder_decoder", False)
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or looks_ahead or translates:
         raise InputError(

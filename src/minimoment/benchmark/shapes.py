@@ -29,9 +29,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, linear: Callable[[int, int], nn.Module]) -> None:
         super().__init__()
         self.num_heads, self.head_dim = width // HEAD, HEAD
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            linear(width, width) for _ in range(4)
-        )
+        for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+            self.add_module(name, linear(width, width))
 
 
 class Llama(nn.Module):

@@ -59,22 +59,20 @@ def _print(timings: dict[str, Any]) -> None:
         style="bold",
     )
     _output.say(f"{shared.machine_line(timings['machine'])}\n")
-    _output.print_table(
-        ["optimizer", "step time", "speed", "state", "moved", "bandwidth", "back end"],
-        (
-            [
-                result["optimizer"],
-                shared.milliseconds(result["step_seconds"]),
-                f"{result['speedup']:.2f}x",
-                f"{result['state_bytes'] / job['parameters']:.1f} B",
-                f"{result['moved_bytes'] / job['parameters']:.1f} B",
-                f"{result['bandwidth_share']:.0%}",
-                result["backend"],
-            ]
-            for result in results
-        ),
-        align="<>>>>>",
+    headings = ["optimizer", "step time", "speed", "state", "moved", "bandwidth", "back end"]
+    rows = (
+        [
+            result["optimizer"],
+            shared.milliseconds(result["step_seconds"]),
+            f"{result['speedup']:.2f}x",
+            f"{result['state_bytes'] / job['parameters']:.1f} B",
+            f"{result['moved_bytes'] / job['parameters']:.1f} B",
+            f"{result['bandwidth_share']:.0%}",
+            result["backend"],
+        ]
+        for result in results
     )
+    _output.print_table(headings, rows, align="<>>>>>")
     _output.say(
         f"\nMedians of {job['rounds']} interleaved rounds. Bytes are for each parameter.\n"
         f"Bandwidth is a share of {probe['bytes_per_second'] / 1e9:.1f} GB/s "

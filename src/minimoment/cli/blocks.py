@@ -82,22 +82,12 @@ def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None
     form, parameters = found.form, found.parameters
     say(f"{architecture}: {parameters:,} {form.weight} parameters", style="bold")
     say()
-    print_table(
-        ("parameter", "copies", "shape", "role", "one v for each", "blocks", "state"),
-        (
-            (
-                row.name,
-                str(copies),
-                " x ".join(map(str, row.shape)) or "scalar",
-                row.role,
-                row.rule,
-                f"{row.blocks:,}",
-                format_bytes(row.state_bytes),
-            )
-            for row, copies in fold(found.rows)
-        ),
-        align="<><<<>>",
-    )
+    tensors = []
+    for row, copies in fold(found.rows):
+        shape, state = " x ".join(map(str, row.shape)) or "scalar", format_bytes(row.state_bytes)
+        tensors.append((row.name, str(copies), shape, row.role, row.rule, f"{row.blocks:,}", state))
+    headings = ["parameter", "copies", "shape", "role", "one v for each", "blocks", "state"]
+    print_table(headings, tensors, align="<><<<>>")
     say("Blocks and state are for one copy.", style="dim")
     say()
     ours = f"{recipe.class_name}, {form.moments} moments"
@@ -105,20 +95,14 @@ def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None
     if form.weight != "float32":
         ours += f", master_bits={form.master_bits}"
         theirs += " with fp32 master weights"
-    print_table(
-        ("optimizer", "second moments", "state", "bytes a parameter", "of AdamW"),
-        (
-            (
-                name,
-                f"{blocks:,}",
-                format_bytes(size),
-                f"{size / parameters:.2f}",
-                f"{size / found.adamw_state_bytes:.0%}",
-            )
-            for name, blocks, size in (
-                (ours, found.blocks, found.rows.state_bytes),
-                (theirs, parameters, found.adamw_state_bytes),
-            )
-        ),
-        align="<>>>>",
-    )
+
+    def total(name: str, blocks: int, size: int) -> tuple[str, ...]:
+        each, share = size / parameters, size / found.adamw_state_bytes
+        return name, f"{blocks:,}", format_bytes(size), f"{each:.2f}", f"{share:.0%}"
+
+    totals = [
+        total(ours, found.blocks, found.rows.state_bytes),
+        total(theirs, parameters, found.adamw_state_bytes),
+    ]
+    headings = ["optimizer", "second moments", "state", "bytes a parameter", "of AdamW"]
+    print_table(headings, totals, align="<>>>>")

@@ -1,6 +1,7 @@
 """`minimoment verify`."""
 
 import time
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -51,9 +52,7 @@ def command(
             say(f"{phase}...", style="dim", stderr=True)
 
     try:
-        report = launch(
-            job, timeout, announce, (lambda log: say(log, stderr=True)) if verbose else None
-        )
+        report = launch(job, timeout, announce, partial(say, stderr=True) if verbose else None)
     except (CouldNotRun, OSError) as error:
         say(f"error: could not run. {error}", stderr=True)
         raise typer.Exit(2) from None

@@ -49,10 +49,8 @@ def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> R
         try:
             for problem in rule.check(case) if rule.id not in ignore else ():
                 message, fix = printable(problem.message), printable(problem.fix or rule.fix)
-                where = str(problem.where)
-                findings.append(
-                    Finding(rule.id, problem.severity, where, message, fix, rule.evidence)
-                )
+                severity, where = problem.severity, str(problem.where)
+                findings.append(Finding(rule.id, severity, where, message, fix, rule.evidence))
         except Needs as needed:
             skipped[rule.id] = str(needed)
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))

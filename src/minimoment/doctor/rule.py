@@ -1,9 +1,9 @@
 """What a rule is made of.
 
 A rule is a function under `@rule`, in any module of `rules/`. It looks at a `RunCase` and yields a
-`Problem` for each thing that is wrong:
+`Problem` for each thing that is wrong. Its name, with hyphens, is the id that users see:
 
-    @rule("tiny-batch", "The batch is one sequence.", "Raise it.", "https://example.org/why")
+    @rule("The batch is one sequence.", "Raise it.", "https://example.org/why")
     def tiny_batch(case: RunCase) -> Problems:
         if case.settings.batch_size == 1:
             yield Problem("note", case.origin("batch_size"), "Each step sees one sequence.")
@@ -31,6 +31,7 @@ class Problem:
 
 
 Problems = Iterator[Problem]
+Check = Callable[["RunCase"], Problems]
 
 
 class Needs(Exception):
@@ -83,16 +84,15 @@ class Rule:
     summary: str
     fix: str
     evidence: tuple[str, ...]
-    check: Callable[[RunCase], Problems]
+    check: Check
 
 
 DECLARED: dict[str, Rule] = {}
 
 
-def rule(
-    id: str, summary: str, fix: str, *evidence: str
-) -> Callable[[Callable[[RunCase], Problems]], Rule]:
-    def declare(check: Callable[[RunCase], Problems]) -> Rule:
+def rule(summary: str, fix: str, *evidence: str) -> Callable[[Check], Rule]:
+    def declare(check: Check) -> Rule:
+        id = check.__name__.replace("_", "-")
         DECLARED[id] = Rule(id, summary, fix, evidence, check)
         return DECLARED[id]
 

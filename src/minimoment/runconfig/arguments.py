@@ -1,11 +1,12 @@
 """Named values from several files and flags, of which the last to speak wins."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minimoment.runconfig import values
 from minimoment.runconfig.origins import Sourced, brief
+from minimoment.runconfig.values import Converter
 
 Layer = dict[str, Sourced]
 
@@ -20,7 +21,7 @@ class Unknown:
         return self.text
 
 
-def typed(entry: Sourced, convert: Callable[[Any], Any]) -> Sourced:
+def typed(entry: Sourced, convert: Converter) -> Sourced:
     """An entry with its value converted, or an error that names its place."""
     try:
         return Sourced(convert(entry.value), entry.origin)
@@ -30,25 +31,16 @@ def typed(entry: Sourced, convert: Callable[[Any], Any]) -> Sourced:
         raise entry.origin.error(f"must be {expected}, {got}.") from None
 
 
-class Arguments(Mapping[str, Sourced]):
+class Arguments(dict[str, Sourced]):
     """The layers, lowest first. As a mapping it holds every name that was written, untyped."""
 
     def __init__(self, layers: Sequence[Layer] = ()) -> None:
+        super().__init__(pair for layer in layers for pair in layer.items())
         self.layers = tuple(layers)
-        self._merged = {name: entry for layer in layers for name, entry in layer.items()}
         #: What was asked for and could not be known.
         self.unknown: dict[str, Sourced] = {}
 
-    def __getitem__(self, name: str) -> Sourced:
-        return self._merged[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._merged)
-
-    def __len__(self) -> int:
-        return len(self._merged)
-
-    def choose(self, **converters: Callable[[Any], Any]) -> Sourced | None:
+    def choose(self, **converters: Converter) -> Sourced | None:
         """One setting that has several spellings: from the highest layer, the first one named.
 
         A converter may answer `...` to say that its argument does not decide the setting.
@@ -67,10 +59,10 @@ class Arguments(Mapping[str, Sourced]):
                     return found
         return None
 
-    def find(self, convert: Callable[[Any], Any], *names: str) -> Sourced | None:
+    def find(self, convert: Converter, *names: str) -> Sourced | None:
         return self.choose(**dict.fromkeys(names, convert))
 
-    def value(self, convert: Callable[[Any], Any], *names: str, otherwise: Any = None) -> Any:
+    def value(self, convert: Converter, *names: str, otherwise: Any = None) -> Any:
         found = self.find(convert, *names)
         return found.value if found else otherwise
 

@@ -84,9 +84,8 @@ def diagnose(
     where = wrong.repeat_interleave(torch.tensor(reference.sizes)).nonzero()[:, 0]
 
     def fit(at: Tensor) -> _Fit | None:
-        return _fit(
-            seen[at], terms[..., at], None if earlier is None else earlier[..., at], tolerance
-        )
+        before = None if earlier is None else earlier[..., at]
+        return _fit(seen[at], terms[..., at], before, tolerance)
 
     found = fit(where)
     everywhere = found is not None

@@ -54,18 +54,5 @@ class Mismatch:
     message: str
 
 
-@dataclass(frozen=True)
-class ToleranceCheck:
-    """The largest relative error of any tensor in any step. None if it was not judged."""
-
-    name: str
-    error: float | None
-    tolerance: float
-
-    @property
-    def failed(self) -> bool:
-        return self.error is not None and not self.error <= self.tolerance
-
-
 class CouldNotRun(Exception):
     """The ranks did not reach a verdict."""

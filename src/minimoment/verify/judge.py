@@ -1,6 +1,6 @@
 """Hold the measured steps against the reference, and collect the checks and the findings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from minimoment.core.optimizers import CLASS_NAMES, NAMES
 from minimoment.verify.diagnosis import CORRUPTION, along, diagnose, explain_factor
-from minimoment.verify.job import Mismatch, ToleranceCheck, VerifyJob
+from minimoment.verify.job import Mismatch, VerifyJob
 from minimoment.verify.optimizers import for_reference
 from minimoment.verify.reference import ObservedStep, Reference, clipped
+
+Steps = Sequence[ObservedStep]
 
 #: For gradients and for updates, by the narrowest dtype on their way.
 _TOLERANCES = {
@@ -44,17 +46,18 @@ class Judge:
         self._errors: dict[str, float] = {}
         self.findings: list[Mismatch] = []
 
-    def checks(self) -> list[ToleranceCheck]:
-        return [
-            ToleranceCheck(name, self._errors.get(name), most)
-            for name, most in self._tolerances.items()
-        ]
+    def checks(self) -> Iterator[dict[str, Any]]:
+        """The largest relative error of any tensor in any step. None if it was not judged."""
+        for name, most in self._tolerances.items():
+            error = self._errors.get(name)
+            failed = error is not None and not error <= most
+            yield {"name": name, "error": error, "tolerance": most, "failed": failed}
 
     def _fails(self, name: str, error: float) -> bool:
         self._errors[name] = max(error, self._errors.get(name, 0.0))
         return error > self._tolerances[name]
 
-    def _missed(self, steps: Sequence[ObservedStep]) -> bool:
+    def _missed(self, steps: Steps) -> bool:
         """Report the first step that left the optimizer out, if there is one."""
         step = next((step for step in steps if not step.stepped), None)
         if step is not None and step.overflowed:
@@ -68,7 +71,7 @@ class Judge:
     def _error(self, seen: Tensor, due: Tensor) -> float:
         return float(self._reference.errors(seen, due).max())
 
-    def gradients(self, steps: Sequence[ObservedStep], gains: Sequence[float]) -> float | None:
+    def gradients(self, steps: Steps, gains: Sequence[float]) -> float | None:
         """Judge the probe's steps. Returns a factor on the whole gradient that needs explaining."""
         if self._missed(steps):
             return None
@@ -78,7 +81,8 @@ class Judge:
         factor = None
         for at in range(len(steps)):
             if at == _LOUD:
-                self._clipping(seen[at], due[at])
+                if self._fails("clipping", self._error(seen[at], clipped(due[at], self._clip))):
+                    self._clipped_at(seen[at], due[at])
             elif self._fails("gradients", self._error(seen[at], due[at])):
                 earlier = terms[at - 1] if at else None
                 tolerance = self._tolerances["gradients"]
@@ -100,13 +104,8 @@ class Judge:
         if control is not None:
             due = self._reference.contributions(control).sum((0, 1))
             alone = along(control.after / gain, due)
-        self.findings += explain_factor(
-            factor, alone, self._reference.ranks, self._job.accumulation
-        )
-
-    def _clipping(self, seen: Tensor, due: Tensor) -> None:
-        if self._fails("clipping", self._error(seen, clipped(due, self._clip))):
-            self._clipped_at(seen, due)
+        ranks, accumulation = self._reference.ranks, self._job.accumulation
+        self.findings += explain_factor(factor, alone, ranks, accumulation)
 
     def _clipped_at(self, seen: Tensor, due: Tensor) -> None:
         before, after = float(due.norm()), float(seen.norm())
@@ -122,15 +121,13 @@ class Judge:
             message += ' DeepSpeed ignores max_grad_norm unless "gradient_clipping" is "auto".'
         self.findings.append(Mismatch("clipping", message))
 
-    def _replicas(self, steps: Sequence[ObservedStep]) -> None:
+    def _replicas(self, steps: Steps) -> None:
         spread = max(step.spread / max(float(step.after.abs().max()), 1e-30) for step in steps)
         if self._fails("replicas", spread) and not self.findings:
             message = "After a step, the ranks no longer hold the same weights."
             self.findings.append(Mismatch("weights", message))
 
-    def updates(
-        self, steps: Sequence[ObservedStep], stepped: Sequence[Any], name: str | None, warmed: bool
-    ) -> None:
+    def updates(self, steps: Steps, stepped: Sequence[Any], name: str | None, warmed: bool) -> None:
         """Judge the real optimizer, called `name`. If `warmed`, it first stepped on zeros."""
         job, message = self._job, None
         if not self.findings and not self._missed(steps) and job.algorithm is not None:
@@ -143,7 +140,7 @@ class Judge:
             self.findings.append(Mismatch("optimizer", message))
         self._replicas(steps)
 
-    def _update_error(self, steps: Sequence[ObservedStep], warmed: bool) -> float:
+    def _update_error(self, steps: Steps, warmed: bool) -> float:
         reference, worst = self._reference, 0.0
         optimizer = for_reference(self._job, reference.model)
         squares = torch.zeros_like(steps[0].before)
@@ -176,11 +173,8 @@ class Judge:
             return f"{swap}."
         group = optimizer.param_groups[0]
         for key in ("betas", "eps", "weight_decay"):
-            if (
-                key in job.options
-                and key in group
-                and not np.allclose(group[key], job.options[key], atol=0)
-            ):
+            in_both = key in job.options and key in group
+            if in_both and not np.allclose(group[key], job.options[key], atol=0):
                 # The decay was scaled for the tiny run, so its value would mislead.
                 had = f"{key} {list(group[key]) if key == 'betas' else group[key]}"
                 what = f"{had}, and not {job.options[key]}"

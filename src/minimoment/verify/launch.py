@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from minimoment.verify.job import CouldNotRun, VerifyJob
+
+Child = subprocess.Popen[bytes]
 
 LOCAL_RANKS = 2
 #: Where the libraries keep what they compile.
@@ -58,8 +60,8 @@ def launch(
         (folder / "job.json").write_text(json.dumps(order))
         if show_log:
             stack.callback(lambda: [show_log(_log(folder, rank)) for rank in ranks])
-        children = [stack.enter_context(_child(folder, rank, own is None)) for rank in ranks]
-        _wait(folder, ranks, children, timeout, announce)
+        children = {rank: stack.enter_context(_child(folder, rank, own is None)) for rank in ranks}
+        _wait(folder, children, timeout, announce)
         return _read(folder, ranks[0], "report")
 
 
@@ -87,7 +89,7 @@ def _environment(folder: Path, rank: int, local: bool) -> dict[str, str]:
 
 
 @contextmanager
-def _child(folder: Path, rank: int, local: bool) -> Iterator["subprocess.Popen[bytes]"]:
+def _child(folder: Path, rank: int, local: bool) -> Iterator[Child]:
     with (
         (folder / f"{rank}.log").open("wb") as log,
         subprocess.Popen(
@@ -108,18 +110,14 @@ def _child(folder: Path, rank: int, local: bool) -> Iterator["subprocess.Popen[b
 
 
 def _wait(
-    folder: Path,
-    ranks: Sequence[int],
-    children: Sequence["subprocess.Popen[bytes]"],
-    timeout: float,
-    announce: Callable[[str], None],
+    folder: Path, children: dict[int, Child], timeout: float, announce: Callable[[str], None]
 ) -> None:
-    deadline, phase = time.monotonic() + timeout, None
+    first, deadline, phase = min(children), time.monotonic() + timeout, None
     while True:
-        codes = [child.poll() for child in children]
-        if phase != (phase := _read(folder, ranks[0], "phase")):
+        codes = {rank: child.poll() for rank, child in children.items()}
+        if phase != (phase := _read(folder, first, "phase")):
             announce(phase)
-        if any(codes) or None not in codes:
+        if any(codes.values()) or None not in codes.values():
             break
         if time.monotonic() > deadline:
             raise CouldNotRun(
@@ -127,8 +125,8 @@ def _wait(
                 "If the machine is only slow, raise --timeout."
             )
         time.sleep(0.05)
-    if _read(folder, ranks[0], "report") is None:
-        raise CouldNotRun(_failure(folder, dict(zip(ranks, codes, strict=True))))
+    if _read(folder, first, "report") is None:
+        raise CouldNotRun(_failure(folder, codes))
 
 
 def _failure(folder: Path, codes: dict[int, int | None]) -> str:

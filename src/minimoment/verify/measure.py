@@ -5,13 +5,14 @@ All ranks train, and rank 0 judges.
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from minimoment.core.dtypes import dtype_name
 from minimoment.verify import engine as deepspeed
 from minimoment.verify.engine import DeepSpeedRun
 from minimoment.verify.job import CouldNotRun, VerifyJob
@@ -25,14 +26,8 @@ T = TypeVar("T")
 _MOST_OVERFLOWS = 64
 #: A limit above this is a way to turn clipping off, and reaching it would overflow fp16.
 _HIGHEST_CLIP = 1000.0
-_NAMES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-
-@dataclass
-class _Observations:
-    steps: list[ObservedStep] = field(default_factory=list)
-    #: The optimizers whose `step` was called.
-    stepped: list[Any] = field(default_factory=list)
+_BEYOND_A_CPU = "CUDA streams and NCCL: a CPU run cannot show a race such as overlap_comm's"
+_BEYOND_A_GPU = "the timing of a large model: a race between streams may not show in a tiny one"
 
 
 def measure(job: VerifyJob, announce: Callable[[str], None] = lambda phase: None) -> dict[str, Any]:
@@ -49,16 +44,15 @@ def measure(job: VerifyJob, announce: Callable[[str], None] = lambda phase: None
         dtypes = _dtypes(job, engine)
         judge = Judge(job, reference, clip, dtypes)
         norms, gains = [quiet, quiet, loud, quiet], [1 / quiet, 1 / quiet, 1 / unit, 1 / quiet]
-        run = _train(engine, reference, norms, gains, torch.float16 in dtypes)
-    factor = _on_rank_0(lambda: judge.gradients(run.steps, gains))
+        steps, _ = _train(engine, reference, norms, gains, torch.float16 in dtypes)
+    factor = _on_rank_0(lambda: judge.gradients(steps, gains))
 
     if factor is not None:
         # The whole gradient is off by one factor. Does it stay so without accumulation?
         alone = None
         if job.accumulation > 1:
             with closing(DeepSpeedRun(job, probe=True, accumulation=1)) as control:
-                run = _train(control, reference, norms[:1], gains, torch.float16 in dtypes)
-            alone = run.steps[0]
+                (alone,), _ = _train(control, reference, norms[:1], gains, torch.float16 in dtypes)
         _on_rank_0(lambda: judge.factor(factor, alone, gains[0]))
 
     stepped = None
@@ -68,8 +62,8 @@ def measure(job: VerifyJob, announce: Callable[[str], None] = lambda phase: None
             real = DeepSpeedRun(job, probe=False)
         with closing(real):
             norms = [unit / 2, unit / 2, loud, unit / 2]
-            run = _train(real, reference, norms, None, torch.float16 in dtypes)
-        stepped = real.missing_op or ", ".join(_name(found) for found in run.stepped) or None
+            steps, optimizers = _train(real, reference, norms, None, torch.float16 in dtypes)
+        stepped = real.missing_op or ", ".join(map(_name, optimizers)) or None
         if real.missing_op:
             job.not_exercised.append(
                 f"{real.missing_op}'s compiled code: torch's Adam stood in, as it is not built "
@@ -81,28 +75,31 @@ def measure(job: VerifyJob, announce: Callable[[str], None] = lambda phase: None
             job.adapted.append(
                 "the plain run first steps on zeros, as DeepSpeed did: Adam's count is one ahead"
             )
-        _on_rank_0(lambda: judge.updates(run.steps, run.stepped, stepped, warmed))
+        _on_rank_0(lambda: judge.updates(steps, optimizers, stepped, warmed))
 
     if clip > _HIGHEST_CLIP:
         job.not_exercised.append(f"clipping at {clip:g}, which no step reached")
+    if ranks == 1:
+        job.not_exercised.append("averaging: there is one rank")
+    job.not_exercised.append(_BEYOND_A_CPU if deepspeed.device_kind() == "cpu" else _BEYOND_A_GPU)
     return _on_rank_0(
         lambda: {
             "sound": not judge.findings,
             "findings": [asdict(finding) for finding in judge.findings],
-            "checks": [asdict(check) | {"failed": check.failed} for check in judge.checks()],
+            "checks": list(judge.checks()),
             "run": {
                 "deepspeed": deepspeed.VERSION,
                 "torch": str(torch.__version__),
                 "device": deepspeed.device_kind(),
                 "ranks": ranks,
                 "zero_stage": engine.stage,
-                "dtype": str(engine.dtype).removeprefix("torch."),
+                "dtype": dtype_name(engine.dtype),
                 "gradient_accumulation_steps": job.accumulation,
                 "max_grad_norm": clip,
                 "optimizer": stepped,
             },
             "adapted": job.adapted,
-            "not_exercised": job.not_exercised + _beyond_these_ranks(ranks),
+            "not_exercised": job.not_exercised,
         }
     )
 
@@ -116,19 +113,6 @@ def _fit_groups(job: VerifyJob, ranks: int) -> None:
             job.not_exercised.append(f"{key} {size}, which was turned off")
 
 
-def _beyond_these_ranks(ranks: int) -> list[str]:
-    beyond = ["averaging: there is one rank"] if ranks == 1 else []
-    if deepspeed.device_kind() == "cpu":
-        return [
-            *beyond,
-            "CUDA streams and NCCL: a CPU run cannot show a race such as overlap_comm's",
-        ]
-    return [
-        *beyond,
-        "the timing of a large model: a race between streams may not show in a tiny one",
-    ]
-
-
 def _dtypes(job: VerifyJob, engine: DeepSpeedRun) -> set[torch.dtype]:
     """Every dtype that a gradient passes through."""
     autocast = job.config.get("torch_autocast") or {}
@@ -139,17 +123,13 @@ def _dtypes(job: VerifyJob, engine: DeepSpeedRun) -> set[torch.dtype]:
     ]
     found = {engine.dtype}
     for word in map(str, filter(None, words)):
-        found.add(_NAMES["bf16" if "bf" in word else "fp32" if "32" in word else "fp16"])
+        found.add(torch.bfloat16 if "bf" in word else torch.float if "32" in word else torch.half)
     return found
 
 
 def _name(optimizer: Any) -> str:
-    package = type(optimizer).__module__.partition(".")[0]
-    return (
-        type(optimizer).__name__
-        if package == "deepspeed"
-        else f"{package}.{type(optimizer).__name__}"
-    )
+    package, name = type(optimizer).__module__.partition(".")[0], type(optimizer).__name__
+    return name if package == "deepspeed" else f"{package}.{name}"
 
 
 def _train(
@@ -158,9 +138,10 @@ def _train(
     norms: list[float],
     gains: list[float] | None,
     can_overflow: bool,
-) -> _Observations:
-    """One step for each of the gradient norms."""
-    run, rank, after = _Observations(), dist.get_rank(), engine.weights()
+) -> tuple[list[ObservedStep], list[Any]]:
+    """One step for each of the gradient norms, and the optimizers whose `step` was called."""
+    steps, optimizers = [], []
+    rank, after = dist.get_rank(), engine.weights()
     for index, norm in enumerate(norms):
         if gains:
             engine.optimizer.gain = gains[index]
@@ -178,25 +159,20 @@ def _train(
                 f"fp16 overflowed {_MOST_OVERFLOWS} times in a row. If the loss scale is fixed, "
                 'lower it, or set "loss_scale" to 0.'
             )
-        run.stepped += [found for found in stepped if found not in run.stepped]
+        optimizers += stepped
         before, after = after, engine.weights()
         extremes = torch.stack([after, -after]).nan_to_num(0, 0, 0)
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         spread = float(extremes.sum(0).max())
         seen = before.cpu(), after.cpu(), spread, bool(anywhere), overflowed
-        run.steps.append(ObservedStep(index, engine.accumulation, factor, *seen))
-    return run
+        steps.append(ObservedStep(index, engine.accumulation, factor, *seen))
+    return steps, list(dict.fromkeys(optimizers))
 
 
 @contextmanager
 def _watch_optimizers() -> Iterator[list[Any]]:
     stepped: list[Any] = []
-
-    def note(optimizer: Any, *_: Any) -> None:
-        if optimizer not in stepped:
-            stepped.append(optimizer)
-
-    with register_optimizer_step_post_hook(note):
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer)):
         yield stepped
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.runconfig import Setup
+from minimoment.runconfig.translate.deepspeed import ADAM_DEFAULTS, COMPARED
 from minimoment.step.recipes import parse_options
 from minimoment.verify.job import HIDDEN_SIZE, LEARNING_RATE, MICRO_BATCH, WEIGHT_DECAY, VerifyJob
 
@@ -36,8 +37,7 @@ _OTHER_ADAMW = (
     *("adamw_hf", "adamw_apex_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
     "paged_adamw_32bit",
 )
-_ADAM_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
-_ADAM_KEYS = {*_ADAM_DEFAULTS, "lr", "adam_w_mode", "torch_adam", "fp32_optimizer_states"}
+_ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_states"}
 
 
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
@@ -184,10 +184,9 @@ def _follow_section(job: VerifyJob, setup: Setup, section: Any) -> dict[str, Any
     kind: str | None = section["type"].lower()
     if kind in ("adam", "adamw") and written.keys() <= _ADAM_KEYS:
         kind = "adamw" if kind == "adamw" or written.get("adam_w_mode", True) else "adam"
-        defaults = _ADAM_DEFAULTS
         if written.get("torch_adam") and kind == "adamw":
             written.setdefault("weight_decay", 0.01)  # torch's default.
-        options = {key: written.get(key, default) for key, default in defaults.items()}
+        options = {key: written.get(key, default) for key, default in ADAM_DEFAULTS.items()}
     elif kind == "sgd":
         options = dict(written)
     else:
@@ -199,15 +198,8 @@ def _follow_section(job: VerifyJob, setup: Setup, section: Any) -> dict[str, Any
     if kind is not None and stated("requested_optim") and kind != job.algorithm:
         job.replaced = True
         return written
-    said = {
-        "betas": stated("adam_beta1", "adam_beta2"),
-        "eps": stated("adam_epsilon"),
-        "weight_decay": stated("weight_decay"),
-    }
-    options |= {
-        key: value
-        for key, value in job.options.items()
-        if said.get(key) and (kind != "sgd" or key == "weight_decay")
-    }
+    for key in ("weight_decay",) if kind == "sgd" else ("betas", "eps", "weight_decay"):
+        if key in job.options and stated(*COMPARED[f"optimizer.params.{key}"]):
+            options[key] = job.options[key]
     job.asked, job.algorithm, job.options = f"the config's {section['type']}", kind, options
     return written

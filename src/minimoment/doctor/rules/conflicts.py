@@ -7,21 +7,8 @@ from typing import Any
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import DeepSpeedConfig, Sourced, values
-from minimoment.runconfig.translate.deepspeed import ZERO, from_arguments, get
+from minimoment.runconfig.translate.deepspeed import COMPARED, ZERO, from_arguments, get
 
-#: The settings from which the Trainer derives each key that it compares.
-_COMPARED = {
-    "train_micro_batch_size_per_gpu": ("batch_size",),
-    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
-    "gradient_clipping": ("max_grad_norm",),
-    "optimizer.params.lr": ("learning_rate",),
-    "optimizer.params.betas": ("adam_beta1", "adam_beta2"),
-    "optimizer.params.eps": ("adam_epsilon",),
-    "optimizer.params.weight_decay": ("weight_decay",),
-    "scheduler.params.warmup_max_lr": ("learning_rate",),
-    "fp16.enabled": ("mixed_precision",),
-    "bf16.enabled": ("mixed_precision",),
-}
 _ONLY_IN_THE_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device", "mixed_precision"),
@@ -30,7 +17,6 @@ _ONLY_IN_THE_JSON = (
 
 
 @rule(
-    "json-disagrees-with-arguments",
     "A literal value in the DeepSpeed config differs from the Trainer's argument, or the batch "
     "sizes do not multiply. The run stops, but only after the model has loaded.",
     'Write "auto" in the DeepSpeed config, and set the value in the arguments.',
@@ -60,7 +46,7 @@ def _literals(case: RunCase, config: DeepSpeedConfig) -> Problems:
     wanted = from_arguments(alone.settings)
     # A default is only known to hold if every argument was read.
     defaults_hold = alone.complete and not alone.arguments.unknown
-    for key, settings in _COMPARED.items():
+    for key, settings in COMPARED.items():
         literal, origins = get(config.written, key, "auto"), [alone.origins[s] for s in settings]
         stated = [origin for origin in origins if origin.stated]
         if literal in ("auto", wanted[key]) or _equal_as_text(literal, wanted[key]):
@@ -89,7 +75,7 @@ def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
     total = config.find(values.whole(1), "train_batch_size")
     factors = []
     for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
-        literal, setting = config.find(values.whole(1), key), _COMPARED[key][0]
+        literal, setting = config.find(values.whole(1), key), COMPARED[key][0]
         known = case.knows(setting) and not config.raw
         factors.append(literal.value if literal else getattr(case.settings, setting) * known)
     if not total or not all(factors) or case.arguments.on("auto_find_batch_size"):
@@ -110,7 +96,6 @@ def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
 
 
 @rule(
-    "two-precisions",
     "fp16 and bf16 are both on, across the arguments, the DeepSpeed JSON and Accelerate's config.",
     "Keep one of them.",
     source("transformers", "training_args.py"),
@@ -118,10 +103,8 @@ def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
     source("deepspeed", "config.py"),
 )
 def two_precisions(case: RunCase) -> Problems:
-    config, launcher = (
-        case.setup.deepspeed,
-        case.setup.launcher.find(values.word, "mixed_precision"),
-    )
+    config = case.setup.deepspeed
+    launcher = case.setup.launcher.find(values.word, "mixed_precision")
 
     def turns_on(name: str) -> Sourced | None:
         literal = config.find(values.switch, f"{name}.enabled") if config else None
@@ -139,7 +122,6 @@ def two_precisions(case: RunCase) -> Problems:
 
 
 @rule(
-    "accelerate-duplicates-json",
     "Accelerate's config sets the stage, an offload, the accumulation, the clipping or "
     "`mixed_precision` although there is a DeepSpeed JSON. Accelerate refuses that.",
     "Remove them from Accelerate's config, and keep them in the JSON or the arguments.",
@@ -164,7 +146,6 @@ def accelerate_duplicates_json(case: RunCase) -> Problems:
 
 
 @rule(
-    "zero3-incompatible-option",
     "Stage 3 is refused with `device_map` or `auto_find_batch_size`, and by LLaMA-Factory with "
     "`pure_bf16`, `pissa_init`, `use_unsloth` or `predict_with_generate`.",
     "Drop the option, or use stage 2.",
@@ -183,7 +164,6 @@ def zero3_incompatible_option(case: RunCase) -> Problems:
 
 
 @rule(
-    "optimizer-needs-shapes",
     "The adam-mini package, GaLore, APOLLO and a Muon that DeepSpeed did not build need each "
     "parameter's shape, and ZeRO hands them flat partitions.",
     "Use an optimizer that knows shards, such as minimoment's --optim adamw_mini, or train "
@@ -207,7 +187,6 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
 
 
 @rule(
-    "fractional-bucket",
     "From 0.15.0 DeepSpeed refuses a size that is not whole, and transformers before 4.45.0 fills "
     '`"stage3_prefetch_bucket_size": "auto"` with such a one.',
     "Write a whole number, or upgrade transformers to 4.45.0 or later.",
@@ -237,7 +216,6 @@ def fractional_bucket(case: RunCase) -> Problems:
 
 
 @rule(
-    "paddle-incompatible-option",
     "PaddleNLP refuses `adamw_mini` with tensor parallelism, a pipeline with sharding stage 2 or "
     "3, and some overlaps without `amp_master_grad`. It does not support `offload`.",
     "Use adamw, stage1 or amp_master_grad, as the finding says.",

@@ -7,7 +7,6 @@ from minimoment.runconfig import values
 
 
 @rule(
-    "zero-overlap-comm-race",
     "At stage 1 or 2, `overlap_comm` races with the backward pass and can corrupt gradients. An "
     "error up to DeepSpeed 0.14.2 and in 0.17.2 to 0.17.4; a warning before 0.19.0, or before "
     "0.19.3 with `torch.compile`.",
@@ -61,7 +60,6 @@ def _accumulation(case: RunCase) -> int:
 
 
 @rule(
-    "zero2-drops-micro-batches",
     "At stage 2 without offload, DeepSpeed 0.17.6 to 0.18.2 keep only the last micro-batch of each "
     "step.",
     "Upgrade DeepSpeed to 0.18.3 or later, or use stage 1 or 3.",
@@ -82,7 +80,6 @@ def zero2_drops_micro_batches(case: RunCase) -> Problems:
 
 
 @rule(
-    "offload-drops-micro-batches",
     "At stage 2 with `offload_optimizer`, DeepSpeed 0.15.2 to 0.18.9 keep only the first and the "
     "last micro-batch of each step. That matters from three on.",
     "Upgrade DeepSpeed to 0.19.0 or later, or use stage 3.",
@@ -102,7 +99,6 @@ def offload_drops_micro_batches(case: RunCase) -> Problems:
 
 
 @rule(
-    "zero1-skips-last-reduce",
     "At stage 1 in bf16 with `grad_accum_dtype` fp32 and no offload, DeepSpeed 0.18.3 to 0.18.9 "
     "do not average the last micro-batch over the ranks.",
     "Upgrade DeepSpeed to 0.19.0 or later.",
@@ -126,7 +122,6 @@ def zero1_skips_last_reduce(case: RunCase) -> Problems:
 
 
 @rule(
-    "zero0-bf16-gradients",
     "At stage 0 in bf16, DeepSpeed 0.17.6 to 0.18.5 never zero the gradients, and mis-scale them. "
     "A warning for earlier releases.",
     "Upgrade DeepSpeed to 0.18.6 or later, or use stage 1.",
@@ -144,7 +139,6 @@ def zero0_bf16_gradients(case: RunCase) -> Problems:
 
 
 @rule(
-    "zero3-skips-weight-init",
     "At stage 3, transformers 4.52 to 5.2 skip the weight initialisation of a model that is "
     "trained from scratch.",
     "Upgrade transformers to 5.3.0 or later, or save an initialised model and load that.",
@@ -166,7 +160,6 @@ def zero3_skips_weight_init(case: RunCase) -> Problems:
 
 
 @rule(
-    "bf16-overflow-unchecked",
     "At stage 1 or 2 in bf16, DeepSpeed 0.11.2 to 0.19.2 do not skip a step whose gradients are "
     "inf or NaN, unless `check_grad_overflow` is set.",
     'Set "check_grad_overflow": true in the "bf16" section (from DeepSpeed 0.17.1), or upgrade to '
@@ -190,7 +183,6 @@ def bf16_overflow_unchecked(case: RunCase) -> Problems:
 
 
 @rule(
-    "pure-bf16-updates",
     "bf16 weights train with no fp32 master and no stochastic rounding, so small updates and the "
     "weight decay are rounded away.",
     "Keep fp32 master weights, or use an optimizer that rounds stochastically or keeps a "

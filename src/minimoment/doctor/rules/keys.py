@@ -60,7 +60,6 @@ _REDEFINED = {
 
 
 @rule(
-    "unknown-key",
     "A key of the DeepSpeed JSON is misspelt or misplaced. DeepSpeed ignores one at the top level "
     "in silence, and refuses one inside `zero_optimization`.",
     "Correct the key, or remove it.",
@@ -96,7 +95,6 @@ def _mend(key: str, here: list[str], there: list[str], place: str) -> str:
 
 
 @rule(
-    "argument-removed",
     "This release of transformers no longer has an argument, such as `evaluation_strategy` or "
     "`warmup_ratio`, and the framework does not redefine it.",
     "Use the argument that replaced it.",

@@ -4,7 +4,7 @@ from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, rule
 from minimoment.runconfig import values
-from minimoment.runconfig.translate.deepspeed import from_arguments, get
+from minimoment.runconfig.translate.deepspeed import ADAM_DEFAULTS, COMPARED, from_arguments, get
 
 _PLAIN_ADAMW = (
     "adamw_torch",
@@ -19,17 +19,9 @@ _SCHEDULES = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine", "cosine_with_min_lr"),
 }
-#: What DeepSpeed's Adam uses for a parameter that is left out, and the arguments that set it.
-_ADAM_DEFAULTS = {
-    "lr": (1e-3, ("learning_rate",)),
-    "betas": ([0.9, 0.999], ("adam_beta1", "adam_beta2")),
-    "eps": (1e-8, ("adam_epsilon",)),
-    "weight_decay": (0.0, ("weight_decay",)),
-}
 
 
 @rule(
-    "json-optimizer-wins",
     "The DeepSpeed JSON has an `optimizer` section, so the optimizer that was asked for is never "
     "built.",
     'Delete the "optimizer" section.',
@@ -53,7 +45,6 @@ def _title(optim: str) -> str:
 
 
 @rule(
-    "offload-swaps-optimizer",
     "Under `offload_optimizer`, Accelerate replaces any optimizer by DeepSpeedCPUAdam, and for "
     "most of them turns decoupled weight decay into L2.",
     'Set "zero_force_ds_cpu_optimizer": false and use an optimizer that runs on the CPU, or drop '
@@ -78,9 +69,8 @@ def offload_swaps_optimizer(case: RunCase) -> Problems:
             'To be safe without them, set "zero_force_ds_cpu_optimizer": false.',
         )
     elif settings.optim == "deepspeed_adam":
-        decay = (
-            " Weight decay becomes L2." if settings.weight_decay and "32bit" not in asked else ""
-        )
+        becomes_l2 = settings.weight_decay and "32bit" not in asked
+        decay = " Weight decay becomes L2." if becomes_l2 else ""
         yield Problem(
             "error" if where.stated and asked != "paged_adamw_32bit" else "warning",
             where,
@@ -89,7 +79,6 @@ def offload_swaps_optimizer(case: RunCase) -> Problems:
 
 
 @rule(
-    "json-scheduler-wins",
     "The DeepSpeed JSON has a `scheduler` section of another shape than `lr_scheduler_type`, "
     "which is ignored.",
     'Delete the "scheduler" section.',
@@ -111,7 +100,6 @@ def json_scheduler_wins(case: RunCase) -> Problems:
 
 
 @rule(
-    "clipping-key-missing",
     "Without `gradient_clipping` in the JSON, `max_grad_norm` is ignored: DeepSpeed does not clip "
     "before 0.19.3, and clips at 1.0 from then on.",
     'Add "gradient_clipping": "auto".',
@@ -136,7 +124,6 @@ def clipping_key_missing(case: RunCase) -> Problems:
 
 
 @rule(
-    "json-optimizer-omits-settings",
     "`optimizer.params` leaves out a setting that the arguments change, so DeepSpeed's default is "
     "used.",
     'Add it to "params" as "auto".',
@@ -147,9 +134,9 @@ def json_optimizer_omits_settings(case: RunCase) -> Problems:
     config = case.trainer_json
     if not config or "optimizer" not in config.written or case.settings.optim != "deepspeed_adam":
         return
-    for name, (usual, settings) in _ADAM_DEFAULTS.items():
+    for name, usual in ADAM_DEFAULTS.items():
         key = f"optimizer.params.{name}"
-        wanted = from_arguments(case.settings)[key]
+        wanted, settings = from_arguments(case.settings)[key], COMPARED[key]
         if get(config.written, key) is None and wanted != usual and any(map(case.knows, settings)):
             yield Problem(
                 "warning",
@@ -161,7 +148,6 @@ def json_optimizer_omits_settings(case: RunCase) -> Problems:
 
 
 @rule(
-    "old-bfloat16-key",
     "The Trainer does not know the old `bfloat16` section, and the `bf16` section that Accelerate "
     "adds from `--bf16` wins over it.",
     'Replace the section by "bf16": {"enabled": "auto"}, and choose with --bf16.',
@@ -187,7 +173,6 @@ def old_bfloat16_key(case: RunCase) -> Problems:
 
 
 @rule(
-    "bf16-section-missing",
     "`--bf16` with no `bf16` section. Accelerate adds one, so this is only a note, except at "
     "stage 3 and in a script that calls DeepSpeed itself.",
     'Add "bf16": {"enabled": "auto"}.',

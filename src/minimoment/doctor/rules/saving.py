@@ -4,7 +4,7 @@ import re
 
 from minimoment.doctor.evidence import issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, rule
-from minimoment.runconfig import DeepSpeedConfig, Origin, values
+from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Unknown
 from minimoment.runconfig.translate.deepspeed import ZERO
 
@@ -15,7 +15,6 @@ _GATHER_KEYS = [
 
 
 @rule(
-    "zero3-saves-no-weights",
     "At stage 3 without `stage3_gather_16bit_weights_on_model_save`, the run ends with a "
     "DeepSpeed checkpoint and no plain weights.",
     'Set "stage3_gather_16bit_weights_on_model_save": true (in Accelerate\'s config, '
@@ -30,20 +29,16 @@ def zero3_saves_no_weights(case: RunCase) -> Problems:
         return
     # Recent Trainers gather a PEFT model's adapters whatever the key says.
     if not (case.settings.lora_rank and case.transformers.within("5.0.0")):
+        lacking = config.origin(_GATHER_KEYS[0]) if case.trainer_json else case.origin("zero_stage")
         yield Problem(
             "warning",
-            gathers.origin if gathers and gathers.origin.stated else _lacking(case, config),
+            gathers.origin if gathers and gathers.origin.stated else lacking,
             "The Trainer will save a DeepSpeed checkpoint but no weights that from_pretrained can "
             "load.",
         )
 
 
-def _lacking(case: RunCase, config: DeepSpeedConfig) -> Origin:
-    return config.origin(_GATHER_KEYS[0]) if config.source == "json" else case.origin("zero_stage")
-
-
 @rule(
-    "state-cannot-be-saved",
     "FSDP has failed to save the state of 8-bit and 4-bit optimizers and of the adam-mini "
     "package. That depends on their releases.",
     "Try a save after the first step. If it fails, set save_only_model or use an optimizer whose "
@@ -66,7 +61,6 @@ def state_cannot_be_saved(case: RunCase) -> Problems:
 
 
 @rule(
-    "saving-options-disagree",
     "The Trainer refuses `save_only_model` with `load_best_model_at_end` under DeepSpeed or FSDP, "
     "or with `SHARDED_STATE_DICT`; and `load_best_model_at_end` unless saves fall on evaluations.",
     "Drop one of the options, or align the strategies.",
@@ -104,9 +98,8 @@ def _mismatch(case: RunCase) -> str | None:
         return f"the save strategy is {save} and the evaluation strategy is {evaluate}"
     saves = arguments.value(values.amount, "save_steps", otherwise=500 if complete else 0)
     fallback = () if framework == "swift" else ("logging_steps",)
-    evaluations = arguments.value(values.amount, "eval_steps") or arguments.value(
-        values.amount, *fallback, otherwise=0
-    )
+    evaluations = arguments.value(values.amount, "eval_steps")
+    evaluations = evaluations or arguments.value(values.amount, *fallback, otherwise=0)
     if save == "steps" and min(saves, evaluations) >= 1 and saves % evaluations:
         return f"it saves every {saves:g} steps and evaluates every {evaluations:g}"
     return None

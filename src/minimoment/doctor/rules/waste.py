@@ -18,7 +18,6 @@ _SMALL_OPTIMIZERS = re.compile(r"[48]bit|adam_mini_package|adafactor|galore|apol
 
 
 @rule(
-    "oversized-buckets",
     "At stage 2, `reduce_bucket_size` is over twice the parameters that train (as with LoRA), and "
     "the excess takes at least 256 MiB.",
     'Set "reduce_bucket_size" to "auto", or to between 1e7 and 1e8.',
@@ -28,12 +27,7 @@ _SMALL_OPTIMIZERS = re.compile(r"[48]bit|adam_mini_package|adafactor|galore|apol
 def oversized_buckets(case: RunCase) -> Problems:
     config, settings = case.at_stage(2), case.settings
     size = settings.reduce_bucket_size
-    if (
-        not config
-        or not size
-        or not settings.contiguous_gradients
-        or config.whole.kind == "assumed"
-    ):
+    if not (config and size and settings.contiguous_gradients) or config.whole.kind == "assumed":
         return
     each = (4 if settings.dtype == "float32" else 2) * (2 if settings.overlap_comm else 1)
 
@@ -64,7 +58,6 @@ def oversized_buckets(case: RunCase) -> Problems:
 
 
 @rule(
-    "logits-dominate",
     "The logits and their copies in the loss (batch x length x vocabulary x about 12 bytes) take "
     "a quarter of `--gpu_memory`, or 8 GiB if that is not given; or `upcast_lmhead_output` adds a "
     "copy. No ZeRO stage shards them.",
@@ -99,7 +92,6 @@ def logits_dominate(case: RunCase) -> Problems:
 
 
 @rule(
-    "lora-trains-embeddings",
     "LoRA also trains the embedding or the output head, and no tokens are added. Qwen's "
     '`finetune.py` does that by itself for a model whose path lacks "chat".',
     "Train them only if the run adds tokens, or uses some that the model has never seen.",
@@ -125,7 +117,6 @@ def lora_trains_embeddings(case: RunCase) -> Problems:
 
 
 @rule(
-    "saving-has-no-effect",
     "A memory-saving optimizer saves next to nothing under LoRA, and `offload_param` does nothing "
     "below stage 3.",
     "Cut the activations instead, or use stage 3 to offload parameters.",

@@ -1,13 +1,12 @@
 """The state of one reading: what was written, and the settings that are decided so far."""
 
-from collections.abc import Callable
 from typing import Any
 
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Arguments
 from minimoment.runconfig.frameworks import FRAMEWORKS, SPELLINGS, TrainingFramework
 from minimoment.runconfig.origins import Sourced, assumed, default
-from minimoment.runconfig.translate.deepspeed import DeepSpeedConfig, find_deepspeed
+from minimoment.runconfig.translate.deepspeed import find_deepspeed
 from minimoment.runconfig.translate.sources import Sources
 
 
@@ -28,9 +27,7 @@ class Resolution:
         )
         #: The FSDP options, without their prefix, if the run uses FSDP.
         self.fsdp: Arguments | None = None
-        self.deepspeed: DeepSpeedConfig | None = find_deepspeed(
-            sources, self.arguments, self.launcher, self.notes
-        )
+        self.deepspeed = find_deepspeed(sources, self.arguments, self.launcher, self.notes)
         self.decided: dict[str, Sourced] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -68,5 +65,5 @@ class Resolution:
     def raw_deepspeed(self) -> bool:
         return self.deepspeed is not None and self.deepspeed.raw
 
-    def in_json(self, convert: Callable[[Any], Any], *keys: str) -> Sourced | None:
+    def in_json(self, convert: values.Converter, *keys: str) -> Sourced | None:
         return self.deepspeed.find(convert, *keys) if self.deepspeed and self.literals else None

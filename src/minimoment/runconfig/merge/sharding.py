@@ -124,9 +124,7 @@ def _fsdp_cause(run: Resolution) -> Sourced | None:
 
 def _resolve_fsdp(run: Resolution, cause: Sourced) -> None:
     arguments = run.arguments
-    layers: list[Layer] = [
-        {name: entry for name, entry in run.launcher.items() if name.startswith("fsdp_")}
-    ]
+    layers = [{name: entry for name, entry in run.launcher.items() if name.startswith("fsdp_")}]
     if "fsdp" in arguments:
         layers.append(_fsdp_words(arguments["fsdp"], arguments.value(_words, "fsdp", otherwise=())))
     if (reference := arguments.get("fsdp_config")) and reference.value:
@@ -145,13 +143,10 @@ def _resolve_fsdp(run: Resolution, cause: Sourced) -> None:
         options.find(version, "version"),
         run.as_default(2) if "fsdp" in arguments else default(1, "Accelerate's default"),
     )
-    strategy = options.find(
-        values.one_of(_FSDP_STRATEGIES), "reshard_after_forward", "sharding_strategy"
-    )
     run.decide(
         "zero_stage",
         arguments.find(values.one_of({"0": 0, "2": 2, "3": 3}), "zero_stage"),
-        strategy,
+        options.find(values.one_of(_FSDP_STRATEGIES), "reshard_after_forward", "sharding_strategy"),
         default(3, "FSDP's default"),
     )
     if any("hybrid" in str(entry.value).lower() for entry in options.values()):

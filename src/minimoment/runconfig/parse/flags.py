@@ -9,7 +9,7 @@ from minimoment.core.errors import InputError
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Layer, Unknown
 from minimoment.runconfig.frameworks import KNOWN
-from minimoment.runconfig.origins import Origin, Sourced, brief, printable
+from minimoment.runconfig.origins import Origin, Sourced, brief
 from minimoment.runconfig.parse.shell import UNKNOWN, Word
 
 #: Flags that take several words.
@@ -125,9 +125,7 @@ def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:
         if flag is not None:
             flags += [flag.text, *(word.text for word in taken)]
         elif re.fullmatch(r"(-|[–—]+-?)[A-Za-z]\S*", taken[0].text):
-            raise InputError(
-                printable(f"{taken[0].text} is not a flag: begin it with two hyphens.")
-            )
+            raise Origin("flag", taken[0].text).error("is not a flag: begin it with two hyphens.")
         else:
             found.append(taken[0].text)
     return found, flags

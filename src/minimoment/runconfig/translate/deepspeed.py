@@ -15,7 +15,10 @@ from minimoment.runconfig.settings import RunSettings
 from minimoment.runconfig.translate.sources import Sources
 from minimoment.runconfig.values import Converter
 
+Source = Literal["json", "accelerate", "stand-in"]
+
 ZERO = "zero_optimization"
+_GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
 #: The settings that are keys of that section: each key, its converter and DeepSpeed's default.
 #: Our flag of the same name changes the key, whatever the file says.
 ZERO_SETTINGS: dict[str, tuple[str, Converter, Any]] = {
@@ -35,10 +38,25 @@ _ACCELERATE_KEYS: dict[str, tuple[str, Converter]] = {
     "zero_stage": (f"{ZERO}.stage", values.stage),
     "offload_optimizer_device": (f"{ZERO}.offload_optimizer.device", values.device),
     "offload_param_device": (f"{ZERO}.offload_param.device", values.device),
-    "zero3_save_16bit_model": (f"{ZERO}.stage3_gather_16bit_weights_on_model_save", values.switch),
+    "zero3_save_16bit_model": (_GATHER_ON_SAVE, values.switch),
     "gradient_accumulation_steps": ("gradient_accumulation_steps", values.whole(1)),
     "gradient_clipping": ("gradient_clipping", values.amount),
 }
+#: The settings from which the Trainer derives each key that it compares.
+COMPARED = {
+    "train_micro_batch_size_per_gpu": ("batch_size",),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps",),
+    "gradient_clipping": ("max_grad_norm",),
+    "optimizer.params.lr": ("learning_rate",),
+    "optimizer.params.betas": ("adam_beta1", "adam_beta2"),
+    "optimizer.params.eps": ("adam_epsilon",),
+    "optimizer.params.weight_decay": ("weight_decay",),
+    "scheduler.params.warmup_max_lr": ("learning_rate",),
+    "fp16.enabled": ("mixed_precision",),
+    "bf16.enabled": ("mixed_precision",),
+}
+#: What DeepSpeed's Adam uses for a parameter that is left out.
+ADAM_DEFAULTS = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = (
     *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params"),
@@ -66,16 +84,10 @@ def put(config: dict[str, Any], key: str, value: Any) -> None:
 def from_arguments(settings: RunSettings) -> dict[str, Any]:
     """The keys that the Trainer fills if they are "auto", and else compares with its arguments."""
     accumulated = settings.batch_size * settings.gradient_accumulation_steps
-    return {
-        "train_micro_batch_size_per_gpu": settings.batch_size,
-        "gradient_accumulation_steps": settings.gradient_accumulation_steps,
+    copied = {key: getattr(settings, names[0]) for key, names in COMPARED.items()}
+    return copied | {
         "train_batch_size": accumulated * settings.gpus,
-        "gradient_clipping": settings.max_grad_norm,
-        "optimizer.params.lr": settings.learning_rate,
         "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
-        "optimizer.params.eps": settings.adam_epsilon,
-        "optimizer.params.weight_decay": settings.weight_decay,
-        "scheduler.params.warmup_max_lr": settings.learning_rate,
         "fp16.enabled": settings.mixed_precision == "float16",
         "bf16.enabled": settings.mixed_precision == "bfloat16",
     }
@@ -109,7 +121,7 @@ class DeepSpeedConfig:
         raw: Whether the script calls DeepSpeed itself, so that no Trainer fills or adds anything.
     """
 
-    source: Literal["json", "accelerate", "stand-in"]
+    source: Source
     written: dict[str, Any]
     whole: Origin
     origins: dict[Keys, Origin] = field(default_factory=dict)
@@ -144,15 +156,13 @@ class DeepSpeedConfig:
         _fill(config, {"scheduler.params.warmup_min_lr": 0, f"{ZERO}.stage": settings.zero_stage})
         for name in ("offload_optimizer", "offload_param"):
             _fill(config, {f"{ZERO}.{name}.device": getattr(settings, name)})
-        _fill(config, {f"{ZERO}.stage3_gather_16bit_weights_on_model_save": False})
+        _fill(config, {_GATHER_ON_SAVE: False})
         if self.raw:
             return
         config.setdefault("gradient_accumulation_steps", 1)
         config.setdefault("bf16", {"enabled": known["bf16.enabled"]})
-        on = known["fp16.enabled"]
-        config.setdefault(
-            "fp16", {"enabled": True, "auto_cast": True} if on else {"enabled": False}
-        )
+        fp16 = {"enabled": True, "auto_cast": True} if known["fp16.enabled"] else {"enabled": False}
+        config.setdefault("fp16", fp16)
         if "optimizer" not in config:
             config["zero_allow_untested_optimizer"] = True
 
@@ -192,12 +202,10 @@ def find_deepspeed(
     elif reference:
         config = _follow(reference, notes)
     elif by_launcher:
-        config = _stand_in("accelerate", 2, Origin("default", why="Accelerate's default"))
-        config.set(
-            f"{ZERO}.stage3_gather_16bit_weights_on_model_save", Sourced(False, config.whole)
-        )
+        config = _stand_in(2, Origin("default", why="Accelerate's default"), "accelerate")
+        config.set(_GATHER_ON_SAVE, Sourced(False, config.whole))
     elif stage := arguments.find(values.stage, "zero_stage"):
-        config = _stand_in("stand-in", stage.value, Origin("default", why="DeepSpeed's default"))
+        config = _stand_in(stage.value, Origin("default", why="DeepSpeed's default"))
     else:
         return None
     config.raw = raw
@@ -246,15 +254,13 @@ def _follow(reference: Sourced, notes: list[str]) -> DeepSpeedConfig:
     if not told or (origin.kind == "flag" and not preset):
         raise origin.error(f"names {brief(name)}, which was not found. Pass that JSON as a file.")
     stage = int(told[1])
-    if preset:
-        whole = origin
-    else:
-        whole = Origin("assumed", why=f"from the name {ending}")
+    whole = origin if preset else Origin("assumed", why=f"from the name {ending}")
+    if not preset:
         notes.append(
             f"{origin} names {name}, which was not found. Stage {stage} and the usual sizes were "
             "assumed from its name. Pass that JSON as a file to have it read."
         )
-    config = _stand_in("stand-in", stage, whole)
+    config = _stand_in(stage, whole)
     zero = config.written[ZERO]
     if stage == 3:
         zero |= {key.removeprefix(f"{ZERO}."): "auto" for key in from_model(0)}
@@ -267,9 +273,7 @@ def _follow(reference: Sourced, notes: list[str]) -> DeepSpeedConfig:
     return config
 
 
-def _stand_in(
-    source: Literal["accelerate", "stand-in"], stage: int, why: Origin
-) -> DeepSpeedConfig:
+def _stand_in(stage: int, why: Origin, source: Source = "stand-in") -> DeepSpeedConfig:
     written: dict[str, Any] = dict.fromkeys((*_BATCH_KEYS, "gradient_clipping"), "auto")
     written |= {"fp16": {"enabled": "auto"}, "bf16": {"enabled": "auto"}}
     written[ZERO] = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}

@@ -22,6 +22,7 @@ _DEEPSPEED_KEYS = {
 _DEEPSPEED_SECTIONS = ("fp16", "bf16", "bfloat16", "optimizer", "scheduler", "offload_optimizer")
 _ACCELERATE_KEYS = {"distributed_type", "compute_environment", "num_processes", "num_machines"}
 _COMMANDS = "|".join(name for framework in FRAMEWORKS.values() for name in framework.commands)
+_COMMAND_LINE = re.compile(rf"\s--?\w|^\S*({_COMMANDS}|python\S*) ")
 
 
 @dataclass
@@ -56,25 +57,18 @@ def read_sources(files: Sequence[str | Path]) -> Sources:
     for file in map(str, files):
         if file == "-":
             _add_text(sources, read_stdin(), "stdin")
-        elif re.search(rf"\s--?\w|^\S*({_COMMANDS}|python\S*) ", file) and not (
-            os.path.exists(file.replace("\0", ""))
-        ):
+        elif _COMMAND_LINE.search(file) and not os.path.exists(file.replace("\0", "")):
             name = "the command line"
             _add_script(sources, decode(file.encode(errors="replace"), name), name, depth=0)
         else:
             _add_text(sources, read_file(file), file)
     for reference in sources.missing:
         written = getattr(reference.value, "text", reference.value)
+        lost = f"{reference.origin} names {brief(written)}, which was not found"
         if sources.files.keys() <= {reference.origin.file} and not any(sources.arguments):
-            raise InputError(
-                f"{reference.origin} names {brief(written)}, which was not found. Pass it as a "
-                "file."
-            )
+            raise InputError(f"{lost}. Pass it as a file.")
         if not any(Path(file).name == Path(str(written)).name for file in sources.files):
-            sources.notes.append(
-                f"{reference.origin} names {brief(written)}, which was not found, so its settings "
-                "are missing. Pass it as a file."
-            )
+            sources.notes.append(f"{lost}, so its settings are missing. Pass it as a file.")
             sources.complete = False
     return sources
 
@@ -106,8 +100,7 @@ def _add_text(sources: Sources, text: str, file: str, depth: int = 0) -> None:
         sources.files[file] = "model"
         sources.arguments.append({"model": Sourced(file, document.origin())})
     elif held.keys() & KNOWN.keys():
-        layer = document.entries()
-        sources.files[file] = _add_arguments(sources, layer, None)
+        sources.files[file] = _add_arguments(sources, document.entries(), None)
     else:
         raise InputError(
             f"{file} has no key of a DeepSpeed, LLaMA-Factory, Accelerate, PaddleNLP or Trainer "
