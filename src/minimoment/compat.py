@@ -136,9 +136,9 @@ class Adam_mini(AdamMini):
             if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
                 print(self.describe())
 
-    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[TensorLayout]]) -> None:
+    def _update(self, groups: Sequence[Group], *held: Any, **more: Any) -> Any:
         self._follow_betas(groups)
-        super()._update(groups, held)
+        return super()._update(groups, *held, **more)
 
     def _resolve(self) -> list[list[TensorLayout]]:
         self._follow_name_sets()

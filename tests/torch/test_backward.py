@@ -109,7 +109,7 @@ def test_a_loss_scaler_is_refused(layer):
     model, optimizer, _ = layer
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(torch.ones(3)).sum()).backward()
-    with pytest.raises(ValueError, match="loss scaler"):
+    with pytest.raises(ValueError, match="loss scaler that it was not given"):
         scaler.step(optimizer)
 
 

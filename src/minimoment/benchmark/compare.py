@@ -13,6 +13,7 @@ from minimoment.benchmark.data import builtin_documents, read_documents
 from minimoment.benchmark.models import ModelSource, find_model
 from minimoment.benchmark.optimizers import OptimizerChoice, Report, check_ranges, choose_optimizers
 from minimoment.benchmark.training import TrainingConfig, TrainingResult, train
+from minimoment.core.dtypes import dtype_name
 from minimoment.core.errors import InputError
 
 # Steps and batch size. On two cores, the built-in model and one of 135M take a few minutes.
@@ -115,7 +116,7 @@ def compare(
             "weight_decay": settings.weight_decay,
             "max_grad_norm": settings.max_grad_norm,
             "seed": seed,
-            "dtype": devices.dtype_name(weights),
+            "dtype": dtype_name(weights),
         },
         "machine": devices.describe_machine(where),
         "results": [_result(*pair) for pair in zip(specs, outcomes, strict=True)],

@@ -43,6 +43,7 @@ class OptimizerChoice:
         *,
         weight_decay: float,
         max_grad_norm: float | None,
+        accumulation: int = 1,
         **adam: Any,
     ) -> tuple[torch.optim.Optimizer, Callable[[], object]]:
         """The optimizer, and a function that clips and steps.
@@ -54,15 +55,19 @@ class OptimizerChoice:
         if self.recipe is None:
             theirs = torch.optim.AdamW(groups, fused=True, **adam)
             return theirs, clip_then_step(theirs, trained, max_grad_norm)
-        options = {**adam, **self.recipe.options, "max_grad_norm": max_grad_norm}
+        options = {**adam, **self.recipe.arguments(max_grad_norm)}
+        options["max_grad_norm"] = None if self.recipe.in_backward else max_grad_norm
         ours = optimizer_class(self.recipe.algorithm)(groups, model=model, **options)
+        if self.recipe.in_backward:
+            ours.step_in_backward(accumulate=accumulation)
         return ours, ours.step
 
     def check(self, dtype: torch.dtype, device: torch.device) -> None:
         """Step one small layer, so that a back end that cannot run here fails before any work."""
         layer = torch.nn.Linear(8, 8, bias=False, dtype=dtype, device=device)
-        layer.weight.grad = torch.ones_like(layer.weight)
-        self.build(layer, weight_decay=0.0, max_grad_norm=None)[1]()
+        _, step = self.build(layer, weight_decay=0.0, max_grad_norm=None)
+        layer.weight.sum().backward()
+        step()
 
     def backend(self, optimizer: Any) -> str:
         """What did the arithmetic of the steps so far."""

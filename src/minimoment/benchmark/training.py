@@ -25,6 +25,8 @@ class TrainingConfig:
         evaluations: How often the held-out loss is taken after the start, the end included.
         upcast: Run the forward and backward passes on an fp32 copy of 16-bit weights. The
             optimizer still sees 16-bit weights and gradients.
+        autocast: Run them in bf16 on fp32 weights, as mixed precision does.
+        accumulation: The backward passes of a step. Each takes an equal part of its batch.
     """
 
     learning_rate: float
@@ -37,6 +39,8 @@ class TrainingConfig:
     seed: int = 0
     evaluations: int = 10
     upcast: bool = False
+    autocast: bool = False
+    accumulation: int = 1
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak rate at a step, counted from 0."""
@@ -93,22 +97,23 @@ def train(
         eps=settings.eps,
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
+        accumulation=settings.accumulation,
         **({"seed": settings.seed} if spec.recipe else {}),
     )
     marks = {math.ceil(steps * (n + 1) / settings.evaluations) for n in range(settings.evaluations)}
     if initial_loss is None:
-        initial_loss = held_out_loss(model, batches.held_out, settings.upcast)
+        initial_loss = held_out_loss(model, batches.held_out, settings)
     curve = [(0, initial_loss)]
     losses, times = [], []
     torch.manual_seed(settings.seed)
     for index, batch in enumerate(batches.training):
         for group in optimizer.param_groups:
             group["lr"] = settings.learning_rate * settings.rate_factor(index, steps)
-        losses.append(_backward(model, batch, settings.upcast))
+        losses.append(_backward(model, batch, settings))
         times.append(seconds(step, device))
         optimizer.zero_grad()
         if index + 1 in marks:
-            curve.append((index + 1, held_out_loss(model, batches.held_out, settings.upcast)))
+            curve.append((index + 1, held_out_loss(model, batches.held_out, settings)))
         on_step(index + 1)
 
     # The meter slows a step down, so it gets one of its own, after the last evaluation.
@@ -118,7 +123,7 @@ def train(
         # The step replaces `grad_norm`, and torch warns if an older tensor is freed in a meter.
         held = [model, optimizer, getattr(optimizer, "grad_norm", None)]
         with PeakMeter(device, held=held) as meter:
-            _backward(model, largest, settings.upcast)
+            _backward(model, largest, settings)
             step()
             optimizer.zero_grad()
         peak = meter.peak_bytes
@@ -134,31 +139,41 @@ def train(
 
 
 @torch.no_grad()
-def held_out_loss(model: torch.nn.Module, batches: Sequence[Batch], upcast: bool = False) -> float:
+def held_out_loss(
+    model: torch.nn.Module, batches: Sequence[Batch], settings: TrainingConfig | None = None
+) -> float:
     """The mean loss of a scored token, in nats."""
     model.eval()
-    total = sum(_loss(model, batch, "sum", upcast).item() for batch in batches)
+    total = sum(_loss(model, batch, settings or TrainingConfig(0.0)).item() for batch in batches)
     return total / sum(int((batch.targets != IGNORED).sum()) for batch in batches)
 
 
-def _backward(model: torch.nn.Module, batch: Batch, upcast: bool) -> float:
+def _backward(model: torch.nn.Module, batch: Batch, settings: TrainingConfig) -> float:
+    """Backpropagate the mean loss of the batch's scored tokens, and return it."""
     model.train()
-    loss = _loss(model, batch, "mean", upcast)
-    loss.backward()
-    return loss.item()
+    scored, total = int((batch.targets != IGNORED).sum()), 0.0
+    for part in map(Batch, *(tokens.chunk(settings.accumulation) for tokens in batch)):
+        loss = _loss(model, part, settings) / scored
+        loss.backward()
+        total += loss.item()
+    return total
 
 
-def _loss(model: torch.nn.Module, batch: Batch, reduction: str, upcast: bool) -> torch.Tensor:
+def _loss(model: torch.nn.Module, batch: Batch, settings: TrainingConfig) -> torch.Tensor:
+    """The sum over the batch's scored tokens."""
     device = next(model.parameters()).device
     # Padding is on the right, where a causal model never looks, so no mask is needed.
     inputs = {"input_ids": batch.inputs.to(device), "use_cache": False}
-    narrow = {name: p for name, p in model.named_parameters() if upcast and p.itemsize == 2}
+    narrow = {
+        name: p for name, p in model.named_parameters() if settings.upcast and p.itemsize == 2
+    }
     if narrow:
         copies = {name: p.float() for name, p in narrow.items()}
         logits = torch.func.functional_call(model, copies, kwargs=inputs).logits
     else:
-        logits = model(**inputs).logits
+        with torch.autocast(device.type, torch.bfloat16, enabled=settings.autocast):
+            logits = model(**inputs).logits
     targets = batch.targets.to(device).flatten()
     return cross_entropy(
-        logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction=reduction
+        logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum"
     )

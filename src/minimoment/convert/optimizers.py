@@ -49,7 +49,7 @@ class Rewriter(NamedTuple):
         for key, sources in found.items():
             moments = {name: files.blank(old[key]["exp_avg"].shape) for name in _MOMENTS}
             blanks += moments.values()
-            step = max((adamw_step(each.values) for each in sources), key=float)
+            step = max((adamw_step(each) for each in sources), key=float)
             # Under ZeRO, DeepSpeed's own Adam may take torch's place. Both accept a plain count.
             state[key] = {**users_part(old[key]), "step": int(step) if shapes else step, **moments}
         more: Group = {"fused": self.fused or None} | ({"bias_correction": True} if shapes else {})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -25,19 +26,26 @@ class Chunk(NamedTuple):
     entry: Entry
     slab: Slab
 
-    def read(self, buffer: Array | None, offset: int) -> Array:
+    def read(self, buffer: Array | None, offset: int, packed: bool = False) -> Array:
         """This chunk's stored words, or None for a buffer that the format does not have."""
         if buffer is None:
             return None
-        rows, columns = self.slab.rows, self.slab.columns
-        words = self.arrays.read(buffer, offset + self.slab.offset, rows * columns)
-        return words.reshape([rows, columns])
+        start, shape = offset + self.slab.offset, [self.slab.rows, self.slab.columns]
+        if not packed:
+            return self.arrays.read(buffer, start, prod(shape)).reshape(shape)
+        odd = start % 2
+        pairs = self.arrays.read(buffer, start // 2, (odd + prod(shape) + 1) // 2).reshape([-1, 1])
+        halves = self.arrays.concat([(pairs << 28) >> 28, pairs >> 4]).reshape([-1])
+        return halves[odd : odd + prod(shape)].reshape(shape)
 
     def values(self, buffer: Array, offset: int, codec: Codec) -> Array:
         return codec.decode(self.arrays, self.read(buffer, offset))
 
-    def write(self, buffer: Array, offset: int, words: Array) -> None:
-        self.arrays.write(buffer, offset + self.slab.offset, words.reshape([-1]))
+    def write(self, buffer: Array, offset: int, words: Array, packed: bool = False) -> None:
+        if packed:
+            pairs = words.reshape([-1, 2])
+            words = (pairs[:, 0] & 15) | (pairs[:, 1] << 4)
+        self.arrays.write(buffer, offset + self.slab.offset >> packed, words.reshape([-1]))
 
     def draws(self, key: Array) -> noise.Draws:
         blocks, slab = self.entry.blocks, self.slab

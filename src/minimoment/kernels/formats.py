@@ -1,6 +1,7 @@
 """The codecs of one tensor's buffers together, and what they cost."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from minimoment.core.blocks import Blocks
@@ -8,7 +9,7 @@ from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import check_choice
 from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import FLOATS, MOMENTS, Codec
-from minimoment.kernels.codecs.remainder import REMAINDERS, Remainder
+from minimoment.kernels.codecs.remainder import PACKED, REMAINDERS, Remainder
 
 #: Every tensor also keeps an int64 step count and its last bias correction in fp32.
 COUNTER_BYTES = 12
@@ -23,16 +24,23 @@ def moments_of(dtype: Any) -> str | None:
 
 def master_bits_of(dtype: Any) -> int | None:
     """The `master_bits` whose remainder has this dtype."""
-    return next((n for n, c in REMAINDERS.items() if c and c.dtype == dtype_name(dtype)), None)
+    known = [*REMAINDERS.items(), *PACKED.items()]
+    return next((n for n, c in known if c and c.dtype == dtype_name(dtype)), None)
 
 
 @dataclass(frozen=True)
 class Format:
-    """The storage of one tensor: the dtype of its weight, and the user's two options."""
+    """The storage of one tensor: the dtype of its weight, and the user's options.
+
+    Attributes:
+        packed: Whether a byte may hold the remainders of two elements. See `for_shape`.
+    """
 
     weight: str = "float32"
     moments: str = "bf16"
     master_bits: int = 32
+    has_momentum: bool = True
+    packed: bool = False
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.weight, WEIGHT_DTYPES)
@@ -40,25 +48,41 @@ class Format:
         check_choice("master_bits", self.master_bits, REMAINDERS)
 
     @property
-    def momentum(self) -> Codec:
-        return MOMENTS[self.moments]
+    def momentum(self) -> Codec | None:
+        return MOMENTS[self.moments] if self.has_momentum else None
+
+    @property
+    def relative(self) -> bool:
+        """Whether a step needs the last step's roots too, to decode the momentum."""
+        return self.has_momentum and MOMENTS[self.moments].relative
 
     @property
     def variance(self) -> Codec:
         """The codec of a per-element v."""
-        return FLOATS[self.momentum.variance]
+        return FLOATS[MOMENTS[self.moments].variance]
 
     @property
     def remainder(self) -> Remainder | None:
-        return None if self.weight == "float32" else REMAINDERS[self.master_bits]
+        if self.weight == "float32":
+            return None
+        return (PACKED if self.packed else REMAINDERS)[self.master_bits]
+
+    def for_shape(self, shape: Sequence[int]) -> "Format":
+        """The format of a tensor of this shape, which no shard cuts along its last dimension.
+
+        A vector is never packed, so that its state has one form under every sharding.
+        """
+        pairs = len(shape) > 1 and shape[-1] % 2 == 0 and self.weight != "float32"
+        return replace(self, packed=pairs and self.master_bits in PACKED)
 
     def moment_bytes(self, blocks: Blocks, held: int) -> int:
         """The bytes of m, v and the counters on a rank that holds `held` of the elements."""
-        each = self.momentum.bytes + self.variance.bytes * (blocks.rule == "element")
+        each = self.momentum.bytes if self.momentum else 0
+        each += self.variance.bytes * (blocks.rule == "element")
         return held * each + 4 * blocks.shared + COUNTER_BYTES
 
     def remainder_bytes(self, held: int) -> int:
-        return held * self.remainder.bytes if self.remainder else 0
+        return held * self.remainder.width // 8 if self.remainder else 0
 
     def state_bytes(self, blocks: Blocks, held: int) -> int:
         """All the optimizer's state for one tensor, on a rank that holds `held` elements."""
@@ -66,13 +90,14 @@ class Format:
 
     def decode_momentum(self, ops: Arithmetic, stored: Array, root: Array, factor: Array) -> Array:
         """The momentum times `factor`. `root` is that of v, bias-corrected, when it was stored."""
-        if self.momentum.relative:
-            factor = (root + UNIT_FLOOR) * (factor * self.momentum.unit)
-        return self.momentum.decode(ops, stored) * factor
+        codec = MOMENTS[self.moments]
+        if codec.relative:
+            factor = (root + UNIT_FLOOR) * (factor * codec.unit)
+        return codec.decode(ops, stored) * factor
 
     def in_units(self, momentum: Array, root: Array) -> Array:
         """The momentum as its codec takes it."""
-        return momentum * (1.0 / (root + UNIT_FLOOR)) if self.momentum.relative else momentum
+        return momentum * (1.0 / (root + UNIT_FLOOR)) if self.relative else momentum
 
     def decode_weight(self, ops: Arithmetic, weight: Array, remainder: Array) -> Array:
         """The full-precision weight."""

@@ -51,8 +51,8 @@ class Formula(NamedTuple):
     def dtypes(self) -> Stored:
         form = self.form
         variance = form.variance.dtype if self.sharing == "element" else None
-        remainder = form.remainder and form.remainder.dtype
-        return Stored(form.weight, remainder, form.momentum.dtype, variance)
+        remainder = form.remainder and form.remainder.word
+        return Stored(form.weight, remainder, form.momentum and form.momentum.dtype, variance)
 
     def step(
         self,
@@ -88,7 +88,7 @@ class Formula(NamedTuple):
             variance = form.variance.encode(ops, v, draws.variance)
             root = unit = ops.sqrt(v) * c.correction
             last_unit = None
-            if form.momentum.relative:
+            if form.relative:
                 unit = ops.sqrt(form.variance.decode(ops, variance)) * c.correction
                 last_unit = ops.sqrt(last) * c.last_correction
         else:
@@ -97,16 +97,19 @@ class Formula(NamedTuple):
                 scale, root = ops.where(ops.bits(root) < 0, 0.0, scale), _magnitude(ops, root)
             unit = root
 
-        decayed = form.decode_momentum(ops, old.momentum, last_unit, c.beta1)
-        m = ops.multiply_add(gradient, scale * c.one_minus_beta1, decayed)
-        update = self.rule(ops, c, Moments(gradient * scale, m, root, self.sharing == "factored"))
+        m = scaled = gradient * scale
+        if form.momentum:
+            decayed = form.decode_momentum(ops, old.momentum, last_unit, c.beta1)
+            m = ops.multiply_add(gradient, scale * c.one_minus_beta1, decayed)
+        update = self.rule(ops, c, Moments(scaled, m, root, self.sharing == "factored"))
         value = form.decode_weight(ops, old.weight, old.remainder) * c.decay - update
         return Exact(value, form.in_units(m, unit)), variance
 
     def encode(self, ops: Arithmetic, exact: Exact, draws: Draws) -> Stored:
         """The second half of `step`."""
         weight, remainder = self.form.encode_weight(ops, exact.weight, draws.weight)
-        momentum = self.form.momentum.encode(ops, exact.momentum, draws.momentum)
+        codec = self.form.momentum
+        momentum = codec and codec.encode(ops, exact.momentum, draws.momentum)
         return Stored(weight, remainder, momentum, None)
 
 

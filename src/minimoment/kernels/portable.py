@@ -30,7 +30,7 @@ class PortableKernel:
             if step.gradients[entry.source] is None:
                 continue
             self.sums[index : index + 1] = 1.0
-            if not (entry.blocks.shared or step.clipping):
+            if not (entry.blocks.shared or step.totals):
                 continue
 
             def squares(chunk: Chunk) -> Array:
@@ -47,6 +47,8 @@ class PortableKernel:
             active = self.sums[index : index + 1] > 0
             if step.skip is not None:
                 active = active & (step.skip == 0)
+            if step.guarding:
+                active = active & (self.sums[len(self._entries) + index] < second_moment.OVERFLOW)
             if self._arrays.kind != "cpu":
                 self._apply(index, entry, step, active)
             elif bool(active):
@@ -76,21 +78,23 @@ class PortableKernel:
                 arrays, entry.shared, sums, sizes, c.clip, c.beta2, c.one_minus_beta2
             )
             now = line_roots(arrays, blocks, shared, c.correction, sums)
-            if entry.format.momentum.relative:
+            if entry.format.relative:
                 last = line_roots(arrays, blocks, entry.shared, c.last_correction)
             arrays.write(entry.shared, 0, chosen(shared, entry.shared))
 
         buffers = (entry.weight, entry.remainder, entry.momentum, entry.variance)
         offsets = (entry.offset, entry.offset, entry.offset, entry.variance_offset)
+        packing = (False, entry.format.packed, False, False)
         for chunk in chunks(arrays, entry):
-            old = formula.Stored(*map(chunk.read, buffers, offsets))
+            old = formula.Stored(*map(chunk.read, buffers, offsets, packing))
             roots = now and formula.Roots(chunk.factor(now), last and chunk.factor(last))
-            exact = entry.format.momentum.dtype == entry.format.weight == "float32"
+            exact = set(entry.formula.dtypes) <= {"float32", None}
             draws = noise.Draws(None, None, None) if exact else chunk.draws(key)
             new = entry.formula.step(arrays, c, old, _gradient(chunk, step), roots, draws)
-            for buffer, offset, after, before in zip(buffers, offsets, new, old, strict=True):
+            for index, buffer in enumerate(buffers):
                 if buffer is not None:
-                    chunk.write(buffer, offset, chosen(after, before))
+                    words = chosen(new[index], old[index])
+                    chunk.write(buffer, offsets[index], words, packing[index])
         arrays.write(entry.correction, 0, chosen(c.correction, c.last_correction))
         arrays.write(entry.step, 0, chosen(taken + 1, taken))
 

@@ -46,7 +46,7 @@ class Entry:
     variance_offset: int
     weight: Array
     remainder: Array | None
-    momentum: Array
+    momentum: Array | None
     variance: Array | None
     shared: Array | None
     step: Array
@@ -67,6 +67,8 @@ class Step(NamedTuple):
         gradients: None where this rank has no gradient.
         clipping: The norm is needed, so nothing may be applied before the sums are known.
         loss_scale: What the gradients must be divided by.
+        measuring: Each tensor's total is needed, though nothing waits for it.
+        guarding: A tensor whose total is not finite is left alone. It needs `measuring`.
         skip: Unless it is zero, the step changes nothing.
         clip: What the gradients must be multiplied by. Known only to `apply`.
     """
@@ -77,11 +79,17 @@ class Step(NamedTuple):
     loss_scale: Array | None = None
     skip: Array | None = None
     clip: Array | None = None
+    measuring: bool = False
+    guarding: bool = False
+
+    @property
+    def totals(self) -> bool:
+        return self.clipping or self.measuring
 
     @property
     def fuses(self) -> bool:
         """Whether a block may be updated from its own sum, before its tensor's is known."""
-        return not self.clipping and all(each.max_grad_ratio == math.inf for each in self.groups)
+        return not self.totals and all(each.max_grad_ratio == math.inf for each in self.groups)
 
 
 class Kernel(Protocol):
@@ -108,9 +116,9 @@ class Kernel(Protocol):
 def sum_offsets(shared: Sequence[int]) -> list[int]:
     """The layout of `Kernel.sums` for n tensors whose shared v have these lengths.
 
-    First come n flags (this rank has the gradient), then n totals of g² (valid when
-    clipping), then each tensor's sums of g², one for each value of its shared v. Returns where
-    each tensor's sums begin and, last, the length of the whole.
+    First come n flags (this rank has the gradient), then n totals of g² (valid if
+    the step has `totals`), then each tensor's sums of g², one for each value of its shared v.
+    Returns where each tensor's sums begin and, last, the length of the whole.
     """
     return list(accumulate(shared, initial=2 * len(shared)))
 

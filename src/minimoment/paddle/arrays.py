@@ -131,8 +131,8 @@ class PaddleArrays:
     def cast(self, x: Tensor, dtype: str) -> Array:
         return _wrap(x.astype(dtype))
 
-    def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        return paddle.concat(list(parts), axis=-1)
+    def concat(self, parts: Sequence[Array]) -> Array:
+        return _wrap(paddle.concat([*map(unwrap, parts)], axis=-1))
 
     def address(self, x: Array) -> int:
         return unwrap(x).data_ptr()

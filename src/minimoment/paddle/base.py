@@ -1,6 +1,6 @@
 """The `paddle.optimizer.Optimizer` contract, common to the three optimizers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, NoReturn
 
@@ -9,17 +9,25 @@ from paddle import Tensor, nn
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from minimoment.core.errors import InputError
+from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import Step
-from minimoment.paddle import checkpoints, engines, flex, gradients
+from minimoment.paddle import backward, checkpoints, engines, flex, gradients
 from minimoment.paddle.arrays import as_number
 from minimoment.paddle.gradients import Pairs
 from minimoment.paddle.masters import master_weight
 from minimoment.paddle.registry import Registry
 from minimoment.paddle.stepper import PaddleStepper
+from minimoment.step.backward import BackwardSteps, Bucket
 from minimoment.step.description import Description, describe_parameter
 from minimoment.step.optimizer import CommonOptimizer
-from minimoment.step.options import check_clipping, check_rates, check_settings, hyperparameters
+from minimoment.step.options import (
+    check_clipping,
+    check_rates,
+    check_settings,
+    hyperparameters,
+    of_one_pass,
+)
 from minimoment.step.stepper import ReadyStep, Storage
 from minimoment.step.tensors import StepInput
 
@@ -31,7 +39,7 @@ _REFUSED = {
     "amsgrad": "Use paddle.optimizer.AdamW for it.",
 }
 _NOT_OF_GROUPS = (
-    *("moments", "master_bits", "multi_precision", "max_grad_ratio"),
+    *("momentum", "moments", "master_bits", "multi_precision", "max_grad_ratio"),
     *("backend", "seed", "blocks"),
 )
 
@@ -59,6 +67,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         amsgrad: bool = False,
         name: str | None = None,
         *,
+        momentum: bool = True,
         moments: str = "bf16",
         master_bits: int | None = None,
         max_grad_ratio: float | Literal["auto"] | None = "auto",
@@ -75,9 +84,11 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         flags = dict(zip(_REFUSED, (use_lowprecision_moment, lazy_mode, amsgrad), strict=True))
         _check_group({**self._defaults(), **flags})
         check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
-        check_settings(backend, seed)
+        check_settings(backend, seed, momentum)
         self._set_ratio(max_grad_ratio)
-        self._moments, self._seed, self._grouped = moments, int(seed), set[int]()
+        self._momentum, self._moments, self._seed = momentum, moments, int(seed)
+        self._grouped, self.grad_norm = set[int](), None
+        self._backward_steps: backward.PaddleBackwardSteps | None = None
         Format(moments=moments, master_bits=self._bits)
         if model is not None and not isinstance(model, nn.Layer):
             raise TypeError(f"model= must be a paddle.nn.Layer, not a {type(model).__name__}.")
@@ -128,6 +139,8 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         for parameter in members:
             parameter.optimize_attr["learning_rate"] = param_group.get("learning_rate", 1.0)
         self._param_groups.append({**self._default_dict, **param_group, "params": members})
+        if self._backward_steps:
+            self._backward_steps._watch()
 
     @property
     def _bits(self) -> int:
@@ -137,7 +150,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
 
     @property
     def _storage(self) -> Storage:
-        return Storage(self._moments, self._bits, self._seed)
+        return Storage(self._moments, self._bits, self._seed, self._momentum, None)
 
     @property
     def _multi_precision(self) -> bool:
@@ -163,6 +176,60 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def step(self) -> None:
         """Update every parameter that has a gradient or a `main_grad`."""
         self._apply_optimize(None, None, [(p, gradients.of(p)) for p in self._tensors()])
+
+    def step_in_backward(self, *, accumulate: int = 1, scaler: Any = None) -> BackwardSteps:
+        """Update the parameters as their gradients become complete, and free the gradients.
+
+        It works in one process, for as long as the optimizer is kept. Returns
+        a handle whose `remove()` undoes this.
+
+        Args:
+            accumulate: The backward passes before each `step()`. With 1, the weights are those of
+                the ordinary step. With N, no sum of gradients is kept: each pass is a small step,
+                at a rate of lr / sqrt(N), with each beta ** (1 / N) and 1 / N of the decay.
+            scaler: The `GradScaler` that scales the loss. A tensor whose gradient overflows is left
+                alone for that pass, and the scaler is told at `scaler.step(optimizer)`.
+        """
+        new, old = backward.PaddleBackwardSteps(self, accumulate, scaler), self._backward_steps
+        if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
+            return old
+        self._settle()
+        new._watch()
+        self._backward_steps = new
+        return new
+
+    @paddle.no_grad()
+    def _settle(self) -> None:
+        """Take in a loaded state, and put its master weights in place before a forward pass."""
+        self._take_back()
+        members = [self._registry.members[name] for name in self._stepper.masters]
+        held = (engines.locate(parameter, parameter, info) for parameter, info, _ in members)
+        self._stepper.prepare([self._stepper.spec(*pair, self._storage) for pair in held])
+
+    @paddle.no_grad()
+    def _step_bucket(
+        self, bucket: Bucket, waiting: Mapping[Any, Tensor], loss_scale: Tensor | None
+    ) -> tuple[Arrays, Tensor]:
+        self._take_back()
+        check_clipping(self._algorithm, None, self.max_grad_ratio)
+        by_group: dict[int, list[Tensor]] = {}
+        for parameter, _, index in map(self._registry.members.__getitem__, bucket.keys):
+            by_group.setdefault(index, []).append(parameter)
+        ready, groups = [], self._groups()
+        with paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext():
+            for index, own in by_group.items():
+                pairs = [(p, waiting[p.name]) for p in own if p.name in waiting]
+                group = {**groups[index], "params": own}
+                plan, steps, _ = self._prepare((bucket, index), group, pairs, clip=True)
+                flags: dict[str, Any] = {
+                    "loss_scale": loss_scale,
+                    "guarding": loss_scale is not None,
+                }
+                steps = [step._replace(measuring=True, **flags) for step in steps]
+                ready.append(ReadyStep(plan, steps, None))
+            self._stepper.run(ready)
+            plan = [kernel for each in ready for kernel in each.plan]
+            return plan[0].arrays, self._stepper.squared_norm(plan)
 
     def apply_gradients(self, params_grads: Pairs) -> None:
         """Step with these (parameter, gradient) pairs."""
@@ -195,6 +262,16 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 if gradients.is_present(gradient):
                     pairs.append((tensor, gradient))
         found_inf = self._get_auxiliary_var("found_inf")
+        if self._backward_steps:
+            overflowed = self._backward_steps._on_step(scaled=isinstance(found_inf, Tensor))
+            self._set_auxiliary_var("found_inf", overflowed)
+            return
+        if not any(by_group.values()) and any(map(backward.stepper_of, self._tensors())):
+            raise InputError(
+                "Another optimizer steps these parameters in the backward pass, and leaves no "
+                "gradient for this one. Call remove() on its handle, or take over with "
+                "step_in_backward()."
+            )
         if isinstance(found_inf, Tensor):  # the scaler reads its verdict back from here
             found_inf = bool(found_inf)
             self._set_auxiliary_var("found_inf", found_inf)
@@ -207,7 +284,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             self._stepper.skips.earlier += bool(found_inf)
             self._stepper.run([] if found_inf else ready)
 
-    def _prepare(self, index: int, group: Group, pairs: Pairs, *, clip: bool) -> ReadyStep:
+    def _prepare(self, key: Hashable, group: Group, pairs: Pairs, *, clip: bool) -> ReadyStep:
         """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
         _check_group(group)
         stepper, limit = self._stepper, None
@@ -229,9 +306,11 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 kind = kinds.setdefault(self._kind(parameter, name), len(kinds))
                 inputs[name] = StepInput(tensor, layout, kind, present.get(name))
         lr, (*betas, eps, decay) = float(as_number(self.get_lr())), _rates(group)
-        ratio, storages = self.max_grad_ratio, [self._storage] * len(kinds)
-        numbers = [hyperparameters(lr * x, betas, eps, decay * on, ratio) for x, on in kinds]
-        plan = stepper.plan(index, [*inputs.values()], storages, stepper.states, stepper.prepare)
+        passes = self._backward_steps._accumulate if self._backward_steps else 1
+        storages = [self._storage._replace(passes=passes)] * len(kinds)
+        rates = [(lr * x, betas, eps, decay * on, self.max_grad_ratio) for x, on in kinds]
+        numbers = [of_one_pass(hyperparameters(*r, momentum=self._momentum), passes) for r in rates]
+        plan = stepper.plan(key, [*inputs.values()], storages, stepper.states, stepper.prepare)
         step = Step(numbers, [item.gradient for item in inputs.values()])
         return ReadyStep(plan, [step] * len(plan), limit)
 
@@ -287,6 +366,8 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
         self._lent = None
         stepper.load(loaded, masters, set(trained) - set(found) if found else set())
+        if self._backward_steps:
+            self._settle()
 
     load_state_dict = set_state_dict
 

@@ -35,6 +35,8 @@ KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
 #: Paddle and the Trainers put this after the name of a 16-bit parameter.
 _INFIX = "_fp32_master_0"
 _RECORD = ("version", "step", "stream", "blocks", "start", "stop")
+_LOW = 0xFFFFFFFF
+_NO_MOMENTUM = "bool"
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -45,11 +47,15 @@ def export(name: str, state: State, seed: int, path: str | None = None) -> dict[
     """
     version, label = (VERSION, 0) if path in (None, name) else (2, _label(str(path)))
     numbers = [stream_of(state, seed), label << 32 | state["blocks"], *astuple(state["shard"])]
+    if passes := state.get("passes", 1) - 1:
+        version = passes << 32 | 2
     record = paddle.to_tensor(
         [version, state["step"].item(), *numbers], "int64", state["step"].place
     )
     v = state["shared_sq"] if "shared_sq" in state else state["exp_avg_sq"]
-    tensors = (state["exp_avg"], v, record, state["correction"].reshape([1]).clone())
+    # Every parameter needs all four keys, so a missing momentum is a single byte.
+    momentum = state.get("exp_avg", paddle.zeros([1], _NO_MOMENTUM, device=v.place))
+    tensors = (momentum, v, record, state["correction"].reshape([1]).clone())
     saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
     for key, tensor in saved.items():
         tensor.name = key
@@ -114,8 +120,9 @@ def read_state(saved: Mapping[str, Any], member: Member, storage: Storage, beta2
     old = _read_ours(info, *tensors) if ours else _read_adamw(info, beta2, *tensors)
     layout = layout_of(info, old.values["shard"])
     _check_tensors(info, old, layout.shape)
-    trained = dtype_name(parameter.dtype) in WEIGHT_DTYPES
-    form = storage.format_of(parameter) if trained else Format(moments=storage.moments)
+    form = Format(moments=storage.moments, has_momentum=storage.momentum)
+    if dtype_name(parameter.dtype) in WEIGHT_DTYPES:
+        form = storage.format_of(parameter, layout)
     return old.fitted(StateSpec(TENSORS, parameter, layout, form, storage.seed))
 
 
@@ -143,13 +150,13 @@ def _read_ours(
     info: ParameterInfo, m: Tensor, v: Tensor, record: Tensor, correction: Tensor
 ) -> ShardState:
     numbers = record.reshape([-1]).tolist()
-    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] <= LATEST_VERSION:
+    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] & _LOW <= LATEST_VERSION:
         raise InputError(
             f"The state of {info.name} has the record {numbers}, and this release reads version "
             f"1 or 2: {', '.join(_RECORD)}. If the version is later, upgrade minimoment."
         )
     _, step, stream, fingerprint, start, stop = numbers
-    shard, blocks, fingerprint = FlatShard(start, stop), info.blocks, fingerprint & 0xFFFFFFFF
+    shard, blocks, fingerprint = FlatShard(start, stop), info.blocks, fingerprint & _LOW
     if step < 0 or not 0 <= start <= stop <= info.role.numel or stream != noise.wrap(stream):
         raise InputError(f"The record {numbers} does not fit {info.name}.")
     if fingerprint == 0 and shard.numel == info.role.numel:
@@ -161,10 +168,13 @@ def _read_ours(
             f"The state of {info.name} has other blocks than this optimizer's (one v for each "
             f"{blocks.label}). Resume with the class, the model= and the blocks= that saved it."
         )
-    if moments_of(m.dtype) is None:
+    has_momentum = dtype_name(m.dtype) != _NO_MOMENTUM
+    if has_momentum and moments_of(m.dtype) is None:
         raise InputError(f"The momentum of {info.name} has been cast to {dtype_name(m.dtype)}.")
     values = {"step": record.reshape([-1])[1], "correction": correction, "noise_stream": stream}
-    values |= {"shard": shard, "exp_avg": m, "shared_sq" if blocks.shared else "exp_avg_sq": v}
+    values |= {"shard": shard, "shared_sq" if blocks.shared else "exp_avg_sq": v}
+    values |= {"exp_avg": m} if has_momentum else {}
+    values |= {"passes": (numbers[0] >> 32) + 1} if numbers[0] >> 32 > 0 else {}
     return ShardState(values, blocks)
 
 
@@ -202,13 +212,15 @@ def _read_adamw(
 def _check_tensors(info: ParameterInfo, state: ShardState, shape: Any) -> None:
     """The kernels work on raw memory, so every size and dtype must be right."""
     values, shared = state.values, state.blocks.shared
-    form = Format(moments=str(moments_of(values["exp_avg"].dtype)))
-    variance = ([shared], "float32") if shared else (list(shape), form.variance.dtype)
-    for key, tensor, wanted in (
-        (KEYS[0], values["exp_avg"], (list(shape), form.momentum.dtype)),
-        (KEYS[1], values["shared_sq" if shared else "exp_avg_sq"], variance),
+    m, v = values.get("exp_avg"), values["shared_sq" if shared else "exp_avg_sq"]
+    own = Format(moments=moments_of((v if m is None else m).dtype) or "fp32").variance.dtype
+    checks = [
+        (KEYS[1], v, ([shared], "float32") if shared else (list(shape), own)),
         (KEYS[3], values["correction"], ([1], "float32")),
-    ):
+    ]
+    if m is not None:
+        checks.insert(0, (KEYS[0], m, (list(shape), dtype_name(m.dtype))))
+    for key, tensor, wanted in checks:
         if (list(tensor.shape), dtype_name(tensor.dtype)) != wanted:
             raise InputError(
                 f"The {key} of {info.name} is {list(tensor.shape)} in "

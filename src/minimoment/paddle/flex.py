@@ -33,7 +33,9 @@ def blank(members: Iterable[Member], storage: Storage) -> Saved:
     saved: Saved = {MASTERS: {}}
     for parameter, info, _ in members:
         layout, form = engines.locate(parameter, parameter, info)[1], storage.format_of(parameter)
-        state = StateSpec(TENSORS, parameter, layout, replace(form, master_bits=16)).new()
+        state = StateSpec(
+            TENSORS, parameter, layout, replace(form, master_bits=16, packed=False)
+        ).new()
         state["shard"] = layout.fragments[0].shard
         saved |= checkpoints.export(parameter.name, state, storage.seed)
         if form.remainder:

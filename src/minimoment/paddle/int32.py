@@ -39,6 +39,9 @@ class Int32Array:
     def reshape(self, shape: Sequence[int]) -> "Int32Array":
         return Int32Array(self.tensor.reshape(shape))
 
+    def __getitem__(self, index: Any) -> "Int32Array":
+        return Int32Array(self.tensor[index].contiguous())
+
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__ = _arithmetic(operator.sub)

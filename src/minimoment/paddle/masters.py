@@ -19,7 +19,7 @@ def master_weight(entry: Entry, shape: tuple[int, ...] | None) -> Tensor | None:
     arrays, host = PaddleArrays(entry.weight.place), PaddleArrays(paddle.CPUPlace())
     master = host.zeros(shape or (), "float32")
     for chunk in chunks(arrays, entry):
-        words = chunk.read(entry.weight, 0), chunk.read(entry.remainder, 0)
+        words = chunk.read(entry.weight, 0), chunk.read(entry.remainder, 0, entry.format.packed)
         host.write(master, chunk.slab.offset, entry.format.decode_weight(arrays, *words).cpu())
     return master
 
@@ -31,4 +31,4 @@ def restore_weight(entry: Entry, master: Tensor, first: int) -> None:
         values = arrays.fetch(chunk.read(master, first).clone())
         weight, remainder = entry.format.encode_weight(arrays, values, _HALF_WAY)
         chunk.write(entry.weight, 0, weight)
-        chunk.write(entry.remainder, 0, remainder)
+        chunk.write(entry.remainder, 0, remainder, entry.format.packed)

@@ -19,9 +19,10 @@ class AdamW(Optimizer):
         parameters: A layer, whose trainable parameters are taken and whose biases and norms are
             left undecayed unless `apply_decay_param_fun` is given; or parameters or groups.
         multi_precision: Keep 16-bit weights to 32 bits. `paddle.amp.decorate` sets it at O2.
+        momentum: False stores no first moment, and steps as with beta1 = 0.
         moments: "fp32", "bf16", or "fp8" for 8-bit momentum.
-        master_bits: The precision of a 16-bit weight: 32 or 24 with a remainder in the state, or
-            16 with stochastic rounding alone. By default 32 with `multi_precision`, else 16.
+        master_bits: The precision of a 16-bit weight: 32, 24 or 20 with a remainder in the state,
+            or 16 with stochastic rounding alone. By default 32 with `multi_precision`, else 16.
         max_grad_ratio: Scale a tensor's gradient down to this many times its usual RMS. It needs a
             shared v. The default is 10 for `AdamFactored`, and otherwise None, which is off.
         backend: "auto", "numba", "triton" or "portable".

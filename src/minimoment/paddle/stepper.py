@@ -28,6 +28,8 @@ class ShardState(NamedTuple):
     def fill_record(self, record: State) -> None:
         for key in ("step", "correction"):
             record[key].fill_(self.values[key].item())
+        if "passes" in self.values:
+            record["passes"] = self.values["passes"]
 
     def entry(self, tensor: Tensor, new: Entry) -> Entry:
         keys = "exp_avg", "shared_sq" if self.blocks.shared else "exp_avg_sq", "remainder"

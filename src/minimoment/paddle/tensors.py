@@ -17,7 +17,7 @@ class PaddleTensors:
     def local(self, x: Any) -> Any:
         return x
 
-    def sharded_like(self, x: Tensor, shard: Tensor) -> Tensor:
+    def sharded_like(self, x: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return shard
 
     def arrays(self, x: Tensor) -> PaddleArrays:

@@ -11,11 +11,30 @@ BACKENDS = ("auto", "numba", "triton", "portable")
 
 
 def hyperparameters(
-    lr: Any, betas: Any, eps: Any, weight_decay: Any, max_grad_ratio: float | None
+    lr: Any,
+    betas: Any,
+    eps: Any,
+    weight_decay: Any,
+    max_grad_ratio: float | None,
+    *,
+    momentum: bool,
 ) -> Hyperparameters:
     """A group's numbers as they are now. A scheduler or the user may have set any of them."""
+    lr, beta1, beta2, eps, weight_decay = check_rates(lr, betas, eps, weight_decay)
     ratio = math.inf if max_grad_ratio is None else float(max_grad_ratio)
-    return Hyperparameters._make([*check_rates(lr, betas, eps, weight_decay), ratio])
+    return Hyperparameters(lr, beta1 * momentum, beta2, eps, weight_decay, ratio)
+
+
+def of_one_pass(step: Hyperparameters, passes: int) -> Hyperparameters:
+    """Those of a small step, so many of which take the place of one.
+
+    Together they move a weight as far in the face of noise, forget as fast, and decay as much.
+    """
+    if passes == 1:
+        return step
+    lr, beta1, beta2, eps, weight_decay, ratio = step
+    root, share = math.sqrt(passes), 1 / passes
+    return Hyperparameters(lr / root, beta1**share, beta2**share, eps, weight_decay / root, ratio)
 
 
 def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float, ...]:
@@ -34,7 +53,9 @@ def _size(name: str, value: Any) -> float:
     return number
 
 
-def check_settings(backend: Any, seed: Any) -> None:
+def check_settings(backend: Any, seed: Any, momentum: Any) -> None:
+    if not isinstance(momentum, bool):
+        raise InputError(f"momentum must be True or False, not {momentum!r}. Its decay is beta1.")
     check_choice("backend", backend, BACKENDS)
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, not {seed!r}.")

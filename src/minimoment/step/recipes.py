@@ -8,7 +8,15 @@ from minimoment.core.errors import InputError, check_choice, nearest
 from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
+from minimoment.kernels.formats import Format
 from minimoment.step.options import BACKENDS
+
+#: What a trainer's `max_grad_norm` becomes in the backward pass, where no global norm is known.
+RATIO_IN_BACKWARD = 2.0
+
+
+def _switch(text: str) -> bool:
+    return bool(("false", "true").index(text.lower()))
 
 
 def _number_or_none(text: str) -> float | None:
@@ -18,6 +26,8 @@ def _number_or_none(text: str) -> float | None:
 _OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "moments": (str, MOMENTS),
     "master_bits": (int, REMAINDERS),
+    "momentum": (_switch, None),
+    "step_in_backward": (_switch, None),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
@@ -27,7 +37,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """One of our optimizers, with the keyword arguments that the user chose for it."""
+    """One of our optimizers, with the options that the user chose for it."""
 
     algorithm: str
     options: dict[str, Any] = field(default_factory=dict)
@@ -35,6 +45,29 @@ class Recipe:
     @property
     def class_name(self) -> str:
         return OPTIMIZERS[self.algorithm].class_name
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether whoever builds the optimizer is to call its `step_in_backward()`."""
+        return self.options.get("step_in_backward", False)
+
+    def arguments(self, max_grad_norm: float | None = None) -> dict[str, Any]:
+        """The constructor's keyword arguments, for a trainer that clips to this norm."""
+        arguments = {k: v for k, v in self.options.items() if k != "step_in_backward"}
+        if (
+            self.in_backward
+            and max_grad_norm
+            and OPTIMIZERS[self.algorithm].second_moment != "adamw"
+        ):
+            arguments.setdefault("max_grad_ratio", RATIO_IN_BACKWARD)
+        return arguments
+
+    def format_of(self, dtype: str) -> Format:
+        """For weights of this dtype. `Format.for_shape` completes it for each tensor."""
+        chosen = {
+            key: self.options[key] for key in self.options.keys() & {"moments", "master_bits"}
+        }
+        return Format(dtype, has_momentum=self.options.get("momentum", True), **chosen)
 
 
 def parse_recipe(optim: str, optim_args: str | None = None) -> Recipe:
@@ -56,7 +89,7 @@ def parse_options(optim_args: str | None) -> dict[str, Any]:
         try:
             options[key] = convert(text)
         except ValueError:
-            kind = "a whole number" if convert is int else "a number"
+            kind = {int: "a whole number", _switch: "true or false"}.get(convert, "a number")
             raise InputError(f"optim_args: {key} must be {kind}, not {text!r}.") from None
         if choices:
             check_choice(key, options[key], choices)

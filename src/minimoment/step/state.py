@@ -3,7 +3,8 @@
 The per-element tensors have the shape and the sharding of the tensor. Each parameter also has a
 small record that is the same on every rank: `step`, `correction`, `ordinal`, `blocks` (their
 fingerprint) and, if v is shared, `shared_sq`. A flat buffer lists its parameters' records under
-`records`; for any other tensor the record is the state itself.
+`records`; for any other tensor the record is the state itself. A record also has `passes` if its
+steps are small ones, so many to a step of the optimizer.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from minimoment.core.blocks import Blocks
 from minimoment.core.dtypes import dtype_name
 from minimoment.kernels import noise
 from minimoment.kernels.arrays import Array
+from minimoment.kernels.codecs.remainder import PACKED
 from minimoment.kernels.convert import convert, variance_sums
 from minimoment.kernels.formats import Format, master_bits_of, moments_of
 from minimoment.kernels.table import Entry
@@ -28,7 +30,7 @@ Types = dict[str, tuple[tuple[int, ...], str]]
 PER_ELEMENT = ("exp_avg", "exp_avg_sq", "remainder")
 TENSOR_KEYS = (*PER_ELEMENT, "step", "correction", "shared_sq")
 #: Any other key of a state is the user's. It is carried along, and never looked into.
-OWN_KEYS = frozenset({*TENSOR_KEYS, "ordinal", "blocks", "records", "pieces", "dtypes"})
+OWN_KEYS = frozenset({*TENSOR_KEYS, "ordinal", "blocks", "passes", "records", "pieces", "dtypes"})
 
 
 def users_part(state: State) -> State:
@@ -47,6 +49,27 @@ def records_of(state: State) -> list[State]:
 def stream_of(record: State, seed: int) -> int:
     """What seeds a parameter's rounding. Paddle's checkpoints have it in place of the seed."""
     return record.get("noise_stream", noise.stream(seed, record["ordinal"]))
+
+
+def halved(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of a packed remainder."""
+    return *shape[:-1], shape[-1] // 2
+
+
+def _passes(count: int | None) -> State:
+    return {"passes": count} if count and count > 1 else {}
+
+
+def retime(record: State, passes: int | None) -> float:
+    """Count a record's steps as so many to an optimizer's step. Returns the factor for its v.
+
+    The gradient of one pass in n has about 1 / n of the variance of their sum.
+    """
+    before = record.pop("passes", 1)
+    record |= _passes(passes := passes or before)
+    if passes != before:
+        record["step"].fill_(-(-record["step"].item() * passes // before))
+    return before / passes
 
 
 def variance_offsets(layout: Layout) -> list[int] | None:
@@ -77,10 +100,11 @@ def earlier_entry(
 ) -> Entry:
     """`new` with other buffers, whose dtypes tell their format. `v` is shared as `blocks` say."""
     bits = 16 if remainder is None else master_bits_of(remainder.dtype)
+    moments = str(moments_of((v if momentum is None else momentum).dtype))
     return replace(
         new,
         blocks=blocks,
-        format=Format("bfloat16", str(moments_of(momentum.dtype)), bits or 0),
+        format=Format("bfloat16", moments, bits or 0, momentum is not None, bits in PACKED),
         offset=offset,
         variance_offset=offset,
         momentum=momentum,
@@ -92,24 +116,29 @@ def earlier_entry(
 
 @dataclass(frozen=True)
 class StateSpec:
-    """What the state of one tensor must be like."""
+    """What the state of one tensor must be like. With `passes=None`, it keeps its own."""
 
     tensors: Tensors
     tensor: Array
     layout: Layout
     form: Format
     seed: int = 0
+    passes: int | None = None
 
     def new(self) -> State:
         """The state before the first step."""
         zeros = self._zeros(self._buffer_types())
-        state = {key: self.tensors.sharded_like(self.tensor, each) for key, each in zeros.items()}
+        shapes = {"remainder": halved(self.tensor.shape)} if self.form.packed else {}
+        state = {
+            key: self.tensors.sharded_like(self.tensor, each, shapes.get(key))
+            for key, each in zeros.items()
+        }
         records = [self.new_record(each.info) for each in self.layout.fragments]
         return {**state, "records": records} if self.layout.flat else {**records[0], **state}
 
     def new_record(self, info: ParameterInfo) -> State:
         numbers = {"ordinal": info.ordinal, "blocks": info.blocks.fingerprint}
-        return self._zeros(_record_types(info)) | numbers
+        return self._zeros(_record_types(info)) | numbers | _passes(self.passes)
 
     def fits(self, state: State) -> bool:
         """Whether the kernels can use a state as it is: every size, dtype and device is right."""
@@ -118,6 +147,7 @@ class StateSpec:
         return (
             state.keys() & PER_ELEMENT == types.keys()
             and self._has(state, types)
+            and all(self.passes in (None, record.get("passes", 1)) for record in records)
             and [record.get("blocks") for record in records]
             == [i.blocks.fingerprint for i in infos]
             and all(map(self._has, records, map(_record_types, infos)))
@@ -152,27 +182,31 @@ class StateSpec:
     def adopt(self, sources: Sequence[Source | None]) -> State:
         """A new state from a checked source, or None, for each fragment."""
         state, arrays = self.new(), self.tensors.arrays(self.tensors.local(self.tensor))
+        gains = []
         for source, record in zip(sources, records_of(state), strict=True):
             state |= users_part(source.values) if source else {}
             if source and has_moments(source.values):
+                record.pop("passes", None)
                 source.fill_record(record)
+                gains.append(retime(record, self.passes))
         for source, new in zip(sources, self.entries(state), strict=True):
             if source and has_moments(source.values):
                 old, sums = source.entry(self.tensor, new), None
                 if old.shared is None and new.shared is not None:
                     sums = variance_sums(arrays, old, new)
                     self.tensors.all_reduce([(sums, self.layout.process_groups)])
-                convert(arrays, old, new, sums)
+                convert(arrays, old, new, sums, gains.pop(0))
         return state
 
     def _buffer_types(self) -> Types:
         shape, form = self.layout.shape, self.form
         shape = tuple(self.tensors.local(self.tensor).shape) if shape is None else shape
-        types, offsets = {"exp_avg": (shape, form.momentum.dtype)}, variance_offsets(self.layout)
+        types = {"exp_avg": (shape, form.momentum.dtype)} if form.momentum else {}
+        offsets = variance_offsets(self.layout)
         if offsets is None or offsets[-1]:
             types["exp_avg_sq"] = (offsets[-1],) if offsets else shape, form.variance.dtype
         if form.remainder:
-            types["remainder"] = shape, form.remainder.dtype
+            types["remainder"] = halved(shape) if form.packed else shape, form.remainder.dtype
         return types
 
     def _zeros(self, types: Types) -> State:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from minimoment.core.dtypes import check_dtype, dtype_name
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.shards import BoxShard
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.backends import build_kernel
 from minimoment.kernels.formats import Format
@@ -29,9 +30,18 @@ class Storage(NamedTuple):
     moments: str
     master_bits: int
     seed: int
+    momentum: bool = True
+    #: The backward passes that make one step, each a small step of its own.
+    passes: int | None = 1
 
-    def format_of(self, tensor: Array) -> Format:
-        return Format(dtype_name(tensor.dtype), self.moments, self.master_bits)
+    def format_of(self, tensor: Array, layout: Layout | None = None) -> Format:
+        form = Format(dtype_name(tensor.dtype), self.moments, self.master_bits, self.momentum)
+        if layout is None:
+            return form.for_shape(tensor.shape)
+        shard = layout.fragments[0].shard
+        if isinstance(shard, BoxShard) and shard.local_shape[-1:] != shard.shape[-1:]:
+            return form
+        return form.for_shape(tensor.shape if layout.shape is None else layout.shape)
 
 
 class PlannedKernel(NamedTuple):
@@ -64,7 +74,8 @@ class Stepper:
         self._plans.clear()
 
     def spec(self, tensor: Array, layout: Layout, storage: Storage) -> StateSpec:
-        return StateSpec(self.tensors, tensor, layout, storage.format_of(tensor), storage.seed)
+        form = storage.format_of(tensor, layout)
+        return StateSpec(self.tensors, tensor, layout, form, storage.seed, storage.passes)
 
     def plan(
         self,
@@ -107,6 +118,11 @@ class Stepper:
         if skipped is not None:
             self.skips.record(arrays, skipped, expected=scaled)
         return norm
+
+    def squared_norm(self, plan: Sequence[PlannedKernel]) -> Array:
+        """The sum of g² in the last step of a plan, if that was `measuring`."""
+        first, *others = (each.kernel.sums[each.size : 2 * each.size].sum() for each in plan)
+        return sum(map(plan[0].arrays.fetch, others), first)
 
     def _check(self, item: StepInput) -> None:
         """Refuse what the kernels, which work on raw memory, cannot step."""

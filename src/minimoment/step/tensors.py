@@ -26,8 +26,8 @@ class Tensors(Protocol):
     def local(self, x: Any) -> Array:
         """The part of a distributed tensor that this rank stores. Anything else is returned."""
 
-    def sharded_like(self, x: Array, shard: Array) -> Array:
-        """The reverse of `local`, for a tensor that is distributed as `x` is."""
+    def sharded_like(self, x: Array, shard: Array, shape: Sequence[int] | None = None) -> Array:
+        """The reverse of `local`, for a tensor that is distributed as `x` is, of `shape` or its."""
 
     def arrays(self, x: Array) -> Arrays:
         """The operations on a local tensor's device. They are equal where the devices are."""

@@ -1,38 +1,27 @@
-"""Step each parameter as soon as its gradient is complete, and free the gradient."""
+"""PyTorch's side of `step.backward`: hooks on the parameters, and what rules the mode out."""
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from minimoment.core.errors import InputError
+from minimoment.kernels.arrays import Arrays
+from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
+from minimoment.step.parameters import TensorLayout
 from minimoment.torch import engines
+from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass
 from minimoment.torch.callers.transformers import warn_of_idle_clipping
+from minimoment.torch.engines import dtensor
+from minimoment.torch.registry import Group
 
 _ANCHOR = "_minimoment_steps"
 
 
-def refusal(cause: str, fix: str) -> InputError:
-    return InputError(f"step_in_backward() cannot honour {cause}. {fix}, or use the ordinary step.")
-
-
-def check_alone(max_grad_norm: float | None) -> None:
-    """Refuse whatever would change a gradient after it has been used."""
-    if max_grad_norm is not None:
-        raise refusal("max_grad_norm, which needs all gradients at once", "Leave it out")
-    if engines.own_clipping() or (dist.is_available() and dist.is_initialized() and _has_peers()):
-        raise refusal("DDP, FSDP or DeepSpeed, which reduce gradients later", "Run one process")
-
-
-def _has_peers() -> bool:
-    return dist.get_world_size() > 1
-
-
-class _Anchor(OrderedDict[str, "BackwardSteps"]):
+class _Anchor(OrderedDict[str, "TorchBackwardSteps"]):
     """A parameter's hold on the handle that steps it.
 
     The garbage collector does not see through autograd's hooks, so these hold the handle weakly,
@@ -43,98 +32,118 @@ class _Anchor(OrderedDict[str, "BackwardSteps"]):
         return OrderedDict, ()
 
 
-def stepper_of(parameter: Tensor) -> "BackwardSteps | None":
+def stepper_of(parameter: Tensor) -> "TorchBackwardSteps | None":
     return vars(parameter).get(_ANCHOR, {}).get("handle")
 
 
-class BackwardSteps:
-    """The handle that `step_in_backward()` returns.
+class TorchBackwardSteps(BackwardSteps):
+    """Parameters are known by their ids."""
 
-    A loop need not call `optimizer.step()`. One that does has said where its steps end, and more
-    than one backward pass between two of them is then known to be accumulation.
-    """
-
-    def __init__(self, update: Callable[[Tensor], None], on_remove: Callable[[], None]) -> None:
-        self._update, self._on_remove = update, on_remove
-        self._watched: dict[int, tuple[str, Tensor, Any]] = {}
+    def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
+        super().__init__(accumulate, scalers.active_scaler(scaler))
+        self._optimizer, self._hooks = optimizer, dict[int, Any]()
         self._pass: Callable[[], BackwardPass | None] = lambda: None
-        self._in_pass: set[int] = set()
-        self._since_step: set[int] = set()
-        self._accumulated = self._loop_steps = False
+        #: A trainer that has taken its own clipping out of the way sets this.
+        self._trainer_knows = False
+        self._find_parameters()
+        self._check_set_up()
+        for _, (tensor, layout) in self._homes.values():
+            if tensor.grad is not None:
+                raise refusal(f"the gradient that {layout.name} has", "Call zero_grad() first")
+        stored = ((key, pair[1], dtensor.local(pair[0])) for key, (_, pair) in self._homes.items())
+        check_untied(
+            (x.name, key, t.data_ptr()) for key, x, t in stored if t.numel() and not t.is_meta
+        )
 
     def remove(self) -> None:
-        """Go back to the ordinary step."""
-        if self._watched:
-            self._on_remove()
-        while self._watched:
-            _, parameter, hook = self._watched.popitem()[1]
+        if self._optimizer._backward_steps is self:
+            self._optimizer._backward_steps = None
+        while self._hooks:
+            key, hook = self._hooks.popitem()
             hook.remove()
-            del vars(parameter)[_ANCHOR]
+            delattr(self._homes[key][1][0], _ANCHOR)
 
-    def _watch(self, parameters: Sequence[tuple[str, Tensor]]) -> None:
-        """Step these from now on, also those that are frozen yet, in place of anyone else."""
+    def _find_parameters(self) -> None:
+        held = zip(self._optimizer.param_groups, self._optimizer._resolve(), strict=True)
+        self._homes: dict[Hashable, tuple[Group, TensorLayout]] = {
+            id(pair[0]): (group, pair) for group, pairs in held for pair in pairs
+        }
+        tensors = {key: pair[0] for key, (_, pair) in self._homes.items()}
+        sizes = {key: tensor.numel() for key, tensor in tensors.items()}
+        self._measure(sizes, (key for key, tensor in tensors.items() if tensor.requires_grad))
+        self._unsharded = any(
+            t.requires_grad and not dtensor.is_dtensor(t) for t in tensors.values()
+        )
+        self._flat = any(layout.flat for _, (_, layout) in self._homes.values())
+
+    def _check_set_up(self) -> None:
+        """Refuse whatever would change a gradient after it has been used."""
+        if self._optimizer.max_grad_norm is not None:
+            fix = "Use max_grad_ratio=2 in its place"
+            raise refusal("max_grad_norm, which needs all gradients at once", fix)
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        if self._flat or (ranks > 1 and self._unsharded) or engines.own_clipping():
+            raise refusal(
+                "DDP, FSDP1 or DeepSpeed, which reduce gradients later",
+                "Run one process, or shard the whole model with FSDP2 (fully_shard) first",
+            )
+
+    def _watch(self) -> None:
+        """Step all from now on, also those that are frozen yet, in place of any other optimizer."""
+        self._find_parameters()
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
         def hook(parameter: Tensor) -> None:
             if method := on_gradient():
                 method(parameter)
 
-        for name, parameter in parameters:
-            if id(parameter) in self._watched or not parameter.is_floating_point():
+        for _, (parameter, _) in self._homes.values():
+            if id(parameter) in self._hooks or not parameter.is_floating_point():
                 continue
             if earlier := stepper_of(parameter):
                 earlier.remove()
             trained = parameter.requires_grad
-            registered = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-            self._watched[id(parameter)] = name, parameter.requires_grad_(trained), registered
-            vars(parameter)[_ANCHOR] = _Anchor(handle=self)
-
-    def _on_step(self) -> None:
-        if not self._loop_steps:
-            warn_of_idle_clipping()
-        accumulated, self._accumulated, self._loop_steps = self._accumulated, False, True
-        self._since_step.clear()
-        if accumulated:
-            raise _accumulation()
+            self._hooks[id(parameter)] = (
+                parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+            )
+            vars(parameter.requires_grad_(trained))[_ANCHOR] = _Anchor(handle=self)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         key, current = id(parameter), self._pass()
         if current is None or not current.running:
-            self._in_pass.clear()
+            self._check_set_up()
+            self._begin_pass()
             self._pass = weakref.ref(BackwardPass(self._on_pass_end))
         if key in self._in_pass:
             self._pass = lambda: None
             raise refusal(
-                f"a second gradient for {self._watched[key][0]} in one backward pass, as reentrant "
-                "activation checkpointing gives to a shared weight",
+                f"a second gradient for {self._homes[key][1][1].name} in one backward pass, as "
+                "reentrant activation checkpointing gives to a shared weight",
                 "Pass use_reentrant=False",
             )
-        if key in self._since_step:
-            if self._loop_steps:
-                raise _accumulation()
-            self._accumulated = True
-        self._update(parameter)
-        parameter.grad = None
-        self._in_pass.add(key)
+        gradient, parameter.grad = parameter.grad, None
+        self._add(key, gradient, None if key in self._buckets else dtensor.unit_of(gradient))
+
+    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
+        if bucket.cache is None:
+            by_group: dict[int, tuple[Group, list[TensorLayout]]] = {}
+            for group, pair in map(self._homes.__getitem__, bucket.keys):
+                by_group.setdefault(id(group), (group, []))[1].append(pair)
+            bucket.cache = [*zip(*by_group.values(), strict=True)]
+        optimizer = self._optimizer
+        optimizer._opt_called = True  # what a scheduler checks before it warns of a missing step
+        scale = None if self._scaler is None else scalers.loss_scale(self._scaler)
+        plan, _ = optimizer._update(*bucket.cache, gradients=gradients, scaler=(scale, None))
+        return plan[0].arrays, optimizer._stepper.squared_norm(plan)
 
     def _on_pass_end(self) -> None:
-        self._since_step |= self._in_pass
+        self._optimizer.grad_norm = self._end_pass()
 
-
-def _accumulation() -> InputError:
-    return refusal(
-        "gradient accumulation: each backward pass is a step", "Run one for each optimizer.step()"
-    )
-
-
-def check_untied(parameters: Sequence[tuple[str, Tensor]]) -> None:
-    """The first of two parameters over one memory would change the other's backward pass."""
-    first: dict[int, tuple[str, Tensor]] = {}
-    for name, parameter in parameters:
-        if parameter.numel() and not parameter.is_meta:
-            other, tensor = first.setdefault(parameter.data_ptr(), (name, parameter))
-            if tensor is not parameter:
-                raise refusal(
-                    f"{other} and {name}, which are tied through .data",
-                    "Give both layers the same parameter",
-                )
+    def _on_step(self, scaled: bool) -> None:
+        if scaled and self._scaler is None:
+            raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
+        if not (self._loop_steps or self._trainer_knows):
+            warn_of_idle_clipping()
+        self._begin_pass()
+        if (overflows := self._end_window()) is not None:
+            scalers.tell_scaler(self._scaler, self._optimizer, overflows)

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.kernels.formats import Format
+from minimoment.step.backward import BackwardSteps
 from minimoment.step.description import Description, describe_parameter
 from minimoment.step.optimizer import CommonOptimizer
 from minimoment.step.options import check_clipping, check_rates, check_settings
 from minimoment.step.parameters import TensorLayout
+from minimoment.step.stepper import PlannedKernel
 from minimoment.torch import backward
 from minimoment.torch.callers.accelerate import AccelerateAware, report_overflow
 from minimoment.torch.callers.scalers import ScalerAware
@@ -21,7 +23,7 @@ from minimoment.torch.checkpoints.loading import check_algorithm
 from minimoment.torch.checkpoints.methods import Checkpointing
 from minimoment.torch.groups import GroupResolver
 from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
-from minimoment.torch.stepper import TorchStepper, storage_of
+from minimoment.torch.stepper import Gradients, StepSettings, TorchStepper
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -34,6 +36,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
     Attributes:
         max_grad_norm: As given; it may be changed between steps.
         grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
+            After `step_in_backward()`, that of the last backward pass.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         *,
+        momentum: bool = True,
         moments: str = "bf16",
         master_bits: int = 32,
         max_grad_norm: float | None = None,
@@ -55,7 +59,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         **switches: bool | None,
     ) -> None:
         _check_switches(switches)
-        self.max_grad_norm, self._backend = max_grad_norm, backend
+        self.max_grad_norm, self._backend, self._momentum = max_grad_norm, backend, momentum
         self._set_ratio(max_grad_ratio)
         check_clipping(self._algorithm, max_grad_norm, None)
         self.grad_norm: Tensor | None = None
@@ -87,12 +91,12 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
 
     def _rebuild(self) -> None:
         self._groups = GroupResolver(self._registry)
-        self._stepper = TorchStepper(self._algorithm, self._backend)
-        self._backward_steps: backward.BackwardSteps | None = None
+        self._stepper = TorchStepper(self._algorithm, self._backend, self._momentum)
+        self._backward_steps: backward.TorchBackwardSteps | None = None
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
-        check_settings(self._backend, group["seed"])
+        check_settings(self._backend, group["seed"], self._momentum)
         Format(moments=group["moments"], master_bits=group["master_bits"])
         _check_keys(group)
 
@@ -111,7 +115,8 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
             _check_disjoint([*others, param_group])
             self._enrol([param_group], self._registry.add(_named(param_group)))
         others.append(param_group)
-        self._watch_gradients()
+        if self._backward_steps:
+            self._backward_steps._watch()
 
     def _enrol(self, groups: Sequence[Group], members: Iterable[TensorRecord]) -> None:
         members = iter(members)
@@ -129,28 +134,39 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        held = [*map(self._groups.stepping, self.param_groups)]
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self._backward_steps:
-            if hasattr(self, "found_inf"):
-                raise backward.refusal("a loss scaler", "Train in bfloat16 without GradScaler")
-            self._backward_steps._on_step()
-        elif hasattr(self, "found_inf"):
-            report_overflow(self, self.found_inf)
-        self._update(self.param_groups, [*map(self._groups.stepping, self.param_groups)])
+            self._backward_steps._on_step(scaled=found_inf is not None)
+            if all(tensor.grad is None for pairs in held for tensor, _ in pairs):
+                return loss
+        elif found_inf is not None:
+            report_overflow(self, found_inf)
+        _, self.grad_norm = self._update(self.param_groups, held, scaler=(scale, found_inf))
         return loss
 
     @torch.no_grad()
-    def _update(self, groups: Sequence[Group], held: Sequence[Sequence[TensorLayout]]) -> None:
+    def _update(
+        self,
+        groups: Sequence[Group],
+        held: Sequence[Sequence[TensorLayout]],
+        *,
+        scaler: tuple[Tensor | None, Tensor | None],
+        gradients: Gradients | None = None,
+    ) -> tuple[list[PlannedKernel], Tensor | None]:
+        """Step these tensors, by their own gradients or by those that a backward pass has made."""
         limit, ratio = self.max_grad_norm, self.max_grad_ratio
         check_clipping(self._algorithm, limit, ratio)
         for group in groups:
             _check_keys(group)
-        inputs = self._stepper.inputs(held, self.state)
-        if not any(item.gradient is not None or item.layout.process_groups for item in inputs):
+        inputs = self._stepper.inputs(held, self.state, gradients)
+        if not any(item.gradient is not None for item in inputs):
             self._check_not_preempted(held)
-            self.grad_norm = None if limit is None else torch.zeros(())
-        else:
-            scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            self.grad_norm = self._stepper.step(inputs, groups, self.state, (limit, ratio), scaler)
+            if not any(item.layout.process_groups for item in inputs):
+                return [], None if limit is None else torch.zeros(())
+        passes = self._backward_steps._accumulate if self._backward_steps else 1
+        settings = StepSettings(limit, ratio, *scaler, passes, gradients is not None)
+        return self._stepper.step(inputs, groups, self.state, settings)
 
     def _check_not_preempted(self, held: Sequence[Sequence[TensorLayout]]) -> None:
         for tensor, layout in (pair for pairs in held for pair in pairs):
@@ -161,41 +177,24 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
                     "step_in_backward()."
                 )
 
-    def step_in_backward(self) -> backward.BackwardSteps:
-        """Update each parameter as soon as its gradient is complete, and free the gradient.
+    def step_in_backward(self, *, accumulate: int = 1, scaler: Any = None) -> BackwardSteps:
+        """Update the parameters as their gradients become complete, and free the gradients.
 
-        The weights are those of the ordinary step. Accumulation, clipping, a loss scaler and
-        several ranks are refused. Returns a handle whose `remove()` undoes this.
+        It works in one process and under FSDP2. Returns a handle whose `remove()` undoes this.
+
+        Args:
+            accumulate: The backward passes before each `step()`. With 1, the weights are those of
+                the ordinary step. With N, no sum of gradients is kept: each pass is a small step,
+                at a rate of lr / sqrt(N), with each beta ** (1 / N) and 1 / N of the decay.
+            scaler: The `GradScaler` that scales the loss. A tensor whose gradient overflows is left
+                alone for that pass, and the scaler is told at `scaler.step(optimizer)`.
         """
-        backward.check_alone(self.max_grad_norm)
-        if self._backward_steps is None:
-            for tensor, layout in (pair for pairs in self._resolve() for pair in pairs):
-                if layout.flat or tensor.grad is not None:
-                    raise backward.refusal(
-                        f"the {'sharding' if layout.flat else 'gradient'} that {layout.name} has",
-                        "Run one process" if layout.flat else "Call zero_grad() first",
-                    )
-            backward.check_untied([(h.name, t) for pairs in self._resolve() for t, h in pairs])
-            self._backward_steps = backward.BackwardSteps(
-                self._update_one, lambda: setattr(self, "_backward_steps", None)
-            )
-            self._watch_gradients()
-        return self._backward_steps
-
-    def _watch_gradients(self) -> None:
-        if self._backward_steps:
-            self._homes = {
-                id(pair[0]): (group, pair)
-                for group, pairs in zip(self.param_groups, self._resolve(), strict=True)
-                for pair in pairs
-            }
-            self._backward_steps._watch([(h.name, t) for _, (t, h) in self._homes.values()])
-
-    def _update_one(self, parameter: Tensor) -> None:
-        backward.check_alone(self.max_grad_norm)
-        group, pair = self._homes[id(parameter)]
-        self._update([group], [[pair]])
-        self._opt_called = True  # what a scheduler checks before it warns of a missing step
+        new, old = backward.TorchBackwardSteps(self, accumulate, scaler), self._backward_steps
+        if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
+            return old
+        new._watch()
+        self._backward_steps = new
+        return new
 
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
@@ -203,14 +202,16 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
             for tensor, layout in pairs:
                 trained = tensor.requires_grad or self.state.get(tensor)
-                form = storage_of(group).format_of(tensor) if trained else None
+                form = (
+                    self._stepper.storage_of(group).format_of(tensor, layout) if trained else None
+                )
                 rows |= {f.info.ordinal: describe_parameter(f.info, form) for f in layout.fragments}
         return Description(rows[ordinal] for ordinal in sorted(rows))
 
     def __getstate__(self) -> dict[str, Any]:
         self._resolve()
         own = ["max_grad_norm", "max_grad_ratio", "grad_norm", "skipped_steps"]
-        own += ["_backend", "_building", "_registry"]
+        own += ["_backend", "_momentum", "_building", "_registry"]
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -22,9 +22,10 @@ class AdamW(Optimizer):
     Args:
         params: A module, whose trainable parameters are taken and whose biases and norms are left
             undecayed; or anything that `torch.optim` accepts, which decays as given.
+        momentum: False stores no first moment, and steps as with beta1 = 0.
         moments: "fp32", "bf16", or "fp8" for 8-bit momentum.
-        master_bits: The precision of a 16-bit weight: 32 or 24 with a remainder in the state, or
-            16 with stochastic rounding alone.
+        master_bits: The precision of a 16-bit weight: 32, 24 or 20 with a remainder in the state,
+            or 16 with stochastic rounding alone.
         max_grad_norm: Clip the global gradient norm inside the step, and skip a step whose norm is
             not finite. The gradients themselves are left as they are.
         max_grad_ratio: Scale a tensor's gradient down to this many times its usual RMS. It needs a

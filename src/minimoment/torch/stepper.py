@@ -1,7 +1,7 @@
 """Step the tensors of `param_groups`, and keep their entries in `optimizer.state` current."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from torch import Tensor
 from minimoment.core.errors import InputError
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.table import Step
-from minimoment.step.options import hyperparameters
+from minimoment.step.options import hyperparameters, of_one_pass
 from minimoment.step.parameters import Layout, ParameterInfo, TensorLayout
 from minimoment.step.state import State, StateSpec
-from minimoment.step.stepper import ReadyStep, Stepper, Storage
+from minimoment.step.stepper import PlannedKernel, ReadyStep, Stepper, Storage
 from minimoment.step.tensors import StepInput
 from minimoment.torch import engines
 from minimoment.torch.checkpoints.sources import SavedFragment, live_sources
@@ -21,23 +21,45 @@ from minimoment.torch.registry import Group
 from minimoment.torch.tensors import TENSORS
 
 LiveState = dict[Tensor, State]
+#: Gradients that have been taken from their tensors, by the tensors' ids.
+Gradients = Mapping[Any, Tensor]
 
 
-def storage_of(group: Group) -> Storage:
-    return Storage(group["moments"], group["master_bits"], group["seed"])
+class StepSettings(NamedTuple):
+    """What a step takes from the optimizer as a whole.
+
+    Attributes:
+        loss_scale, skip: From a loss scaler.
+        passes: With `in_backward`, the small steps that make one.
+    """
+
+    max_grad_norm: float | None
+    max_grad_ratio: float | None
+    loss_scale: Tensor | None
+    skip: Tensor | None
+    passes: int
+    in_backward: bool
 
 
 class TorchStepper(Stepper):
-    def __init__(self, algorithm: str, backend: str) -> None:
+    def __init__(self, algorithm: str, backend: str, momentum: bool) -> None:
         super().__init__(TENSORS, algorithm, backend)
+        self._momentum = momentum
         self._owners: dict[ParameterInfo, Tensor] = {}
 
-    def inputs(self, held: Sequence[Sequence[TensorLayout]], state: LiveState) -> list[StepInput]:
+    def storage_of(self, group: Group, passes: int | None = None) -> Storage:
+        return Storage(
+            group["moments"], group["master_bits"], group["seed"], self._momentum, passes
+        )
+
+    def inputs(
+        self, held: Sequence[Sequence[TensorLayout]], state: LiveState, gradients: Gradients | None
+    ) -> list[StepInput]:
         """The tensors that step, or may: a sharded one's gradient can be on another rank alone."""
         inputs = {}
         for index, pairs in enumerate(held):
             for tensor, layout in pairs:
-                gradient = tensor.grad
+                gradient = tensor.grad if gradients is None else gradients.get(id(tensor))
                 if gradient is not None:
                     if type(gradient) is not Tensor:
                         gradient = dtensor.local_part(tensor, gradient)
@@ -53,14 +75,10 @@ class TorchStepper(Stepper):
         inputs: Sequence[StepInput],
         groups: Sequence[Group],
         state: LiveState,
-        clipping: tuple[float | None, float | None],
-        scaler: tuple[Tensor | None, Tensor | None],
-    ) -> Tensor | None:
-        """`clipping` is the norm and the ratio, and `scaler` the scale and the skip flag.
-
-        Returns the gradient norm if it is clipped.
-        """
-        max_grad_norm, max_grad_ratio = clipping
+        settings: StepSettings,
+    ) -> tuple[list[PlannedKernel], Tensor | None]:
+        """Returns the plan that has run, and the gradient norm if it is clipped."""
+        max_grad_norm, measuring = settings.max_grad_norm, settings.in_backward
 
         def prepare(specs: list[StateSpec]) -> bool:
             if max_grad_norm is not None and (refusal := engines.own_clipping()):
@@ -71,17 +89,32 @@ class TorchStepper(Stepper):
 
         # ZeRO steps one partition at a time, so there is a plan for each set of tensors.
         key = id(inputs[0].tensor), len(inputs) == 1, max_grad_norm is None
-        plan = self.plan(key, inputs, [*map(storage_of, groups)], state, prepare)
+        storages = [self.storage_of(group, settings.passes) for group in groups]
+        plan = self.plan(key, inputs, storages, state, prepare)
         gradients, steps = [item.gradient for item in inputs], []
         for device in (each.kernel.sums.device for each in plan):
-            numbers = [_hyperparameters(group, device, max_grad_ratio) for group in groups]
-            steps.append(Step(numbers, gradients, False, *(_scalar(x, device) for x in scaler)))
+            numbers = [self._hyperparameters(group, device, settings) for group in groups]
+            scale, skip = _scalar(settings.loss_scale, device), _scalar(settings.skip, device)
+            guarding = measuring and scale is not None
+            steps.append(Step(numbers, gradients, False, scale, skip, None, measuring, guarding))
         # Autograd must learn of writes through raw addresses, to refuse a stale backward pass.
         torch.autograd.graph.increment_version([i.tensor for i in inputs if i.gradient is not None])
-        return self.run([ReadyStep(plan, steps, max_grad_norm)])
+        return plan, self.run([ReadyStep(plan, steps, max_grad_norm)])
+
+    def _hyperparameters(
+        self, group: Group, device: torch.device, settings: StepSettings
+    ) -> Hyperparameters:
+        lr, rest = group["lr"], (group["betas"], group["eps"], group["weight_decay"])
+        # Reading a rate that lives on an accelerator would make the host wait for it.
+        stays = isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type)
+        numbers = hyperparameters(
+            0.0 if stays else lr, *rest, settings.max_grad_ratio, momentum=self._momentum
+        )
+        numbers = numbers._replace(lr=_scalar(lr, device)) if stays else numbers
+        return of_one_pass(numbers, settings.passes)
 
     def spec_of(self, tensor: Tensor, layout: Layout, group: Group) -> StateSpec:
-        return self.spec(tensor, layout, storage_of(group))
+        return self.spec(tensor, layout, self.storage_of(group))
 
     def keep(self, tensor: Tensor, layout: Layout, new: State, state: LiveState) -> None:
         """Make `new` the tensor's state."""
@@ -117,11 +150,3 @@ def _scalar(value: Any, device: torch.device) -> Tensor | None:
     if value is None:
         return None
     return torch.as_tensor(dtensor.local(value)).to(device, torch.float32).reshape(())
-
-
-def _hyperparameters(group: Group, device: torch.device, ratio: float | None) -> Hyperparameters:
-    lr, rest = group["lr"], (group["betas"], group["eps"], group["weight_decay"], ratio)
-    # Reading a rate that lives on an accelerator would make the host wait for it.
-    if isinstance(lr, Tensor) and "cpu" not in (lr.device.type, device.type):
-        return hyperparameters(0.0, *rest)._replace(lr=_scalar(lr, device))
-    return hyperparameters(lr, *rest)

@@ -29,6 +29,8 @@ from minimoment.kernels.rules.adam import adam
 from tests.kernels.gpu.running import covering
 
 TARGETS = {
+    "sm_70": GPUTarget("cuda", 70, 32),
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),
@@ -36,9 +38,11 @@ TARGETS = {
 }
 RULES, ACCESSES = ("element", "rows", "columns", "factored"), (WIDE, PLAIN, STRIDED)
 FORMATS = [
-    Format(weight, moments, bits)
-    for weight, moments, bits in product(WEIGHT_DTYPES, MOMENTS, REMAINDERS)
-    if weight != "float32" or bits == 32
+    Format(weight, moments, bits, momentum).for_shape((2, 2))
+    for weight, moments, bits, momentum in product(
+        WEIGHT_DTYPES, MOMENTS, REMAINDERS, (True, False)
+    )
+    if (weight != "float32" or bits == 32) and (momentum or moments == "bf16")
 ]
 EVERY = [Variant("reduce", *each) for each in product(RULES, ACCESSES, WEIGHT_DTYPES)] + [
     Variant(kernel, rule, access, form.weight, Formula(form, rule, adam))
@@ -51,10 +55,23 @@ SPILLING = Variant(
 )
 
 
+#: Cards without bf16, and what they run to fine-tune a large model.
+OLD_TARGETS = ("sm_70", "sm_75")
+ONE_CARD = [
+    Variant(kernel, sharing, WIDE, "float16", Formula(form.for_shape((2, 2)), sharing, adam))
+    for kernel, sharing, form in (
+        ("apply", "factored", Format("float16", "bf16", 20, has_momentum=False)),
+        ("fuse", "rows", Format("float16", "fp8", 16)),
+    )
+]
+
+
 def variants(target, everything):
     """Each kernel with each access. On sm_90 also each rule and format with wide accesses."""
     if everything and target == "sm_90":
         return [PREPARE, COLLECT, SCALE, *EVERY]
+    if target in OLD_TARGETS:
+        return [PREPARE, COLLECT, SCALE, Variant("reduce", "factored", WIDE, "float16"), *ONE_CARD]
     values = {}
     for each in EVERY:
         values[each] = {
@@ -111,7 +128,7 @@ def describe(variant, target):
         "wide": bool(variant.sharing) and variant.access == WIDE,
         "elements": VECTORS * LANES // threads,
         "gradient": ITEM_BYTES.get(variant.gradient),
-        "buffers": [ITEM_BYTES[dtype] for dtype in buffers if dtype],
+        "buffers": [ITEM_BYTES.get(dtype, 0.5) for dtype in buffers if dtype],
         "accesses": accesses(compiled),
         "inexact": re.findall(
             r"\b\w+\S*\.(?:approx|full|ftz)\S*\.f32|\b(?:atom|red)\.\S+",

@@ -9,8 +9,9 @@ from collections import Counter
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
-TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
+TARGETS = ["sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "gfx942"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_no_register_spills_on_sm_90(report):
     assert [kernel["name"] for kernel in report["sm_90"] if kernel["spilled"]] == []
 
 
-@pytest.mark.parametrize("target", TARGETS[:3])
+@pytest.mark.parametrize("target", TARGETS[:-1])
 def test_no_atomics_approximations_or_flushed_subnormals(target, report):
     assert {
         kernel["name"]: kernel["inexact"] for kernel in report[target] if kernel["inexact"]

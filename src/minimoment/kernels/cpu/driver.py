@@ -35,6 +35,7 @@ from minimoment.kernels.cpu.records import (
     TILE,
 )
 from minimoment.kernels.cpu.spans import run_rows
+from minimoment.kernels.second_moment import OVERFLOW
 
 TENSOR_BYTES, TILE_BYTES = TENSOR.itemsize, TILE.itemsize
 CLAIMED, JOINED = 8, 16  # the offsets of those fields in a `CALL`
@@ -93,7 +94,7 @@ def _reduce(call: Any, tensor: Any, tile: Any, scratch: int) -> None:
         if rows > summed:
             span.row_values = lines
             run_rows(tensor, tile, row, rows, scratch, False, 0)
-        if call.clipping:
+        if call.totals:
             for line in range(rows):
                 total += floats(lines)[line]
         if tile.whole and tensor.width != 1:
@@ -148,12 +149,14 @@ def _collect(call: Any, tensor: Any, index: int) -> None:
         if tile.column_sums:
             sums += 4 * tensor.rows if tensor.sharing == FACTORED else 0
             _add_lines(tensor, tile.column_sums, tile.column, tile.columns, sums, tile.block)
-    floats(call.sums)[call.tensor_count + index] = total if call.clipping else 0.0
+    floats(call.sums)[call.tensor_count + index] = total if call.totals else 0.0
 
 
 @internal
 def _scale(call: Any, tensor: Any, index: int) -> None:
     tensor.active = floats(call.sums)[index] > 0 and not _skipped(call)
+    if call.guarding and not floats(call.sums)[call.tensor_count + index] < OVERFLOW:
+        tensor.active = False
     if tensor.active:
         factors.set_coefficients(call, tensor)
         if tensor.sharing != ELEMENT:
@@ -182,7 +185,7 @@ def _step_early(call: Any, tensor: Any, index: int, scratch: int) -> None:
         _reduce(call, tensor, tile_at(first + TILE_BYTES * i), scratch)
     _collect(call, tensor, index)
     _scale(call, tensor, index)
-    for i in range(tensor.tile_count):
+    for i in range(tensor.tile_count if tensor.active else 0):
         _apply(tensor, tile_at(first + TILE_BYTES * i), scratch)
 
 
@@ -195,7 +198,7 @@ def _work_on_tile(call: Any, index: int, scratch: int) -> None:
         if call.phase == REDUCE and index == tensor.first_tile:
             _step_early(call, tensor, tile.tensor, scratch)
     elif call.phase == REDUCE:
-        if tensor.active and (tensor.sharing != ELEMENT or call.clipping):
+        if tensor.active and (tensor.sharing != ELEMENT or call.totals):
             _reduce(call, tensor, tile, scratch)
     elif tensor.active and not (tensor.fused and tile.whole):
         _apply(tensor, tile, scratch)

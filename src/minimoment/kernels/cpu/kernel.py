@@ -69,7 +69,7 @@ class NumbaKernel:
         self._groups = np.array(step.groups, np.float64)
         self._set_call(step)
         self._run(records.BEGIN, 0)
-        self._run(records.REDUCE, self._size if step.clipping else self._size_with_blocks)
+        self._run(records.REDUCE, self._size if step.totals else self._size_with_blocks)
         self._run(records.COLLECT, self._shared_size if self._size_unfused else 0)
 
     def apply(self, step: Step) -> None:
@@ -89,6 +89,8 @@ class NumbaKernel:
             self._arrays.address(self.sums),
             step.clipping,
             step.fuses,
+            step.totals,
+            step.guarding,
             *map(self._address, (step.loss_scale, step.skip, step.clip)),
         )
 
@@ -129,14 +131,14 @@ class NumbaKernel:
             "variance": self._address(entry.variance) + entry.variance_offset * variance_bytes,
             "weight_bytes": ITEM_BYTES[form.weight],
             "gradient_bytes": ITEM_BYTES[entry.gradient_dtype],
-            "remainder_bytes": form.remainder_bytes(1),
-            "momentum_bytes": form.momentum.bytes,
+            "remainder_bits": form.remainder_bytes(8),
+            "momentum_bytes": form.momentum.bytes if form.momentum else 0,
             "variance_bytes": variance_bytes,
             "shared": self._address(entry.shared),
             "step": self._address(entry.step),
             "correction_at": self._address(entry.correction),
             "roots": self._floats(lines),
-            "last_roots": self._floats(lines) if form.momentum.relative else 0,
+            "last_roots": self._floats(lines) if form.relative else 0,
         }
         if entry.slabs:
             fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)

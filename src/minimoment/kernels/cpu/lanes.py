@@ -81,16 +81,17 @@ class Lanes:
         kind = ir.VectorType(element, self.width) if self.width else element
         return Lanes(self.builder, getattr(self.builder, instruction)(self.value, kind))
 
+    def picked(self, lanes: Sequence[int]) -> "Lanes":
+        return Lanes(
+            self.builder, self.builder.shuffle_vector(self.value, self.value, _ints(lanes))
+        )
+
     def total(self) -> "Lanes":
         """The sum of the lanes, by halves."""
         if self.width == 1:
             return Lanes(self.builder, self.builder.extract_element(self.value, INT32(0)))
         half = (self.width or 0) // 2
-        low, high = (
-            Lanes(self.builder, self.builder.shuffle_vector(self.value, self.value, _ints(picked)))
-            for picked in (range(half), range(half, 2 * half))
-        )
-        return (low + high).total()
+        return (self.picked(range(half)) + self.picked(range(half, 2 * half))).total()
 
 
 def _ints(numbers: Sequence[int]) -> ir.Constant:
@@ -163,11 +164,19 @@ class Emitter:
 
     def load(self, address: Lanes, index: Any, dtype: str, width: int | None) -> Lanes:
         """As `Arrays.read`: float32 as it is, a narrow type as sign-extended int32."""
+        if dtype == "int4":
+            lanes = range(width or 0)
+            pairs = self.load(address, index >> 1, "int8", len(lanes) // 2)
+            twice = pairs.picked([lane // 2 for lane in lanes])
+            return (twice << self.integers([28 - 4 * (lane % 2) for lane in lanes])) >> 28
         pointer = self._pointer(address, index, dtype, width)
         loaded = Lanes(self.builder, self.builder.load(pointer, align=1))
         return loaded if dtype == "float32" else loaded.converted("sext", INT32)
 
     def store(self, address: Lanes, index: Any, dtype: str, words: Lanes) -> None:
+        if dtype == "int4":
+            low, high = (words.picked(range(first, words.width or 0, 2)) for first in (0, 1))
+            words, index, dtype = (low & 15) | (high << 4), index >> 1, "int8"
         if dtype != "float32":
             words = words.converted("trunc", ir.IntType(8 * ITEM_BYTES[dtype]))
         pointer = self._pointer(address, index, dtype, words.width)
@@ -175,6 +184,8 @@ class Emitter:
 
     def prefetch(self, address: Lanes, index: Any, dtype: str) -> None:
         """Start to load a cache line. The address need not be valid."""
+        if dtype == "int4":
+            index, dtype = index >> 1, "int8"
         pointer = self._pointer(address, index, dtype, None)
         line = self.builder.bitcast(pointer, cgutils.voidptr_t)
         arguments = [line, INT32(0), INT32(3), INT32(1)]

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from minimoment.kernels import noise
-from minimoment.kernels.codecs.base import FLOATS
+from minimoment.kernels.codecs.base import FLOATS, MOMENTS
 from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu.compiler import compile_function, processor
 from minimoment.kernels.cpu.lanes import FLOAT, INT32, INT64, Emitter, Lanes
@@ -20,6 +20,8 @@ from minimoment.kernels.formula import Exact, Formula, Roots, Stored
 
 #: A row is covered by vectors of the first width, and its end by each of the others in turn.
 WIDTHS = (16, 8, 4, 1)
+#: The same for rows whose elements are stored in pairs. Both give a row's sum the same bits.
+PACKED_WIDTHS = (16, 8, 4, 2)
 #: Rows of just this many elements, as in LoRA's B, get a loop of their own with no inner one.
 NARROW = (16, 8)
 
@@ -31,7 +33,7 @@ def square_loop(dtype: str, by_column: bool) -> int:
     def trace(ops: Emitter, span: Any, tensor: Any, columns: Lanes | int) -> None:
         with ops.loop(0, span.rows) as row:
             squares = _Squares(ops, span.gradient, dtype, tensor.unscale)
-            for width, start, stop in _stretches(ops, columns):
+            for width, start, stop in _stretches(ops, columns, WIDTHS):
                 with squares.stretch(width), ops.loop(start, stop, width) as column:
                     at = row * span.pitch + column
                     if distance := ops.processor.square_prefetch:
@@ -58,17 +60,24 @@ def update_loop(formula: Formula, gradient_dtype: str) -> int:
         with ops.loop(0, span.rows) as row:
             tracer = _Row(ops, span, tensor, row, formula, gradient_dtype)
             tracer.prefetch(0)
-            for width, start, stop in _stretches(ops, columns):
+            widths = PACKED_WIDTHS if formula.form.packed else WIDTHS
+            for width, start, stop in _stretches(ops, columns, widths):
                 long = width == WIDTHS[0] and columns is span.columns
                 with tracer.ahead.stretch(width):
                     (tracer.overlapped if long else tracer.plain)(start, stop, width)
             if formula.sharing == "rows":
                 ops.store(span.ahead_sums, row, "float32", tracer.ahead.total.get())
 
-    parts = *formula.dtypes, gradient_dtype, formula.sharing, formula.rule.__name__
+    parts = (
+        *formula.dtypes,
+        formula.form.master_bits,
+        gradient_dtype,
+        formula.sharing,
+        formula.rule.__name__,
+    )
     name = "_".join(map(str, parts))
     # The cache on disk would not notice a change in a rule or codec that is not ours.
-    homes = formula.rule.__module__, formula.form.momentum.__module__
+    homes = formula.rule.__module__, MOMENTS[formula.form.moments].__module__
     return _compile(f"update_{name}", trace, all(h.startswith("minimoment.") for h in homes))
 
 
@@ -117,7 +126,7 @@ class _Row:
         self.ahead = _Squares(ops, span.ahead, gradient_dtype, tensor.unscale)
         self.row_roots = []
         if self.sharing in ("rows", "factored"):
-            by_row = (span.row_values, span.last_row_values)[: 1 + (formula.form.momentum.relative)]
+            by_row = (span.row_values, span.last_row_values)[: 1 + (formula.form.relative)]
             self.row_roots = [ops.load(values, row, "float32", None) for values in by_row]
 
     def prefetch(self, column: Lanes | int) -> None:
@@ -157,7 +166,7 @@ class _Row:
         values, span = self.row_roots, self.span
         if self.sharing != "rows":
             by_column = (span.column_values, span.last_column_values)
-            by_column = by_column[: 1 + (self.formula.form.momentum.relative)]
+            by_column = by_column[: 1 + (self.formula.form.relative)]
             values = [self.ops.load(each, column, "float32", width) for each in by_column]
             if self.row_roots:
                 values = [x * y for x, y in zip(values, self.row_roots, strict=True)]
@@ -183,10 +192,12 @@ class _Row:
                 self.ops.store(address, self.start + column, dtype, words)
 
 
-def _stretches(ops: Emitter, columns: Lanes | int) -> Iterator[tuple[int, Lanes, Lanes]]:
+def _stretches(
+    ops: Emitter, columns: Lanes | int, widths: tuple[int, ...]
+) -> Iterator[tuple[int, Lanes, Lanes]]:
     """For each width, the columns that vectors of that width cover, where there are any."""
     start: Any = columns * 0
-    for width in WIDTHS:
+    for width in widths:
         stop: Any = columns & -width
         if isinstance(columns, Lanes):
             with ops.when(start < stop):

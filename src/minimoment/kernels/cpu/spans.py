@@ -56,7 +56,7 @@ def run_rows(
         span.index = tile.index + first * tile.index_pitch
         span.weight = tensor.weight + start * tensor.weight_bytes
         span.gradient = tensor.gradient + start * tensor.gradient_bytes
-        span.remainder = tensor.remainder + start * tensor.remainder_bytes
+        span.remainder = tensor.remainder + (start * tensor.remainder_bits >> 3)
         span.momentum = tensor.momentum + start * tensor.momentum_bytes
         span.variance = tensor.variance + at * tensor.variance_bytes
         if tensor.gradient == 0:

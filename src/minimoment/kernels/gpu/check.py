@@ -8,8 +8,9 @@ import numpy as np
 from minimoment.core import roles
 from minimoment.core.blocks import Sharing, blocks_for
 from minimoment.core.errors import InputError
-from minimoment.core.shards import FlatShard
+from minimoment.core.shards import FlatShard, Slab
 from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.chunks import Chunk
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.gpu.kernel import Case, TritonKernel
 from minimoment.kernels.gpu.records import ACCESSES, STRIDED, WIDE
@@ -82,8 +83,10 @@ def _entry(case: Case, shape: tuple[int, int], weight: Array, arrays: Arrays) ->
         offset=0,
         variance_offset=0,
         weight=weight,
-        remainder=arrays.zeros(role.numel, form.remainder.dtype) if form.remainder else None,
-        momentum=arrays.zeros(role.numel, form.momentum.dtype),
+        remainder=arrays.zeros(role.numel >> form.packed, form.remainder.dtype)
+        if form.remainder
+        else None,
+        momentum=arrays.zeros(role.numel, form.momentum.dtype) if form.momentum else None,
         variance=None if blocks.shared else arrays.zeros(role.numel, form.variance.dtype),
         shared=arrays.zeros(blocks.shared, "float32") if blocks.shared else None,
         step=arrays.zeros(1, "int64"),
@@ -93,14 +96,13 @@ def _entry(case: Case, shape: tuple[int, int], weight: Array, arrays: Arrays) ->
 
 
 def _decoded(entry: Entry, arrays: Arrays) -> Iterator[tuple[str, Array]]:
-    form, count = entry.format, entry.weight.shape[0]
-    weight, remainder, momentum, variance = (
-        None if buffer is None else arrays.read(buffer, 0, count)
-        for buffer in (entry.weight, entry.remainder, entry.momentum, entry.variance)
-    )
-    yield "weight", form.decode_weight(arrays, weight, remainder)
-    yield "momentum", form.decode_momentum(arrays, momentum, 1.0, 1.0)
-    if variance is None:
+    form = entry.format
+    whole = Chunk(arrays, entry, Slab(0, 0, 0, 1, 0, entry.weight.shape[0]))
+    remainder = whole.read(entry.remainder, 0, form.packed)
+    yield "weight", form.decode_weight(arrays, whole.read(entry.weight, 0), remainder)[0]
+    if form.momentum:
+        yield "momentum", form.decode_momentum(arrays, whole.read(entry.momentum, 0), 1.0, 1.0)[0]
+    if entry.variance is None:
         yield "shared v", entry.shared
     else:
-        yield "v", form.variance.decode(arrays, variance)
+        yield "v", whole.values(entry.variance, 0, form.variance)[0]

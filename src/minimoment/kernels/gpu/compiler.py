@@ -15,6 +15,7 @@ import triton
 
 from minimoment.core.blocks import Sharing
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.kernels import second_moment
 from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import factors, records, tiles, tracing
@@ -37,7 +38,7 @@ OPTIONS = {
 _REGISTER_LIMITS = (128, 168, 255)
 
 _WORDS: dict[str | None, str] = {dtype: f"tl.int{8 * n}" for dtype, n in ITEM_BYTES.items()}
-_WORDS |= {"float32": "tl.float32", None: "None"}
+_WORDS |= {"float32": "tl.float32", "int4": "tl.uint8", None: "None"}
 _GRADIENTS = {**_WORDS, "float16": "tl.float16"}
 
 Launch = Callable[..., None]
@@ -126,9 +127,10 @@ def _entry_point(variant: Variant) -> Any:
     if variant.formula:
         scope["update"] = tracing.traced_step(variant.formula)
         constants += [*(_WORDS[dtype] for dtype in variant.formula.dtypes), "update"]
-        constants.append(str(variant.formula.form.momentum.relative))
+        constants.append(str(variant.formula.form.relative))
     arguments = kernel.arg_names[: len(kernel.arg_names) - len(constants)]
     # Triton's cache on disk is keyed by source text, and does not see values read from modules.
     outside = [value for key, value in vars(records).items() if key.isupper()]
+    outside.append(second_moment.OVERFLOW)
     call = f"kernel({', '.join([*arguments, *constants])})  # {zlib.crc32(repr(outside).encode())}"
     return tracing.define("_".join(label), arguments, [call], scope)

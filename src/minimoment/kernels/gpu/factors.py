@@ -45,6 +45,7 @@ def prepare(
     loss_scale: tl.tensor,
     skip: tl.tensor,
     clip: tl.tensor,
+    guarding: tl.tensor,
     shared: tl.tensor,
 ) -> None:
     """Work out each tensor's scalars; once the sums are `shared`, also count the step.
@@ -58,7 +59,8 @@ def prepare(
     source = words(gradients) + 2 * tl.load(tensor + records.TENSOR.source)
     gradient, strides = tl.load(source), tl.load(source + 1)
     if shared != 0:
-        active = tl.load(floats(sums) + index) > 0
+        guarded = tl.load(floats(sums) + count + index, index < count * guarding, 0.0)
+        active = (tl.load(floats(sums) + index) > 0) & (guarded < second_moment.OVERFLOW)
     else:
         active = gradient != records.MISSING
         tl.store(floats(sums) + index, active.to(tl.float32), live)

@@ -16,7 +16,7 @@ from minimoment.kernels.gpu.tables import Tables, Work
 from minimoment.kernels.gpu.tiling import ceiling
 from minimoment.kernels.table import Entry, Step
 
-#: Whether the step clips and fuses, and the access that each gradient allows (or `MISSING`).
+#: Whether the step has totals and fuses, and the access that each gradient allows (or `MISSING`).
 Conditions = tuple[bool, bool, tuple[int, ...]]
 
 
@@ -76,7 +76,7 @@ class TritonKernel:
         options = [self._pack(group) for group in step.groups]
         words = np.array(gradients + strides, np.int64)
         self._call = arrays.upload(np.concatenate([*options, words]))
-        conditions = step.clipping, step.fuses, tuple(accesses)
+        conditions = step.totals, step.fuses, tuple(accesses)
         if conditions != self._conditions:
             # Both phases are checked and compiled before either has changed anything.
             self._check_cases(accesses)
@@ -103,7 +103,9 @@ class TritonKernel:
         arguments += [0 if scalar is None else arrays.address(scalar) for scalar in scalars]
         with arrays.current():
             stream = 0 if arrays.kind == "cpu" else arrays.stream()
-            self._prepare(ceiling(self._count, VECTORS), stream, *arguments, int(shared))
+            self._prepare(
+                ceiling(self._count, VECTORS), stream, *arguments, int(step.guarding), int(shared)
+            )
             for run, grid, programs, items in launches:
                 run(grid, stream, arrays.address(programs), tensors, items)
 
@@ -117,7 +119,7 @@ class TritonKernel:
 
     def _schedule(self, conditions: Conditions) -> list[dict[Variant, list[Work]]]:
         """What each variant has to do, in the order of the launches, for each phase."""
-        (clipping, fuses, accesses), tables = conditions, self.tables
+        (totals, fuses, accesses), tables = conditions, self.tables
         reducing: dict[Variant, list[Work]] = defaultdict(list)
         applying: dict[Variant, list[Work]] = defaultdict(list, {SCALE: tables.scaling})
         for each in tables.passes:
@@ -126,12 +128,12 @@ class TritonKernel:
             if present and each.fusable and fuses:
                 reducing[Variant("fuse", *how, each.formula)].append(each.summing)
                 continue
-            if present and (clipping or sharing != "element"):
+            if present and (totals or sharing != "element"):
                 reducing[Variant("reduce", *how)].append(each.summing)
             # A gradient that is missing here may be on another rank: only the device will know.
             applying[Variant("apply", *how, each.formula)].append(each.updating)
-        totals = self._factored or not fuses
-        reducing[COLLECT] = tables.collecting + (tables.totalling if totals else [])
+        clipped = self._factored or not fuses
+        reducing[COLLECT] = tables.collecting + (tables.totalling if clipped else [])
         return [reducing, applying]
 
     def _launches(self, schedule: dict[Variant, list[Work]]) -> list[_Launch]:

@@ -87,7 +87,6 @@ class Tables:
         address, strides = self._arrays.address, self._arrays.strides(entry.weight)
         fields = {
             "weight": address(entry.weight),
-            "momentum": address(entry.momentum),
             "step": address(entry.step),
             "correction_at": address(entry.correction),
             "group": entry.group,
@@ -99,6 +98,8 @@ class Tables:
         if strides:
             packed = np.array(pack_strides(strides), np.int64)
             fields["weight_strides"] = self._keep(self._arrays.upload(packed))
+        if entry.momentum is not None:
+            fields["momentum"] = address(entry.momentum)
         if entry.remainder is not None:
             fields["remainder"] = address(entry.remainder)
         if entry.variance is not None:
@@ -108,7 +109,7 @@ class Tables:
 
     def _add_entry(self, index: int, entry: Entry, tensor: Fields, sums: int, total: int) -> None:
         blocks, axes = entry.blocks, list(_axes(entry.blocks))
-        kinds = ("roots", "last_roots") if entry.format.momentum.relative else ("roots",)
+        kinds = ("roots", "last_roots") if entry.format.relative else ("roots",)
         regions = [r for slab in entry.slabs for r in tiling.regions(blocks, slab, entry.offset)]
         # The roots are placed so that those of the largest region's columns are whole vectors.
         largest = max((r.slab for r in regions), key=lambda s: s.rows * s.columns, default=None)

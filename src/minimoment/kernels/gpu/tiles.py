@@ -2,7 +2,7 @@
 
 `sharing` is that of the blocks, `access` is `records.WIDE`, `PLAIN` or `STRIDED`, `update` is the
 traced formula, `relative` is that of the momentum's codec, and the types are those of the stored
-words, None for a buffer that is not kept.
+words, None for a buffer that is not kept. uint8 stands for two 4-bit words in a byte.
 """
 
 import triton
@@ -112,6 +112,27 @@ def _strided_pointers(
 
 
 @triton.jit
+def _pairs(
+    address: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    room: tl.tensor,
+    access: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`_pointers` and `_mask` for a buffer with a byte for every two elements."""
+    first, pair = address.to(tl.pointer_type(tl.int8)) + (start >> 1), tl.arange(0, LANES // 2)
+    offsets = (rows + columns) >> 1
+    if access == records.WIDE:
+        first, offsets = tl.multiple_of(first, LANES // 2), tl.multiple_of(offsets, LANES // 2)
+        mask = tl.broadcast_to((live & (columns < room))[:, None], (VECTORS, LANES // 2))
+    else:
+        mask = live[:, None] & (columns[:, None] + 2 * pair[None, :] < room)
+    return first + offsets[:, None] + pair[None, :], mask
+
+
+@triton.jit
 def _gradient(
     tensor: tl.tensor,
     address: tl.tensor,
@@ -197,12 +218,20 @@ def _update_rows(
             )
             strides_at = tensor + records.TENSOR.weight_strides
             weight_at = _strided_pointers(weights, weight_type, strides_at, start, at, access)
-            momentum_at = _pointers(momenta, momentum_type, start, at, access)
             weight = tl.load(weight_at, mask, eviction_policy="evict_first")
-            momentum = tl.load(momentum_at, mask, eviction_policy="evict_first")
             # Stand-ins for what this variant does not have, and `update` does not read.
-            remainder, variance, now, last = key, key, key, key
-            if remainder_type is not None:
+            momentum, remainder, variance, now, last = key, key, key, key, key
+            if momentum_type is not None:
+                momentum_at = _pointers(momenta, momentum_type, start, at, access)
+                momentum = tl.load(momentum_at, mask, eviction_policy="evict_first")
+            if remainder_type is not None and remainder_type == tl.uint8:
+                pairs_at, paired = _pairs(
+                    remainders, start, rows * pitch.to(tl.int32), live, columns,
+                    right - first_column, access,
+                )  # fmt: skip
+                pairs = tl.load(pairs_at, paired, eviction_policy="evict_first").to(tl.int32)
+                remainder = tl.reshape(tl.join((pairs << 28) >> 28, pairs >> 4), (VECTORS, LANES))
+            elif remainder_type is not None:
                 remainder_at = _pointers(remainders, remainder_type, start, at, access)
                 remainder = tl.load(remainder_at, mask, eviction_policy="evict_first")
             if sharing == "element":
@@ -224,8 +253,12 @@ def _update_rows(
                 scalars, weight, remainder, momentum, variance, gradient, now, last, key, indices
             )
             tl.store(weight_at, weight, mask)
-            tl.store(momentum_at, momentum, mask)
-            if remainder_type is not None:
+            if momentum_type is not None:
+                tl.store(momentum_at, momentum, mask)
+            if remainder_type is not None and remainder_type == tl.uint8:
+                low, high = tl.split(tl.reshape(remainder, (VECTORS, LANES // 2, 2)))
+                tl.store(pairs_at, (low & 15) | (high << 4), paired)
+            elif remainder_type is not None:
                 tl.store(remainder_at, remainder, mask)
             if sharing == "element":
                 tl.store(variance_at, variance, mask)

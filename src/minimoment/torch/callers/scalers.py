@@ -3,6 +3,10 @@
 import sys
 from typing import Any
 
+from torch import Tensor
+
+from minimoment.core.errors import InputError
+
 _LIGHTNING = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 
@@ -19,3 +23,25 @@ class ScalerAware:
         """
         caller = sys._getframe(1).f_globals.get("__name__", "")
         return not (self._registry.flattened or caller.startswith(_LIGHTNING))
+
+
+def active_scaler(scaler: Any) -> Any:
+    """The scaler, or None if it is switched off."""
+    if scaler is not None and not hasattr(scaler, "_per_optimizer_states"):
+        if hasattr(scaler, "is_enabled") and not scaler.is_enabled():
+            return None
+        raise InputError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}.")
+    return scaler
+
+
+def loss_scale(scaler: Any) -> Tensor:
+    """`get_scale()` would make the host wait."""
+    if scaler._scale is None:
+        raise InputError("The scaler has scaled no loss. Call scaler.scale(loss).backward().")
+    return scaler._scale
+
+
+def tell_scaler(scaler: Any, optimizer: Any, overflows: Tensor) -> None:
+    """Leave the verdict where `update()` reads it. Its own search finds no gradients."""
+    found = overflows.to(scaler._scale.device).reshape(1)
+    scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {found.device: found}

@@ -1,6 +1,7 @@
 """Our state as that of `torch.optim.AdamW`."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -38,13 +39,17 @@ def adamw_group(group: Group, keys: Sequence[Any]) -> Group:
     return {**copy.deepcopy(options), **_SWITCHES, "params": list(keys)}
 
 
-def adamw_step(values: State) -> Tensor:
-    return torch.tensor(float(values["step"]), dtype=torch.float32, device="cpu")
+def adamw_step(source: SavedFragment) -> Tensor:
+    steps = math.ceil(float(source.values["step"]) / source.passes)
+    return torch.tensor(steps, dtype=torch.float32, device="cpu")
 
 
 def write_moments(source: SavedFragment, momentum: Tensor, variance: Tensor) -> None:
     """Decode a checked source into two contiguous fp32 tensors of its fragment's size."""
     decode_moments(TorchArrays(momentum.device), _entry(source, momentum), momentum, variance)
+    if source.passes > 1:  # as `state.retime` does
+        momentum.mul_(source.passes**0.5)
+        variance.mul_(source.passes)
 
 
 def for_adamw(
@@ -73,7 +78,7 @@ def for_adamw(
         write_moments(source, m, v)
         state[key] = {
             **copy.deepcopy(states.users_part(values)),
-            "step": adamw_step(values),
+            "step": adamw_step(source),
             "exp_avg": dtensor.sharded_like(tensor, m),
             "exp_avg_sq": dtensor.sharded_like(tensor, v),
         }

@@ -19,4 +19,4 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
         old["groups"], old["parameters"] = old.pop("rosters"), old.pop("tracked")
         for member in (vars(member) for record in old["groups"] for member in record.members):
             member["parameters"], member["layout"] = member.pop("tracked"), member.pop("holding")
-    return {"max_grad_ratio": "auto", "skipped_steps": 0, **state}
+    return {"max_grad_ratio": "auto", "_momentum": True, "skipped_steps": 0, **state}

@@ -27,6 +27,11 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> No
             state = saved.get(key)
             if state is None or (layout.flat and "records" not in state):
                 continue
+            if "passes" in state:
+                # Above the ordinal, because a distributed checkpoint is read by the keys that the
+                # loading optimizer has, and that may be one without passes.
+                state["ordinal"] |= state.pop("passes") - 1 << 32
+                group[VERSION_KEY] = 2
             if layout.flat:
                 group.setdefault(RECORDS_KEY, {}).update(_take_records(state, tensor, layout))
             if layout.flat == "zero":

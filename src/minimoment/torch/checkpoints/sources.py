@@ -19,6 +19,7 @@ from minimoment.step.state import (
     PER_ELEMENT,
     State,
     earlier_entry,
+    halved,
     has_moments,
     users_part,
     variance_offsets,
@@ -63,13 +64,22 @@ class SavedFragment:
         """Whether the saved v is one for each element."""
         return "exp_avg_sq" in self.values
 
+    @property
+    def passes(self) -> int:
+        """A live state has them under their own key, and a saved one above its ordinal."""
+        return self.values.get("passes") or (int(self.values.get("ordinal", 0)) >> 32) + 1
+
+    def _is_packed(self, remainder: Any) -> bool:
+        return remainder.dtype == torch.uint8 and len(remainder.shape) > 1
+
     def check(self, tensor: Tensor) -> None:
         """Refuse, by name, a state that `entry` could not read."""
         info, values = self.fragment.info, self.values
         name, blocks = info.name, info.blocks
         if not has_moments(values):
             return
-        lacking = [key for key in ("step", "exp_avg") if key not in values]
+        # Only a state of ours, which has a correction, may lack the momentum.
+        lacking = "step" not in values or not ("exp_avg" in values or "correction" in values)
         if lacking or not ("exp_avg_sq" in values or "shared_sq" in values):
             raise InputError(
                 f"The saved state of {name} has {sorted(values)} and is not that of minimoment or "
@@ -87,7 +97,8 @@ class SavedFragment:
                 raise InputError(
                     f"The saved {key} of {name} is a {type(value).__name__}, not a tensor."
                 )
-            if (found := tuple(value.shape)) != shape:
+            packed = key == "remainder" and self._is_packed(value)
+            if (found := tuple(value.shape)) != (halved(shape) if packed else shape):
                 raise InputError(
                     f"The saved {key} of {name} has the shape {found}, where {shape} is needed. "
                     "It comes from another model, order of parameters or sharding."
@@ -127,7 +138,7 @@ class SavedFragment:
             is_view = (value.dtype, real) == (torch.bfloat16, "int16")
             return "int" in real and not is_view and not _are_integers(value, 1 << 15)
         if key == "remainder" and value.dtype != torch.bfloat16:
-            return value.dtype not in (torch.int16, torch.int8)
+            return value.dtype not in (torch.int16, torch.int8, torch.uint8)
         option, narrow = ("moments", "fp8") if key == "exp_avg" else ("master_bits", 24)
         if str(group.get(option)) == str(narrow):
             return value.is_floating_point() and bool(value.any()) and _are_integers(value, 255)
@@ -144,25 +155,30 @@ class SavedFragment:
         elif step:
             record["correction"].fill_((1 - self.beta2**step) ** -0.5)
         if "ordinal" in self.values:
-            record["ordinal"] = int(self.values["ordinal"])
+            record["ordinal"] = int(self.values["ordinal"]) & 0xFFFFFFFF
+        if self.passes > 1:
+            record["passes"] = self.passes
 
     def entry(self, tensor: Tensor, new: Entry) -> Entry:
         """The saved state as a table entry over the same slabs as `new`."""
         momentum, variance, remainder = (self._read(key, tensor) for key in PER_ELEMENT)
-        assert momentum is not None
         if variance is None:
-            shared = self.values["shared_sq"].to(momentum.device, torch.float32).contiguous()
+            shared = self.values["shared_sq"].to(new.step.device, torch.float32).contiguous()
             return earlier_entry(new, new.blocks, momentum, shared, remainder)
         # The formats pair fp32 momentum with fp32 v, and narrower momentum with bf16 v.
-        if torch.float32 in (momentum.dtype, variance.dtype) and momentum.is_floating_point():
-            momentum, variance = momentum.float(), variance.float()
+        if momentum is not None and momentum.is_floating_point():
+            wide = torch.promote_types(momentum.dtype, variance.dtype)
+            momentum, variance = momentum.to(wide), variance.to(wide)
         own = blocks_for("adamw", self.fragment.info.role)
         return earlier_entry(new, own, momentum, variance, remainder)
 
     def _read(self, key: str, tensor: Tensor) -> Tensor | None:
         if key not in self.values:
             return None
-        value = self._cut(self.values[key], tensor).to(dtensor.local(tensor).device)
+        value = self.values[key]
+        if key == "remainder" and self._is_packed(value):
+            value = _unpacked(value)
+        value = self._cut(value, tensor).to(dtensor.local(tensor).device)
         dtype = getattr(torch, self.values.get("dtypes", {}).get(key, ""), value.dtype)
         if key == "remainder" and value.dtype == torch.bfloat16 and dtype != torch.int8:
             return value.view(torch.int16)
@@ -183,6 +199,14 @@ class SavedFragment:
             return value.between(shard.start, shard.stop)
         whole = shard == FlatShard(0, value.numel())
         return value.detach() if whole else value.detach().reshape(-1)[shard.start : shard.stop]
+
+
+def _unpacked(remainder: Tensor) -> Tensor:
+    """A packed remainder with a byte for each element, which any shard can be cut from."""
+    pairs = dtensor.local(remainder).view(torch.int8)
+    each = torch.stack([pairs << 4, pairs & -16], -1).flatten(-2)
+    shape = (*remainder.shape[:-1], 2 * remainder.shape[-1])
+    return dtensor.sharded_like(remainder, each, shape)
 
 
 def _are_integers(value: Tensor, largest: int) -> bool:

@@ -1,6 +1,7 @@
 """DTensor, which FSDP2 and tensor parallelism use. All that we assume of its internals is here."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def local(tensor: Any) -> Tensor:
     return inner.wait() if type(inner).__name__ == "AsyncCollectiveTensor" else inner
 
 
-def sharded_like(tensor: Any, shard: Tensor) -> Tensor:
+def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """A contiguous local tensor, made a DTensor of the same layout if `tensor` is one."""
     if not is_dtensor(tensor):
         return shard
@@ -38,8 +39,8 @@ def sharded_like(tensor: Any, shard: Tensor) -> Tensor:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     # `from_local` would move the shard to the mesh's device, and so undo a CPU offload.
-    stride = torch.empty(tensor.shape, device="meta").stride()
-    meta = TensorMeta(tensor.shape, stride, shard.dtype)
+    whole = torch.empty(shape or tensor.shape, device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), shard.dtype)
     spec = DTensorSpec(tensor.device_mesh, tuple(tensor.placements), tensor_meta=meta)
     constructor: Any = DTensor
     return constructor(shard, spec, requires_grad=False)
@@ -54,6 +55,11 @@ def local_part(tensor: Any, value: Any) -> Tensor:
     if is_dtensor(value) and value.placements != tensor.placements:
         value = value.redistribute(placements=tensor.placements)
     return local(value)
+
+
+def unit_of(gradient: Any) -> int | None:
+    """What the gradients of one FSDP2 unit have in common: they are views of one buffer."""
+    return local(gradient).untyped_storage()._cdata if is_dtensor(gradient) else None
 
 
 def _layout(tensor: Any, info: ParameterInfo) -> Layout:

@@ -58,15 +58,14 @@ def named_roles(model: nn.Module) -> dict[str, Role]:
 
 def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
     """The blocks and state of a recipe on a model with weights of one dtype."""
-    formats = {key: value for key, value in recipe.options.items() if hasattr(Format, key)}
-    form = Format(dtype, **formats)
+    form = recipe.format_of(dtype)
     roles = named_roles(model)
     trained = {name: roles[name] for name, p in model.named_parameters() if p.is_floating_point()}
     # The caller reports headless tensors in its own way.
     quiet = [([name], replace(role, headless=False)) for name, role in trained.items()]
     chosen = zip(trained.items(), choose_blocks(recipe.algorithm, quiet), strict=True)
     infos = (ParameterInfo(*named, blocks, 0) for named, blocks in chosen)
-    rows = Description(describe_parameter(info, form) for info in infos)
+    rows = Description(describe_parameter(info, form.for_shape(info.role.shape)) for info in infos)
     mini = recipe.algorithm == "mini"
     return Partition(rows, form, tuple(n for n, role in trained.items() if mini and role.headless))
 

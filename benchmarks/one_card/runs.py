@@ -1,0 +1,72 @@
+"""One fine-tuning run, with accumulation or with a small step in each backward pass."""
+
+import copy
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from benchmarks.quality.sweep import LLAMA, SMOLLM
+from minimoment.benchmark.batches import Tokenizer, make_batches
+from minimoment.benchmark.data import builtin_documents, read_documents
+from minimoment.benchmark.models import ModelSource, find_model
+from minimoment.benchmark.optimizers import BASELINE, choose_optimizers
+from minimoment.benchmark.training import TrainingConfig, train
+
+ACCUMULATION, TOKENS = 8, 32
+STEPS = {"smollm": 300, "small": 3000}
+
+
+class Run(NamedTuple):
+    """`weights` is "mixed" for torch's AdamW on fp32 masters, and else a dtype and master_bits."""
+
+    task: str
+    weights: str
+    rate: float
+    seed: int
+
+
+@cache
+def _start(task: str, data: Path) -> tuple[torch.nn.Module, Tokenizer]:
+    """The model that a task fine-tunes. The small one is first pre-trained on other text."""
+    documents = read_documents(data)
+    if task == "smollm":
+        source = find_model(SMOLLM)
+        return source.build(), source.tokenizer(documents)
+    source = ModelSource(transformers.LlamaConfig(**LLAMA))
+    model, tokenizer = source.build(), source.tokenizer([*builtin_documents(), *documents])
+    sizes = {"steps": 1000, "batch_size": 16, "sequence_length": TOKENS}
+    batches = make_batches(builtin_documents(), tokenizer, **sizes)
+    train(model, BASELINE, batches, TrainingConfig(3e-3, evaluations=1), measure_peak=False)
+    return model.bfloat16().float(), tokenizer
+
+
+def measure(run: Run, data: Path) -> dict[str, Any]:
+    start, tokenizer = _start(run.task, data)
+    sizes = {"steps": STEPS[run.task], "batch_size": ACCUMULATION, "sequence_length": TOKENS}
+    batches = make_batches(
+        read_documents(data), tokenizer, **sizes, seed=run.seed, held_out_batches=24
+    )
+    model, spec, ours = copy.deepcopy(start), BASELINE, run.weights != "mixed"
+    if ours:
+        dtype, bits = run.weights.split()
+        options = f"step_in_backward=true,momentum=false,master_bits={bits}"
+        spec = choose_optimizers(["adamw_factored"], options)[0][1]
+        for weight in model.parameters():
+            weight.data = weight.data.to(getattr(torch, dtype))
+    settings = TrainingConfig(
+        run.rate,
+        seed=run.seed,
+        evaluations=1,
+        upcast=run.task == "small",
+        autocast=run.task == "smollm" and not ours,
+        # One pass over all the sequences gives the gradient that accumulating them would.
+        accumulation=ACCUMULATION if ours else 1,
+    )
+    began = time.process_time()
+    curve = train(model, spec, batches, settings, measure_peak=False).curve
+    losses = {"initial_loss": round(curve[0][1], 5), "loss": round(curve[-1][1], 5)}
+    return {**run._asdict(), **losses, "cpu_seconds": round(time.process_time() - began)}

@@ -1,0 +1,144 @@
+"""Paddle's side of `step.backward`. The private API of its autograd is used only here."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, cast
+
+import paddle
+from paddle import Tensor
+
+from minimoment.core.errors import InputError
+from minimoment.kernels.arrays import Arrays
+from minimoment.paddle import gradients
+from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
+
+_ANCHOR = "_minimoment_steps"
+
+
+def stepper_of(parameter: Tensor) -> "PaddleBackwardSteps | None":
+    return getattr(parameter, _ANCHOR, {}).get("handle", lambda: None)()
+
+
+class _Anchor(dict[str, Any]):
+    """Who steps a parameter now: a hook, once set, cannot be taken off.
+
+    The reference is weak, because the garbage collector does not see a parameter's attributes.
+    """
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+class PaddleBackwardSteps(BackwardSteps):
+    """Parameters are known by their names, and keep their gradients until they step.
+
+    `recompute` ends a backward pass of its own inside the user's. So a pass is known to be over
+    only when a parameter gets its next gradient, or at `step()`.
+    """
+
+    def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
+        if scaler is not None and not isinstance(scaler, paddle.amp.AmpScaler):
+            raise InputError(
+                f"scaler must be a paddle.amp.GradScaler, not a {type(scaler).__name__}."
+            )
+        super().__init__(accumulate, scaler if scaler is not None and scaler.is_enable() else None)
+        self._optimizer, self._members = optimizer, optimizer._registry.members
+        self._error: Exception | None = None
+        self._check_set_up()
+        for parameter, info, _ in self._members.values():
+            if (
+                gradients.is_present(gradient := cast(Tensor, gradients.of(parameter)))
+                and gradient.any()
+            ):
+                raise refusal(f"the gradient that {info.name} has", "Call clear_grad() first")
+        members = self._members.items()
+        check_untied(
+            (m.info.name, key, m.parameter.data_ptr()) for key, m in members if m.parameter.size
+        )
+
+    def remove(self) -> None:
+        self._flush()
+        if self._optimizer._backward_steps is self:
+            self._optimizer._backward_steps = None
+        for parameter, _, _ in self._members.values():
+            if stepper_of(parameter) is self:
+                getattr(parameter, _ANCHOR).clear()
+
+    def _check_set_up(self) -> None:
+        if any(group["grad_clip"] is not None for group in self._optimizer._groups()):
+            fix = "Use max_grad_ratio=2 in its place"
+            raise refusal("grad_clip, which needs all gradients at once", fix)
+        if paddle.distributed.get_world_size() > 1:
+            raise refusal("several ranks, which reduce gradients later", "Run one process")
+
+    def _watch(self) -> None:
+        """Step all from now on, also those that are frozen yet, in place of any other optimizer."""
+        parameters = {name: member.parameter for name, member in self._members.items()}
+        trained = (name for name, parameter in parameters.items() if not parameter.stop_gradient)
+        self._measure({name: int(p.size) for name, p in parameters.items()}, trained)
+        for parameter in filter(paddle.is_floating_point, parameters.values()):
+            if (earlier := stepper_of(parameter)) not in (None, self):
+                earlier.remove()
+            if not isinstance(getattr(parameter, _ANCHOR, None), _Anchor):
+                setattr(parameter, _ANCHOR, _Anchor())
+                frozen, parameter.stop_gradient = parameter.stop_gradient, False
+                parameter._register_backward_hook(_hook(parameter))
+                parameter.stop_gradient = frozen
+            getattr(parameter, _ANCHOR)["handle"] = weakref.ref(self)
+            gradients.clear(parameter, set_to_zero=False)
+
+    def _in_hook(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Paddle garbles an error in a hook. So it stops the stepping, and `step()` raises it."""
+        try:
+            if self._error is None:
+                function(*arguments)
+        except Exception as error:
+            self._error = error
+            warnings.warn(f"Nothing steps until the next step() raises this: {error}", stacklevel=1)
+
+    def _on_gradient(self, name: str) -> None:
+        if name in self._in_pass:
+            self._on_pass_end()
+        if not self._in_pass:
+            self._check_set_up()
+        gradient = gradients.of(self._members[name].parameter)
+        if gradients.is_present(gradient):
+            if not self._waiting:
+                paddle.base.core.eager._add_backward_final_hook(lambda: self._in_hook(self._flush))
+            self._add(name, gradient)
+
+    def _step(self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
+        scale = None if self._scaler is None else self._scaler._scale
+        try:
+            return self._optimizer._step_bucket(bucket, waiting, scale)
+        finally:
+            for name in waiting:
+                gradients.clear(self._members[name].parameter, set_to_zero=False)
+
+    def _on_pass_end(self) -> None:
+        if (norm := self._end_pass()) is not None:
+            self._optimizer.grad_norm = norm
+
+    def _on_step(self, scaled: bool) -> bool:
+        """Returns whether the scaler must lower its scale."""
+        if error := self._error:
+            self._error = None
+            self._begin_pass()
+            self._passes.clear()
+            raise error
+        if scaled and self._scaler is None:
+            raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
+        self._on_pass_end()
+        overflows = self._end_window()
+        return overflows is not None and overflows.item() > 0
+
+
+def _hook(parameter: Tensor) -> Any:
+    anchor, name = getattr(parameter, _ANCHOR), parameter.name
+
+    def hook(*_: Any) -> None:
+        if handle := anchor.get("handle", lambda: None)():
+            handle._in_hook(handle._on_gradient, name)
+
+    return hook

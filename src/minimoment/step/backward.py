@@ -1,0 +1,140 @@
+"""Step the parameters as their gradients become complete, and free the gradients."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from minimoment.core.errors import InputError
+from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.second_moment import OVERFLOW
+
+#: Gradients wait until they make up this share of the model, and then step together. That costs
+#: little memory, and spares the host all but a few dozen rounds of launches.
+BUCKET_SHARE = 1 / 64
+
+
+def refusal(cause: str, fix: str) -> InputError:
+    return InputError(f"step_in_backward() cannot honour {cause}. {fix}, or use the ordinary step.")
+
+
+def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
+    """The first of two parameters over one memory would change the other's backward pass.
+
+    Each parameter is given as its name, its key and its address.
+    """
+    first: dict[int, tuple[str, Hashable]] = {}
+    for name, key, address in memory:
+        other, other_key = first.setdefault(address, (name, key))
+        if other_key != key:
+            fix = "Give both layers the same parameter"
+            raise refusal(f"{other} and {name}, which are tied through their memory", fix)
+
+
+class Bucket:
+    """Parameters that step together. It is filled in the order of their first gradients.
+
+    Attributes:
+        cache: The framework's own, for what it need not look up at every pass.
+    """
+
+    def __init__(self, unit: Hashable) -> None:
+        self.keys, self.size, self.unit, self.open = list[Any](), 0, unit, True
+        self.cache: Any = None
+
+
+class BackwardSteps:
+    """The handle that `step_in_backward()` returns. A framework's subclass feeds it gradients.
+
+    A loop need not call `optimizer.step()`. One that does has said where its steps end, and more
+    than `accumulate` backward passes between two of them are then known to be a mistake.
+    """
+
+    def __init__(self, accumulate: int, scaler: Any) -> None:
+        if isinstance(accumulate, bool) or not hasattr(accumulate, "__index__") or accumulate < 1:
+            raise InputError(f"accumulate must be a whole number of 1 or more, not {accumulate!r}.")
+        self._accumulate, self._scaler = int(accumulate), scaler
+        self._sizes: dict[Hashable, int] = {}
+        self._buckets: dict[Hashable, Bucket] = {}
+        self._newest = self._waiting_in = Bucket(None)
+        self._waiting: dict[Hashable, Array] = {}
+        self._in_pass: set[Hashable] = set()
+        self._passes: Counter[Hashable] = Counter()
+        self._squares: list[tuple[Arrays, Array]] = []
+        self._overflows: Array = None
+        self._too_many = self._loop_steps = False
+
+    def remove(self) -> None:
+        """Go back to the ordinary step."""
+        raise NotImplementedError
+
+    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Array]) -> tuple[Arrays, Array]:
+        """Take one small step. Returns the sum of the gradients' squares, and its device."""
+        raise NotImplementedError
+
+    def _begin_pass(self) -> None:
+        """Forget what is left of a pass that failed."""
+        self._in_pass.clear()
+        self._waiting, self._squares = {}, []
+
+    def _add(self, key: Hashable, gradient: Array, unit: Hashable = None) -> None:
+        """Take a gradient over. Those with a `unit` step with the others of that unit alone."""
+        if self._passes[key] >= self._accumulate:
+            if self._loop_steps:
+                raise self._accumulation()
+            self._too_many = True
+        bucket = self._buckets.get(key) or self._place(key, unit)
+        if bucket is not self._waiting_in:
+            self._flush()
+        self._in_pass.add(key)
+        self._waiting_in, self._waiting[key] = bucket, gradient
+        if not bucket.open and len(self._waiting) == len(bucket.keys):
+            self._flush()
+
+    def _place(self, key: Hashable, unit: Hashable) -> Bucket:
+        if not self._newest.open or self._newest.unit != unit:
+            self._newest.open, self._newest = False, Bucket(unit)
+        bucket = self._buckets[key] = self._newest
+        bucket.keys.append(key)
+        bucket.size, bucket.cache = bucket.size + self._sizes[key], None
+        bucket.open = unit is not None or bucket.size < BUCKET_SHARE * self._model_size
+        return bucket
+
+    def _measure(self, sizes: Mapping[Hashable, int], trained: Iterable[Hashable]) -> None:
+        """Note every parameter's size, and which are trained now."""
+        self._sizes, self._model_size = dict(sizes), sum(sizes[key] for key in trained)
+
+    def _flush(self) -> None:
+        gradients, self._waiting = self._waiting, {}
+        if gradients:
+            self._squares.append(self._step(self._waiting_in, gradients))
+
+    def _end_pass(self) -> Array | None:
+        """Step what still waits, and return the norm of the pass's gradients."""
+        self._flush()
+        self._newest.open = False
+        self._passes.update(self._in_pass)
+        self._in_pass.clear()
+        squares, self._squares = self._squares, []
+        if not squares:
+            return None
+        arrays = squares[0][0]
+        total = arrays.concat([arrays.fetch(each).reshape([1]) for _, each in squares]).sum()
+        if self._scaler is not None:
+            found = 1.0 - arrays.cast(total < OVERFLOW, "float32")
+            self._overflows = found if self._overflows is None else self._overflows + found
+        return arrays.sqrt(total)
+
+    def _end_window(self) -> Array | None:
+        """Returns how many of its passes overflowed, if there is a scaler to tell."""
+        too_many, overflows = self._too_many, self._overflows
+        self._too_many, self._overflows, self._loop_steps = False, None, True
+        self._passes.clear()
+        if too_many:
+            raise self._accumulation()
+        return overflows
+
+    def _accumulation(self) -> InputError:
+        return refusal(
+            f"gradient accumulation over more than accumulate={self._accumulate} backward passes",
+            "Give it the number of passes for each optimizer.step()",
+        )
