@@ -9,7 +9,12 @@ $(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
 	.venv-$*/bin/pytest -p no:cacheprovider $(or $(TRAINER_TESTS_$*),integration/trainers/test_$*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
-TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py
+TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py
+
+# Bytes a parameter, in the project's own environment.
+.PHONY: test-trainers-memory
+test-trainers-memory: $(READY)
+	$(BIN)/pytest -s -p no:cacheprovider integration/trainers/test_memory.py
 
 $(TRAINERS:%=.venv-%/.ready): .venv-%/.ready: integration/trainers/%.txt
 	$(PYTHON) -m venv .venv-$*

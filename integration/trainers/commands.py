@@ -51,6 +51,19 @@ def optimizer_states(checkpoint):
     return [each.get("base_optimizer_state") or each["optimizer_state_dict"] for each in zero]
 
 
+def assert_stepped_in_backward(checkpoint, passes=2):
+    """Each batch was a step of ours on 20-bit weights with no momentum, and the loss fell."""
+    (saved,) = optimizer_states(checkpoint)
+    for state in saved["state"].values():
+        assert int(state["step"]) == STEPS * passes
+        assert "exp_avg" not in state
+        assert state["remainder"].dtype == torch.uint8
+    history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
+    lines = [line for line in history if "loss" in line]
+    assert lines[-1]["loss"] < lines[0]["loss"]
+    assert all(line["grad_norm"] > 0 for line in lines)
+
+
 def assert_ours_trained(checkpoint, momentum, ranks=1):
     """Every step was ours, with a shared v and momentum of that dtype, and the loss fell."""
     states = optimizer_states(checkpoint)

@@ -7,11 +7,17 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import Trainer, TrainingArguments
 
+from minimoment.profiling.memory import PeakMeter
+from minimoment.trainers import use_optimizer
 from tests.models import tiny_qwen2
 
 STEPS = 4
 #: Sequences in one step, over all ranks and all accumulated batches.
 BATCH = 8
+IN_BACKWARD = {
+    "optim": "adamw_factored",
+    "optim_args": "step_in_backward=true,momentum=false,master_bits=20",
+}
 
 
 def dataset(length=12, vocabulary=257, size=64):
@@ -74,6 +80,23 @@ def weights(model):
 
 def grad_norms(trainer):
     return [float(line["grad_norm"]) for line in trainer.state.log_history if "grad_norm" in line]
+
+
+def said(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "minimoment"]
+
+
+def bytes_a_parameter(folder, optim_args, tokens, **sizes):
+    """The peak of `train()`, weights included: two steps of two batches, with checkpointing."""
+    model = tiny_qwen2(**sizes).bfloat16()
+    settings = {"per_device_train_batch_size": 1, "gradient_checkpointing": True, "max_steps": 2}
+    args = arguments(folder, optim="adamw_torch", **settings)
+    trainer = Trainer(model=model, args=args, train_dataset=dataset(tokens))
+    use_optimizer(trainer, "adamw_factored", optim_args)
+    with PeakMeter(held=model) as meter:
+        trainer.train()
+    print(f"{model.num_parameters():,} parameters peak at {meter.peak_bytes:,} bytes")
+    return meter.peak_bytes / model.num_parameters()
 
 
 def zero(stage, **more):

@@ -196,6 +196,23 @@ def exported(name):
     return {"exported": found, "converted": full["state"]}
 
 
+def refused(name):
+    """What the engines that reduce later are told, and whether a Trainer was built by then."""
+    found = {}
+    for engine, settings in {
+        "DDP": {},
+        "FSDP1": fsdp(1),
+        "DeepSpeed": {"deepspeed": zero(2)},
+    }.items():
+        trainer = None
+        try:
+            trainer = build(name, **settings, **common.IN_BACKWARD)
+            trainer.train()
+        except InputError as error:
+            found[engine] = str(error), trainer is not None
+    return found
+
+
 def fsdp(version):
     wrap = {"transformer_layer_cls_to_wrap": ["Qwen2DecoderLayer"]}
     plain = {"version": version, "sync_module_states": False, "cpu_ram_efficient_loading": False}
@@ -222,6 +239,8 @@ CASES = {
     "fsdp1": partial(resumed, **fsdp(1), **FP32),
     "fsdp2": partial(converted, **fsdp(2), **FP32),
     "exported": exported,
+    "fsdp2-in-backward": partial(resumed, **fsdp(2), **common.IN_BACKWARD),
+    "refused-in-backward": refused,
 }
 
 if __name__ == "__main__":

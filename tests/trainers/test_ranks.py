@@ -45,7 +45,24 @@ def test_two_ranks_step_our_optimizer_and_agree_with_one_process(results, alone,
     assert_same_run(results[case], alone, reports_norms=case != "zero0")
 
 
-@pytest.mark.parametrize("case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2"])
+def test_stepping_in_backward_under_fsdp2_agrees_with_one_process(results, tmp_path):
+    mm.register()
+    trainer = common.trainer_for(common.arguments(tmp_path, **common.IN_BACKWARD))
+    trainer.train()
+    assert_same_run(results["fsdp2-in-backward"], trainer)
+
+
+@pytest.mark.parametrize("engine", ["DDP", "FSDP1", "DeepSpeed"])
+def test_stepping_in_backward_is_refused_under_the_other_engines(results, engine):
+    message, had_a_model = results["refused-in-backward"][engine]
+    assert f"does not work with {engine}." in message
+    assert "FSDP2" in message
+    assert had_a_model == (engine == "DDP")
+
+
+@pytest.mark.parametrize(
+    "case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2", "fsdp2-in-backward"]
+)
 def test_resuming_is_exact(results, case):
     torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)
 

@@ -114,3 +114,11 @@ def test_a_set_up_without_deepspeed_is_refused():
 def test_a_broken_optimizer_section_is_refused(job, section):
     with pytest.raises(InputError, match="optimizer"):
         job({"optimizer": section})
+
+
+def test_stepping_in_backward_is_refused_by_name(job):
+    flags = "--optim adamw_factored --optim_args momentum=false,step_in_backward="
+    with pytest.raises(InputError, match=r"step_in_backward.*FSDP2"):
+        job({}, f"{flags}true")
+    options = job({}, f"{flags}false").options
+    assert (options["momentum"], "step_in_backward" in options) == (False, False)

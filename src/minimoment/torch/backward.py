@@ -14,7 +14,7 @@ from minimoment.step.parameters import TensorLayout
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass
-from minimoment.torch.callers.transformers import warn_of_idle_clipping
+from minimoment.torch.callers.trainers import warn_of_idle_clipping
 from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
 

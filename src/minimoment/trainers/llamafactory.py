@@ -8,7 +8,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import parse_recipe
-from minimoment.trainers import trainer
+from minimoment.trainers import backward, trainer
 from minimoment.trainers.patching import wrap
 
 Original = Callable[..., Any]
@@ -39,6 +39,8 @@ def _choose(tuning: Any, args: Any) -> None:
     for switch in _OTHER_OPTIMIZERS:
         if getattr(tuning, switch, False):
             raise InputError(f"{switch} would replace minimoment's {recipe.class_name}. Keep one.")
+    if recipe.in_backward and getattr(tuning, "use_badam", False):
+        raise backward.refusal("use_badam, which steps copies of the weights", "Keep one")
     trainer.prepare_arguments(args, recipe)
 
 
@@ -59,7 +61,7 @@ def patch_optimizers(module: ModuleType) -> None:
             dim=model.config.hidden_size,
             n_heads=model.config.num_attention_heads,
             verbose=False,
-            **parse_recipe("adamw_mini", args.optim_args).options,
+            **parse_recipe("adamw_mini", args.optim_args).arguments(),
         )
 
     wrap(module, "create_custom_optimizer", create)

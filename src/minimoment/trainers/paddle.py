@@ -8,8 +8,9 @@ from typing import Any, Optional
 
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
-from minimoment.step.recipes import parse_recipe
-from minimoment.trainers.patching import extend_enum, need, wrap
+from minimoment.step.recipes import Recipe, parse_recipe
+from minimoment.trainers import paddle_backward
+from minimoment.trainers.patching import extend_enum, need, replaced, wrap
 
 #: The model of the Trainer that is now choosing its optimizer, which it does without the model.
 _model: ContextVar[Any] = ContextVar("model", default=None)
@@ -50,6 +51,20 @@ def patch_trainer(module: ModuleType) -> None:
     for name in ("create_optimizer", "create_optimizer_and_scheduler"):
         wrap(trainer, name, _with_model)
 
+    def train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        if recipe := _in_backward(self.args):
+            base = need(module, "TrainerCallback")
+            return paddle_backward.train(recipe, base, original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    wrap(trainer, "train", train)
+
+
+def _in_backward(args: Any) -> Recipe | None:
+    name = getattr(args.optim, "value", args.optim)
+    recipe = parse_recipe(name, getattr(args, "optim_args", None)) if name in NAMES else None
+    return recipe if recipe and recipe.in_backward else None
+
 
 def _family(cls: Any) -> Iterator[Any]:
     yield cls
@@ -65,8 +80,11 @@ def _keep_optim_args(original: Callable[..., None], self: Any, *args: Any, **kwa
 
 def _with_model(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     token = _model.set(trainer.model)
+    # In the backward pass there is no global norm, so the optimizer must get no `grad_clip`.
+    max_norm = 0 if _in_backward(trainer.args) else trainer.args.max_grad_norm
     try:
-        return original(trainer, *args, **kwargs)
+        with replaced(trainer.args, "max_grad_norm", max_norm):
+            return original(trainer, *args, **kwargs)
     finally:
         _model.reset(token)
 
@@ -85,7 +103,8 @@ def _choose(original: Callable[[Any], Any], args: Any) -> Any:
     for setting, fix in _conflicts(args):
         raise InputError(f"minimoment's {name} does not support {setting}. {fix}")
     rates = {"beta1": args.adam_beta1, "beta2": args.adam_beta2, "epsilon": args.adam_epsilon}
-    return optimizer_class(recipe.algorithm), {**rates, **recipe.options, "model": _model.get()}
+    options = {**rates, **recipe.arguments(), "model": _model.get()}
+    return optimizer_class(recipe.algorithm), options
 
 
 def _conflicts(args: Any) -> Iterator[tuple[str, str]]:

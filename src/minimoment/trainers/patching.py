@@ -1,8 +1,9 @@
-"""The two things that we do to other projects' code: wrap a function and extend an enum."""
+"""What we do to other projects' code: wrap a function, replace an attribute, extend an enum."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
@@ -19,6 +20,19 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
     static = isinstance(vars(owner).get(name), staticmethod)
     setattr(owner, name, staticmethod(wrapped) if static else wrapped)
+
+
+@contextmanager
+def replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object another attribute or method for a while."""
+    own = vars(instance)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
 
 
 def need(owner: Any, name: str) -> Any:

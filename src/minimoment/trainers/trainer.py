@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer, through its public API alone."""
+"""Hugging Face's Trainer, through its public API alone unless it steps in the backward pass."""
 
 import logging
 import sys
@@ -9,6 +9,8 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import Recipe, parse_recipe
+from minimoment.trainers import trainer_backward
+from minimoment.trainers.backward import innermost
 from minimoment.trainers.deepspeed_config import admit_our_optimizer
 
 # Below the Trainer's logger, so that its `log_level` and its silence on other ranks apply.
@@ -50,8 +52,14 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
         def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             check_not_replaced(given["optimizer"], optim)
 
+    def train(*args: Any, **more: Any) -> Any:
+        now: Any = alive()
+        return trainer_backward.train(recipe, type(now).train, now, *args, **more)
+
     trainer.optimizer_cls_and_kwargs = _as_class(recipe, build), {}
     trainer.add_callback(Check())
+    if recipe.in_backward:
+        trainer.train = train  # No callback is told when training fails.
 
 
 def recipe_of(args: Any) -> Recipe | None:
@@ -66,6 +74,8 @@ def optim_name(args: Any) -> str:
 
 def prepare_arguments(args: Any, recipe: Recipe) -> None:
     """Make the arguments' DeepSpeed config, from whatever file, let our optimizer run."""
+    if recipe.in_backward:
+        trainer_backward.check_arguments(args, recipe)
     plugin = getattr(args, "deepspeed_plugin", None)
     if plugin is None:
         return
@@ -87,7 +97,7 @@ def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict
         "betas": (args.adam_beta1, args.adam_beta2),
         "eps": args.adam_epsilon,
         "weight_decay": args.weight_decay,
-        **recipe.options,
+        **recipe.arguments(args.max_grad_norm),
     }
     cls = optimizer_class(recipe.algorithm)
     if model is None:
@@ -113,15 +123,6 @@ def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:
 def is_ours(optimizer: Any) -> bool:
     base = sys.modules.get("minimoment.torch.base")
     return base is not None and isinstance(optimizer, base.Optimizer)
-
-
-def innermost(optimizer: Any) -> Any:
-    """The optimizer inside the wrappers of Accelerate, DeepSpeed and BAdam."""
-    while True:
-        inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "base_optimizer", None)
-        if inner is None or inner is optimizer:
-            return optimizer
-        optimizer = inner
 
 
 def check_not_replaced(optimizer: Any, optim: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from minimoment.core.errors import InputError, nearest
 from minimoment.core.optimizers import NAMES
-from minimoment.trainers import trainer
+from minimoment.trainers import backward, trainer, trainer_backward
 from minimoment.trainers.patching import extend_enum, need, wrap
 
 Original = Callable[..., Any]
@@ -60,7 +60,14 @@ def patch_trainer(module: ModuleType) -> None:
         trainer.prepare_arguments(args, recipe)
         return trainer.class_and_options(recipe, args, model)
 
+    def train(original: Original, self: Any, *args: Any, **more: Any) -> Any:
+        recipe = trainer.recipe_of(self.args)
+        if recipe and recipe.in_backward and not trainer_backward.is_on(self.callback_handler):
+            return trainer_backward.train(recipe, original, self, *args, **more)
+        return original(self, *args, **more)
+
     wrap(need(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
+    wrap(module.Trainer, "train", train)
 
 
 def patch_callbacks(module: ModuleType) -> None:
@@ -70,6 +77,10 @@ def patch_callbacks(module: ModuleType) -> None:
         # TRL's trainers with a loop of their own may not tell the handler of their optimizer.
         if trainer.optim_name(args) in NAMES and handler.optimizer is not None:
             trainer.check_not_replaced(handler.optimizer, trainer.optim_name(args))
+        recipe = trainer.recipe_of(args)
+        if recipe and recipe.in_backward and not trainer_backward.is_on(handler):
+            fix = "Take it out of optim_args, and call optimizer.step_in_backward() there"
+            raise backward.refusal("a Trainer that has a train() loop of its own", fix)
         return original(handler, args, *rest, **more)
 
     wrap(need(module, "CallbackHandler"), "on_train_begin", on_train_begin)

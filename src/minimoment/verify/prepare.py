@@ -6,7 +6,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.runconfig import Setup
 from minimoment.runconfig.translate.deepspeed import ADAM_DEFAULTS, COMPARED
-from minimoment.step.recipes import parse_options
+from minimoment.step.recipes import parse_recipe
 from minimoment.verify.job import HIDDEN_SIZE, LEARNING_RATE, MICRO_BATCH, WEIGHT_DECAY, VerifyJob
 
 MOST_MICRO_BATCHES = 8
@@ -41,12 +41,18 @@ _ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_state
 
 
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
+    settings, asked = setup.settings, setup.settings.requested_optim
+    ours = parse_recipe(asked, settings.optim_args) if asked in NAMES else None
+    if settings.step_in_backward or (ours and ours.in_backward):
+        raise InputError(
+            "verify tests DeepSpeed, under which step_in_backward does not work. Run that mode in "
+            "one process or under FSDP2, or take it out to verify the ordinary step."
+        )
     if setup.deepspeed is None:
         raise InputError(
             "verify tests DeepSpeed, and this set-up does not use it. Give a DeepSpeed JSON, or "
             "--zero_stage."
         )
-    settings = setup.settings
     config = setup.deepspeed.filled(hidden_size=HIDDEN_SIZE, total_steps=1000, gpus=settings.gpus)
     stated = setup.origins["max_grad_norm"].stated
     job = VerifyJob(
@@ -148,7 +154,8 @@ def _choose_optimizer(job: VerifyJob, setup: Setup) -> None:
         "weight_decay": settings.weight_decay,
     }
     if job.asked in NAMES:
-        job.algorithm, job.options = job.asked, arguments | parse_options(settings.optim_args)
+        options = parse_recipe(job.asked, settings.optim_args).arguments()
+        job.algorithm, job.options = job.asked, arguments | options
         job.config.setdefault("zero_force_ds_cpu_optimizer", False)  # As `register()` does.
     elif job.asked in _ADAMW + _OTHER_ADAMW:
         job.algorithm, job.options = "adamw", arguments
