@@ -13,6 +13,7 @@ CONFIG = {"model_type": "llama", **TINY}
 PARAMETERS = 2 * 257 * 64 + 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64 + 2 * 64) + 64
 BLOCKS = 2 * 257 + 2 * (4 + 2 + 32 + 64 + 2 * 96 + 64 + 2) + 1
 COUNTERS = 21 * 12
+SMALL_STEPS = "step_in_backward=true,momentum=false,master_bits=20"
 
 
 @pytest.fixture
@@ -40,6 +41,11 @@ def blocks(tmp_path, monkeypatch, capsys):
         (
             ["--dtype", "float16", "--optim_args", "moments=fp8,master_bits=16,seed=3"],
             PARAMETERS + 4 * BLOCKS,
+            12,
+        ),
+        (  # Half a byte for each element of a matrix, and a whole one for those of the norms.
+            ["--dtype", "bf16", "--optim_args", SMALL_STEPS],
+            (PARAMETERS + 5 * 64) // 2 + 4 * BLOCKS,
             12,
         ),
         (["--optim", "adamw_16bit_moment"], 4 * PARAMETERS, 8),

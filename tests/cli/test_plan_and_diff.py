@@ -164,3 +164,21 @@ def test_unusable_input_exits_with_2(run, words, message):
     status, text = run(*words)
     assert status == 2
     assert message in text
+
+
+@pytest.mark.slow
+def test_small_steps_are_offered_and_explained(run, folder):
+    mode = "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
+    shared = ["--model", known_model(folder, "Llama-3-8B"), "--gradient_checkpointing"]
+    shared += ["--gradient_accumulation_steps", 8]
+    text = " ".join(run("plan", *shared, "--gpu_memory", 24).split())
+    for part in (mode, "no momentum", "lr / sqrt(8)", "max_grad_norm becomes max_grad_ratio=2"):
+        assert part in text
+    changes = run("plan", *shared, "--gpu_memory", 24, "--json")["changes"]
+    (offer,) = (change for change in changes if change["flags"] == mode)
+    assert "the training differs" in offer["notes"][0]
+
+    report = run("diff", "--optim adamw_mini", mode, *shared, "--json")
+    (cause,) = report["causes"]
+    assert list(cause["settings"]) == ["optim", "optim_args", "step_in_backward"]
+    assert report["b"]["per_device"]["peak"] == offer["peak"]

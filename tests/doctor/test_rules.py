@@ -34,6 +34,9 @@ FILES = {
     "chat.sh": "python finetune.py --use_lora --model_name_or_path Qwen/Qwen-7B-Chat",
     "raw.sh": "deepspeed train.py --deepspeed --deepspeed_config ds.json --bf16",
 }
+_IN_BACKWARD = "output_dir: out\noptim: adamw_factored\noptim_args: step_in_backward=true"
+FILES["small.yaml"] = f"{_IN_BACKWARD},momentum=false,master_bits=20\n"
+FILES["clipped.yaml"] = f"{_IN_BACKWARD},max_grad_norm=1\n"
 FILES["twice.yaml"] = FILES["file.yaml"] + "  zero_stage: 2\n"
 FILES["mixed.yaml"] = FILES["file.yaml"] + "mixed_precision: bf16\n"
 ADAMW = 'optimizer={"type":"AdamW","params":{"lr":"auto"}}'
@@ -344,6 +347,31 @@ CASES = {
             "factory.yaml --additional_target norm": None,
         },
     ),
+    "step-in-backward-refused": (
+        "small.yaml",
+        {
+            "--gpus 2": "error",
+            "ds.json": "error",
+            "--fsdp_version 1": "error",
+            "--framework paddlenlp --gpus 2": "error",
+            "clipped.yaml": "error",
+            "": None,
+            "--gpus 2 --fsdp_version 2": None,
+            "--framework paddlenlp --sharding stage1": None,
+            "--gpus 2 --optim adamw_torch": None,
+        },
+    ),
+    "fp32-weights-undo-saving": (
+        "small.yaml",
+        {
+            "full.yaml": "warning",
+            "--fsdp_version 2 --gpus 2 --bf16": "warning",
+            "--dtype float32": "warning",
+            "full.yaml --pure_bf16": None,
+            "--fp16 --dtype float16": None,
+            "--lora_rank 8": None,
+        },
+    ),
     "saving-has-no-effect": (
         "",
         {
@@ -394,6 +422,12 @@ def test_a_rule_fires_and_its_near_misses_do_not(rule):
 
 def test_the_config_that_the_cases_start_from_is_sound():
     assert examined("ds.json full.yaml config.json --bf16 --batch_size 1").findings == []
+
+
+@pytest.mark.parametrize("case", ["--bf16", "full.yaml --pure_bf16", "--gpus 2 --fsdp_version 2"])
+def test_small_steps_raise_no_false_alarm(case):
+    flags = f"--batch_size 1 {STEPS} 8 --max_grad_norm 1 --seq_len 2048 --gpu_memory 24"
+    assert examined(f"small.yaml config.json --dtype bfloat16 {flags} {case}").findings == []
 
 
 @pytest.mark.parametrize(

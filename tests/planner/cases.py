@@ -23,6 +23,7 @@ _WINDOWS = ["sliding_attention", "sliding_attention", "full_attention"] * 2
 MODELS = {
     "llama": {**_SIZES, "model_type": "llama"},
     "qwen2": {**_SIZES, "model_type": "qwen2", "tie_word_embeddings": True, "vocab_size": 6007},
+    "large-head": {**_SIZES, "model_type": "llama", "vocab_size": 24001},
     "phi3": {**_SIZES, "model_type": "phi3"},
     "gemma3": {
         **_SIZES,
@@ -58,6 +59,8 @@ class Case(NamedTuple):
 
 _CHECKPOINTS = "--gradient_checkpointing true"
 _TWICE = "--gradient_accumulation_steps 2"
+IN_BACKWARD = "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits"
+_SMALL_STEPS = f"--dtype bfloat16 {_TWICE} {IN_BACKWARD}"
 ONE_PROCESS = [
     Case("llama", "--seq_len 256"),
     Case("llama", "--seq_len 16 --optim adamw_torch"),
@@ -73,6 +76,9 @@ ONE_PROCESS = [
     Case("gemma3", "--seq_len 256 --optim adafactor"),
     Case("mixtral", "--seq_len 128"),
     Case("phi3", f"--seq_len 128 --batch_size 2 {_CHECKPOINTS} --optim sgd"),
+    Case("large-head", f"--seq_len 16 {_CHECKPOINTS} {_SMALL_STEPS}=16"),
+    Case("llama", f"--seq_len 256 --bf16 true {_CHECKPOINTS} {_SMALL_STEPS}=20"),
+    Case("qwen2", f"--seq_len 16 {_SMALL_STEPS}=20"),
 ]
 _STAGE_2 = {"stage": 2, "reduce_bucket_size": 200_000}
 _STAGE_3 = {
@@ -99,6 +105,8 @@ RANKS = [
     Case("phi3", f"--seq_len 32 {_FSDP} 2 {_TWICE}"),
     Case("llama", f"--seq_len 32 {_FSDP} 3 --bf16 true"),
     Case("llama", "--seq_len 32 --fsdp_version 1 --zero_stage 3"),
+    Case("llama", f"--seq_len 16 {_FSDP} 3 {_CHECKPOINTS} {_SMALL_STEPS}=16"),
+    Case("qwen2", f"--seq_len 16 {_FSDP} 3 {_SMALL_STEPS}=20"),
 ]
 
 

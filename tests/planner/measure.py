@@ -47,7 +47,7 @@ def build_optimizer(job, model):
     """None for those that the Trainer builds itself."""
     if job.optim in NAMES:
         recipe = parse_recipe(job.optim, job.optim_args)
-        return getattr(mm, recipe.class_name)(model, **recipe.options)
+        return getattr(mm, recipe.class_name)(model, **recipe.arguments(job.max_grad_norm))
     if job.optim == "adam_mini_package":
         from adam_mini import Adam_mini
 
@@ -64,7 +64,8 @@ def tokens(job, count):
 
 def build_trainer(job, folder, deepspeed=None, **extra):
     mm.register()
-    own = job.step_in_backward or job.optim == "adam_mini_package"
+    by_hand = job.step_in_backward and "step_in_backward" not in job.optim_args
+    own = by_hand or job.optim == "adam_mini_package"
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -75,6 +76,7 @@ def build_trainer(job, folder, deepspeed=None, **extra):
         bf16=job.mixed_precision == "bfloat16",
         max_grad_norm=job.max_grad_norm,
         optim="sgd" if own else job.optim,
+        optim_args=job.optim_args or None,
         deepspeed=deepspeed and str(deepspeed),
         save_strategy="no",
         disable_tqdm=True,
@@ -82,7 +84,7 @@ def build_trainer(job, folder, deepspeed=None, **extra):
     )
     model = build_model(job)
     optimizer = build_optimizer(job, model) if own else None
-    if job.step_in_backward:
+    if by_hand:
         optimizer.step_in_backward()
     count = STEPS * job.batch_size * job.gradient_accumulation_steps * job.gpus
     data = [{"input_ids": row, "labels": row} for row in tokens(job, count)]
@@ -116,9 +118,11 @@ def train_sharded(job):
     model = shard(job, model)
     optimizer = build_optimizer(job, model) or torch.optim.AdamW(model.parameters(), fused=True)
     batch, passes = tokens(job, job.batch_size), job.gradient_accumulation_steps
+    if job.step_in_backward:
+        optimizer.step_in_backward(accumulate=passes)
     for _ in range(STEPS):
         for index in range(passes):
-            if passes > 1:
+            if passes > 1 and not job.step_in_backward:
                 model.set_requires_gradient_sync(index == passes - 1)
             with torch.autocast("cpu") if job.mixed_precision else nullcontext():
                 loss = model(input_ids=batch, labels=batch).loss

@@ -7,7 +7,7 @@ from tests.planner.cases import ONE_PROCESS, RANKS
 from tests.planner.measure import measure, measure_on_ranks
 
 pytestmark = pytest.mark.slow
-ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11)]
+ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11, 15, 16)]
 
 
 def check(result):

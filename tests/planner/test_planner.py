@@ -16,6 +16,7 @@ from minimoment.planner.engines import simulate
 from minimoment.planner.job import job_of
 from minimoment.planner.trace import trace_pass
 from minimoment.profiling.memory import tensor_bytes
+from minimoment.step.backward import BUCKET_SHARE
 from tests.planner.cases import MODELS, plan_of, setup_of, write_model
 from tests.planner.known import known_model
 from tests.planner.measure import build_model
@@ -49,10 +50,11 @@ def stepped(model, optimizer):
 def test_our_state_is_what_is_allocated(small, optim, dtype):
     flags = f"{small} --dtype {dtype} --optim {optim} --seq_len 8"
     model = build_model(plan_of(flags).job)
-    for moments in MOMENTS:
+    for kind in (*({"moments": moments} for moments in MOMENTS), {"momentum": False}):
         for bits in REMAINDERS:
-            lines = plan_of(flags, f"--optim_args moments={moments},master_bits={bits}").lines
-            options = {"moments": moments, "master_bits": bits, "backend": "portable"}
+            options = {**kind, "master_bits": bits, "backend": "portable"}
+            spelt = ",".join(f"{key}={value}" for key, value in options.items())
+            lines = plan_of(flags, "--optim_args", spelt).lines
             optimizer = getattr(mm, CLASS_NAMES[NAMES[optim]])(model, **options)
             assert lines["optimizer_state"] + lines["master_weights"] == stepped(model, optimizer)
             remainders = [state.get("remainder") for state in optimizer.state.values()]
@@ -159,7 +161,9 @@ def test_stepping_in_backward_holds_three_bytes_a_parameter(llama):
     flags = "--optim adamw_mini --optim_args moments=fp8,master_bits=16 --step_in_backward true"
     plan = plan_of(llama, flags, "--gradient_checkpointing true --seq_len 256")
     assert 3 < plan.peak / plan.parameters < 3.1
-    assert plan.lines["gradients"] == 2 * 32000 * 4096
+    # The embedding's gradient finds those of the last bucket waiting.
+    waiting = plan.lines["gradients"] - 2 * 32000 * 4096
+    assert 0 <= waiting < 2 * BUCKET_SHARE * plan.parameters
 
 
 def test_zero_shards_and_offloads(llama):
@@ -218,7 +222,7 @@ def test_remote_code_is_never_run_and_its_layer_names_work(tmp_path):
         ("--quantization_bit 4", "Add --lora_rank"),
         ("--tensor_parallel 2", "data parallelism only"),
         ("--lora_rank 4 --lora_target q_prj", "Did you mean q_proj"),
-        ("--step_in_backward true --gpus 2", "needs --gpus 1"),
+        ("--step_in_backward true --gpus 2", "cannot honour DDP"),
         ("--step_in_backward true --gradient_accumulation_steps 2", "accumulation_steps 1"),
     ],
 )

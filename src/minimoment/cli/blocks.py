@@ -56,6 +56,7 @@ def command(
                 "optimizer": recipe.class_name,
                 "dtype": dtype,
                 "moments": found.form.moments,
+                "momentum": found.form.has_momentum,
                 "master_bits": found.form.master_bits,
                 "parameters": found.parameters,
                 "blocks": found.blocks,
@@ -90,7 +91,8 @@ def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None
     print_table(headings, tensors, align="<><<<>>")
     say("Blocks and state are for one copy.", style="dim")
     say()
-    ours = f"{recipe.class_name}, {form.moments} moments"
+    moments = f"{form.moments} moments" if form.has_momentum else "no momentum"
+    ours = f"{recipe.class_name}, {moments}"
     theirs = "torch.optim.AdamW"
     if form.weight != "float32":
         ours += f", master_bits={form.master_bits}"

@@ -39,14 +39,22 @@ def command(
     setup = read_words(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.planner.changes import combine_changes, full_training, rank_changes
+        from minimoment.planner.changes import (
+            combine_changes,
+            full_training,
+            rank_changes,
+            step_in_backward,
+        )
         from minimoment.planner.job import job_of
         from minimoment.planner.planner import make_plan
 
         plan = make_plan(job_of(setup))
         changes = rank_changes(setup, plan) if plan.fits is False else []
         together = combine_changes(setup, plan, changes) if plan.fits is False else None
+        last_resort = step_in_backward(setup, plan) if plan.fits is False else None
         full = full_training(setup, plan)
+    if last_resort:
+        changes = sorted([*changes, last_resort], key=lambda change: -change.saves)
 
     report = plan_json(setup, plan) | {
         "changes": [_change_json(change) for change in changes],
@@ -61,6 +69,8 @@ def command(
     _print_verdict(plan)
     if plan.fits is False:
         _print_changes(changes, together)
+    if last_resort:
+        _print_last_resort(last_resort)
     _print_optimizers(plan, full)
     say()
     print_remarks(report)
@@ -68,7 +78,8 @@ def command(
 
 def _change_json(change: "Change") -> dict[str, Any]:
     plan = change.plan
-    return {"flags": change.flags, "saves": change.saves, "peak": plan.peak, "fits": plan.fits}
+    figures = {"saves": change.saves, "peak": plan.peak, "fits": plan.fits}
+    return {"flags": change.flags, **figures, "notes": list(plan.notes)}
 
 
 def _engine(job: "TrainingJob") -> str:
@@ -152,6 +163,16 @@ def _print_changes(changes: "list[Change]", together: "Change | None") -> None:
         say(f"\nTogether these fit, at {format_bytes(together.plan.peak)}: {together.flags}")
     elif not any(change.plan.fits for change in changes):
         say("\nNot even all of these together fit. It needs larger GPUs or a smaller model.")
+
+
+def _print_last_resort(change: "Change") -> None:
+    from minimoment.planner.small_steps import differences
+
+    say(
+        "\nNothing milder trains all the weights with nothing on the host. This does, at "
+        f"{format_bytes(change.plan.peak)}:\n  {change.flags}\n"
+        f"The training differs: {'; '.join(differences(change.plan.job))}. See docs/one-card.md."
+    )
 
 
 def _print_optimizers(plan: "MemoryPlan", full: "list[Change]") -> None:

@@ -1,6 +1,7 @@
 """What a job would take with other flags: the changes that save memory, and other optimizers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
@@ -8,8 +9,12 @@ from minimoment.core.optimizers import NAMES, OUR_NAMES
 from minimoment.planner.job import TrainingJob, job_of
 from minimoment.planner.planner import MemoryPlan, make_plan
 from minimoment.runconfig import Setup
+from minimoment.runconfig.backward import find_obstacle, sixteen_bit_flags
 
 _SMALLEST = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
+_IN_BACKWARD = (
+    "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
+)
 #: A change that saves less than this part of the peak is not worth naming.
 _NOTABLE = 0.005
 
@@ -67,9 +72,6 @@ def _optimizer_options(job: TrainingJob) -> Iterator[_Option]:
         yield _Option("--optim adamw_bnb_8bit", "needs bitsandbytes")
         if job.optim == "adamw_torch":
             yield _Option("--optim adamw_torch_fused", "none")
-    if not job.step_in_backward:
-        flags = f"{_SMALLEST} --step_in_backward true --max_grad_norm 0"
-        yield _Option(flags, "optimizer.step_in_backward(), with no clipping")
 
 
 def _sharding_options(job: TrainingJob) -> Iterator[_Option]:
@@ -80,7 +82,7 @@ def _sharding_options(job: TrainingJob) -> Iterator[_Option]:
     if job.paddle:
         return
     if job.engine == "fsdp":
-        if job.gradient_accumulation_steps > 1:
+        if job.gradient_accumulation_steps > 1 and not job.step_in_backward:
             yield _Option("--gradient_accumulation_steps 1", "a smaller batch", drastic=True)
         if job.offload_param == "none":
             yield _Option("--offload_param cpu", "host memory and a slower step")
@@ -123,14 +125,50 @@ def combine_changes(setup: Setup, plan: MemoryPlan, ranked: list[Change]) -> Cha
     # One that saves nothing alone may do so once another has moved the peak.
     savings = {change.flags: change.saves for change in ranked}
     options.sort(key=lambda o: (o.drastic, "offload" in o.flags, -savings.get(o.flags, 0)))
-    best = Change("", "", 0, plan)
+    best = _pile_up(setup, plan, Change("", "", 0, plan), options)
+    return None if best is None or best.flags in savings else best
+
+
+def _pile_up(
+    setup: Setup, plan: MemoryPlan, best: Change, options: Iterable[_Option]
+) -> Change | None:
+    """Add to a change each option that helps, until it fits. None if it never does."""
     for option in options:
-        change = _try(setup, plan, _joined(best.flags, option.flags))
+        if best.plan.fits:
+            break
+        change = _try(setup, plan, _joined(best.flags, option.flags), best.cost)
         if change and change.saves - best.saves >= _NOTABLE * best.plan.peak:
             best = change
-            if best.plan.fits:
-                return None if best.flags in savings else best
-    return None
+    return best if best.plan.fits else None
+
+
+def _mild_options(job: TrainingJob) -> list[_Option]:
+    """Those that leave the training as it is, and all of it on the device."""
+    return [each for each in _options(job) if not each.drastic and "offload" not in each.flags]
+
+
+def step_in_backward(setup: Setup, plan: MemoryPlan) -> Change | None:
+    """Small steps with no momentum, and what else they need to fit, if nothing milder fits."""
+    job = plan.job
+    # Twice, since one that saves nothing at first may do so once another has moved the peak.
+    if job.lora_rank or _pile_up(setup, plan, Change("", "", 0, plan), 2 * _mild_options(job)):
+        return None
+    flags, cost = _IN_BACKWARD, "another algorithm"
+    if find_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
+        if job.paddle:
+            return None
+        alone = "--deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
+        sharded = job.gpus > 1 or job.engine == "fsdp"
+        flags = _joined(flags, "--fsdp_version 2 --zero_stage 3" if sharded else alone)
+    change = _try(setup, plan, flags, cost)
+    if change and change.plan.job.trained_dtype == "float32":
+        flags = _joined(flags, sixteen_bit_flags(change.plan.job, job.framework))
+        change = _try(setup, plan, flags, cost)
+    if change is None:
+        return None
+    others = [each for each in _mild_options(change.plan.job) if "--optim" not in each.flags]
+    # What needs another package comes last.
+    return _pile_up(setup, plan, change, sorted(others, key=lambda o: o.cost.startswith("needs")))
 
 
 def _joined(first: str, second: str) -> str:

@@ -44,6 +44,8 @@ def figures(plan: MemoryPlan) -> dict[str, int]:
 def _bundles(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
     """The differing settings. One that makes no sense without another is put with it."""
     together = [_PRECISION, ("optim", "optim_args"), ("quantization_bit", "double_quantization")]
+    if "step_in_backward" in a.job.optim_args + b.job.optim_args:
+        together.insert(0, ("optim", "optim_args", "step_in_backward"))
     engines = {a.job.engine, b.job.engine}
     if engines == {"single", "ddp"}:
         together.append(("gpus", "engine"))

@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
+from minimoment.core.optimizers import NAMES
 from minimoment.hf.models import nearest_config, weight_dtype
 from minimoment.runconfig import Setup
 from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.backward import find_obstacle
 from minimoment.runconfig.settings import RunSettings
+from minimoment.step.backward import refusal
 
 Device = Literal["gpu", "cpu"]
 
@@ -48,6 +51,7 @@ class TrainingJob(RunSettings):
     param_persistence_threshold: int
 
     device: Device
+    framework: str
     paddle: bool
     bf16_master_weights_and_grads: bool
     bf16_optimizer_states: bool
@@ -92,6 +96,7 @@ def job_of(setup: Setup) -> TrainingJob:
     return TrainingJob(
         **vars(setup.settings),
         device="cpu" if Arguments([dict(setup.arguments)]).on("use_cpu", "no_cuda") else "gpu",
+        framework=setup.framework,
         paddle=setup.framework == "paddlenlp",
         bf16_master_weights_and_grads=bf16.get("bf16_master_weights_and_grads") is True,
         bf16_optimizer_states=bf16.get("bf16_optimizer_states") is True,
@@ -114,14 +119,16 @@ def check_job(job: TrainingJob) -> None:
         raise InputError(
             f"A {job.quantization_bit}-bit base cannot be trained itself. Add --lora_rank."
         )
-    if job.step_in_backward:
+    if obstacle := find_obstacle(job, job.framework):
+        raise refusal(obstacle.cause, obstacle.fix)
+    if job.step_in_backward and job.optim not in NAMES:
         obstacles = {
-            "--gpus 1 and no DeepSpeed or FSDP": job.engine != "single" or job.paddle,
+            "--gpus 1 and no FSDP or Paddle": job.engine != "single" or job.paddle,
             "--gradient_accumulation_steps 1": job.gradient_accumulation_steps > 1,
             "--bf16 in place of --fp16 and its loss scaler": job.mixed_precision == "float16",
         }
         if needs := [need for need, stands in obstacles.items() if stands]:
             raise InputError(
-                "step_in_backward uses each gradient as soon as it exists, so it needs "
-                f"{'; '.join(needs)}."
+                f"With {job.optim}, step_in_backward needs {'; '.join(needs)}. "
+                "--optim adamw_factored does not."
             )

@@ -13,6 +13,7 @@ from minimoment.core.optimizers import NAMES
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.planner.job import TrainingJob
+from minimoment.planner.scratch import scratch_bytes
 from minimoment.planner.skeleton import Weight
 from minimoment.step.recipes import Recipe, parse_recipe
 
@@ -52,11 +53,18 @@ class OptimizerMemory:
 
 @dataclass(frozen=True)
 class MinimomentMemory(OptimizerMemory):
+    """Ours.
+
+    Attributes:
+        whole_tensors: Whether a rank's share stands for whole weights, as Paddle deals them out.
+    """
+
     recipe: Recipe
+    whole_tensors: bool = False
 
     def _format(self, held: SteppedTensor) -> Format:
-        options = {k: v for k, v in self.recipe.options.items() if hasattr(Format, k)}
-        return Format(held.dtype, **options)
+        shape = held.weights[0].role.shape if self.whole_tensors else held.shape
+        return self.recipe.format_of(held.dtype).for_shape(shape)
 
     def _blocks(self, held: SteppedTensor) -> list[Blocks]:
         return [blocks_for(self.recipe.algorithm, weight.role) for weight in held.weights]
@@ -74,6 +82,13 @@ class MinimomentMemory(OptimizerMemory):
 
     def temporaries(self, group: Sequence[SteppedTensor]) -> int:
         return 4 * sum_offsets([b.shared for held in group for b in self._blocks(held)])[-1]
+
+    def scratch(self, group: Sequence[SteppedTensor]) -> int:
+        """What a GPU's kernels keep for tensors that are each a weight, or a shard of one."""
+        return sum(
+            scratch_bytes(self._blocks(held)[0], held.numel, self._format(held).relative)
+            for held in group
+        )
 
 
 @dataclass(frozen=True)
@@ -183,7 +198,7 @@ def _others(job: TrainingJob) -> dict[str, OptimizerMemory]:
 
 def optimizer_of(job: TrainingJob) -> OptimizerMemory:
     if job.optim in NAMES:
-        return MinimomentMemory(parse_recipe(job.optim, job.optim_args))
+        return MinimomentMemory(parse_recipe(job.optim, job.optim_args), job.paddle)
     others = _others(job)
     if job.optim not in others:
         raise InputError(

@@ -9,6 +9,7 @@ from minimoment.planner.engines import simulate
 from minimoment.planner.job import TrainingJob, check_job
 from minimoment.planner.ledger import Phase
 from minimoment.planner.optimizers import optimizer_of
+from minimoment.planner.small_steps import small_step_notes
 from minimoment.planner.trace import Trace, trace_pass
 
 OPTIMIZER_LINES = ("optimizer_state", "optimizer_temporaries")
@@ -96,7 +97,8 @@ def _notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
         )
     if job.optim.startswith("paged_"):
         yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
-    if job.engine == "fsdp" and job.gradient_accumulation_steps > 1 and job.zero_stage:
+    accumulates = job.gradient_accumulation_steps > 1 and not job.step_in_backward
+    if job.engine == "fsdp" and accumulates and job.zero_stage:
         yield "While gradients accumulate, the Trainer has FSDP keep them whole on every device."
     if job.zero_stage == 3 and job.engine == "deepspeed" and not job.sharded_loading:
         yield "zero.Init is not active, so every device loads the whole model before it is sharded."
@@ -104,7 +106,9 @@ def _notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
         yield "What goes to NVMe is counted under host memory."
     if job.chunked_loss:
         yield "Only the chunked loss is counted. Liger's other kernels save some activations too."
-    if job.step_in_backward and job.optim not in NAMES:
+    if job.step_in_backward and job.optim in NAMES:
+        yield from small_step_notes(job)
+    elif job.step_in_backward:
         yield f"{job.optim} has no step_in_backward(): it is counted as one optimizer a weight."
-    if job.step_in_backward and job.max_grad_norm:
-        yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."
+        if job.max_grad_norm:
+            yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."

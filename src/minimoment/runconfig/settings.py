@@ -81,6 +81,7 @@ class RunSettings:
     #: The one that the user asked for, which a DeepSpeed JSON can replace.
     requested_optim: str
     optim_args: str
+    #: From `optim_args`, or from our own flag for a script that switches it on by itself.
     step_in_backward: bool
     learning_rate: float
     adam_beta1: float

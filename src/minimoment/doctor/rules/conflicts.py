@@ -7,6 +7,7 @@ from typing import Any
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import DeepSpeedConfig, Sourced, values
+from minimoment.runconfig.backward import find_obstacle
 from minimoment.runconfig.translate.deepspeed import COMPARED, ZERO, from_arguments, get
 
 _ONLY_IN_THE_JSON = (
@@ -183,6 +184,23 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
             where,
             "This optimizer needs each parameter's shape, and ZeRO hands it flat partitions. It "
             "will fail in its step, or run as another algorithm than its name says.",
+        )
+
+
+@rule(
+    "`step_in_backward` uses each gradient as soon as it exists. It is refused with DDP, FSDP1, "
+    "DeepSpeed and several Paddle ranks, which reduce gradients later, and with `max_grad_norm` "
+    "in `optim_args`.",
+    "Run on one GPU or under FSDP2, or use the ordinary step.",
+    source("deepspeed", "zero/stage_1_and_2.py"),
+)
+def step_in_backward_refused(case: RunCase) -> Problems:
+    if obstacle := find_obstacle(case.settings, case.setup.framework):
+        yield Problem(
+            "error",
+            case.origin("step_in_backward"),
+            f"step_in_backward cannot run with {obstacle.cause} ({case.origin(obstacle.setting)}).",
+            f"{obstacle.fix}, or use the ordinary step.",
         )
 
 

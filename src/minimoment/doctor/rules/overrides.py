@@ -111,6 +111,8 @@ def clipping_key_missing(case: RunCase) -> Problems:
     clips = case.deepspeed.within("0.19.3")
     if not config or "gradient_clipping" in config.written or (clips is False and not norm):
         return
+    if case.settings.step_in_backward:  # The key would not help: DeepSpeed itself has to go.
+        return
     effect = {
         True: f"{case.deepspeed} clips at 1.0 whatever it says",
         False: f"{case.deepspeed} will not clip at all",

@@ -7,6 +7,7 @@ from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.model import ModelSizes
 from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, rule
 from minimoment.runconfig import values
+from minimoment.runconfig.backward import sixteen_bit_flags
 from minimoment.runconfig.translate.deepspeed import ZERO
 
 _GIB = 2**30
@@ -142,4 +143,25 @@ def saving_has_no_effect(case: RunCase) -> Problems:
             offload.origin,
             f"Stage {settings.zero_stage} accepts this and offloads no parameters.",
             "Use stage 3, or remove it.",
+        )
+
+
+@rule(
+    "With `step_in_backward`, the weights are most of the memory, and they are lifted to fp32: by "
+    "LLaMA-Factory without `pure_bf16`, or by Accelerate under FSDP's mixed precision.",
+    "Keep the weights in 16 bits, and set master_bits=20 in optim_args.",
+    source("llamafactory", "model/adapter.py"),
+    source("accelerate", "utils/fsdp_utils.py"),
+)
+def fp32_weights_undo_saving(case: RunCase) -> Problems:
+    settings = case.settings
+    setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
+    if not settings.step_in_backward or settings.lora_rank or case.setup.deepspeed:
+        return
+    if getattr(settings, setting) == "float32" and case.knows(setting):
+        yield Problem(
+            "warning",
+            case.origin(setting if case.origin(setting).stated else "step_in_backward"),
+            "The weights will train in fp32, which undoes much of step_in_backward's saving.",
+            f"Add {sixteen_bit_flags(settings, case.setup.framework)}.",
         )

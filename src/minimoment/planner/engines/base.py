@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.planner.job import TrainingJob
 from minimoment.planner.ledger import Ledger
-from minimoment.planner.optimizers import SteppedTensor, optimizer_of
+from minimoment.planner.optimizers import MinimomentMemory, SteppedTensor, optimizer_of
 from minimoment.planner.skeleton import Weight
 from minimoment.planner.trace import Trace
 
@@ -39,6 +39,8 @@ class EngineSimulator:
         self.home = self.host if self.offloads else self.device
         self.optimizer = optimizer_of(job)
         self.groups = parameter_groups(trace.weights)
+        #: Whether our optimizer steps in the backward pass, so that no gradient outlives one.
+        self.small_steps = job.step_in_backward and isinstance(self.optimizer, MinimomentMemory)
         self.arriving = "buffers"
         self.first = self.last = True
         self.between_steps = 0
@@ -73,11 +75,13 @@ class EngineSimulator:
         self.load()
         self.device.forget_largest()
         passes = min(self.job.gradient_accumulation_steps, 2)  # A third is like the second.
+        passes = 1 if self.small_steps else passes
         for index in range(passes):
             self.first, self.last = index == 0, index == passes - 1
             self._replay()
         self.device.begin("step")
-        self.step()
+        if not self.small_steps:
+            self.step()
         self.between_steps = self.device.total
 
     def _replay(self) -> None:
@@ -128,6 +132,15 @@ class EngineSimulator:
         for group in groups:
             self.home.add("optimizer_state", self.optimizer.state(group))
             self.home.add("master_weights", self.optimizer.remainders(group))
+            if self.small_steps:
+                self._keep_kernels(group)
+
+    def _keep_kernels(self, group: Sequence[SteppedTensor]) -> None:
+        """Each bucket has kernels of its own, whose memory stays through all passes."""
+        assert isinstance(self.optimizer, MinimomentMemory)
+        self.home.add("optimizer_temporaries", self.optimizer.temporaries(group))
+        if self.job.device == "gpu" and not self.offloads:
+            self.home.add("optimizer_temporaries", self.optimizer.scratch(group))
 
     def update(self, group: Sequence[SteppedTensor]) -> None:
         self.home.spike("optimizer_temporaries", self.optimizer.temporaries(group))

@@ -1,7 +1,7 @@
 """FSDP as Accelerate sets it up, with each layer a unit. Paddle's stage 3 is counted as FSDP1.
 
 A unit's weights are gathered for its forward pass and again for its backward pass, at whose end
-its gradients are reduced together.
+its gradients are reduced together. With `step_in_backward` that happens in every pass.
 """
 
 from dataclasses import dataclass, field
@@ -176,6 +176,8 @@ class FsdpSimulator(EngineSimulator):
         self.home.add("gradients", kept)
         device.add(PASSING, -part if cast else 0)
         device.add(line, -late)
+        if self.small_steps:  # The unit steps at once.
+            self.home.add("gradients", -kept)
 
     def end_pass(self) -> None:
         for unit in filter(None, dict.fromkeys([self._active, *self._units.values()])):

@@ -5,6 +5,7 @@ from minimoment.planner.engines.base import EngineSimulator, share
 from minimoment.planner.ledger import PASSING
 from minimoment.planner.optimizers import MinimomentMemory, SteppedTensor
 from minimoment.planner.skeleton import Weight
+from minimoment.step.backward import BUCKET_SHARE
 
 #: Without ZeRO, DeepSpeed reduces gradients through flat copies of this many elements.
 _ALL_REDUCE_SIZE = 500_000_000
@@ -25,6 +26,8 @@ class ReplicaSimulator(EngineSimulator):
         if self._copies:
             self.home.add("master_weights", self._copy_size)
         self.keep_state(self._tensors)
+        self._bucket_size = BUCKET_SHARE * sum(weight.numel for weight in self._trained)
+        self._waiting = self._waiting_bytes = 0
 
     def _held(self, weight: Weight) -> SteppedTensor:
         shape = weight.role.shape
@@ -42,14 +45,25 @@ class ReplicaSimulator(EngineSimulator):
         self.arriving = "gradients" if self.first and as_it_is else PASSING
 
     def take(self, weight: Weight, size: int) -> None:
-        if self.job.step_in_backward:
+        if self.job.step_in_backward and not self.small_steps:  # an optimizer for each weight
             self.update([self._held(weight)])
             self.device.add(self.arriving, -size)
         elif self.arriving == PASSING:
             self.device.add("gradients", self._kept(weight) if self.first else 0)
             self.device.add(PASSING, -size)
+        if self.small_steps:
+            self._waiting += weight.numel
+            self._waiting_bytes += self._kept(weight)
+            if self._waiting >= self._bucket_size:
+                self._step_bucket()
+
+    def _step_bucket(self) -> None:
+        self.device.add("gradients", -self._waiting_bytes)
+        self._waiting = self._waiting_bytes = 0
 
     def end_pass(self) -> None:
+        if self.small_steps:
+            self._step_bucket()
         if self.job.engine == "deepspeed" and self.last:
             count = min(sum(weight.numel for weight in self._trained), _ALL_REDUCE_SIZE)
             self.device.spike("buffers", count * ITEM_BYTES[self.job.trained_dtype])

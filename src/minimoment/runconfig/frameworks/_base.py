@@ -53,6 +53,8 @@ class TrainingFramework:
     paddle: bool = False
     #: Whether it lifts the weights that train to float32 in full training too.
     upcasts: bool = False
+    #: The flags with which weights train in 16 bits. `switch` is bf16 or fp16.
+    sixteen_bit_weights: str = "--dtype {dtype}"
     #: Whether the dtype of the weights turns mixed precision on.
     precision_follows_dtype: bool = False
     #: Its own switch to stop checkpointing, if the Trainer's `false` in a file does not.

@@ -61,6 +61,7 @@ FRAMEWORK = TrainingFramework(
     entry_points=r"llamafactory[./]launcher|train_bash\.py$",
     launches_itself=True,
     upcasts=True,
+    sixteen_bit_weights="--pure_bf16 true",
     no_checkpointing="disable_gradient_checkpointing",
     keys={
         "model_name_or_path": "model",

@@ -43,6 +43,7 @@ FRAMEWORK = TrainingFramework(
     commands={"paddleformers-cli": ("train",)},
     entry_points=r"paddle\.distributed",
     paddle=True,
+    sixteen_bit_weights="--{switch} true --fp16_opt_level O2",
     keys={
         "weight_quantize_algo": ("quantization_bit", lambda a: 4 if "4" in values.text(a) else 8),
         "weight_double_quant": "double_quantization",

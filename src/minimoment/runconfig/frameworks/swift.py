@@ -51,6 +51,7 @@ FRAMEWORK = TrainingFramework(
     entry_points=r"swift[./]cli|llm_sft\.py$",
     launches_itself=True,
     precision_follows_dtype=True,
+    sixteen_bit_weights="--torch_dtype {dtype}",
     keys={
         "model_id_or_path": "model",
         **dict.fromkeys(("tuner_type", "train_type", "sft_type"), ("tuner", values.word)),

@@ -41,13 +41,20 @@ def resolve_optimizer(run: Resolution) -> None:
         )
     run.decide("optim", _replacement(run), run.decided["requested_optim"])
     run.settle("optim_args")
-    if asked in NAMES:
-        try:
-            parse_options(run["optim_args"])
-        except InputError as error:
-            raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
-    run.settle("step_in_backward")
+    try:
+        options = parse_options(run["optim_args"]) if asked in NAMES else {}
+    except InputError as error:
+        raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
+    _resolve_mode(run, options.get("step_in_backward"))
     _resolve_rates(run)
+
+
+def _resolve_mode(run: Resolution, in_options: bool | None) -> None:
+    flag = run.stated("step_in_backward")
+    option = None if in_options is None else run.following("optim_args", in_options)
+    if flag and option and flag.value != option.value:
+        raise flag.origin.error(f"contradicts {option.origin}. Keep one of them.")
+    run.decide("step_in_backward", option, flag)
 
 
 def _replacement(run: Resolution) -> Sourced | None:
