@@ -23,12 +23,15 @@ FORMATS = (
     "--dtype fp32",
     "--dtype bf16",
     "--shapes lora",
+    "--dtype bf16 --optim_args momentum=false,master_bits=20",
     "--dtype bf16 --optim_args moments=fp8,master_bits=24",
     "--max_grad_norm 1",
     "--dtype bf16 --optim_args moments=fp8,master_bits=16",
     "--dtype bf16 --optim_args moments=fp32",
     "--dtype fp32 --optim_args moments=fp8",
+    "--dtype bf16 --optim_args momentum=false,master_bits=16",
     "--dtype fp16",
+    "--dtype fp16 --optim_args momentum=false,master_bits=20",
     "--shapes in_out",
 )
 #: The flags of `minimoment plan`, for the runs of the Trainer.
@@ -39,8 +42,11 @@ SETUPS = (
     "--gradient_checkpointing true --gradient_accumulation_steps 2",
     "--optim adamw_mini --lora_rank 16",
 )
+#: The flags of `benchmarks.one_card.large`, which trains Llama-3-8B's shape.
+LARGE = tuple(f"--master_bits {bits} --tokens 2048 --accumulation 8" for bits in (20, 16))
 #: The share of the whole time by which each part ends. What it leaves goes to the next.
-_ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.5, "peaks": 0.65, "tests": 1, "peers": 1}
+_ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.45, "peaks": 0.58, "one_card": 0.8}
+_ENDS |= {"tests": 1, "peers": 1}
 #: The share for one timed run, so that one which hangs does not take the others' time.
 _ONE_TIMING = 0.1
 #: The GPU memory that is allowed for a small process, and for a Trainer.
@@ -90,6 +96,15 @@ class Report:
         tasks = {each: self._task("peaks", each, [*module, *each.split()]) for each in setups}
         self._measure("peaks", tasks, self._width(_TRAINER_BYTES))
 
+    def train_large(self, runs: Sequence[str]) -> None:
+        """One at a time, since each may fill the GPU. One that would not fit skips itself."""
+        module = ["benchmarks.one_card.large", "--device", self.device]
+        tiny = ["--tiny", "--tokens", "32"] if self.device == "cpu" else []
+        tasks = {
+            each: self._task("one_card", each, [*module, *each.split(), *tiny]) for each in runs
+        }
+        self._measure("one_card", tasks, 1)
+
     def test(self, files: Sequence[str]) -> None:
         width = self._width(_SMALL_BYTES)
 
@@ -116,7 +131,7 @@ class Report:
         passed = set(self.figures["tests"].values()) <= {"passed", "skipped"}
         reports = self.figures["first_steps"].values()
         fell_back = any(r["backend"] == "portable" for each in reports for r in each["results"])
-        return passed and not fell_back and all(task.status == "ok" for task in ours)
+        return passed and not fell_back and all(task.status in ("ok", "skipped") for task in ours)
 
     def write(self) -> None:
         if self._outcomes.exists():  # What follows the last line feed is still being written.
@@ -182,6 +197,7 @@ def main(
     words: Sequence[str] | None = None,
     formats: Sequence[str] = FORMATS,
     setups: Sequence[str] = SETUPS,
+    large: Sequence[str] = LARGE,
 ) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
     parser.add_argument("tests", nargs="+", metavar="FILE", help="the test files")
@@ -209,6 +225,7 @@ def main(
         report.take_first_steps(formats)
         report.time_steps(formats)
         report.train(setups)
+        report.train_large(large)
         report.test(args.tests)
         report.time_peers()
     finally:

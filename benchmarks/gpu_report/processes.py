@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _POLL_SECONDS = 0.1
+_STATUSES = {0: "ok", os.EX_TEMPFAIL: "skipped"}
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Task:
         now, code = time.monotonic(), self._process.poll()
         self.seconds = round(now - self._began, 1)
         if code is not None:
-            self.stop("ok" if code == 0 else "failed" if code > 0 else f"crashed (signal {-code})")
+            self.stop(_STATUSES.get(code, "failed" if code > 0 else f"crashed (signal {-code})"))
         elif now >= min(deadline, self._began + self.limit):
             self.stop("out of time")
         return self.status != "running"

@@ -85,6 +85,7 @@ _SECTIONS = {
     "first_steps": ("The first step", _first_steps),
     "steps": ("The step", _steps),
     "peaks": ("Trainer runs against their plans", _peaks),
+    "one_card": ("Llama-3-8B's shape on one card", _peaks),
     "tests": ("Tests", _tests),
     "peers": ("Other optimizers", speed.peers_table),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_report.__main__ import SETUPS, main
+from benchmarks.gpu_report.__main__ import LARGE, SETUPS, main
 from benchmarks.gpu_report.processes import Task, run
 
 ROOT = Path(__file__).parents[2]
@@ -58,12 +58,13 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     monkeypatch.setenv("OUT", str(out := tmp_path / "out"))
     monkeypatch.chdir(tmp_path)
     words = ["--device", "cpu", "test_broken.py", "test_four.py"]
-    assert main(words, ["--dtype fp32"], [SETUPS[-1]]) == 1
+    assert main(words, ["--dtype fp32"], [SETUPS[-1]], LARGE[:1]) == 1
 
     report = json.loads((out / "report.json").read_text())
     logs = "".join(log.read_text() for log in (out / "logs").iterdir())
     assert [(task["name"].split()[0], task["status"]) for task in report["tasks"]] == [
         *((part, "ok") for part in ("machine", "first_steps", "steps", "peaks")),
+        ("one_card", "skipped"),  # `minimoment run` needs wrapt.
         *(("tests", "crashed (signal 9)"), ("tests", "ok"), ("peers", "ok")),
     ], logs
     assert {test.rpartition("_")[2]: outcome for test, outcome in report["tests"].items()} == {

@@ -1,0 +1,147 @@
+"""Train Llama-3-8B's shape for two steps, and print its measured peak beside the plan's, as JSON.
+
+It runs `minimoment run train.py ...` in this process, under a meter. With no option it takes the
+CPU and about 18 GiB, and saves published/large.json. Where it cannot run, the exit status is 75.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+
+from benchmarks.one_card import train
+from minimoment.benchmark.devices import describe_machine
+from minimoment.cli import app
+from minimoment.cli._output import format_bytes, print_json, stdout_to_stderr
+from minimoment.planner.job import job_of
+from minimoment.planner.planner import make_plan
+from minimoment.profiling.memory import PeakMeter
+from minimoment.runconfig import read_setup
+
+PUBLISHED = Path(__file__).with_name("published") / "large.json"
+#: The shape of Llama-3-8B, and a tiny one.
+_SIZES = {
+    "hidden_size": (4096, 128),
+    "intermediate_size": (14336, 448),
+    "num_hidden_layers": (32, 4),
+    "num_attention_heads": (32, 4),
+    "num_key_value_heads": (8, 1),
+    "vocab_size": (128256, 4008),
+}
+#: What must be free beyond the planned tensors, for the libraries and the allocator's slack.
+_ROOM = {"cpu": 1 << 30, "cuda": 1 << 29}
+
+
+class CannotRun(Exception):
+    """This machine lacks something."""
+
+
+def flags_of(options: argparse.Namespace) -> list[str]:
+    """Those that the script and `minimoment plan` both get, but for the folders."""
+    return (
+        "--optim adamw_factored "
+        f"--optim_args step_in_backward=true,momentum=false,master_bits={options.master_bits} "
+        f"--gradient_accumulation_steps {options.accumulation} --gradient_checkpointing "
+        f"--per_device_train_batch_size 1 --max_length {options.tokens} --max_steps 2 "
+        f"--use_cpu {str(options.device == 'cpu').lower()} --save_strategy no --report_to none "
+        "--logging_steps 1 --logging_nan_inf_filter false --disable_tqdm true"
+    ).split()
+
+
+def check_machine(device: str, planned: int) -> None:
+    if not find_spec("wrapt"):
+        raise CannotRun("`minimoment run` needs the package wrapt.")
+    if device == "cuda" and torch.cuda.device_count() != 1:
+        raise CannotRun("It needs one GPU, and no other in CUDA_VISIBLE_DEVICES.")
+    free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info()[0]
+    if free < (needed := planned + _ROOM[device]):
+        raise CannotRun(f"It needs {format_bytes(needed)}, and {format_bytes(free)} are free.")
+
+
+def has_moved(number: int, weight: torch.Tensor) -> bool:
+    first, parts = train.first_values(number, weight), weight.data.view(-1).split(train.PERIOD)
+    return any(not torch.equal(part, first[: len(part)]) for part in parts)
+
+
+def check_training(trainer: Any) -> dict[str, Any]:
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    losses, norms = ([float(entry[key]) for entry in logs] for key in ("loss", "grad_norm"))
+    if len(losses) != 2 or not all(0 < each < math.inf for each in (*losses, *norms)):
+        raise ArithmeticError(f"The losses are {losses}, and the gradients' norms {norms}.")
+    # A norm's weights are near 1, where two small steps seldom reach the next bf16 value.
+    weights = enumerate(trainer.model.named_parameters())
+    moved = {name: has_moved(number, w) for number, (name, w) in weights if w.dim() > 1}
+    if still := [name for name in moved if not moved[name]]:
+        raise ArithmeticError(f"These weights have not moved: {', '.join(still)}.")
+    return {"losses": losses, "grad_norms": norms, "matrices_moved": len(moved)}
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    device, flags = options.device, flags_of(options)
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {key: pair[options.tiny] for key, pair in _SIZES.items()}
+        config = {"model_type": "llama", "dtype": "bfloat16", **sizes}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        words = [*flags, "--model_name_or_path", folder, "--output_dir", folder]
+        plan = make_plan(job_of(read_setup([], words)))
+        check_machine(device, plan.peak)
+        began, ours = time.monotonic(), sys.modules["__main__"]
+        with mock.patch.object(sys, "path", [*sys.path]), PeakMeter(device) as meter:
+            app(["run", train.__file__, *words], standalone_mode=False)
+            seconds = time.monotonic() - began
+            reserved = torch.cuda.max_memory_reserved() if device == "cuda" else None
+        script, sys.modules["__main__"] = sys.modules["__main__"], ours
+    return {
+        "command": " ".join(["minimoment run train.py", *flags]),
+        "machine": describe_machine(torch.device(device)),
+        "parameters": plan.parameters,
+        "tokens": options.tokens,
+        "backend": "+".join(script.trainer.optimizer.optimizer.backends),
+        **check_training(script.trainer),
+        "seconds": round(seconds),
+        "phase": plan.phase,
+        "planned_bytes": plan.peak,
+        "planned_at_peak": plan.at_peak,
+        "measured_bytes": meter.added_bytes,
+        "reserved_bytes": reserved,
+        "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+    }
+
+
+def main(words: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.one_card.large", description=__doc__)
+    parser.add_argument("--device", choices=list(_ROOM), default="cpu")
+    parser.add_argument("--master_bits", type=int, choices=(16, 20, 24, 32), default=16)
+    parser.add_argument("--tokens", type=int, default=32, help="in a micro-batch")
+    parser.add_argument("--accumulation", type=int, default=2, help="micro-batches in a step")
+    parser.add_argument("--tiny", action="store_true", help="try the script on a tiny model")
+    options = parser.parse_args(words)
+    if options.tokens < 2 or not 1 <= options.accumulation <= 64:
+        parser.error("--tokens must be 2 or more, and --accumulation from 1 to 64.")
+    try:
+        with stdout_to_stderr():
+            figures = measure(options)
+    except CannotRun as cause:
+        print(f"Nothing was run. {cause}", file=sys.stderr)
+        return os.EX_TEMPFAIL
+    print_json(figures)
+    if not words:
+        PUBLISHED.parent.mkdir(exist_ok=True)
+        PUBLISHED.write_text(json.dumps(figures, indent=2) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
