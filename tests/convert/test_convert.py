@@ -18,6 +18,7 @@ from minimoment.convert.folder import convert_checkpoint
 from minimoment.core.errors import InputError
 from tests.models import tiny_causal_lm, tiny_qwen2
 from tests.released import FOLDER
+from tests.torch.checkpoints.test_damage import trained
 from tests.trainers import common
 from tests.zoo import CLASSES, Zoo, raw, train
 
@@ -52,6 +53,17 @@ def test_every_geometry_is_found_from_its_shape(cls, tmp_path):
     )
     optimizer = saved(tmp_path / "in", model, cls)
     optimizer.state[model.gain]["own"] = [torch.arange(9)[2:5], "kept"]
+    torch.save(optimizer.state_dict(), tmp_path / "in/optimizer.pt")
+    assert_converts_to_the_export(tmp_path / "in", optimizer)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize(("momentum", "bits"), [(False, 20), (False, 16), (True, 20)])
+def test_small_steps_convert_with_or_without_a_tensor_of_the_weights_shape(
+    cls, momentum, bits, tmp_path
+):
+    _, optimizer = trained(cls, passes=3, momentum=momentum, master_bits=bits)
+    (tmp_path / "in").mkdir()
     torch.save(optimizer.state_dict(), tmp_path / "in/optimizer.pt")
     assert_converts_to_the_export(tmp_path / "in", optimizer)
 
@@ -110,6 +122,7 @@ REFUSED = {
     "needs no converting": changed(
         lambda s: [g.pop("minimoment_version") for g in s["param_groups"]]
     ),
+    "neither an exp_avg nor a shape": changed(lambda s: s["state"][1].pop("exp_avg")),
     "follow neither": changed(lambda s: s["state"][1].update(blocks=5)),
     "has been cast": changed(
         lambda s: s["state"][1].update(exp_avg=s["state"][1]["exp_avg"].float())

@@ -6,6 +6,8 @@ fleet_stand_ins.become_rank()
 
 # ruff: noqa: E402
 
+import functools
+
 import numpy as np
 import paddle.distributed as dist
 import pytest
@@ -77,8 +79,8 @@ def matches_one_process(split):
             assert not split or any("linear" in key for key in cut)
 
 
-def draws_the_same_bits_and_resumes(split):
-    options = {"dtype": "bfloat16", "multi_precision": True}
+def draws_the_same_bits_and_resumes(split, **options):
+    options |= {"dtype": "bfloat16", "multi_precision": True}
     whole_model, whole = build(mp.AdamMini, **options)
     train(whole_model, whole, range(2), sharded=False)
     model, optimizer = build(mp.AdamMini, **options)
@@ -171,6 +173,10 @@ def main():
     for case in (matches_one_process, draws_the_same_bits_and_resumes):
         cases[f"{case.__name__}, whole"] = lambda case=case: case(False)
         cases[f"{case.__name__}, slices"] = lambda case=case: case(True)
+    for split, label in ((False, "whole"), (True, "slices")):
+        cases[f"no momentum and 20 bits, {label}"] = functools.partial(
+            draws_the_same_bits_and_resumes, split, momentum=False, master_bits=20
+        )
     cases["stage 2"] = stage_2_matches_one_process
     cases |= {name: case for name, case in globals().items() if name.endswith("_refused")}
     cases = {"a_slice_does_not_load_in_one_process": a_slice_does_not_load_in_one_process, **cases}

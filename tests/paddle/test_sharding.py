@@ -20,6 +20,8 @@ def output():
         "matches_one_process, slices",
         "draws_the_same_bits_and_resumes, whole",
         "draws_the_same_bits_and_resumes, slices",
+        "no momentum and 20 bits, whole",
+        "no momentum and 20 bits, slices",
         "stage 2",
         "a_slice_does_not_load_in_one_process",
         "stage_3_is_refused",

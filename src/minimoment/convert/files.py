@@ -40,7 +40,7 @@ def read(file: Path) -> Any:
     )
 
 
-def blank(shape: torch.Size) -> Tensor:
+def blank(shape: tuple[int, ...]) -> Tensor:
     """A place for fp32 values in `write`. It takes no memory, since it is never touched."""
     return torch.empty(shape, dtype=torch.float32)
 

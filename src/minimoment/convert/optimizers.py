@@ -14,7 +14,7 @@ from minimoment.step.parameters import Fragment
 from minimoment.step.state import State, has_moments, users_part
 from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
-from minimoment.torch.checkpoints.loading import saved_values, unpack
+from minimoment.torch.checkpoints.loading import saved_shapes, saved_values, unpack
 from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
 from minimoment.torch.engines import deepspeed
 from minimoment.torch.registry import Group
@@ -22,6 +22,8 @@ from minimoment.torch.roles import clean_name
 
 Report = Callable[[str, int, int], None]
 Shapes = dict[str, tuple[int, ...]]
+#: The shapes that a state without momentum lists, by ordinal.
+Listed = dict[int, tuple[int, ...]]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -39,15 +41,17 @@ class Rewriter(NamedTuple):
         groups, old = unpack(state_dict)
         if not any(VERSION_KEY in group for group in groups):
             raise InputError(f"{source} was not saved by minimoment, and needs no converting.")
+        listed = saved_shapes(state_dict)
         found = {
-            key: list(self._sources(group, key, old, shapes))
+            key: list(self._sources(group, key, old, shapes, listed))
             for group in groups
             for key in group["params"]
             if has_moments(old.get(key))
         }
         state, blanks = {}, list[torch.Tensor]()
         for key, sources in found.items():
-            moments = {name: files.blank(old[key]["exp_avg"].shape) for name in _MOMENTS}
+            shape = _partition_shape(old[key]) if shapes else sources[0].fragment.info.role.shape
+            moments = {name: files.blank(shape) for name in _MOMENTS}
             blanks += moments.values()
             step = max((adamw_step(each) for each in sources), key=float)
             # Under ZeRO, DeepSpeed's own Adam may take torch's place. Both accept a plain count.
@@ -67,24 +71,31 @@ class Rewriter(NamedTuple):
         return any("remainder" in old[key] for key in found)
 
     def _sources(
-        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes | None
+        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes | None, listed: Listed
     ) -> Iterator[SavedFragment]:
         for source in (
             self._fragments(group, key, state, shapes)
             if shapes
-            else [self._whole(group, key, state)]
+            else [self._whole(group, key, state, listed)]
         ):
             source.check(torch.empty(0))
             source.check_not_cast(group)
             yield source
 
-    def _whole(self, group: Group, key: Any, state: dict[Any, State]) -> SavedFragment:
+    def _whole(
+        self, group: Group, key: Any, state: dict[Any, State], listed: Listed
+    ) -> SavedFragment:
         values, names = saved_values(group, key, state), group.get("param_names")
         named = names and not isinstance(key, str) and len(names) == len(group["params"])
         name = group["param_names"][group["params"].index(key)] if named else str(key)
         if RECORDS_KEY in group and not isinstance(key, str):
             raise InputError("This is one rank's part of an FSDP1 or ZeRO state, not a full one.")
-        shape = tuple(getattr(values.get("exp_avg"), "shape", ()))
+        if "exp_avg" in values:
+            shape = tuple(values["exp_avg"].shape)
+        elif (ordinal := values["ordinal"] & 0xFFFFFFFF) in listed:
+            shape = listed[ordinal]
+        else:
+            raise InputError(f"The saved state of {name!r} has neither an exp_avg nor a shape.")
         info = self.geometry.info(repr(name), shape, values)
         return SavedFragment(Fragment(info, FlatShard(0, info.role.numel)), values, False, 0.0)
 
@@ -108,6 +119,10 @@ def zero_shapes(ranks: list[Path], record: Path) -> Shapes:
         )
     shapes = deepspeed.saved_shapes(files.read(record))
     return {clean_name(name): shape for name, shape in shapes.items()}
+
+
+def _partition_shape(state: State) -> tuple[int, ...]:
+    return tuple(state["exp_avg"].shape) if "exp_avg" in state else (state["partition_size"],)
 
 
 def _optimizer_in(file: Any, shapes: Shapes | None) -> Any:

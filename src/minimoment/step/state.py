@@ -30,7 +30,9 @@ Types = dict[str, tuple[tuple[int, ...], str]]
 PER_ELEMENT = ("exp_avg", "exp_avg_sq", "remainder")
 TENSOR_KEYS = (*PER_ELEMENT, "step", "correction", "shared_sq")
 #: Any other key of a state is the user's. It is carried along, and never looked into.
-OWN_KEYS = frozenset({*TENSOR_KEYS, "ordinal", "blocks", "passes", "records", "pieces", "dtypes"})
+OWN_KEYS = frozenset(
+    {*TENSOR_KEYS, "ordinal", "blocks", "passes", "records", "pieces", "partition_size", "dtypes"}
+)
 
 
 def users_part(state: State) -> State:

@@ -15,7 +15,7 @@ from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass
 from minimoment.torch.callers.trainers import warn_of_idle_clipping
-from minimoment.torch.engines import dtensor
+from minimoment.torch.engines import dtensor, fsdp2
 from minimoment.torch.registry import Group
 
 _ANCHOR = "_minimoment_steps"
@@ -42,6 +42,7 @@ class TorchBackwardSteps(BackwardSteps):
     def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
         super().__init__(accumulate, scalers.active_scaler(scaler))
         self._optimizer, self._hooks = optimizer, dict[int, Any]()
+        self._units: dict[Hashable, fsdp2.Unit] = {}
         self._pass: Callable[[], BackwardPass | None] = lambda: None
         #: A trainer that has taken its own clipping out of the way sets this.
         self._trainer_knows = False
@@ -58,6 +59,8 @@ class TorchBackwardSteps(BackwardSteps):
     def remove(self) -> None:
         if self._optimizer._backward_steps is self:
             self._optimizer._backward_steps = None
+        for unit in self._units.values():
+            unit.listeners.pop(id(self), None)
         while self._hooks:
             key, hook = self._hooks.popitem()
             hook.remove()
@@ -71,9 +74,14 @@ class TorchBackwardSteps(BackwardSteps):
         tensors = {key: pair[0] for key, (_, pair) in self._homes.items()}
         sizes = {key: tensor.numel() for key, tensor in tensors.items()}
         self._measure(sizes, (key for key, tensor in tensors.items() if tensor.requires_grad))
-        self._unsharded = any(
-            t.requires_grad and not dtensor.is_dtensor(t) for t in tensors.values()
-        )
+        sharded = {id(tensor) for tensor in tensors.values() if dtensor.is_dtensor(tensor)}
+        for unit in fsdp2.units_of(sharded) if sharded else ():
+            # It stays open, and so steps when the unit says, whichever gradients have come.
+            bucket = Bucket(unit)
+            bucket.keys = [key for key in map(id, unit.parameters) if key in sharded]
+            self._buckets |= dict.fromkeys(bucket.keys, bucket)
+            self._units |= dict.fromkeys(bucket.keys, unit)
+        self._unsharded = [pair for key, (_, pair) in self._homes.items() if key not in self._units]
         self._flat = any(layout.flat for _, (_, layout) in self._homes.values())
 
     def _check_set_up(self) -> None:
@@ -82,9 +90,12 @@ class TorchBackwardSteps(BackwardSteps):
             fix = "Use max_grad_ratio=2 in its place"
             raise refusal("max_grad_norm, which needs all gradients at once", fix)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        if self._flat or (ranks > 1 and self._unsharded) or engines.own_clipping():
+        outside = (x.name for tensor, x in self._unsharded if tensor.requires_grad)
+        name = next(outside, None) if ranks > 1 else None
+        if self._flat or name or engines.own_clipping():
+            cause = "DDP, FSDP1 or DeepSpeed, which reduce gradients later"
             raise refusal(
-                "DDP, FSDP1 or DeepSpeed, which reduce gradients later",
+                f"{cause} ({name} is not under FSDP2)" if name else cause,
                 "Run one process, or shard the whole model with FSDP2 (fully_shard) first",
             )
 
@@ -107,6 +118,8 @@ class TorchBackwardSteps(BackwardSteps):
                 parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
             )
             vars(parameter.requires_grad_(trained))[_ANCHOR] = _Anchor(handle=self)
+        for unit in self._units.values():
+            unit.listeners[id(self)] = self
 
     def _on_gradient(self, parameter: Tensor) -> None:
         key, current = id(parameter), self._pass()
@@ -122,7 +135,14 @@ class TorchBackwardSteps(BackwardSteps):
                 "Pass use_reentrant=False",
             )
         gradient, parameter.grad = parameter.grad, None
-        self._add(key, gradient, None if key in self._buckets else dtensor.unit_of(gradient))
+        self._add(key, gradient)
+        if key in self._units:
+            self._units[key].note_gradient()
+
+    def _on_reduced(self, unit: fsdp2.Unit) -> None:
+        if self._waiting_in.unit is unit:
+            with unit.behind_the_reduction(self._waiting.values()):
+                self._flush()
 
     def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
         if bucket.cache is None:
@@ -137,9 +157,18 @@ class TorchBackwardSteps(BackwardSteps):
         return plan[0].arrays, optimizer._stepper.squared_norm(plan)
 
     def _on_pass_end(self) -> None:
+        for unit in self._units.values():
+            unit.wait()
         self._optimizer.grad_norm = self._end_pass()
 
     def _on_step(self, scaled: bool) -> None:
+        if engines.is_start_up_step():
+            return
+        groups = self._optimizer.param_groups if self._accumulate > 1 else ()
+        if not all(id(tensor) in self._homes for group in groups for tensor in group["params"]):
+            # Their summed gradients would get one small step in place of all.
+            fix = "Call it after whatever wraps or shards the model"
+            raise refusal("parameters that were put into param_groups after it was called", fix)
         if scaled and self._scaler is None:
             raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
         if not (self._loop_steps or self._trainer_knows):

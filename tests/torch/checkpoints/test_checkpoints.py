@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import minimoment as mm
 from minimoment.torch.checkpoints import LATEST_VERSION
-from tests.released import FOLDER, with_objects, with_torch
+from tests.released import FOLDER, with_objects, with_small_steps, with_torch
 from tests.zoo import CLASSES, SOME_FORMATS, Zoo, distance, raw, snapshot, train, weights
 
 
@@ -217,6 +217,49 @@ def test_what_a_release_saved_resumes():
             group.update(minimoment_version=1, betas=group["betas"][:2])
         assert raw(saved) == raw(run["state"])
         with_objects.assert_goes_on(model, optimizer, run)
+
+
+@pytest.mark.parametrize("key", with_small_steps.RUNS)
+def test_a_file_of_version_2_resumes(key):
+    run = torch.load(FOLDER / "torch-2.pt", weights_only=True)[key]
+    model, optimizer = with_small_steps.build(*key)
+    model.load_state_dict(run["weights"])
+    optimizer.load_state_dict(run["state"])
+    assert raw(optimizer.state_dict()) == raw(run["state"])
+    assert {group["minimoment_version"] for group in run["state"]["param_groups"]} == {2}
+    with_small_steps.one_pass(model, run["gradients"])
+    torch.testing.assert_close(model.state_dict(), run["next"])
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("moments", ["fp32", "fp8"])
+def test_a_load_drops_a_momentum_or_starts_one_at_zero_and_keeps_the_rest(cls, moments):
+    model = Zoo(torch.bfloat16)
+    first, second, third = (cls(model, moments=moments, momentum=m) for m in (True, False, True))
+    train(model, first, 2)
+    second.load_state_dict(first.state_dict())
+    third.load_state_dict(second.state_dict())
+    before, dropped, started = (o.state_dict()["state"] for o in (first, second, third))
+    for key in before:
+        assert before[key].pop("exp_avg").any()
+        assert not started[key].pop("exp_avg").any()
+    assert raw(before) == raw(dropped) == raw(started)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_start_up_step_of_a_distributed_checkpoint_ends_no_window():
+    model, optimizer = with_small_steps.build("AdamMini", "float32", False, 1)
+    with_objects.distributed({"": (model, optimizer)})
+    for _ in range(2):
+        model(torch.ones(4)).sum().backward()
+    assert [int(state["step"]) for state in optimizer.state.values()] == [2, 2, 2]
+
+
+def test_small_steps_refuse_parameters_that_were_swapped_in():
+    model, optimizer = with_small_steps.build("AdamMini", "float32", False, 3)
+    optimizer.param_groups[0]["params"][0] = nn.Parameter(model[0].weight.detach().clone())
+    with pytest.raises(ValueError, match="after whatever wraps or shards"):
+        optimizer.step()
 
 
 def pickled_by_the_release():

@@ -14,13 +14,19 @@ from torch.utils._pytree import tree_map_only
 import minimoment as mm
 from minimoment.core.errors import InputError
 from tests.torch.checkpoints.test_checkpoints import through_a_file
+from tests.torch.test_small_steps import windows
 from tests.zoo import CLASSES, Zoo, raw, snapshot, train
 
 
-def trained(cls=mm.AdamMini, dtype=torch.bfloat16, steps=2, **options):
+def trained(cls=mm.AdamMini, dtype=torch.bfloat16, steps=2, passes=0, **options):
     model = Zoo(dtype)
     optimizer = cls(model, **options)
-    train(model, optimizer, steps)
+    if passes:
+        handle = optimizer.step_in_backward(accumulate=passes)
+        windows(model, optimizer, [passes] * steps)
+        handle.remove()
+    else:
+        train(model, optimizer, steps)
     return model, optimizer
 
 
@@ -30,6 +36,8 @@ def trained(cls=mm.AdamMini, dtype=torch.bfloat16, steps=2, **options):
         (torch.bfloat16, {}, torch.float32, "remainder"),
         (torch.float16, {"master_bits": 24}, torch.float32, "remainder"),
         (torch.bfloat16, {"master_bits": 24}, torch.bfloat16, "remainder"),
+        (torch.bfloat16, {"master_bits": 20}, torch.bfloat16, "remainder"),
+        (torch.bfloat16, {"master_bits": 20, "momentum": False}, torch.float32, "remainder"),
         (torch.float32, {"moments": "fp8"}, torch.float32, "exp_avg"),
         (torch.float32, {"moments": "fp8"}, torch.bfloat16, "exp_avg"),
     ],
@@ -41,6 +49,14 @@ def test_a_cast_that_changes_the_meaning_is_named(dtype, options, to, key):
     with pytest.raises(InputError, match=f"{key} of .* has been cast to {str(to)[6:]}"):
         optimizer.load_state_dict(cast)
     assert snapshot(model, optimizer) == before
+
+
+def test_a_lost_momentum_is_not_taken_for_none():
+    _, optimizer = trained()
+    saved = optimizer.state_dict()
+    del saved["state"][1]["exp_avg"]
+    with pytest.raises(InputError, match="has lost its exp_avg"):
+        optimizer.load_state_dict(saved)
 
 
 def test_a_cast_that_loses_nothing_loads():
@@ -130,18 +146,27 @@ def places(value, path=()):
 
 GONE = object()
 HARMS = [GONE, None, "text", -1, float("nan"), [1, 2], {}, torch.ones(3), torch.ones(()).long()]
+BARE = {"momentum": False, "master_bits": 20}
+#: The options of the optimizer that saves, and of the one that loads.
+PAIRS = [
+    ({"cls": mm.AdamW, "moments": "fp8"}, {}),
+    ({"cls": mm.AdamFactored, "passes": 2, **BARE}, {}),
+    ({"cls": mm.AdamW, "passes": 2, **BARE}, BARE),
+]
 
 
 @functools.cache
-def pair_and_state():
-    saved = trained(mm.AdamW, steps=1, moments="fp8", lr=0.5, seed=3)[1].state_dict()
-    return trained(mm.AdamFactored), saved
+def pair_and_state(index):
+    saver, loader = PAIRS[index]
+    saved = trained(steps=1, lr=0.5, seed=3, **saver)[1].state_dict()
+    return trained(mm.AdamFactored, **loader), saved
 
 
-@settings(max_examples=150, phases=[Phase.generate])
+@pytest.mark.parametrize("index", range(len(PAIRS)))
+@settings(max_examples=70, phases=[Phase.generate])
 @given(st.data())
-def test_after_any_refusal_the_optimizer_is_what_it_was(data):
-    (model, optimizer), saved = copy.deepcopy(pair_and_state())
+def test_after_any_refusal_the_optimizer_is_what_it_was(index, data):
+    (model, optimizer), saved = copy.deepcopy(pair_and_state(index))
     *path, last = data.draw(st.sampled_from(list(places(saved))))
     harm, owner, before = data.draw(st.sampled_from(HARMS)), saved, snapshot(model, optimizer)
     for key in path:

@@ -85,6 +85,32 @@ def test_torchs_adamw_never_trains_on_garbage(cls, moments, dtype, fused):
         assert torch.equal(weights(model), start)
 
 
+@pytest.mark.parametrize("options", [{"momentum": False}, {"passes": 3}])
+def test_torchs_adamw_takes_neither_passes_nor_a_missing_momentum(options):
+    model, optimizer = trained(mm.AdamW, torch.float32, **options)
+    stock, start = stock_for(optimizer), weights(model)
+    load = inspect.unwrap(torch.optim.AdamW.load_state_dict)  # as without register()
+    load(stock, through_a_file(optimizer.state_dict()))
+    with pytest.raises(ValueError, match="too many values"):
+        train(model, stock, 1, 2)
+    assert torch.equal(weights(model), start)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("momentum", [True, False])
+def test_the_export_of_small_steps_is_what_the_ordinary_step_would_go_on_from(cls, momentum):
+    model, optimizer = trained(cls, torch.float32, passes=3, moments="fp32", momentum=momentum)
+    found = optimizer.export_state_dict()
+    train(model, optimizer, 1)
+    stock = stock_for(optimizer)
+    stock.load_state_dict(found)
+    assert all(s["step"] == 2 and s["exp_avg"].any() == momentum for s in stock.state.values())
+    train(model, stock, 1)
+    ours, theirs = optimizer.export_state_dict()["state"][0], stock.state_dict()["state"][0]
+    assert ours["step"] == theirs["step"] == 3
+    torch.testing.assert_close(ours["exp_avg_sq"].sum(), theirs["exp_avg_sq"].sum())
+
+
 def test_under_register_the_refusal_names_the_way_out():
     mm.register()
     for cls, moments in ((mm.AdamFactored, "bf16"), (mm.AdamMini, "fp32"), (mm.AdamW, "fp8")):

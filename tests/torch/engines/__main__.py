@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from tests.torch.engines import harness, torch_cases, zero_cases  # noqa: F401  (they register cases)
+from tests.torch.engines import harness, small_step_cases  # noqa: F401  (it registers all cases)
 
 harness.folder = Path(sys.argv[1])
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))

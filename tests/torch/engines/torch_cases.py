@@ -327,9 +327,10 @@ def fresh(wrap, cls, dtype=torch.bfloat16):
     return model, cls(mixed_formats(model), model=model, **OPTIONS)
 
 
-def live_state(optimizer):
+def live_state(optimizer, without=None):
     def plain(state):
-        return {k: v.to_local() if isinstance(v, DTensor) else v for k, v in state.items()}
+        kept = ((k, v) for k, v in state.items() if k != without)
+        return {k: v.to_local() if isinstance(v, DTensor) else v for k, v in kept}
 
     return raw([plain(optimizer.state[p]) for g in optimizer.param_groups for p in g["params"]])
 

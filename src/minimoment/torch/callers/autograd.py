@@ -22,7 +22,7 @@ class BackwardPass:
             # A callback would come at the end of the checkpoint's own, inner pass.
             self._checkpoint, self._hook = weakref.ref(node), node.register_hook(self._leave)
         else:
-            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            _call_last(self._end)
         self._ended = False
 
     @property
@@ -34,11 +34,17 @@ class BackwardPass:
     def _leave(self, *gradients: Any) -> None:
         self._checkpoint = None
         self._hook.remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        _call_last(self._end)
 
     def _end(self) -> None:
         self._ended = True
         self._on_end()
+
+
+def _call_last(callback: Callable[[], None]) -> None:
+    """After the callbacks that the pass has yet to queue, in which FSDP2 reduces its roots."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
 
 
 def _outermost_checkpoint() -> Any:

@@ -7,3 +7,5 @@ VERSION, LATEST_VERSION = 1, 2
 
 #: The saved group's key for the records of the parameters in its flat buffers.
 RECORDS_KEY = "records"
+#: The saved state of such a parameter if it has no tensor. An empty state means that there is none.
+ONLY_A_RECORD = {RECORDS_KEY: "in param_groups"}

@@ -13,7 +13,7 @@ from minimoment.core.dtypes import check_dtype
 from minimoment.core.errors import InputError
 from minimoment.step.options import check_rates
 from minimoment.step.parameters import Fragment, Layout, TensorLayout
-from minimoment.step.state import OWN_KEYS, State, has_moments, users_part
+from minimoment.step.state import OWN_KEYS, PER_ELEMENT, State, has_moments, users_part
 from minimoment.torch.checkpoints import LATEST_VERSION, RECORDS_KEY, VERSION_KEY, bitsandbytes
 from minimoment.torch.checkpoints.matching import match_parameters
 from minimoment.torch.checkpoints.saving import fragments_of
@@ -63,9 +63,19 @@ def unpack(checkpoint: Any) -> tuple[list[Group], dict[Any, Any]]:
     for key, values in state.items():
         if str(key) in keys and not isinstance(values, Mapping | None):
             raise InputError(f"The saved state of parameter {key} is not a dict.")
-        if str(key) not in keys and isinstance(values, Mapping) and "exp_avg" in values:
+        if str(key) not in keys and _is_of_an_optimizer(values):
             raise InputError(f"The saved state has moments for {key!r}, which no saved group has.")
     return groups, state
+
+
+def _is_of_an_optimizer(values: Any) -> bool:
+    return isinstance(values, Mapping) and ("exp_avg" in values or "correction" in values)
+
+
+def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
+    """By ordinal, those of the parameters without a momentum. `unpack` drops them."""
+    listed = (group["betas"][3:] for group in checkpoint["param_groups"])
+    return {row[0]: tuple(row[1:]) for notes in listed for rows in notes for row in rows}
 
 
 def _unpack_group(group: Any) -> Group:
@@ -106,8 +116,11 @@ def read_checkpoint(
     groups: Sequence[Group],
     held: Sequence[Sequence[TensorLayout]],
     registry: Registry,
+    momentum: bool,
 ) -> list[Loaded]:
-    """Read what `unpack` has returned."""
+    """Read what `unpack` has returned, for an optimizer with or without momentum."""
+    # Version 1 always has a momentum, so one that is missing there has been lost.
+    due = momentum and all(group.get(VERSION_KEY, 1) == 1 for group in saved)
     read = _by_buffer if _is_of_buffers(saved, state, held) else _by_parameter
     loaded = read(saved, state, groups, held, registry)
     for group, pairs, (options, sources) in zip(groups, held, loaded, strict=True):
@@ -118,6 +131,11 @@ def read_checkpoint(
             for source in filter(None, found):
                 if has_moments(source.values):
                     check_dtype(layout.name, tensor)
+                    if due and "exp_avg" not in source.values:
+                        raise InputError(
+                            f"The saved state of {source.fragment.info.name} has lost its exp_avg. "
+                            "To go on without it, build the optimizer with momentum=False."
+                        )
                 for key, value in users_part(source.values).items():
                     moved = value.to(tensor.device) if type(value) is Tensor else value
                     source.values[key] = copy.deepcopy(moved)
@@ -127,6 +145,7 @@ def read_checkpoint(
 def _checked(source: SavedFragment, tensor: Tensor, group: Group) -> SavedFragment:
     """A source that can be adopted. Only ours and torch's groups bring other keys along."""
     values, name = dict(source.values), source.fragment.info.name
+    values.pop("passes", None)  # torch makes up the live keys that a flattened state dict lacks
     if VERSION_KEY not in group and "amsgrad" not in group:
         values = bitsandbytes.as_adamw(name, values)
         if not has_moments(values):
@@ -241,7 +260,8 @@ def _buffer_sources(
             _checked(SavedFragment(p, buffers, True, beta2), tensor, group)
             for p in layout.fragments
         ]
-    if tensor.numel() and "exp_avg" in buffers and buffers["exp_avg"].numel() != tensor.numel():
+    sizes = {buffers[key].numel() for key in PER_ELEMENT if isinstance(buffers.get(key), Tensor)}
+    if tensor.numel() and sizes - {tensor.numel()}:
         raise _other_sharding(layout.name)
     sources: list[SavedFragment | None] = []
     for fragment in layout.fragments:

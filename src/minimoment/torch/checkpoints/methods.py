@@ -22,6 +22,7 @@ class Checkpointing(torch.optim.Optimizer):
     _registry: Registry
     _groups: GroupResolver
     _stepper: TorchStepper
+    _momentum: bool
 
     def _resolve(self) -> list[list[TensorLayout]]:
         return [self._groups.resolve(group) for group in self.param_groups]
@@ -82,7 +83,9 @@ class Checkpointing(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
         held, (saved, state) = self._resolve(), unpack(state_dict)
-        loaded = read_checkpoint(saved, state, self.param_groups, held, self._registry)
+        loaded = read_checkpoint(
+            saved, state, self.param_groups, held, self._registry, self._momentum
+        )
         keys = {key for group in saved for key in group["params"]}
         others = copy.deepcopy({key: value for key, value in state.items() if key not in keys})
         # The old state is kept until the new one is whole.

@@ -12,7 +12,7 @@ from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import ParameterInfo
 from minimoment.step.state import PER_ELEMENT
 from minimoment.torch.base import Optimizer
-from minimoment.torch.checkpoints import RECORDS_KEY
+from minimoment.torch.checkpoints import ONLY_A_RECORD, RECORDS_KEY
 from minimoment.torch.checkpoints.sources import Scattered
 from minimoment.torch.engines import deepspeed
 
@@ -92,4 +92,7 @@ def _join(
             )
     weights = {name: buffers.pop("master") for name, buffers in state.items()}
     named = [{**group, "params": list(group.get(RECORDS_KEY, ()))} for group in groups]
-    return {"state": state, "param_groups": named}, weights
+    return {
+        "state": {k: v or ONLY_A_RECORD for k, v in state.items()},
+        "param_groups": named,
+    }, weights

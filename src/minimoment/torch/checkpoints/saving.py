@@ -8,41 +8,43 @@ from torch import Tensor
 
 from minimoment.core.dtypes import dtype_name
 from minimoment.core.shards import FlatShard
+from minimoment.kernels.formats import Format
 from minimoment.step.parameters import Layout, TensorLayout
-from minimoment.step.state import PER_ELEMENT, State, variance_offsets
-from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
+from minimoment.step.state import PER_ELEMENT, State, has_moments, records_of, variance_offsets
+from minimoment.torch.checkpoints import ONLY_A_RECORD, RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints.packing import as_in_one_process, unpacked
 from minimoment.torch.engines import dtensor
 
-_NOT_FOR_TORCH = "minimoment's fp8 momentum: use export_state_dict() or `minimoment convert`"
+_NOT_FOR_TORCH = "minimoment's own format: use export_state_dict() or `minimoment convert`"
 
 
 def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> None:
-    """Rewrite torch's packed state dict. Tensors are not copied, unless FSDP1 needs it."""
+    """Rewrite torch's packed state dict. Tensors are not copied, unless an engine needs it."""
     keys = {key for group in packed["param_groups"] for key in group["params"]}
     saved = {key: dict(state) for key, state in packed["state"].items() if key in keys and state}
     packed["state"] = saved | {key: v for key, v in packed["state"].items() if key not in keys}
     flattened = []
     for group, pairs in zip(packed["param_groups"], held, strict=True):
-        for key, (tensor, layout) in zip(group["params"], pairs, strict=False):
-            state = saved.get(key)
-            if state is None or (layout.flat and "records" not in state):
-                continue
-            if "passes" in state:
-                # Above the ordinal, because a distributed checkpoint is read by the keys that the
-                # loading optimizer has, and that may be one without passes.
-                state["ordinal"] |= state.pop("passes") - 1 << 32
-                group[VERSION_KEY] = 2
+        own = [
+            (saved[key], tensor, layout)
+            for key, (tensor, layout) in zip(group["params"], pairs, strict=False)
+            if ("records" if layout.flat else "step") in saved.get(key, ())
+        ]
+        _mark_version(group, own)
+        for state, tensor, layout in own:
             if layout.flat:
-                group.setdefault(RECORDS_KEY, {}).update(_take_records(state, tensor, layout))
+                records = _take_records(state, tensor, layout, group["moments"])
+                group.setdefault(RECORDS_KEY, {}).update(records)
+            else:
+                _fold_passes(state)
+                if group["master_bits"] == 20 and "remainder" in state:
+                    state["remainder"] = as_in_one_process(state["remainder"])
             if layout.flat == "zero":
                 state["pieces"] = fragments_of(layout)
+                state |= {} if "exp_avg" in state else {"partition_size": tensor.numel()}
             if layout.flat == "fsdp1":
+                state |= {} if has_moments(state) else ONLY_A_RECORD
                 flattened.append(state)
-        if any(_misleads_torch(saved.get(key, {})) for key in group["params"]):
-            # torch's AdamW cannot unpack three betas. A new key would not do: a distributed
-            # checkpoint is read by our keys, and one of an earlier release would lack it.
-            group["betas"] = type(group["betas"])([*group["betas"], _NOT_FOR_TORCH])
-            group[VERSION_KEY] = 2
     dtypes = {state[key].dtype for state in flattened for key in PER_ELEMENT if key in state}
     if len(dtypes) > 1:
         _unify(flattened, torch.float32 if torch.float32 in dtypes else torch.bfloat16)
@@ -54,10 +56,39 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> No
             state["remainder"] = dtensor.sharded_like(remainder, bits)
 
 
+def _mark_version(group: dict[str, Any], own: Sequence[tuple[State, Tensor, Layout]]) -> None:
+    """What version 2 adds goes under the keys of version 1.
+
+    A distributed checkpoint is read by the keys that the loading optimizer has, whatever saved it.
+    """
+    if group["master_bits"] == 20 and any("remainder" in state for state, _, _ in own):
+        group[VERSION_KEY] = 2
+    if any(_misleads_torch(state) for state, _, _ in own):
+        # Without a momentum, nothing else has the shapes that `minimoment convert` needs.
+        shapes = tuple(
+            (record["ordinal"], *fragment.info.role.shape)
+            for state, _, layout in own
+            for record, fragment in zip(records_of(state), layout.fragments, strict=True)
+            if "exp_avg" not in state
+        )
+        # torch's AdamW cannot unpack more than two betas.
+        notes = (_NOT_FOR_TORCH, shapes) if shapes else (_NOT_FOR_TORCH,)
+        group["betas"] = type(group["betas"])([*group["betas"], *notes])
+        group[VERSION_KEY] = 2
+
+
 def _misleads_torch(state: State) -> bool:
-    """Whether `torch.optim.AdamW` would find all its keys here, and take codes for numbers."""
-    complete = {"step", "exp_avg", "exp_avg_sq"} <= state.keys()
-    return complete and not state["exp_avg"].is_floating_point()
+    """Whether `torch.optim.AdamW` might start afresh, or take codes or passes for its numbers."""
+    if "exp_avg" not in state or any("passes" in record for record in records_of(state)):
+        return True
+    return {"step", "exp_avg_sq"} <= state.keys() and not state["exp_avg"].is_floating_point()
+
+
+def _fold_passes(record: State) -> State:
+    """They go above the ordinal, since the loading optimizer may have no key for them."""
+    if "passes" in record:
+        record["ordinal"] |= record.pop("passes") - 1 << 32
+    return record
 
 
 def fragments_of(layout: Layout) -> list[list[Any]]:
@@ -69,11 +100,12 @@ def fragments_of(layout: Layout) -> list[list[Any]]:
     ]
 
 
-def _take_records(state: State, tensor: Tensor, layout: Layout) -> dict[str, State]:
+def _take_records(state: State, tensor: Tensor, layout: Layout, moments: str) -> dict[str, State]:
     """Leave only tensors of the buffer's own shape in its state, and return the rest by name."""
     offsets = variance_offsets(layout)
     if offsets and any(fragment.info.blocks.rule == "element" for fragment in layout.fragments):
-        dtype = torch.float32 if state["exp_avg"].dtype == torch.float32 else torch.bfloat16
+        unheld = getattr(torch, Format(moments=moments).variance.dtype)
+        dtype = state["exp_avg_sq"].dtype if "exp_avg_sq" in state else unheld
         spread = torch.zeros_like(tensor, dtype=dtype)
         for fragment, start, stop in zip(layout.fragments, offsets, offsets[1:], strict=False):
             if stop > start:
@@ -81,9 +113,11 @@ def _take_records(state: State, tensor: Tensor, layout: Layout) -> dict[str, Sta
                     start:stop
                 ]
         state["exp_avg_sq"] = spread
+    if "remainder" in state:  # FSDP1 leaves a parameter its shape where it shards nothing
+        state["remainder"] = unpacked(state["remainder"])
     dtypes = {key: dtype_name(state[key].dtype) for key in PER_ELEMENT if key in state}
     return {
-        fragment.info.name: {**record, "dtypes": dtypes}
+        fragment.info.name: _fold_passes({**record, "dtypes": dtypes})
         for fragment, record in zip(layout.fragments, state.pop("records"), strict=True)
     }
 

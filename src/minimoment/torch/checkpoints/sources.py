@@ -24,6 +24,7 @@ from minimoment.step.state import (
     users_part,
     variance_offsets,
 )
+from minimoment.torch.checkpoints.packing import is_packed, unpacked
 from minimoment.torch.engines import dtensor
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -69,9 +70,6 @@ class SavedFragment:
         """A live state has them under their own key, and a saved one above its ordinal."""
         return self.values.get("passes") or (int(self.values.get("ordinal", 0)) >> 32) + 1
 
-    def _is_packed(self, remainder: Any) -> bool:
-        return remainder.dtype == torch.uint8 and len(remainder.shape) > 1
-
     def check(self, tensor: Tensor) -> None:
         """Refuse, by name, a state that `entry` could not read."""
         info, values = self.fragment.info, self.values
@@ -97,16 +95,22 @@ class SavedFragment:
                 raise InputError(
                     f"The saved {key} of {name} is a {type(value).__name__}, not a tensor."
                 )
-            packed = key == "remainder" and self._is_packed(value)
-            if (found := tuple(value.shape)) != (halved(shape) if packed else shape):
+            found, pairs = tuple(value.shape), key == "remainder" and len(shape) > 1
+            packed = pairs and is_packed(value) and shape[-1] % 2 == 0
+            if pairs and not is_packed(value) and found == halved(shape) != shape:
+                raise self._cast(key, value, "master_bits=20")
+            if found != (needed := halved(shape) if packed else shape):
                 raise InputError(
-                    f"The saved {key} of {name} has the shape {found}, where {shape} is needed. "
+                    f"The saved {key} of {name} has the shape {found}, where {needed} is needed. "
                     "It comes from another model, order of parameters or sharding."
                 )
             if dtensor.is_dtensor(value) and not dtensor.is_dtensor(tensor):
                 raise InputError(f"The saved {key} of {name} is a DTensor. Gather it first.")
-            ours = "correction" in values and (key == "remainder" or moments_of(value.dtype))
-            if value.dtype not in _FLOATS and not ours:
+            if key == "remainder":
+                codes = packed or value.dtype != torch.uint8
+            else:
+                codes = key == "exp_avg" and moments_of(value.dtype) is not None
+            if value.dtype not in _FLOATS and not (codes and "correction" in values):
                 raise InputError(f"The saved {key} of {name} is {value.dtype}, an unknown format.")
         if not self.per_element:
             shared = values.get("shared_sq")
@@ -126,12 +130,15 @@ class SavedFragment:
         for key in ("exp_avg", "remainder") if "correction" in self.values else ():
             value = dtensor.local(self.values.get(key))
             if isinstance(value, Tensor) and value.numel() and self._is_cast(key, value, group):
-                raise InputError(
-                    f"The saved {key} of {self.fragment.info.name} has been cast to "
-                    f"{dtype_name(value.dtype)}, which changes its meaning. Load the state in the "
-                    "dtypes that it was saved in. With torch.distributed.checkpoint, that needs "
-                    f"moments={group.get('moments')!r} and master_bits={group.get('master_bits')}."
-                )
+                moments, bits = group.get("moments"), group.get("master_bits")
+                raise self._cast(key, value, f"moments={moments!r} and master_bits={bits}")
+
+    def _cast(self, key: str, value: Any, options: str) -> InputError:
+        return InputError(
+            f"The saved {key} of {self.fragment.info.name} has been cast to "
+            f"{dtype_name(value.dtype)}, which changes its meaning. Load the state in the dtypes "
+            f"that it was saved in. With torch.distributed.checkpoint, that needs {options}."
+        )
 
     def _is_cast(self, key: str, value: Tensor, group: Mapping[str, Any]) -> bool:
         if real := self.values.get("dtypes", {}).get(key):  # FSDP1 widens, and that is undone
@@ -139,8 +146,8 @@ class SavedFragment:
             return "int" in real and not is_view and not _are_integers(value, 1 << 15)
         if key == "remainder" and value.dtype != torch.bfloat16:
             return value.dtype not in (torch.int16, torch.int8, torch.uint8)
-        option, narrow = ("moments", "fp8") if key == "exp_avg" else ("master_bits", 24)
-        if str(group.get(option)) == str(narrow):
+        option, narrow = ("moments", {"fp8"}) if key == "exp_avg" else ("master_bits", {"20", "24"})
+        if str(group.get(option)) in narrow:
             return value.is_floating_point() and bool(value.any()) and _are_integers(value, 255)
         if value.dtype == torch.uint8 and float(dtensor.local(self.values["step"])):
             # Small numbers become the codes next to 0 and, if negative, next to 256.
@@ -175,9 +182,7 @@ class SavedFragment:
     def _read(self, key: str, tensor: Tensor) -> Tensor | None:
         if key not in self.values:
             return None
-        value = self.values[key]
-        if key == "remainder" and self._is_packed(value):
-            value = _unpacked(value)
+        value = unpacked(self.values[key]) if key == "remainder" else self.values[key]
         value = self._cut(value, tensor).to(dtensor.local(tensor).device)
         dtype = getattr(torch, self.values.get("dtypes", {}).get(key, ""), value.dtype)
         if key == "remainder" and value.dtype == torch.bfloat16 and dtype != torch.int8:
@@ -201,14 +206,6 @@ class SavedFragment:
         return value.detach() if whole else value.detach().reshape(-1)[shard.start : shard.stop]
 
 
-def _unpacked(remainder: Tensor) -> Tensor:
-    """A packed remainder with a byte for each element, which any shard can be cut from."""
-    pairs = dtensor.local(remainder).view(torch.int8)
-    each = torch.stack([pairs << 4, pairs & -16], -1).flatten(-2)
-    shape = (*remainder.shape[:-1], 2 * remainder.shape[-1])
-    return dtensor.sharded_like(remainder, each, shape)
-
-
 def _are_integers(value: Tensor, largest: int) -> bool:
     return not value.is_floating_point() or torch.equal(
         value, value.round().clamp(-largest, largest)
@@ -224,6 +221,7 @@ def flat_source(
         buffer: Any = buffers.get(key)
         if isinstance(buffer, Tensor):
             start = at.get(key, fragment.offset)
+            buffer = unpacked(buffer) if key == "remainder" else buffer
             values[key] = buffer.reshape(-1)[start : start + fragment.shard.numel]
         elif not fragment.shard.numel and key in record.get("dtypes", PER_ELEMENT[:2]):
             # FSDP1 hands back nothing for a parameter of which this rank holds nothing.

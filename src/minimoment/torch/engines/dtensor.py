@@ -1,5 +1,6 @@
 """DTensor, which FSDP2 and tensor parallelism use. All that we assume of its internals is here."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -57,9 +58,13 @@ def local_part(tensor: Any, value: Any) -> Tensor:
     return local(value)
 
 
-def unit_of(gradient: Any) -> int | None:
-    """What the gradients of one FSDP2 unit have in common: they are views of one buffer."""
-    return local(gradient).untyped_storage()._cdata if is_dtensor(gradient) else None
+def column_shards(tensor: Any) -> int:
+    """Into how many parts the ranks cut its last dimension."""
+    return math.prod(
+        tensor.device_mesh.size(index)
+        for index, placement in enumerate(tensor.placements if is_dtensor(tensor) else ())
+        if getattr(placement, "dim", None) in (-1, tensor.dim() - 1)
+    )
 
 
 def _layout(tensor: Any, info: ParameterInfo) -> Layout:
