@@ -72,13 +72,17 @@ def write_cases(folder, cases):
     return folder / "cases.json"
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    command = [sys.executable, "-m", "minimoment", "run", SCRIPT, write_cases(folder, CASES)]
+def run_cases(folder, cases):
+    command = [sys.executable, "-m", "minimoment", "run", SCRIPT, write_cases(folder, cases)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr[-4000:]
+    (folder / "log.txt").write_text(done.stderr)
     return folder
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_cases(tmp_path_factory.mktemp("runs"), CASES)
 
 
 def result_of(folder, case):
@@ -120,6 +124,64 @@ def test_the_optimizer_is_given_the_model(results):
     assert (lora["mlp.up_proj.lora_A"], lora["mlp.up_proj.lora_B"]) == (4, 48)
 
 
+MODE = {
+    "optim": "adamw_factored",
+    "optim_args": "step_in_backward=true,momentum=false,master_bits=20",
+    "gradient_accumulation_steps": 2,
+    **O2,
+}
+HALF = {"half": "bfloat16"}
+RESUMED = {
+    "unified": (MODE, HALF),
+    "plain": ({**MODE, **checkpoints("")}, HALF),
+    "master grad": ({**MODE, "bf16": True, "amp_master_grad": True}, {}),
+}
+if not IS_NLP:
+    FLEX = {**checkpoints("flex_checkpoint"), "flex_ckpt_comm_method": "broadcast"}
+    RESUMED["flex"] = {**MODE, **FLEX}, {**HALF, "no fleet": True}
+STILL = {**MODE, "learning_rate": 1e-12}
+IN_BACKWARD = {
+    **RESUMED,
+    # An epoch has 8 batches: two windows and two left over.
+    "short window": (
+        {**MODE, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 32},
+        {},
+    ),
+    "one pass": ({**STILL, "gradient_accumulation_steps": 1}, {}),
+    "two passes": (STILL, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def in_backward(tmp_path_factory):
+    return run_cases(tmp_path_factory.mktemp("in_backward"), IN_BACKWARD)
+
+
+@pytest.mark.parametrize("case", RESUMED)
+def test_stepping_in_backward_resumes_exactly(in_backward, case):
+    result = result_of(in_backward, case)
+    assert (result["steps"], result["momentum"]) == ([16], ["paddle.bool"])
+    assert len(result["norms"]) == 8
+    check_learnt_and_resumed(result)
+
+
+def test_in_backward_an_epochs_last_batches_are_a_short_window(in_backward):
+    assert result_of(in_backward, "short window")["steps"] == [8 * 3 + 3 * 2]
+
+
+def test_in_backward_the_norm_is_that_of_the_last_batchs_share(in_backward):
+    one, two = (result_of(in_backward, case)["norms"] for case in ("one pass", "two passes"))
+    assert [2 * norm for norm in two[:4]] == pytest.approx(one[1::2], rel=1e-4)
+    assert min(two) > 0
+
+
+def test_in_backward_each_run_tells_what_differs(in_backward):
+    log = (in_backward / "log.txt").read_text()
+    assert log.count("max_grad_norm=1 became max_grad_ratio=2") == 2 * len(IN_BACKWARD)
+    assert log.count("amp_master_grad copies") == 2
+    assert "fp16_opt_level O2" in log
+
+
 STAGE_1 = {"optim": "adamw_mini", "sharding": "stage1", **O2}
 STAGE_1 |= {"sharding_parallel_config": "disable_stage1_reduce_avg"}
 if IS_NLP:
@@ -129,6 +191,7 @@ else:
     SHARDED = {"whole": ({**STAGE_1, "split_param": False}, {})}
     BY_RANK = {"unified_checkpoint_config": "ignore_merge_optimizer"}
     SHARDED["flex"] = {**SHARDED["whole"][0], **checkpoints("flex_checkpoint")}, {}
+    SHARDED["flex, no momentum"] = {**SHARDED["flex"][0], "optim_args": "momentum=false"}, {}
     SHARDED["slices"] = {**STAGE_1, **BY_RANK}, {}
 
 
@@ -139,5 +202,5 @@ def test_stage_1_resumes_exactly(case, tmp_path):
     result = result_of(tmp_path, case)
     assert result["class"].endswith("AdamMini")
     check_learnt_and_resumed(result)
-    files = "optimizer_state/*.distcp" if case == "flex" else "optimizer*.safetensors"
+    files = "optimizer_state/*.distcp" if "flex" in case else "optimizer*.safetensors"
     assert len(list((tmp_path / case / "checkpoint-4").glob(files))) == 2

@@ -17,6 +17,8 @@ PACKAGE = "paddlenlp" if find_spec("paddlenlp") else "paddleformers"
 trainers, models, peft = (
     import_module(f"{PACKAGE}.{name}") for name in ("trainer", "transformers", "peft")
 )
+# paddleformers calls this when it accumulates, and it fails on a CPU.
+paddle.device.synchronize = lambda *_: None
 SIZES = {
     "vocab_size": 50,
     "hidden_size": 32,
@@ -39,8 +41,11 @@ class Counting(paddle.io.Dataset):
 
 
 class Losses(trainers.TrainerCallback, list):
+    norms = ()
+
     def on_log(self, args, state, control, logs=None, **kwargs):
         self.extend([logs["loss"]] if "loss" in logs else [])
+        self.norms = [*self.norms, logs["grad_norm"]] if "grad_norm" in logs else self.norms
 
 
 def keep_in_16_bits(layer, name, dtype):
@@ -86,6 +91,9 @@ def main(file, options):
     parser = trainers.PdArgumentParser(trainers.TrainingArguments)
     sys.argv[1:] = [file, *options.get("flags", [])]
     (arguments,) = parser.parse_json_file_and_cmd_lines()
+    if options.get("no fleet"):  # The flex loader expects a fleet and a GPU, with any optimizer.
+        paddle.distributed.fleet.get_hybrid_communicate_group = lambda: None
+        paddle.Tensor.cuda = lambda tensor, *_: tensor
     folder, variant = Path(arguments.output_dir), (options.get("lora"), options.get("half"))
     optimizer, losses, unbroken = run(arguments, *variant)
     _, later, resumed = run(arguments, *variant, checkpoint=str(folder / "checkpoint-4"))
@@ -97,6 +105,10 @@ def main(file, options):
         "momentum": sorted({str(t.dtype) for key, t in state.items() if "moment1" in key}),
         "masters": len(state.get("master_weights", ())),
         "losses": losses,
+        "norms": losses.norms,
+        "steps": sorted(
+            {int(t[1]) for key, t in state.items() if "beta1_pow" in key and t.size > 1}
+        ),
         "resumed losses": later,
         "differ": [name for name in unbroken if not np.array_equal(unbroken[name], resumed[name])],
     }

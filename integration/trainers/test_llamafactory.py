@@ -7,9 +7,15 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
-from integration.trainers.commands import STEPS, assert_ours_trained, run
-from tests.trainers.common import zero
+from integration.trainers.commands import (
+    STEPS,
+    assert_ours_trained,
+    assert_stepped_in_backward,
+    run,
+)
+from tests.trainers.common import IN_BACKWARD, zero
 
 TWO_RANKS = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
 
@@ -66,6 +72,24 @@ def test_ranks_that_it_starts_itself(train, tmp_path, settings, config):
     (tmp_path / "ds.json").write_text(json.dumps(config))
     train({**settings, "deepspeed": "ds.json"}, **TWO_RANKS)
     assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16, ranks=2)
+
+
+@pytest.fixture
+def in_backward(tmp_path, model_folder):
+    folder = shutil.copytree(model_folder, tmp_path / "bf16")
+    AutoModelForCausalLM.from_pretrained(model_folder).bfloat16().save_pretrained(folder)
+    return {**IN_BACKWARD, "model_name_or_path": str(folder)}
+
+
+def test_it_steps_in_backward(train, in_backward, tmp_path):
+    output = train({**in_backward, "pure_bf16": True}, AS_IF_BF16_GPU="1")
+    assert output.count("minimoment steps in the backward pass") == 1
+    assert "undoes" not in output
+    assert_stepped_in_backward(tmp_path / f"out/checkpoint-{STEPS}")
+
+
+def test_its_cast_to_fp32_gets_a_warning(train, in_backward):
+    assert "Set pure_bf16: true" in train({**in_backward, "bf16": True, "max_steps": 1})
 
 
 def test_lora_plus_keeps_its_rates(train, tmp_path):

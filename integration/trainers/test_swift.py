@@ -5,9 +5,14 @@ import json
 import pytest
 import torch
 
-from integration.trainers.commands import STEPS, assert_ours_trained, run
+from integration.trainers.commands import (
+    STEPS,
+    assert_ours_trained,
+    assert_stepped_in_backward,
+    run,
+)
 from tests.ranks import ROOT
-from tests.trainers.common import zero
+from tests.trainers.common import IN_BACKWARD, zero
 
 PLUGIN = ["--external_plugins", ROOT / "examples/swift_plugin.py"]
 
@@ -35,3 +40,12 @@ def test_minimoment_run_reaches_the_ranks_that_it_starts(sft, tmp_path):
     flags = ["--optim", "adamw_mini", "--tuner_type", "full", "--deepspeed", "ds.json"]
     run(tmp_path, "minimoment", "run", *sft, *flags, NPROC_PER_NODE="2")
     assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16, ranks=2)
+
+
+def test_it_steps_in_backward(sft, tmp_path):
+    flags = [word for key, value in IN_BACKWARD.items() for word in (f"--{key}", value)]
+    flags += ["--tuner_type", "full", "--torch_dtype", "bfloat16"]
+    output = run(tmp_path, "minimoment", "run", *sft, *flags)
+    assert output.count("minimoment steps in the backward pass") == 1
+    assert "undoes" not in output
+    assert_stepped_in_backward(tmp_path / f"out/checkpoint-{STEPS}")

@@ -1,15 +1,15 @@
-"""TRL's `SFTTrainer`."""
+"""TRL's `SFTTrainer` and `DPOTrainer`."""
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import minimoment as mm
-from integration.trainers.commands import STEPS, assert_ours_trained
+from integration.trainers.commands import STEPS, assert_ours_trained, assert_stepped_in_backward
 from minimoment.trainers import use_optimizer
-from tests.trainers.common import train
+from tests.trainers.common import IN_BACKWARD, said, train
 
 
 @pytest.mark.parametrize("route", ["use_optimizer", "flag", "flag with LoRA"])
@@ -37,3 +37,39 @@ def test_sft_trainer(tmp_path, model_folder, sums, route):
         use_optimizer(trainer, "adamw_mini")
     assert type(train(trainer)) is mm.AdamMini
     assert_ours_trained(tmp_path / f"checkpoint-{STEPS}", torch.uint8)
+
+
+def in_backward(config, folder, **settings):
+    mm.register()
+    return config(
+        output_dir=str(folder),
+        use_cpu=True,
+        max_steps=STEPS,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        learning_rate=0.002,
+        logging_steps=1,
+        report_to="none",
+        **{**IN_BACKWARD, "model_init_kwargs": {"dtype": "bfloat16"}, **settings},
+    )
+
+
+def test_sft_steps_in_backward(tmp_path, model_folder, sums, caplog):
+    data = Dataset.from_list([{"text": row["output"]} for row in sums])
+    SFTTrainer(str(model_folder), in_backward(SFTConfig, tmp_path), train_dataset=data).train()
+    assert_stepped_in_backward(tmp_path / f"checkpoint-{STEPS}")
+    assert len(said(caplog)) == 1
+    args = in_backward(SFTConfig, tmp_path, model_init_kwargs=None)
+    SFTTrainer(str(model_folder), args, train_dataset=data).train()
+    assert "model_init_kwargs" in said(caplog)[2]
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+def test_dpo_steps_in_backward(tmp_path, model_folder, sums, caplog, precompute):
+    pairs = [{"prompt": r["instruction"], "chosen": r["output"], "rejected": "No."} for r in sums]
+    args = in_backward(DPOConfig, tmp_path, precompute_ref_log_probs=precompute)
+    DPOTrainer(str(model_folder), args=args, train_dataset=Dataset.from_list(pairs)).train()
+    assert_stepped_in_backward(tmp_path / f"checkpoint-{STEPS}")
+    _, *costs = said(caplog)
+    assert ["precompute_ref_log_probs" in cost for cost in costs] == [True] * (not precompute)

@@ -4,6 +4,7 @@ Rank 0 saves what it saw to FOLDER/results.pt, for tests/trainers/test_ranks.py 
 """
 
 import gc
+import logging.handlers
 import os
 import sys
 from functools import partial
@@ -213,6 +214,19 @@ def refused(name):
     return found
 
 
+def upcast(name):
+    """The dtype that bf16 weights train in under FSDP2, and what is logged, by `--bf16`."""
+    found = {}
+    for bf16 in (False, True):
+        trainer = build(name, max_steps=1, bf16=bf16, **fsdp(2), **common.IN_BACKWARD)
+        trainer.model.bfloat16()
+        logging.getLogger("minimoment").addHandler(log := logging.handlers.BufferingHandler(100))
+        trainer.train()
+        logging.getLogger("minimoment").removeHandler(log)
+        found[bf16] = trainer.model.lm_head.weight.dtype, [x.getMessage() for x in log.buffer]
+    return found
+
+
 def fsdp(version):
     wrap = {"transformer_layer_cls_to_wrap": ["Qwen2DecoderLayer"]}
     plain = {"version": version, "sync_module_states": False, "cpu_ram_efficient_loading": False}
@@ -241,6 +255,7 @@ CASES = {
     "exported": exported,
     "fsdp2-in-backward": partial(resumed, **fsdp(2), **common.IN_BACKWARD),
     "refused-in-backward": refused,
+    "upcast": upcast,
 }
 
 if __name__ == "__main__":

@@ -52,6 +52,12 @@ def test_stepping_in_backward_under_fsdp2_agrees_with_one_process(results, tmp_p
     assert_same_run(results["fsdp2-in-backward"], trainer)
 
 
+def test_accelerates_upcast_under_fsdp2_gets_a_warning(results):
+    (kept, quiet), (cast, warned) = results["upcast"][False], results["upcast"][True]
+    assert (kept, len(quiet), cast) == (torch.bfloat16, 1, torch.float32)
+    assert "Accelerate casts them up for --bf16" in warned[1]
+
+
 @pytest.mark.parametrize("engine", ["DDP", "FSDP1", "DeepSpeed"])
 def test_stepping_in_backward_is_refused_under_the_other_engines(results, engine):
     message, had_a_model = results["refused-in-backward"][engine]

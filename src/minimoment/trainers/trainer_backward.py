@@ -14,7 +14,10 @@ _WORKS = (
 )
 #: By the package of a Trainer's class: how to get 16-bit weights, and how to drop DPO's reference.
 _FIXES = {
-    "llamafactory": ("Set pure_bf16: true", "pref_loss: orpo or simpo needs none"),
+    "llamafactory": (
+        "Set pure_bf16: true, and start from a bf16 checkpoint: it is loaded as it was saved",
+        "pref_loss: orpo or simpo needs none",
+    ),
     "swift": ("Pass --torch_dtype bfloat16", "--rlhf_type orpo or simpo needs none"),
     "trl": (
         'Set model_init_kwargs={"dtype": "bfloat16"} (--dtype bfloat16), or load the model so',
