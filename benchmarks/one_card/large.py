@@ -41,7 +41,7 @@ _SIZES = {
     "vocab_size": (128256, 4008),
 }
 #: What must be free beyond the planned tensors, for the libraries and the allocator's slack.
-_ROOM = {"cpu": 1 << 30, "cuda": 1 << 29}
+_ROOM = {"cpu": 3 << 29, "cuda": 1 << 29}
 
 
 class CannotRun(Exception):
