@@ -91,6 +91,30 @@ def test_the_same_arithmetic_gives_the_same_curve(batches):
     assert theirs.curve[-1][1] < theirs.curve[0][1] - 0.1
 
 
+def test_accumulating_a_batch_gives_its_gradient(batches):
+    whole, parts = (
+        train(
+            tiny_llama(),
+            BASELINE,
+            batches,
+            TrainingConfig(1e-3, accumulation=n),
+            measure_peak=False,
+        )
+        for n in (1, 2)
+    )
+    assert parts.training_loss == pytest.approx(whole.training_loss, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_small_steps_learn_with_less_memory():
+    options = {"optim": ["adamw_factored"], "optim_args": "step_in_backward=true,momentum=false"}
+    theirs, ours = compare(**SHORT, **options, gradient_accumulation_steps=2)["results"]
+    gains = [result["initial_loss"] - result["final_loss"] for result in (theirs, ours)]
+    assert gains[1] > 0.5 * gains[0] > 0
+    assert ours["peak_bytes"] < theirs["peak_bytes"] - theirs["state_bytes"]
+    assert ours["step_seconds"] is None
+
+
 def test_state_is_what_the_optimizer_describes(batches):
     (_, mini), _ = choose_optimizers(["adamw_mini"])
     described = mini.build(tiny_llama(), weight_decay=0, max_grad_norm=1)[0].describe()

@@ -53,13 +53,15 @@ def make_batches(
     sequence_length: int,
     seed: int = 0,
     held_out_batches: int = 8,
+    held_out_batch_size: int | None = None,
 ) -> Batches:
     """Hold out at most a tenth of the examples, and deal the rest into `steps` batches.
 
     The seed orders the training examples. The held-out set depends on neither the seed nor the
     steps, so losses compare across both. Only as much text is tokenized as the run can use.
     """
-    most = held_out_batches * batch_size
+    held_out_batch_size = held_out_batch_size or batch_size
+    most = held_out_batches * held_out_batch_size
     found: dict[_Example, None] = {}
     for example in _examples(documents, tokenizer, sequence_length + 1):
         found[array("i", example).tobytes()] = None
@@ -78,7 +80,9 @@ def make_batches(
     shuffler = random.Random(seed)
     while len(order) < steps * batch_size:
         order += shuffler.sample(training, len(training))
-    return Batches(_deal(order[: steps * batch_size], batch_size), _deal(held_out, batch_size))
+    return Batches(
+        _deal(order[: steps * batch_size], batch_size), _deal(held_out, held_out_batch_size)
+    )
 
 
 def shuffled_pieces(documents: Sequence[Document]) -> list[tuple[Document, bool]]:

@@ -63,6 +63,8 @@ def bench(
     """
     check_ranges(max_grad_norm=max_grad_norm, rounds=rounds)
     specs, also_given = choose_optimizers(optim, optim_args)
+    if any(spec.in_backward for spec in specs):
+        raise InputError("bench runs no backward pass. Leave step_in_backward out, or use compare.")
     if len({max_grad_norm, also_given} - {None}) > 1:
         raise InputError("--max_grad_norm and --optim_args give different norms. Keep one.")
     max_grad_norm = max_grad_norm or also_given

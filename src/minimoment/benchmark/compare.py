@@ -35,6 +35,7 @@ def compare(
     steps: int | None = None,
     batch_size: int | None = None,
     sequence_length: int | None = None,
+    gradient_accumulation_steps: int = 1,
     seed: int = 0,
     dtype: str = "fp32",
     device: str = "auto",
@@ -43,6 +44,7 @@ def compare(
     """Run `minimoment compare` with its flags, and return what `--json` prints."""
     check_ranges(lora_rank=lora_rank, learning_rate=learning_rate, steps=steps)
     check_ranges(batch_size=batch_size, sequence_length=sequence_length)
+    check_ranges(gradient_accumulation_steps=(passes := gradient_accumulation_steps))
     specs, max_grad_norm = choose_optimizers(optim, optim_args)
     weights, where = devices.parse_dtype(dtype, ("fp32", "bf16")), devices.parse_device(device)
     for spec in specs:
@@ -60,26 +62,30 @@ def compare(
         raise InputError(
             f"--sequence_length {length} is more than the model's {source.positions} positions."
         )
-    if steps * batch_size * length > _MOST_TOKENS:
+    if steps * passes * batch_size * length > _MOST_TOKENS:
         raise InputError(
-            f"{steps:,} steps of {batch_size:,} x {length:,} tokens are above the limit of "
+            f"{steps:,} steps of {passes * batch_size:,} x {length:,} tokens are above the limit of "
             f"{_MOST_TOKENS:,} tokens. Lower --steps, --batch_size or --sequence_length."
         )
     batches = make_batches(
         documents,
         source.tokenizer(documents),
         steps=steps,
-        batch_size=batch_size,
+        batch_size=passes * batch_size,
         sequence_length=length,
         seed=seed,
+        held_out_batch_size=batch_size,
     )
     # The logits of the largest batch and their log-softmax, in fp32.
-    needed = 8 * source.vocabulary * max(batch.inputs.numel() for batch in batches.training)
+    needed = (
+        8 * source.vocabulary * max(batch.inputs.numel() for batch in batches.training) // passes
+    )
     devices.check_room(where, needed, "A batch", "Lower --batch_size or --sequence_length.")
     settings = TrainingConfig(
         learning_rate or default_rate(source, lora_rank),
         max_grad_norm=max_grad_norm or TrainingConfig.max_grad_norm,
         seed=seed,
+        accumulation=passes,
         evaluations=min(10, max(3, steps // 20)),
     )
 
@@ -110,6 +116,7 @@ def compare(
             "lora_rank": lora_rank,
             "steps": steps,
             "batch_size": batch_size,
+            "gradient_accumulation_steps": passes,
             "sequence_length": length,
             "held_out_examples": sum(len(batch.inputs) for batch in batches.held_out),
             "learning_rate": settings.learning_rate,

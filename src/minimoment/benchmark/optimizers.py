@@ -22,6 +22,7 @@ _LIMITS = {
     "batch_size": 2**16,
     "sequence_length": 2**20,
     "lora_rank": 2**12,
+    "gradient_accumulation_steps": 2**12,
     "rounds": 10**4,
 }
 
@@ -36,6 +37,10 @@ class OptimizerChoice:
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.recipe.options) if self.recipe else {}
+
+    @property
+    def in_backward(self) -> bool:
+        return self.recipe is not None and self.recipe.in_backward
 
     def build(
         self,
@@ -56,9 +61,9 @@ class OptimizerChoice:
             theirs = torch.optim.AdamW(groups, fused=True, **adam)
             return theirs, clip_then_step(theirs, trained, max_grad_norm)
         options = {**adam, **self.recipe.arguments(max_grad_norm)}
-        options["max_grad_norm"] = None if self.recipe.in_backward else max_grad_norm
+        options["max_grad_norm"] = None if self.in_backward else max_grad_norm
         ours = optimizer_class(self.recipe.algorithm)(groups, model=model, **options)
-        if self.recipe.in_backward:
+        if self.in_backward:
             ours.step_in_backward(accumulate=accumulation)
         return ours, ours.step
 

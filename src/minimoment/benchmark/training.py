@@ -62,6 +62,7 @@ class TrainingResult:
         peak_bytes: The most tensor memory in use during a step on the largest batch, or None if
             it was not asked for or torch does not record it on the device.
         step_seconds: The median time to clip and step, without the first step, which compiles.
+            None where the steps are part of the backward passes.
     """
 
     backend: str
@@ -134,7 +135,7 @@ def train(
         training_loss=losses,
         state_bytes=tensor_bytes(optimizer),
         peak_bytes=peak,
-        step_seconds=median(times[1:]) if times[1:] else None,
+        step_seconds=median(times[1:]) if times[1:] and not spec.in_backward else None,
     )
 
 

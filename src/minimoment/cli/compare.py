@@ -44,12 +44,15 @@ def command(
     ] = None,
     batch_size: Annotated[
         int | None,
-        typer.Option("--batch_size", help="Sequences a step.", show_default="16; 2 with --model"),
+        typer.Option("--batch_size", help="Sequences a pass.", show_default="16; 2 with --model"),
     ] = None,
     sequence_length: Annotated[
         int | None,
         typer.Option("--sequence_length", help="In tokens.", show_default="64"),
     ] = None,
+    gradient_accumulation_steps: Annotated[
+        int, typer.Option("--gradient_accumulation_steps", help="Backward passes a step.")
+    ] = 1,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="For new weights, batch order and rounding.")
     ] = 0,
@@ -89,8 +92,9 @@ def _print(comparison: dict[str, Any]) -> None:
         style="bold",
     )
     options = shared.options_line(results)
+    passes = f"{count} x " if (count := job["gradient_accumulation_steps"]) > 1 else ""
     _output.say(
-        f"{job['steps']} steps of {job['batch_size']} x {job['sequence_length']} tokens, "
+        f"{job['steps']} steps of {passes}{job['batch_size']} x {job['sequence_length']} tokens, "
         f"learning rate {job['learning_rate']:g}, {job['dtype']} weights{options}"
     )
     _output.say(f"{shared.machine_line(comparison['machine'])}\n")
