@@ -34,10 +34,11 @@ class Bucket:
     """Parameters that step together. It is filled in the order of their first gradients.
 
     Attributes:
+        unit: What an engine reduces together, if that is what the bucket holds.
         cache: The framework's own, for what it need not look up at every pass.
     """
 
-    def __init__(self, unit: Hashable) -> None:
+    def __init__(self, unit: Any = None) -> None:
         self.keys, self.size, self.unit, self.open = list[Any](), 0, unit, True
         self.cache: Any = None
 
@@ -55,7 +56,7 @@ class BackwardSteps:
         self._accumulate, self._scaler = int(accumulate), scaler
         self._sizes: dict[Hashable, int] = {}
         self._buckets: dict[Hashable, Bucket] = {}
-        self._newest = self._waiting_in = Bucket(None)
+        self._newest = self._waiting_in = Bucket()
         self._waiting: dict[Hashable, Array] = {}
         self._in_pass: set[Hashable] = set()
         self._passes: Counter[Hashable] = Counter()
@@ -76,13 +77,13 @@ class BackwardSteps:
         self._in_pass.clear()
         self._waiting, self._squares = {}, []
 
-    def _add(self, key: Hashable, gradient: Array, unit: Hashable = None) -> None:
-        """Take a gradient over. Those with a `unit` step with the others of that unit alone."""
+    def _add(self, key: Hashable, gradient: Array) -> None:
+        """Take a gradient over."""
         if self._passes[key] >= self._accumulate:
             if self._loop_steps:
                 raise self._accumulation()
             self._too_many = True
-        bucket = self._buckets.get(key) or self._place(key, unit)
+        bucket = self._buckets.get(key) or self._place(key)
         if bucket is not self._waiting_in:
             self._flush()
         self._in_pass.add(key)
@@ -90,13 +91,13 @@ class BackwardSteps:
         if not bucket.open and len(self._waiting) == len(bucket.keys):
             self._flush()
 
-    def _place(self, key: Hashable, unit: Hashable) -> Bucket:
-        if not self._newest.open or self._newest.unit != unit:
-            self._newest.open, self._newest = False, Bucket(unit)
+    def _place(self, key: Hashable) -> Bucket:
+        if not self._newest.open:
+            self._newest = Bucket()
         bucket = self._buckets[key] = self._newest
         bucket.keys.append(key)
         bucket.size, bucket.cache = bucket.size + self._sizes[key], None
-        bucket.open = unit is not None or bucket.size < BUCKET_SHARE * self._model_size
+        bucket.open = bucket.size < BUCKET_SHARE * self._model_size
         return bucket
 
     def _measure(self, sizes: Mapping[Hashable, int], trained: Iterable[Hashable]) -> None:
