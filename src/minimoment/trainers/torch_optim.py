@@ -15,9 +15,9 @@ def patch_loading(module: ModuleType) -> None:
         if isinstance(state_dict, Mapping) and not _is_plain(state_dict):
             raise InputError(
                 f"This state was saved by minimoment, and {type(optimizer).__name__} cannot read "
-                "its shared v, fp8 momentum or flat buffers. Resume with the optimizer that saved "
-                "it, or switch with `minimoment convert CHECKPOINT --to adamw_torch --output DIR` "
-                "or optimizer.export_state_dict()."
+                "its shared v, fp8 or missing momentum, small steps or flat buffers. Resume with "
+                "the optimizer that saved it, or switch with `minimoment convert CHECKPOINT --to "
+                "adamw_torch --output DIR` or optimizer.export_state_dict()."
             )
         return original(optimizer, state_dict)
 
@@ -29,7 +29,7 @@ def _is_plain(state_dict: Mapping[str, Any]) -> bool:
     state = state_dict.get("state", {})
     ours = [group for group in state_dict.get("param_groups", ()) if "minimoment_version" in group]
     states = (state.get(key) or {} for group in ours for key in group["params"])
-    return all(
+    return all(len(group.get("betas", ())) <= 2 for group in ours) and all(
         {"step", "exp_avg_sq"} <= values.keys() and values["exp_avg"].is_floating_point()
         for values in states
         if "exp_avg" in values
