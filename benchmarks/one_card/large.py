@@ -13,8 +13,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -60,9 +62,19 @@ def flags_of(options: argparse.Namespace) -> list[str]:
     ).split()
 
 
+def stand_in_for_wrapt() -> None:
+    """`make gpu-report` installs nothing. With the Trainer imported, no hook has to wait."""
+
+    def call_now(hook: Any, name: str) -> None:
+        if name in sys.modules:
+            hook(sys.modules[name])
+
+    import_module("transformers.trainer")
+    import_module("transformers.hf_argparser")
+    sys.modules["wrapt"] = SimpleNamespace(register_post_import_hook=call_now)  # type: ignore[assignment]
+
+
 def check_machine(device: str, planned: int) -> None:
-    if not find_spec("wrapt"):
-        raise CannotRun("`minimoment run` needs the package wrapt.")
     if device == "cuda" and torch.cuda.device_count() != 1:
         raise CannotRun("It needs one GPU, and no other in CUDA_VISIBLE_DEVICES.")
     free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info()[0]
@@ -97,6 +109,8 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         words = [*flags, "--model_name_or_path", folder, "--output_dir", folder]
         plan = make_plan(job_of(read_setup([], words)))
         check_machine(device, plan.peak)
+        if not find_spec("wrapt"):
+            stand_in_for_wrapt()
         began, ours = time.monotonic(), sys.modules["__main__"]
         with mock.patch.object(sys, "path", [*sys.path]), PeakMeter(device) as meter:
             app(["run", train.__file__, *words], standalone_mode=False)
