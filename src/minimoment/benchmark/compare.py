@@ -64,8 +64,8 @@ def compare(
         )
     if steps * passes * batch_size * length > _MOST_TOKENS:
         raise InputError(
-            f"{steps:,} steps of {passes * batch_size:,} x {length:,} tokens are above the limit of "
-            f"{_MOST_TOKENS:,} tokens. Lower --steps, --batch_size or --sequence_length."
+            f"{steps:,} steps of {passes * batch_size:,} x {length:,} tokens are above the limit "
+            f"of {_MOST_TOKENS:,} tokens. Lower --steps, --batch_size or --sequence_length."
         )
     batches = make_batches(
         documents,
