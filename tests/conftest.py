@@ -28,7 +28,10 @@ def pytest_configure(config):
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in filter(running.uses_triton, items):
+        item.add_marker(pytest.mark.slow)
     left_out = running.left_out(config, items)
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]

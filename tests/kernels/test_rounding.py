@@ -24,6 +24,7 @@ def movement(cls, dtype, start, gradient_at, steps, **options):
     return master(parameter, optimizer.state[parameter]).mean() - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "bits"), NARROW)
 @pytest.mark.parametrize(
     ("start", "gradient", "options"),

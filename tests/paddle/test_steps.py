@@ -252,6 +252,7 @@ def test_other_devices_get_portable_operations(monkeypatch):
     assert_same(*results, 1e-6)
 
 
+@pytest.mark.slow
 def test_needs_no_torch():
     script = (
         "import sys; sys.modules['torch'] = None\n"

@@ -42,6 +42,7 @@ def test_the_weights_are_those_of_the_ordinary_step(cls, reentrant, calls_step):
     assert found[0] == found[1]
 
 
+@pytest.mark.slow
 def test_training_holds_about_three_bytes_a_parameter():
     peaks = []
     for early in (False, True):

@@ -43,6 +43,7 @@ def added_by(action):
     return meter.added_bytes + others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize("shape", [(8192, 8192), (1 << 26,)])
 def test_a_step_on_64m_elements_adds_at_most_16_mib(cls, shape):

@@ -228,6 +228,7 @@ def test_a_remainder_converts_to_and_from_twenty_bits(saved, loaded):
         torch.testing.assert_close(masters[1][key], master, rtol=limit, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "limit"), [(20, 2.6), (16, 2.1)])
 def test_training_holds_little_more_than_the_weights(bits, limit):
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(96))).bfloat16()

@@ -11,6 +11,8 @@ from tests.trainers import common
 
 MINI = "minimoment.torch.optimizers.AdamMini"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

@@ -113,6 +113,7 @@ def test_grandchildren_get_the_names_and_keep_their_sitecustomize(folder):
     assert output.stdout.splitlines() == ["their own", "their own", "known: adamw_mini"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outside", [True, False], ids=["run torchrun", "torchrun -m minimoment"])
 def test_ranks_get_the_names(folder, outside):
     flags = f"--nproc_per_node 2 --master_addr 127.0.0.1 --master_port {free_port()}".split()

@@ -24,7 +24,8 @@ class SkipCounter:
         if self._total is None:
             self._total, self._run = arrays.zeros(1, "float32"), arrays.zeros(1, "float32")
         flag = arrays.cast(skip != 0, "float32")
-        self._total = arrays.fetch(self._total) + flag
+        self._total = arrays.fetch(self._total)
+        self._total[:] = self._total + flag
         if expected:
             return
         self._run = arrays.fetch(self._run)

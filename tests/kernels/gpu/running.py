@@ -26,6 +26,11 @@ def placed(config, backend):
     return nullcontext()
 
 
+def uses_triton(item):
+    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return backend == "triton" or "triton_device" in getattr(item, "fixturenames", ())
+
+
 def left_out(config, items):
     """With `--gpu`, the tests that would not use it. Else the cases beyond a covering subset."""
     backends = {

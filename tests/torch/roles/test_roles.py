@@ -346,6 +346,7 @@ def test_wrappers_at_any_depth_change_nothing(wrapper):
         assert [clean_name(name) for name, _ in nn.Module.named_parameters(wrapped)] == names
 
 
+@pytest.mark.slow
 def test_roles_need_neither_transformers_nor_peft():
     code = "import sys, minimoment.torch.roles; print({'transformers', 'peft'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
