@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.one_card import quality
 from benchmarks.performance import speed
 from benchmarks.performance.__main__ import PARTS
 
@@ -33,3 +34,10 @@ def test_the_performance_page_shows_the_published_figures(part):
     assert PARTS[part][1](figures) in (ROOT / "docs/performance.md").read_text("utf-8")
     if part == "steps":
         assert not list(speed.below_floor(figures))
+
+
+def test_the_one_card_page_shows_the_published_losses():
+    losses = quality.read(ROOT / "benchmarks/one_card/published/quality.jsonl")
+    assert set(quality.runs(losses)) <= set(losses)
+    for table in quality.tables(losses):
+        assert table in (ROOT / "docs/one-card.md").read_text("utf-8")

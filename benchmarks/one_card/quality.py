@@ -15,9 +15,11 @@ from benchmarks.one_card.runs import Run, measure
 
 Losses = dict[Run, float]
 
-RATES, SEEDS, SMALL_RATE = (1e-5, 3e-5, 1e-4), (0, 1, 2), 1e-4
-SWEPT = ("mixed", "bfloat16 20")
-SMALL = ("bfloat16 32", "bfloat16 24", "bfloat16 20", "bfloat16 16", "float16 20", "float16 16")
+THEIRS, OURS, SEEDS = "mixed", "bfloat16 20", (0, 1, 2)
+RATES = {"smollm": (1e-5, 3e-5, 1e-4), "small": (1e-4, 1e-3, 3e-3)}
+#: Rounding matters most where the updates are smallest.
+LOW_RATE = RATES["small"][0]
+FORMATS = ("bfloat16 32", "bfloat16 24", OURS, "bfloat16 16", "float16 16")
 
 
 def read(path: Path) -> Losses:
@@ -25,44 +27,55 @@ def read(path: Path) -> Losses:
     return {Run(*(record[key] for key in Run._fields)): record["loss"] for record in records}
 
 
-def best_rate(losses: Losses, weights: str) -> float:
-    return min(RATES, key=lambda rate: losses[Run("smollm", weights, rate, SEEDS[0])])
+def best_rate(losses: Losses) -> float:
+    """AdamW's, on SmolLM2. Ours takes the same, so no tuning favours it."""
+    return min(RATES["smollm"], key=lambda rate: losses[Run("smollm", THEIRS, rate, SEEDS[0])])
 
 
 def runs(losses: Losses) -> Iterator[Run]:
-    """Every run. Each sweep must be in `losses` by the time that its other seeds are asked for."""
-    for weights in SWEPT:
-        yield from (Run("smollm", weights, rate, SEEDS[0]) for rate in RATES)
-        yield from (Run("smollm", weights, best_rate(losses, weights), s) for s in SEEDS[1:])
-    yield from (Run("small", "mixed", SMALL_RATE, seed) for seed in SEEDS)
-    yield from (Run("small", weights, SMALL_RATE, SEEDS[0]) for weights in SMALL)
+    """Every run. AdamW's sweep must be in `losses` by the time that the next one is asked for."""
+    yield from (Run("smollm", THEIRS, rate, SEEDS[0]) for rate in RATES["smollm"])
+    for weights in (THEIRS, OURS):
+        yield from (Run("smollm", weights, best_rate(losses), seed) for seed in SEEDS)
+        yield from (Run("small", weights, rate, SEEDS[0]) for rate in RATES["small"])
+    yield from (Run("small", THEIRS, LOW_RATE, seed) for seed in SEEDS)
+    yield from (Run("small", weights, LOW_RATE, SEEDS[0]) for weights in FORMATS)
 
 
 def _label(weights: str) -> str:
-    if weights == "mixed":
+    if weights == THEIRS:
         return "torch's AdamW, fp32 masters"
     return "small steps, {}, `master_bits={}`".format(*weights.split())
 
 
-def _spread(values: list[float]) -> str:
+def _spread(losses: Losses, task: str, weights: str, rate: float) -> str:
+    values = [losses[Run(task, weights, rate, seed)] for seed in SEEDS]
     return f"{mean(values):.4f} ± {stdev(values):.4f}"
 
 
-def sweep_table(losses: Losses) -> str:
-    rows = []
-    for weights in SWEPT:
-        swept = [f"{losses[Run('smollm', weights, rate, SEEDS[0])]:.4f}" for rate in RATES]
-        best = [losses[Run("smollm", weights, best_rate(losses, weights), s)] for s in SEEDS]
-        rows.append([_label(weights), *swept, _spread(best)])
-    return table(["SmolLM2-135M, 300 steps", *map("{:.0e}".format, RATES), "Best, 3 seeds"], rows)
+def _sweep(losses: Losses, task: str, weights: str) -> list[str]:
+    found = (losses.get(Run(task, weights, rate, SEEDS[0])) for rate in RATES[task])
+    return [_label(weights), *("not run" if loss is None else f"{loss:.4f}" for loss in found)]
 
 
-def small_table(losses: Losses) -> str:
-    theirs = [losses[Run("small", "mixed", SMALL_RATE, seed)] for seed in SEEDS]
-    ours = {weights: losses[Run("small", weights, SMALL_RATE, SEEDS[0])] for weights in SMALL}
-    rows = [[_label("mixed"), _spread(theirs), ""]]
-    rows += [[_label(w), f"{x:.4f}", f"{x - ours[SMALL[0]]:+.4f}"] for w, x in ours.items()]
-    return table(["A small Llama, 3,000 steps", "Held-out loss", "From rounding"], rows)
+def tables(losses: Losses) -> Iterator[str]:
+    rate, both = best_rate(losses), (THEIRS, OURS)
+    rates = {task: [f"{each:.0e}" for each in RATES[task]] for task in RATES}
+    yield table(
+        ["SmolLM2-135M, 300 steps", *rates["smollm"], f"{rate:.0e}, 3 seeds"],
+        [[*_sweep(losses, "smollm", w), _spread(losses, "smollm", w, rate)] for w in both],
+    )
+    yield table(
+        ["A small Llama, 3,000 steps", *rates["small"]], [_sweep(losses, "small", w) for w in both]
+    )
+    ours = {weights: losses[Run("small", weights, LOW_RATE, SEEDS[0])] for weights in FORMATS}
+    yield table(
+        [f"The same, at {LOW_RATE:.0e}", "Held-out loss", "From rounding"],
+        [
+            [f"{_label(THEIRS)}, 3 seeds", _spread(losses, "small", THEIRS, LOW_RATE), ""],
+            *([_label(w), f"{x:.4f}", f"{x - ours[FORMATS[0]]:+.4f}"] for w, x in ours.items()),
+        ],
+    )
 
 
 def main() -> None:
@@ -77,7 +90,7 @@ def main() -> None:
         losses[run] = record["loss"]
         with args.results.open("a", encoding="utf-8") as file:
             print(json.dumps(record), file=file)
-    print(f"{sweep_table(losses)}\n\n{small_table(losses)}")
+    print(*tables(losses), sep="\n\n")
 
 
 if __name__ == "__main__":
