@@ -15,7 +15,7 @@ from benchmarks.one_card.runs import Run, measure
 
 Losses = dict[Run, float]
 
-THEIRS, OURS, SEEDS = "mixed", "bfloat16 20", (0, 1, 2)
+THEIRS, UNCLIPPED, OURS, SEEDS = "mixed", "mixed unclipped", "bfloat16 20", (0, 1, 2)
 RATES = {"smollm": (1e-5, 3e-5, 1e-4), "small": (1e-4, 1e-3, 3e-3)}
 #: Rounding matters most where the updates are smallest.
 LOW_RATE = RATES["small"][0]
@@ -39,7 +39,7 @@ def runs(losses: Losses) -> Iterator[Run]:
         yield from (Run("smollm", weights, best_rate(losses), seed) for seed in SEEDS)
         yield from (Run("small", weights, rate, SEEDS[0]) for rate in RATES["small"])
     yield from (Run("small", THEIRS, LOW_RATE, seed) for seed in SEEDS)
-    yield from (Run("small", weights, LOW_RATE, SEEDS[0]) for weights in FORMATS)
+    yield from (Run("small", weights, LOW_RATE, SEEDS[0]) for weights in (UNCLIPPED, *FORMATS))
 
 
 def _label(weights: str) -> str:
@@ -68,11 +68,13 @@ def tables(losses: Losses) -> Iterator[str]:
     yield table(
         ["A small Llama, 3,000 steps", *rates["small"]], [_sweep(losses, "small", w) for w in both]
     )
+    unclipped = losses[Run("small", UNCLIPPED, LOW_RATE, SEEDS[0])]
     ours = {weights: losses[Run("small", weights, LOW_RATE, SEEDS[0])] for weights in FORMATS}
     yield table(
         [f"The same, at {LOW_RATE:.0e}", "Held-out loss", "From rounding"],
         [
             [f"{_label(THEIRS)}, 3 seeds", _spread(losses, "small", THEIRS, LOW_RATE), ""],
+            ["the same, with no clipping", f"{unclipped:.4f}", ""],
             *([_label(w), f"{x:.4f}", f"{x - ours[FORMATS[0]]:+.4f}"] for w, x in ours.items()),
         ],
     )

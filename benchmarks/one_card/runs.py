@@ -21,7 +21,7 @@ STEPS = {"smollm": 300, "small": 3000}
 
 
 class Run(NamedTuple):
-    """`weights` is "mixed" for torch's AdamW on fp32 masters, and else a dtype and master_bits."""
+    """`weights` begins with "mixed" for torch's AdamW, and else is a dtype and master_bits."""
 
     task: str
     weights: str
@@ -50,7 +50,7 @@ def measure(run: Run, data: Path) -> dict[str, Any]:
     batches = make_batches(
         read_documents(data), tokenizer, **sizes, seed=run.seed, held_out_batches=24
     )
-    model, spec, ours = copy.deepcopy(start), BASELINE, run.weights != "mixed"
+    model, spec, ours = copy.deepcopy(start), BASELINE, not run.weights.startswith("mixed")
     if ours:
         dtype, bits = run.weights.split()
         options = f"step_in_backward=true,momentum=false,master_bits={bits}"
@@ -59,6 +59,7 @@ def measure(run: Run, data: Path) -> dict[str, Any]:
             weight.data = weight.data.to(getattr(torch, dtype))
     settings = TrainingConfig(
         run.rate,
+        max_grad_norm=None if run.weights == "mixed unclipped" else 1.0,
         seed=run.seed,
         evaluations=1,
         upcast=run.task == "small",
