@@ -33,7 +33,7 @@ _SIZES = {
 }
 
 
-def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
+def build_model(job: TrainingJob, device: str = "cpu") -> Any:
     config = transformers.AutoConfig.from_pretrained(job.model, use_cache=False)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -45,6 +45,11 @@ def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
         options = {"r": job.lora_rank, "lora_dropout": job.lora_dropout}
         adapters = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options)
         model = peft.get_peft_model(model, adapters)
+    return model
+
+
+def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
+    model = build_model(job, device)
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=device == "cpu",
@@ -60,7 +65,7 @@ def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
         report_to=[],
     )
     count = _STEPS * job.batch_size * job.gradient_accumulation_steps
-    rows = torch.randint(config.vocab_size, (count, job.seq_len))
+    rows = torch.randint(model.config.vocab_size, (count, job.seq_len))
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
     if job.optim in NAMES:

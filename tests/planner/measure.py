@@ -18,6 +18,7 @@ import transformers
 from torch.nn import functional
 
 import minimoment as mm
+from benchmarks.gpu_report.trainer import build_model
 from minimoment.core.optimizers import NAMES
 from minimoment.planner.live import memory_breakdown
 from minimoment.planner.planner import make_plan
@@ -27,20 +28,6 @@ from tests.planner.cases import RANKS, job_for
 from tests.ranks import launch
 
 STEPS = 2
-
-
-def build_model(job):
-    config = transformers.AutoConfig.from_pretrained(job.model, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=job.attn_implementation, dtype=getattr(torch, job.dtype)
-    )
-    if job.lora_rank:
-        import peft
-
-        options = {"r": job.lora_rank, "lora_dropout": job.lora_dropout}
-        adapters = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **options)
-        model = peft.get_peft_model(model, adapters)
-    return model
 
 
 def build_optimizer(job, model):
