@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-fast lint
+.PHONY: setup demo test test-fast lint docs
 
 setup: $(READY)
 
@@ -14,7 +14,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/minimoment compare
+	$(BIN)/minimoment demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -27,6 +27,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 # Runs against other projects, each in an environment of its own. They are too slow for CI.
 include $(wildcard integration/*.mk)

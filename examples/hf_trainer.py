@@ -1,7 +1,7 @@
 """An ordinary Trainer script, which knows nothing of minimoment.
 
 minimoment run examples/hf_trainer.py --output_dir out --max_steps 20 --learning_rate 3e-3 \
-    --optim adamw_mini --optim_args "moments=fp8,master_bits=24"
+    --optim adamw_factored --optim_args "moments=fp8,master_bits=24"
 """
 
 import torch
@@ -21,5 +21,5 @@ counting = (torch.randint(100, (256, 1)) + torch.arange(16)) % 100
 dataset = [{"input_ids": row, "labels": row} for row in counting]
 
 trainer = Trainer(model=LlamaForCausalLM(config), args=args, train_dataset=dataset)
-trainer.train()
+trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
 print("trained with", type(trainer.optimizer.optimizer).__name__)

@@ -1,15 +1,18 @@
-.PHONY: quality quality-one-card performance
+.PHONY: quality quality-one-card quality-muon performance
 
-# `make quality DATA=alpaca_en_demo.json` runs the benchmark of docs/quality.md, or resumes it.
-# Without DATA it only pre-trains.
+# `make quality DATA=python-docs.txt` runs the benchmark of docs/quality.md, or resumes it.
 quality: $(READY)
-	$(BIN)/python -m benchmarks.quality run $(if $(DATA),--data "$(DATA)",--tasks pretrain long)
+	$(BIN)/python -m benchmarks.quality run --data "$(DATA)" --compile
 
 # `make quality-one-card DATA=wiki_demo.txt` gives the tables of docs/one-card.md, and resumes too.
 quality-one-card: $(READY)
 	$(BIN)/python -m benchmarks.one_card.quality "$(DATA)"
 
-# The tables of docs/performance.md. `PARTS="steps start"` picks some.
+# `make quality-muon DATA=alpaca_en_demo.json` does the same for docs/muon.md.
+quality-muon: $(READY)
+	$(BIN)/python -m benchmarks.quality.muon "$(DATA)"
+
+# The tables of docs/performance.md and gpu.md. `PARTS="steps start"` picks some.
 performance: $(READY) .venv-peers/.ready
 	PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=.venv-peers \
 		$(BIN)/python -m benchmarks.performance $(if $(PARTS),--parts $(PARTS))

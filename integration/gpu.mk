@@ -3,7 +3,7 @@
 # pytest and Hypothesis.
 GPU_TESTS := $(addprefix tests/,$(addsuffix .py,kernels/test_oracle kernels/test_rounding \
 	kernels/test_shards kernels/gpu/test_kernels torch/test_contract \
-	torch/test_small_steps kernels/test_outliers \
+	torch/test_small_steps kernels/test_outliers torch/test_graphs \
 	torch/checkpoints/test_checkpoints benchmark/test_gpu_bench))
 
 .PHONY: gpu-report test-gpu test-triton

@@ -1,5 +1,5 @@
 # `make test-trainers` trains a few steps in each framework; `make test-trainers-trl` in one.
-TRAINERS := llamafactory swift trl lightning transformers4
+TRAINERS := llamafactory swift axolotl unsloth verl torchtitan diffusers trl lightning transformers4
 
 .PHONY: test-trainers $(TRAINERS:%=test-trainers-%)
 
@@ -7,6 +7,8 @@ test-trainers: $(TRAINERS:%=test-trainers-%)
 
 $(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
 	.venv-$*/bin/pytest -p no:cacheprovider $(or $(TRAINER_TESTS_$*),integration/trainers/test_$*.py)
+
+TRAINER_TESTS_llamafactory := $(wildcard integration/trainers/test_llamafactory*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
 TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py

@@ -49,3 +49,19 @@ def triton_device(request):
     """Where Triton runs, as torch's default device: the GPU, or the CPU for its interpreter."""
     with running.placed(request.config, "triton"):
         yield "cuda" if request.config.getoption("gpu") else "cpu"
+
+
+@pytest.fixture
+def exact_muon(monkeypatch):
+    """Newton-Schulz in fp32 on any machine, so that a comparison sees the other rounding alone."""
+    import torch
+
+    monkeypatch.setattr(
+        "minimoment.torch.muon.newton_schulz.working_dtype", lambda _: torch.float32
+    )
+
+
+@pytest.fixture
+def children_without_onednn_bf16(monkeypatch):
+    """Where it only emulates bf16, oneDNN keeps fp32 copies that dwarf a tiny model's plan."""
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")

@@ -1,4 +1,4 @@
-"""The three algorithms in float64, from their definitions. It shares no code with the product."""
+"""The algorithms in float64, from their definitions. It shares no code with the product."""
 
 import numpy as np
 
@@ -22,19 +22,42 @@ class Oracle:
             g = g * self.ratio * usual / max(rms, self.ratio * usual)
         self.t += 1
         self.m = beta1 * self.m + (1 - beta1) * g
-        limit = np.inf
         if isinstance(self.rule, str):
             self.r = beta2 * self.r + (1 - beta2) * (g**2).mean(-1, keepdims=True)
             self.c = beta2 * self.c + (1 - beta2) * (g**2).mean(-2, keepdims=True)
             mean = self.c.mean(-1, keepdims=True)
-            self.v, limit = self.r * self.c / np.where(mean > 0, mean, 1), 10
+            self.v = self.r * self.c / np.where(mean > 0, mean, 1)
         else:
             blocks = np.broadcast_to(self.rule, g.shape)
             sums = np.bincount(blocks.ravel(), (g**2).ravel())
             self.v = beta2 * self.v + (1 - beta2) * (sums / np.bincount(blocks.ravel()))[blocks]
+        self.w = self.w * (1 - self.lr * self.decay) - self.lr * self.update(g)
+
+    def update(self, g):
+        beta1, beta2 = self.betas
         root = np.sqrt(self.v / (1 - beta2**self.t))
-        update = np.clip(self.m / (1 - beta1**self.t) / (root + self.eps), -limit, limit)
-        self.w = self.w * (1 - self.lr * self.decay) - self.lr * update
+        limit = 10 if isinstance(self.rule, str) else np.inf
+        return np.clip(self.m / (1 - beta1**self.t) / (root + self.eps), -limit, limit)
+
+
+class MuonOracle(Oracle):
+    """A hidden matrix whose rows are so many equal parts. Its v serves `ratio` alone."""
+
+    def __init__(self, weight, parts=1, betas=(0.9, 0.999), muon_beta=0.95, **options):
+        super().__init__(weight, "factored", betas=(muon_beta, betas[1]), **options)
+        self.parts = parts
+
+    def update(self, g):
+        direction = self.betas[0] * self.m + (1 - self.betas[0]) * g
+        return np.concatenate([orthogonalised(x) for x in np.split(direction, self.parts)])
+
+
+def orthogonalised(matrix):
+    """Newton-Schulz acts on each singular value alone."""
+    u, s, vt = np.linalg.svd(matrix / max(np.linalg.norm(matrix), 1e-7), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return 0.2 * np.sqrt(max(matrix.shape)) * (u * s) @ vt
 
 
 def each_element(shape):

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from tests.oracle import Oracle, by_rows, each_element
+from tests.oracle import MuonOracle, Oracle, by_rows, each_element
 
-CLASSES = [mm.AdamW, mm.AdamMini, mm.AdamFactored]
+ADAMS = [mm.AdamW, mm.AdamMini, mm.AdamFactored]
+CLASSES = [*ADAMS, mm.Muon]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 #: Each `moments`, and each `master_bits` of both 16-bit types, at least once.
 SOME_FORMATS = [
@@ -49,6 +50,12 @@ _MINI = {
     "conv.weight": by_rows(5),
     "up.weight": by_rows(20, 5).T,
 }
+_MUON_PARTS = {
+    "attention.in_proj_weight": 3,
+    "attention.out_proj.weight": 1,
+    "conv.weight": 1,
+    "up.weight": 1,
+}
 
 
 def as_matrix(tensor):
@@ -68,17 +75,21 @@ def master(parameter, state):
     return as_matrix(magnitude.copysign(weight.double()))
 
 
-def oracles(model, cls, **options):
+def oracles(model, cls, muon_beta=0.95, **options):
     """An oracle for each parameter of a `Zoo`, as an optimizer given the module treats it."""
-    found, options = {}, {"ratio": 10 if cls is mm.AdamFactored else None, **options}
+    factored = cls in (mm.AdamFactored, mm.Muon)
+    found, options = {}, {"ratio": 10 if factored else None, **options}
     for name, parameter in model.named_parameters():
         weight, rule = as_matrix(parameter), _MINI[name]
         if cls is mm.AdamW:
             rule = each_element(weight.shape)
-        elif cls is mm.AdamFactored and weight.ndim == 2:
+        elif factored and weight.ndim == 2:
             rule = "factored"
         own = {**options, "weight_decay": 0} if name.startswith("norm") else options
-        found[name] = Oracle(weight, rule, **own)
+        if cls is mm.Muon and name in _MUON_PARTS:
+            found[name] = MuonOracle(weight, _MUON_PARTS[name], muon_beta=muon_beta, **own)
+        else:
+            found[name] = Oracle(weight, rule, **own)
     return found
 
 
@@ -119,3 +130,8 @@ def raw(value):
 
 def snapshot(model, optimizer):
     return raw(dict(model.state_dict())), raw(optimizer.state_dict())
+
+
+def with_beta1(cls, beta1):
+    """The options that give Muon's hidden matrices the same momentum as the other tensors."""
+    return {"muon_beta": beta1} if cls is mm.Muon else {}

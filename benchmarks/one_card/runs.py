@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks.quality.sweep import LLAMA, SMOLLM
+from benchmarks.quality.sweep import SMOLLM, llama
 from minimoment.benchmark.batches import Tokenizer, make_batches
 from minimoment.benchmark.data import builtin_documents, read_documents
 from minimoment.benchmark.models import ModelSource, find_model
@@ -36,7 +36,7 @@ def _start(task: str, data: Path) -> tuple[torch.nn.Module, Tokenizer]:
     if task == "smollm":
         source = find_model(SMOLLM)
         return source.build(), source.tokenizer(documents)
-    source = ModelSource(transformers.LlamaConfig(**LLAMA))
+    source = ModelSource(transformers.LlamaConfig(**llama(96, 2)))
     model, tokenizer = source.build(), source.tokenizer([*builtin_documents(), *documents])
     sizes = {"steps": 1000, "batch_size": 16, "sequence_length": TOKENS}
     batches = make_batches(builtin_documents(), tokenizer, **sizes)

@@ -8,76 +8,74 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.quality.results import Results
-from benchmarks.quality.sweep import ENTRANTS, TORCH, Entrant, Run, Task
+from benchmarks.quality.sweep import ENTRANTS, TORCH, Entrant, Task
 from benchmarks.quality.tables import rate_text
 
 # Colours that colour-blind readers tell apart.
-_COLOURS = {"AdamW": "#0072B2", "AdamFactored": "#009E73", "AdamMini": "#E69F00"}
-_MARKERS = {"AdamW": "s", "AdamFactored": "D", "AdamMini": "^"}
-_NOISE = {"color": "#DDDDDD", "linewidth": 0, "zorder": 0}
+_COLOURS = ("#555555", "#0072B2", "#009E73", "#56B4E9", "#D55E00", "#E69F00", "#CC79A7")
+_MARKERS = "osDXv^P"
 
 
 def plot_curves(results: Results, task: Task, path: Path) -> None:
-    """The loss along one run, for torch's AdamW and for ours in the small format."""
-    figure = Figure(figsize=(7.2, 3.4), dpi=110, layout="constrained")
-    axes, rate = figure.subplots(), results.best_rate(task)
-    for entrant in (TORCH, *(each for each in ENTRANTS if each.format == "fp8")):
+    """The loss along each entrant's run."""
+    figure = Figure(figsize=(7.2, 3.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for entrant in ENTRANTS:
+        record = results.best(task, entrant)
         # The loss of the untrained model would squeeze the curves together.
-        steps, losses = zip(
-            *results.curve(Run(task, entrant, rate, task.seeds[0]))[1:], strict=True
-        )
-        state = results.state_bytes(task, entrant)
-        label = f"{_name(entrant)}: {state:.1f} B, loss {losses[-1]:.3f}"
-        axes.plot(steps, losses, label=label, **_style(entrant))
-    _dress(axes, "Pre-training a small Llama", "step", "held-out loss")
-    axes.legend(title="optimizer: state for each parameter", frameon=False, alignment="left")
+        steps, losses = zip(*record["curve"][1:], strict=True)
+        axes.plot(steps, losses, label=f"{entrant}: {losses[-1]:.3f}", **_style(entrant))
+    title = f"Pre-training a Llama of {record['parameters'] / 1e6:.1f}M parameters"
+    _dress(axes, title, "step", "held-out loss")
+    axes.legend(frameon=False)
+    figure.savefig(path)
+
+
+def plot_sizes(results: Results, tasks: Sequence[Task], path: Path) -> None:
+    """Each entrant's gap to torch's AdamW against the size of the model."""
+    figure = Figure(figsize=(7.2, 3.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    sizes = [results.best(task, TORCH)["parameters"] for task in tasks]
+    noise = [results.noise(task) for task in tasks]
+    band = {"color": "#DDDDDD", "linewidth": 0, "label": "seed noise"}
+    axes.fill_between(sizes, [-each for each in noise], noise, **band)
+    for entrant in ENTRANTS:
+        gaps = [results.gap(task, entrant) for task in tasks]
+        axes.plot(sizes, gaps, label=str(entrant), **_style(entrant))
+    _dress(axes, "The gap to AdamW, by size", "parameters", "loss minus AdamW's")
+    _log_ticks(axes, {size: f"{size / 1e6:.2f}M" for size in sizes})
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path)
 
 
 def plot_rates(results: Results, tasks: Sequence[Task], path: Path) -> None:
-    """For each task, the last loss against the rate, and below it the gap to torch's AdamW."""
-    figure = Figure(figsize=(3.4 * len(tasks), 5.6), dpi=100, layout="constrained")
-    grid = figure.subplots(2, len(tasks), sharex="col", squeeze=False)
-    for task, (above, below) in zip(tasks, grid.T, strict=True):
-        base = [results.loss(task, TORCH, rate) for rate in task.rates]
-        for entrant in ENTRANTS:
-            losses = [results.loss(task, entrant, rate) for rate in task.rates]
-            above.plot(task.rates, losses, label=_name(entrant), **_style(entrant))
-            gaps = [loss - theirs for loss, theirs in zip(losses, base, strict=True)]
-            below.plot(task.rates, gaps, **_style(entrant))
-        noise = [results.noise(task, rate) for rate in task.rates]
-        band = below.fill_between(task.rates, [-each for each in noise], noise, **_NOISE)
-        first = task is tasks[0]
-        _dress(above, task.title, "", "held-out loss" * first)
-        _dress(below, "", "learning rate", "loss minus torch's" * first)
-        below.set_xscale("log")
-        below.set_xticks(task.rates, [rate_text(rate) for rate in task.rates])
-        below.minorticks_off()
-    lines, names = grid[0, 0].get_legend_handles_labels()
-    handles, labels = [lines[0], band, *lines[1:]], [names[0], "seed noise", *names[1:]]
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
+    """Each sweep's last loss against the rate."""
+    figure = Figure(figsize=(2.9 * max(len(tasks), 3), 3.8), dpi=100, layout="constrained")
+    lines = {}
+    for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
+        sweeps = {entrant: results.sweep(task, entrant) for entrant in task.sweeps}
+        for entrant, sweep in sweeps.items():
+            (lines[str(entrant)],) = axes.plot(list(sweep), list(sweep.values()), **_style(entrant))
+        _dress(axes, task.title, "learning rate", "held-out loss" * (task is tasks[0]))
+        _log_ticks(axes, {rate: rate_text(rate) for sweep in sweeps.values() for rate in sweep})
+        axes.tick_params("x", labelsize=8)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path)
 
 
-def _name(entrant: Entrant) -> str:
-    return entrant.optimizer if entrant == TORCH else f"mm.{entrant.optimizer}, {entrant.format}"
-
-
 def _style(entrant: Entrant) -> dict[str, Any]:
-    if entrant == TORCH:
-        return {"color": "#555555", "linewidth": 3}
-    colour, small = _COLOURS[entrant.optimizer], entrant.format == "fp8"
-    return {
-        "color": colour,
-        "linewidth": 1.3,
-        "linestyle": "-" if small else ":",
-        "marker": _MARKERS[entrant.optimizer],
-        "markersize": 4.5,
-        "markerfacecolor": colour if small else "none",
-    }
+    index = ENTRANTS.index(entrant)
+    width = 3 if entrant == TORCH else 1.3
+    return {"color": _COLOURS[index], "marker": _MARKERS[index], "ms": 4.5, "linewidth": width}
 
 
 def _dress(axes: Axes, title: str, across: str, up: str) -> None:
     axes.set(title=title, xlabel=across, ylabel=up)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _log_ticks(axes: Axes, labels: dict[float, str]) -> None:
+    axes.set_xscale("log")
+    axes.set_xticks(list(labels), labels.values())
+    axes.minorticks_off()

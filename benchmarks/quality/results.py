@@ -1,15 +1,30 @@
-"""The results file, which holds one JSON record for each finished run."""
+"""The results file, with one JSON record for each finished run, and the runs that it lacks."""
 
 import json
+from collections.abc import Iterable, Iterator
+from math import inf, isfinite, isnan, sqrt
+from operator import sub
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from benchmarks.quality.sweep import TORCH, Entrant, Run, Task, runs
+from benchmarks.quality.sweep import TORCH, Entrant, Run, Task
 from minimoment.core.errors import InputError
 from minimoment.core.text import read_text
 
 Record = dict[str, Any]
+_MOST_RATES = 8
+
+
+def _rounded(rate: float) -> float:
+    """So that a rate is the same key, however it was reached."""
+    return float(f"{rate:.6g}")
+
+
+def _spread(losses: Iterable[float]) -> float:
+    """The standard deviation, which is infinite if a run diverged."""
+    losses = list(losses)
+    return stdev(losses) if all(map(isfinite, losses)) else inf
 
 
 class Results:
@@ -37,32 +52,75 @@ class Results:
             file.write(json.dumps(record) + "\n")
         self._keep(record)
 
-    def find(self, run: Run) -> Record | None:
-        return self.records.get((run.task.name, run.entrant, run.rate, run.seed))
+    def __contains__(self, run: Run) -> bool:
+        return (run.task.name, *run[1:]) in self.records
 
-    def missing(self, task: Task) -> list[Run]:
-        return [run for run in runs([task]) if self.find(run) is None]
+    def __getitem__(self, run: Run) -> Record:
+        return self.records[run.task.name, run.entrant, run.rate, run.seed]
 
-    def curve(self, run: Run) -> list[tuple[int, float]]:
-        return self.records[run.task.name, run.entrant, run.rate, run.seed]["curve"]
+    def missing(self, task: Task) -> Iterator[Run]:
+        """The runs that the task lacks. Each must be appended before the next is asked for."""
+        return (run for run in self._runs(task) if run not in self)
 
-    def losses(self, task: Task, entrant: Entrant, rate: float) -> list[float]:
-        """The last held-out loss with each of the seeds that all entrants share."""
-        return [self.curve(Run(task, entrant, rate, seed))[-1][1] for seed in task.seeds]
+    def finished(self, task: Task) -> bool:
+        return next(self.missing(task), None) is None
 
-    def loss(self, task: Task, entrant: Entrant, rate: float) -> float:
-        return mean(self.losses(task, entrant, rate))
+    def _runs(self, task: Task) -> Iterator[Run]:
+        for entrant, first in task.sweeps.items():
+            yield from (Run(task, entrant, rate) for rate in first)
+            while rate := self._next_rate(task, entrant):
+                yield Run(task, entrant, rate)
+        for seed in range(max(task.seeds, task.noise_seeds)):
+            for entrant in task.entrants if seed < task.seeds else (TORCH,):
+                yield Run(task, entrant, self.rate(task, entrant), seed)
 
-    def noise(self, task: Task, rate: float) -> float:
+    def _next_rate(self, task: Task, entrant: Entrant) -> float | None:
+        """The rate that widens a sweep whose best is at an end of it."""
+        rates, best = list(self.sweep(task, entrant)), self.rate(task, entrant)
+        if rates[0] < best < rates[-1]:
+            return None
+        if len(rates) >= _MOST_RATES:
+            raise InputError(
+                f"After {len(rates)} rates, {entrant} is still best at the end of its sweep in "
+                f"{task.name}, at {best:g}. Give the task more --steps, or another --rate."
+            )
+        return _rounded(best / task.factor if best == rates[0] else best * task.factor)
+
+    def loss(self, run: Run) -> float:
+        """The last held-out loss. A run that diverged has an infinite one."""
+        loss = self[run]["curve"][-1][1]
+        return inf if isnan(loss) else loss
+
+    def sweep(self, task: Task, entrant: Entrant) -> dict[float, float]:
+        """The loss with seed 0 at each rate that ran, from the lowest rate."""
+        key = (task.name, entrant, 0)
+        rates = sorted(rate for *who, rate, seed in self.records if (*who, seed) == key)
+        return {rate: self.loss(Run(task, entrant, rate)) for rate in rates}
+
+    def rate(self, task: Task, entrant: Entrant) -> float:
+        """The entrant's best rate, or without a sweep that of torch's AdamW."""
+        losses = self.sweep(task, entrant if entrant in task.sweeps else TORCH)
+        return min(losses, key=losses.__getitem__)
+
+    def best(self, task: Task, entrant: Entrant) -> Record:
+        return self[Run(task, entrant, self.rate(task, entrant))]
+
+    def losses(self, task: Task, entrant: Entrant, seeds: int) -> list[float]:
+        rate = self.rate(task, entrant)
+        return [self.loss(Run(task, entrant, rate, seed)) for seed in range(seeds)]
+
+    def final(self, task: Task, entrant: Entrant) -> float:
+        """The mean loss at the entrant's rate, over the seeds that all entrants share."""
+        return mean(self.losses(task, entrant, task.seeds))
+
+    def gap(self, task: Task, entrant: Entrant) -> float:
+        return self.final(task, entrant) - self.final(task, TORCH)
+
+    def gap_error(self, task: Task, entrant: Entrant) -> float:
+        """The standard error of `gap`. A seed gives both optimizers the same start and batches."""
+        ours, theirs = (self.losses(task, each, task.seeds) for each in (entrant, TORCH))
+        return _spread(map(sub, ours, theirs)) / sqrt(task.seeds)
+
+    def noise(self, task: Task) -> float:
         """The standard deviation of the last loss of torch's AdamW, over all its seeds."""
-        seeds = (*task.seeds, *task.noise_seeds)
-        return stdev(self.curve(Run(task, TORCH, rate, seed))[-1][1] for seed in seeds)
-
-    def best_rate(self, task: Task) -> float:
-        """The rate at which torch's AdamW ends lowest."""
-        return min(task.rates, key=lambda rate: self.loss(task, TORCH, rate))
-
-    def state_bytes(self, task: Task, entrant: Entrant) -> float:
-        """The optimizer's state for each trained parameter."""
-        record = self.records[task.name, entrant, task.rates[0], task.seeds[0]]
-        return record["state_bytes"] / record["parameters"]
+        return _spread(self.losses(task, TORCH, max(task.seeds, task.noise_seeds)))

@@ -88,6 +88,7 @@ SPLIT = {"sharding": [STAGE("stage1")], "sharding_parallel_config": "split_param
 REFUSED = [
     ({"optim_args": "moment=fp8"}, {}, "Did you mean moments"),
     ({"optim_args": "max_grad_norm=1"}, {}, "the Trainer's own"),
+    ({"optim": "muon_factored"}, {}, "for PyTorch alone"),
     ({"optim": "adamw", "optim_args": "moments=fp8"}, {}, "optim is adamw"),
     ({"ckpt_quant_stage": "O1"}, {}, "ckpt_quant_stage"),
     ({}, {"sharding": [STAGE("stage3")]}, "sharding stage3"),

@@ -7,17 +7,25 @@ from tests.planner.cases import ONE_PROCESS, RANKS
 from tests.planner.measure import measure, measure_on_ranks
 
 
+def print_table(cases, results):
+    print("| Model | Ranks | Set-up | Peak in | Measured, MiB | Error |")
+    print("|---|--:|---|---|--:|--:|")
+    worst = 0
+    for case, result in zip(cases, results, strict=True):
+        planned, measured = result["planned"]["peak"], result["measured"]["peak"]
+        worst = max(worst, abs(planned / measured - 1))
+        print(
+            f"| {case.model} | {result['ranks']} | {case.label} | {result['phase']} "
+            f"| {measured / 2**20:.2f} | {planned / measured - 1:+.1%} |"
+        )
+    if worst > 0.05:
+        sys.exit("A plan is more than 5% off.")
+
+
 def main():
     with redirect_stdout(sys.stderr):
         results = [measure(case) for case in ONE_PROCESS] + measure_on_ranks(RANKS)
-    print("| Model | Ranks | Set-up | Peak in | Measured, MiB | Error |")
-    print("|---|--:|---|---|--:|--:|")
-    for case, result in zip(ONE_PROCESS + RANKS, results, strict=True):
-        planned, measured = result["planned"]["peak"], result["measured"]["peak"]
-        print(
-            f"| {case.model} | {1 + (case in RANKS)} | {case.label} | {result['phase']} "
-            f"| {measured / 2**20:.2f} | {planned / measured - 1:+.1%} |"
-        )
+    print_table(ONE_PROCESS + RANKS, results)
 
 
 if __name__ == "__main__":

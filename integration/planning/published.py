@@ -1,133 +1,35 @@
-"""Print plans beside other people's GPU measurements, as a Markdown table.
+"""Print plans beside other people's GPU measurements, as Markdown tables."""
 
-Sources, in the order of the rows:
-- Zhang et al., "Adam-mini", https://arxiv.org/abs/2406.16793, figure 1
-- https://github.com/PaddlePaddle/PaddleNLP/issues/10413
-- https://github.com/pytorch/torchtune, README, "Optimization flags"
-- https://github.com/QwenLM/Qwen, README, "Profiling of Memory and Speed"
-- https://github.com/pytorch/ao, README of the low-bit optimizers
-- https://github.com/hiyouga/LLaMA-Factory/issues/7409
-- https://github.com/deepspeedai/DeepSpeed/issues/1302
-"""
-
+import sys
 import tempfile
-from collections.abc import Callable
-from typing import NamedTuple
 
-from tests.planner.cases import plan_of
-from tests.planner.known import known_model
-
-GB, GIB, MIB = ("GB", 10**9), ("GiB", 2**30), ("MiB", 2**20)
+from tests.planner.published import peak, process, qwen_rows, rows
 
 
-def peak(plan):
-    return plan.peak
-
-
-def state(plan):
-    return plan.lines["optimizer_state"]
-
-
-def between_steps(plan):
-    return plan.between_steps
-
-
-def backward(plan):
-    return plan.phases["backward"]
-
-
-class Row(NamedTuple):
-    """A published figure. With `less`, it is the difference from the run with those flags too."""
-
-    source: str
-    label: str
-    model: str
-    flags: str
-    figure: float
-    unit: tuple[str, int] = GIB
-    read: Callable = peak
-    less: str = ""
-
-
-_PADDLE = (
-    "--lora true --lora_rank 8 --fp16 true --fp16_opt_level O2 --recompute true --sharding stage1 "
-    "--batch_size 1 --seq_len 2048"
-)
-_TUNE = "--dtype bfloat16 --batch_size 2 --seq_len 4096 --attn_implementation flash"
-_TUNE_STEPS = [
-    ("full, bf16, 2 x 4096 tokens", "", 60.0),
-    ("+ compile, which a plan ignores", "", 51.0),
-    ("+ chunked loss", "--chunked_loss true", 42.9),
-    ("+ checkpointing", "--gradient_checkpointing true", 24.9),
-    ("+ step in backward", "--step_in_backward true", 23.1),
-]
-_QWEN = (
-    "--bf16 true --lora_rank 64 --lora_dropout 0.05 --optim adamw_torch "
-    "--batch_size 1 --gradient_accumulation_steps 8 --attn_implementation flash "
-    "--gradient_checkpointing true"
-)
-_QWEN_PEAKS = {256: 34.6, 512: 35.1, 1024: 35.3, 2048: 37.4, 4096: 42.5, 8192: 55.2}
-_FACTORY = "--finetuning_type lora --cutoff_len {} --lora_rank 8 --batch_size 1 --bf16 true"
-
-
-def rows():
-    for name, optim, figure in (
-        ("AdamW", "adamw_torch", 53.92),
-        ("Adam-mini", "adamw_mini --optim_args moments=fp32", 26.96),
-    ):
-        flags = f"--dtype float32 --optim {optim}"
-        yield Row(
-            "Adam-mini paper", f"fp32 state of {name}", "Llama-2-7B", flags, figure, GB, state
+def print_table(table, folder):
+    """Return how many of its plans are within 10%."""
+    print("| Source | Model | Figure | Published | Planned | Error | Tensors alone |")
+    print("|---|---|---|--:|--:|--:|--:|")
+    errors = []
+    for row in table:
+        planned = row.planned(folder)
+        errors.append(planned / row.figure - 1)
+        alone = f"{row.planned(folder, peak) / row.figure - 1:+.1%}" if row.read is process else ""
+        print(
+            f"| {row.source} | {row.model} | {row.label} | {row.figure:g} {row.unit[0]} "
+            f"| {planned:.4g} | {errors[-1]:+.1%} | {alone} |"
         )
-    for label, figure, read in (
-        ("LoRA, state of AdamW", 0.15625, state),
-        ("between steps", 15.395, between_steps),
-        ("peak, at most 2048 tokens", 16.186, peak),
-    ):
-        yield Row("PaddleNLP#10413", label, "Llama-3-8B", _PADDLE, figure, GIB, read)
-    flags = _TUNE
-    for label, more, figure in _TUNE_STEPS:
-        flags += f" {more}"
-        yield Row("torchtune README", label, "Llama-3.2-3B", flags, figure)
-    for length, figure in _QWEN_PEAKS.items():
-        flags = f"{_QWEN} --seq_len {length}"
-        yield Row("Qwen README", f"LoRA, {length} tokens", "Qwen-14B", flags, figure)
-    yield Row(
-        "torchao README",
-        "bf16, fused AdamW less 8-bit AdamW",
-        "Llama-2-7B",
-        "--dtype bfloat16 --batch_size 1 --seq_len 512 --gradient_checkpointing true",
-        51.6 - 39.3,
-        less="--optim adamw_bnb_8bit",
-    )
-    for length, figure in ((1024, 17.9), (2048, 26.1)):
-        flags = _FACTORY.format(length)
-        yield Row("LLaMA-Factory#7409", f"LoRA, {length} tokens", "Qwen2-7B", flags, figure)
-    yield Row(
-        "DeepSpeed#1302",
-        "ZeRO-2, `overlap_comm` on less off",
-        "Llama-2-7B",
-        "--bf16 true --zero_stage 2 --gpus 8 --batch_size 1 --overlap_comm true",
-        954,
-        MIB,
-        backward,
-        less="--overlap_comm false",
-    )
+    near = sum(abs(error) <= 0.1 for error in errors)
+    print(f"\n{near} of {len(errors)} are within 10%.\n")
+    return near
 
 
 def main():
-    print("| Source | Model | Figure | Published | Planned | Error |")
-    print("|---|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        for row in rows():
-            words = "--model", known_model(folder, row.model), row.flags
-            planned = row.read(plan_of(*words))
-            planned -= row.read(plan_of(*words, row.less)) if row.less else 0
-            unit, size = row.unit
-            print(
-                f"| {row.source} | {row.model} | {row.label} | {row.figure:g} {unit} "
-                f"| {planned / size:.5g} | {planned / size / row.figure - 1:+.1%} |"
-            )
+        near = print_table(rows(), folder)
+        print_table([*qwen_rows("Qwen-7B"), *qwen_rows("Qwen-1.8B")], folder)
+    if near < 15:
+        sys.exit("Fewer than 15 plans of the first table are within 10%.")
 
 
 if __name__ == "__main__":

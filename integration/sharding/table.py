@@ -3,7 +3,7 @@
 from transformers import LlamaConfig
 
 from minimoment.core.blocks import blocks_for
-from minimoment.core.optimizers import CLASS_NAMES
+from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.core.shards import BoxShard, chunk, overlap
 from minimoment.hf.models import build_on_meta
 from minimoment.kernels.formats import Format
@@ -40,7 +40,7 @@ for name, (hidden, inner, layers, heads) in MODELS.items():
     )
     roles = list(named_roles(build_on_meta(config)).values())
     rows = [("torch's AdamW", "adamw", Format(moments="fp32"))]
-    rows += [(f"`{label}`", algorithm, Format()) for algorithm, label in CLASS_NAMES.items()]
+    rows += [(f"`{o.class_name}`", key, Format()) for key, o in OPTIMIZERS.items() if not o.muon]
     for label, algorithm, form in rows:
         pairs = [(role, blocks_for(algorithm, role)) for role in roles]
         collective = 4 * sum_offsets([blocks.shared for _, blocks in pairs])[-1]

@@ -57,7 +57,8 @@ def assert_stepped_in_backward(checkpoint, passes=2):
     for state in saved["state"].values():
         assert int(state["step"]) == STEPS * passes
         assert "exp_avg" not in state
-    assert torch.uint8 in {state["remainder"].dtype for state in saved["state"].values()}
+    kept = [state["remainder"] for state in saved["state"].values() if "remainder" in state]
+    assert torch.uint8 in {remainder.dtype for remainder in kept}
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
     lines = [line for line in history if "loss" in line]
     assert lines[-1]["loss"] < lines[0]["loss"]

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from minimoment.planner.callback import MemoryCallback
     from minimoment.planner.live import memory_breakdown
     from minimoment.torch.checkpoints.resharding import load_zero_checkpoint
-    from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW
+    from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW, Muon
     from minimoment.trainers.registration import register
+    from minimoment.watching.handle import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
     "AdamMini",
     "AdamW",
     "MemoryCallback",
+    "Muon",
     "load_zero_checkpoint",
     "memory_breakdown",
     "register",
+    "watch",
 ]
 
 _HOMES = {
@@ -31,6 +34,7 @@ _HOMES = {
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
     "memory_breakdown": "minimoment.planner.live",
     "register": "minimoment.trainers.registration",
+    "watch": "minimoment.watching.handle",
 }
 
 

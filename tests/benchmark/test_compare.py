@@ -91,6 +91,14 @@ def test_the_same_arithmetic_gives_the_same_curve(batches):
     assert theirs.curve[-1][1] < theirs.curve[0][1] - 0.1
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+def test_our_muon_follows_torchs(batches):
+    (_, *specs), _ = choose_optimizers(["muon", "muon_factored"], "moments=fp32")
+    theirs, ours = (train(tiny_llama(), each, batches, TrainingConfig(3e-3)) for each in specs)
+    assert dict(ours.curve) == pytest.approx(dict(theirs.curve), abs=0.02)
+    assert theirs.curve[-1][1] < theirs.curve[0][1] - 0.1
+
+
 def test_accumulating_a_batch_gives_its_gradient(batches):
     whole, parts = (
         train(

@@ -49,6 +49,7 @@ def test_an_earlier_report_is_not_overwritten(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("children_without_onednn_bf16")
 def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     blocking = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(blocking)
@@ -77,6 +78,6 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     assert peak["backend"] == "numba"
     assert peak["planned_bytes"] == pytest.approx(peak["measured_bytes"], rel=0.1)
     page = (out / "report.md").read_text()
-    assert "| `minimoment bench` | torch, ms | `AdamW` | `AdamMini` | `AdamFactored` |" in page
+    assert "| Over torch | torch, ms | `AdamW` | `AdamMini` | `AdamFactored` |" in page
     assert "| `test_four.py` | 1 | 1 | 1 | 1 | 0 |" in page
     assert "| `tests` | crashed (signal 9) |" in page

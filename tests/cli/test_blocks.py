@@ -60,6 +60,14 @@ def test_totals(blocks, arguments, ours, adamw):
     assert [row["name"] for row in report["tensors"]] == list(tiny_llama().state_dict())
 
 
+def test_muon_shows_which_tensors_it_orthogonalises(blocks):
+    tensors = json.loads(blocks(".", "--optim", "muon_factored", "--json")[1])["tensors"]
+    hidden = [row["name"] for row in tensors if row["matrices"]]
+    assert hidden == [name for name in tiny_llama().state_dict() if "_proj" in name]
+    lines = blocks(".", "--optim", "muon_factored")[1].splitlines()
+    assert ["Muon" in line for line in lines if "q_proj" in line or "lm_head" in line] == [1, 0]
+
+
 def test_eighty_layers_fold_into_one(blocks):
     status, out, err = blocks("config.json", config={**CONFIG, "num_hidden_layers": 80})
     (query,) = [line.split() for line in out.splitlines() if "q_proj" in line]

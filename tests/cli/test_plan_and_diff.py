@@ -1,11 +1,9 @@
 """`minimoment plan` and `minimoment diff`, on three runs that went wrong in public."""
 
 import json
-import sys
 
 import pytest
 
-from minimoment.cli import main
 from tests.planner.known import known_model
 
 GIB = 2**30
@@ -13,27 +11,6 @@ LINES = [
     *("weights", "gradients", "master_weights", "optimizer_state", "optimizer_temporaries"),
     *("activations", "logits", "buffers", "peak"),
 ]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("setups")
-
-
-@pytest.fixture
-def run(monkeypatch, capfd, folder):
-    monkeypatch.chdir(folder)
-
-    def call(*words):
-        monkeypatch.setattr(sys, "argv", ["minimoment", *map(str, words)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        out, err = capfd.readouterr()
-        if end.value.code:
-            return end.value.code, err
-        return json.loads(out) if "--json" in words else out
-
-    return call
 
 
 def write(folder, name, content):
@@ -58,14 +35,14 @@ def test_under_lora_no_optimizer_helps(run, folder):
     assert report["fits"] is True
     assert [other["fits"] for other in report["full_training"]] == [False] * 5
 
-    text = run(*words)
+    text = " ".join(run(*words).split())
     for part in ("It fits in 32.00 GiB", "so no optimizer can help", "Full training with", "█"):
         assert part in text
     assert "built-in optimizer of that name differs" in text
 
 
 @pytest.mark.slow
-def test_a_smaller_optimizer_can_run_out_of_memory(run, folder):
+def test_a_smaller_optimizer_can_run_out_of_memory(run, folder, no_other_optimizers):
     """zyushun/Adam-mini#15, where the failed allocation was 8.80 GiB."""
     zero = {"stage": 2, "overlap_comm": True, "reduce_bucket_size": 2e8}
     config = write(folder, "z2.json", {"bf16": {"enabled": "auto"}, "zero_optimization": zero})
@@ -121,7 +98,7 @@ def test_the_same_settings_in_three_frameworks(run, folder):
     assert any(
         line.split()[:1] == ["logits"] and "logits_dtype" in line for line in text.split("\n")
     )
-    assert "nearest built-in architecture" in text
+    assert "nearest built-in architecture" in " ".join(text.split())
 
 
 @pytest.mark.slow
@@ -138,7 +115,7 @@ def test_the_causes_add_up_to_the_difference(run, folder):
 
 
 @pytest.mark.slow
-def test_changes_are_ranked_and_do_what_they_say(run, folder):
+def test_changes_are_ranked_and_do_what_they_say(run, folder, no_other_optimizers):
     words = ["plan", "--model", known_model(folder, "Llama-2-7B"), "--gpu_memory", 30, "--json"]
     words += ["--batch_size", 2]  # With one sequence, the gradients make the peak.
     report = run(*words)
@@ -167,11 +144,12 @@ def test_unusable_input_exits_with_2(run, words, message):
 
 
 @pytest.mark.slow
-def test_small_steps_are_offered_and_explained(run, folder):
+def test_small_steps_are_offered_and_explained(run, folder, no_other_optimizers, monkeypatch):
+    monkeypatch.setattr("minimoment.planner.changes.Changes.ranked", lambda _: [])
     mode = "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
     shared = ["--model", known_model(folder, "Llama-3-8B"), "--gradient_checkpointing"]
     shared += ["--gradient_accumulation_steps", 8]
-    text = " ".join(run("plan", *shared, "--gpu_memory", 24).split())
+    text = " ".join(run("plan", *shared, "--gpu_memory", 24).replace("\\\n", "").split())
     for part in (mode, "no momentum", "lr / sqrt(8)", "max_grad_norm becomes max_grad_ratio=2"):
         assert part in text
     changes = run("plan", *shared, "--gpu_memory", 24, "--json")["changes"]

@@ -54,9 +54,10 @@ def test_a_run_that_is_unstable_only_under_stage_2(doctor):
 def test_the_text_has_the_place_the_effect_the_fix_and_the_evidence(doctor):
     status, text = doctor(f"--bf16 zero2.json --versions={OLD}")
     assert status == 1
-    assert text.startswith("error zero-overlap-comm-race  zero2.json:9 ")
+    assert text.startswith("error zero-overlap-comm-race: zero2.json:9 ")
     assert "\n  Fix: " in text
-    assert "\n  Evidence: https://" in text
+    assert "\n  https://" in text
+    assert all(len(line) <= 80 or line.split()[0].startswith("https:") for line in text.split("\n"))
     assert "1 error, 1 warning, 1 note, for DeepSpeed 0.12.6 and transformers 4.36.2." in text
     assert "Skipped logits-dominate, which needs --model." in text
 
@@ -77,6 +78,16 @@ def test_the_installed_releases_are_the_default(doctor):
         "rule": "zero2-drops-micro-batches",
         "needs": "--gradient_accumulation_steps",
     } in report["skipped"]
+
+
+def test_what_was_not_understood_is_named_and_no_clean_bill_is_given(doctor):
+    Path("run.sh").write_text("python train.py --bf16 --gradient_accumulation_steps $(nproc)")
+    status, text = doctor("run.sh")
+    assert (status, "No findings" in text) == (0, False)
+    assert "not checked:\n  - run.sh:1 (--gradient_accumulation_steps)" in text
+    (entry,) = doctor("run.sh --json")[1]["not_understood"]
+    assert entry["key"] == "--gradient_accumulation_steps"
+    assert doctor("zero3.json --bf16")[1].startswith("No findings")
 
 
 def test_a_rule_can_be_ignored(doctor):

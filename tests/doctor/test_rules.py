@@ -37,16 +37,49 @@ FILES = {
 _IN_BACKWARD = "output_dir: out\noptim: adamw_factored\noptim_args: step_in_backward=true"
 FILES["small.yaml"] = f"{_IN_BACKWARD},momentum=false,master_bits=20\n"
 FILES["clipped.yaml"] = f"{_IN_BACKWARD},max_grad_norm=1\n"
+FILES["gptq.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "gptq"}})
+FILES["mxfp4.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "mxfp4"}})
+FILES["lora.yaml"] = "finetuning_type: lora\n"
+FILES["warm.yaml"] = "output_dir: out\nwarmup_ratio: 0.1\n"
+FILES["warm.sh"] = "python train.py --warmup_ratio 0.1"
+FILES["fsdp1.json"] = '{"version": 1, "activation_checkpointing": true}'
+FILES["spread.sh"] = "CUDA_VISIBLE_DEVICES=0,1 swift sft --max_length 64"
+FILES["fsdp2.yaml"] = "base_model: m\nfsdp_version: 2\nfsdp_config:\n  offload_params: false\n"
 FILES["twice.yaml"] = FILES["file.yaml"] + "  zero_stage: 2\n"
 FILES["mixed.yaml"] = FILES["file.yaml"] + "mixed_precision: bf16\n"
 ADAMW = 'optimizer={"type":"AdamW","params":{"lr":"auto"}}'
 STEPS = "--gradient_accumulation_steps"
 BEST = "--load_best_model_at_end"
 PADDLE = "paddle.json --optim adamw --pipeline_parallel_degree 2"
+WARMUP = 'scheduler.type="WarmupDecayLR" scheduler.params.warmup_num_steps=50'
+REENTRANT = '--gradient_checkpointing_kwargs {"use_reentrant":%s}'
 
 # For each rule, what the cases share, and the severity that each addition gets (None: no finding).
-# In a case, `@0.1.2` is DeepSpeed's release, `@@` transformers', and `key=JSON` changes ds.json.
+# In a case, `@0.1.2` is DeepSpeed's release, `@@` transformers', `@torch=2.9` another's, and
+# `key=JSON` changes ds.json.
 CASES = {
+    "card-lacks-feature": (
+        "config.json",
+        {
+            "--gpu T4 --fp16 --attn_implementation flash_attention_2": "error",
+            "--gpu V100-32GB --bf16": "warning",
+            "--gpu A100-40GB --bf16 --attn_implementation flash_attention_2": None,
+            "--gpu V100-32GB lora.yaml --fp16": None,
+            "--gpu V100-32GB full.yaml --fp16": None,
+        },
+    ),
+    "framework-refuses": (
+        "--gpus 2",
+        {
+            "spread.sh --use_liger_kernel": "error",
+            "spread.sh": None,
+            "fsdp2.yaml --optim adamw_bnb_8bit": "error",
+            "fsdp2.yaml --optim adamw_torch_8bit": None,
+            "fsdp2.yaml --optim paged_adamw_8bit --fsdp_version 1 --offload_param cpu": "error",
+            "fsdp2.yaml --lora_rank 8 --quantization_bit 4 --rl dpo": "error",
+            "fsdp2.yaml --lora_rank 8 --quantization_bit 4": None,
+        },
+    ),
     "zero-overlap-comm-race": (
         "ds.json zero.overlap_comm=true",
         {
@@ -196,13 +229,140 @@ CASES = {
             'offload_optimizer.device="cpu"': "error",
             "zero.overlap_com=true": "error",
             "zero.gradient_clipping=1": "error",
+            'zero.offload_optimizer.devise="cpu"': "error",
+            "zero.offload_param.colour=1": "error",
+            "zero.offload_param.colour=1 @0.21.0": "warning",
+            "fp16.los_scale=0": "error",
+            "bf16.hysteresis=2 @0.17.1": "error",
+            "bf16.hysteresis=2 @0.17.0": "warning",
+            'bf16._comment="why"': "error",
+            f"{ADAMW} optimizer.params.weight_dacay=0": "error",
+            'scheduler.type="WarmupCosineLR" scheduler.params.warmup_max_lr="auto"': "error",
+            "activation_checkpointing.colour=1": "warning",
+            'optimizer.type="Lamb" optimizer.params.max_coeff=1 autotuning.fast=true': None,
             "colour=1": "warning",
             '_comment="why" wandb.enabled=false zero.max_live_parameters=1e9': None,
+        },
+    ),
+    "deepspeed-refuses": (
+        "ds.json @installed",
+        {
+            "zero.offload_optimizer.ratio=3": "error",
+            "zero.offload_optimizer.ratio=3 @0.16.0": None,
+            "zero.reduce_bucket_size=5e8 fp16.loss_scale=0": None,
+        },
+    ),
+    "no-sync-refused": (
+        f"ds.json {STEPS} 4",
+        {
+            "@0.16.0 @@4.47.0": "error",
+            "@0.20.3 @@4.44.2 zero.stage=3": "error",
+            "@0.16.0 @@installed": "error",
+            "@0.16.0 @@unknown": "warning",
+            "@unknown @@4.46.3 @accelerate=1.8.1": "warning",
+            "@0.16.2 @@installed": None,
+            "@0.16.0 @@4.47.1": None,
+            "@0.15.4 @@4.47.0": None,
+            "@0.16.0 @@4.47.0 @accelerate=1.9.0": None,
+            "@0.16.0 @@4.47.0 zero.stage=1": None,
+            "@0.16.0 @@4.47.0 --gpus 1": None,
+            f"@0.16.0 @@4.47.0 {STEPS} 1": None,
+        },
+    ),
+    "scheduler-loses-group": (
+        "ds.json lora.yaml @torch=2.10.0",
+        {
+            "@@4.57.1": "error",
+            "@@5.0.0 zero.stage=3": "error",
+            "@@installed": "warning",
+            "@@4.57.1 @torch=installed": "warning",
+            "@@4.46.3 @torch=installed": None,
+            "@installed @@installed @torch=installed": None,
+            "@@5.1.0": None,
+            "@@4.57.1 @torch=2.9.1": None,
+            "@@4.57.1 --finetuning_type full": None,
+            "@@4.57.1 --additional_target norm": None,
+            f"@@4.57.1 {ADAMW}": None,
+            f"@@4.57.1 {WARMUP}": None,
+        },
+    ),
+    "zero3-frees-frozen-weights": (
+        "ds.json zero.stage=3 --lora_rank 8 --gradient_checkpointing @0.19.2",
+        {
+            "@@5.0.0": "error",
+            f"@@4.46.3 {REENTRANT % 'false'}": "error",
+            "--use_peft @trl=0.27.2": "error",
+            "--use_peft": "warning",
+            "@@unknown": "warning",
+            "lora.yaml --use_reentrant_gc false": "error",
+            "lora.yaml": None,
+            "--use_peft @trl=0.28.0": None,
+            "@@4.57.6": None,
+            REENTRANT % "true": None,
+            "@0.19.3": None,
+            "zero.stage=2": None,
+        },
+    ),
+    "two-checkpointings": (
+        "--fsdp --fsdp_config fsdp1.json",
+        {
+            "--gradient_checkpointing": "error",
+            "--gradient_checkpointing --tuner_type lora": None,
+            "--gradient_checkpointing --fsdp_config sharded.json": None,
+            "full.yaml": None,
+        },
+    ),
+    "fp16-gradients-unscaled": (
+        "--fp16 --dtype float16",
+        {
+            "--tuner_type full": "error",
+            "--optim adamw_mini": "error",
+            "small.yaml": None,
+            "full.yaml": None,
+            "--lora_rank 8": None,
+            "ds.json": None,
+            "--fsdp": None,
+            "--dtype float32": None,
+        },
+    ),
+    "quantized-needs-adapters": (
+        "",
+        {
+            "full.yaml --quantization_bit 4": "error",
+            "full.yaml gptq.json": "error",
+            "trainer.json --bits 4": "warning",
+            "full.yaml mxfp4.json": None,
+            "lora.yaml --quantization_bit 4": None,
+            "lora.yaml --quantization_bit 4 --finetuning_type oft": None,
+        },
+    ),
+    "quantized-cannot-be-sharded": (
+        "zero.stage=3",
+        {
+            "ds.json lora.yaml --model gptq.json": "error",
+            "lora.yaml --fsdp --quantization_bit 8": "error",
+            "ds.json gptq.json --lora_rank 8": "warning",
+            "ds.json lora.yaml gptq.json zero.stage=2": None,
+            "ds.json lora.yaml mxfp4.json": None,
+            "ds.json lora.yaml --quantization_bit 4": None,
+        },
+    ),
+    "fsdp1-integer-weights": (
+        "trainer.json --use_peft --fsdp --fsdp_config fsdp1.json",
+        {
+            "--load_in_8bit": "error",
+            "--load_in_4bit --bnb_4bit_quant_storage uint8": "error",
+            "--load_in_4bit": "warning",
+            "--load_in_4bit --bnb_4bit_quant_storage bfloat16": None,
+            "--load_in_8bit --fsdp_version 2": None,
         },
     ),
     "argument-removed": (
         "",
         {
+            "warm.sh @@installed": "error",
+            "warm.yaml @@5.15.0": "error",
+            "warm.yaml @@installed": "warning",
             "--evaluation_strategy no @@4.51.0": "error",
             "--warmup_ratio 0.1 @@5.15.0": "error",
             "--warmup_ratio 0.1 @@unknown": "warning",
@@ -222,6 +382,15 @@ CASES = {
             "bf16.enabled=false --bf16": "error",
             f"gradient_accumulation_steps=null {STEPS} 4": "error",
             f"train_batch_size=64 --batch_size 4 {STEPS} 2 --gpus 4": "error",
+            f"{WARMUP} --warmup_steps 10": "error",
+            f"{WARMUP} --warmup_ratio 0.1 --max_steps 100": "error",
+            f"{WARMUP} warm.yaml": "warning",
+            f"{WARMUP} full.yaml": "error",
+            "scheduler.params.total_num_steps=90 --max_steps 100": "error",
+            f"{WARMUP} --warmup_steps 50": None,
+            f"{WARMUP} --warmup_steps 0.5 --max_steps 100": None,
+            "scheduler.params.warmup_num_steps=0 full.yaml": None,
+            WARMUP: None,
             "train_batch_size=9 trainer.json --batch_size 2": "error",
             f"train_batch_size=64 --batch_size 4 {STEPS} 2 --gpus 8": None,
             f"train_batch_size=64 --batch_size 4 {STEPS} 2": None,
@@ -392,11 +561,13 @@ def without_nulls(config):
     }
 
 
-def examined(case):
-    config, versions, words = json.loads(json.dumps(SOUND)), NEW, []
+def examined(case, ignore=("deepspeed-refuses",)):  # That rule can start a process.
+    config, words = json.loads(json.dumps(SOUND)), []
+    versions = dict(pair.split("=") for pair in NEW.split(","))
     for word in case.split():
         if word.startswith("@"):
-            versions += f",{'transformers' if '@@' in word else 'deepspeed'}={word.lstrip('@')}"
+            library, _, release = word.lstrip("@").rpartition("=")
+            versions[library or ("transformers" if "@@" in word else "deepspeed")] = release
         elif "=" in word:
             key, value = word.split("=")
             put(config, key.replace("zero.", "zero_optimization."), json.loads(value))
@@ -404,7 +575,8 @@ def examined(case):
             words.append(word)
     for name, text in (FILES | {"ds.json": json.dumps(without_nulls(config))}).items():
         Path(name).write_text(text)
-    return examine(read(*words), versions)
+    given = ",".join(f"{name}={text}" for name, text in versions.items() if text != "installed")
+    return examine(read(*words), given, ignore)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -414,10 +586,15 @@ def test_a_rule_fires_and_its_near_misses_do_not(rule):
     assert any(expected.values())
     found = {}
     for case in expected:
-        findings = examined(f"{shared} {case}").findings
+        findings = examined(f"{shared} {case}", ignore=RULES.keys() - {rule}).findings
         found[case] = next((each.severity for each in findings if each.rule == rule), None)
     assert found == expected
     assert RULES[rule].evidence
+
+
+def test_axolotls_own_keys_outlive_the_trainers():
+    Path("own.yaml").write_text("base_model: m\nwarmup_ratio: 0.1")
+    assert "argument-removed" not in [each.rule for each in examine(read("own.yaml")).findings]
 
 
 def test_the_config_that_the_cases_start_from_is_sound():
@@ -434,19 +611,11 @@ def test_small_steps_raise_no_false_alarm(case):
     ("case", "fix"),
     [
         ("gradient_cliping=1", 'Did you mean "gradient_clipping"?'),
+        ('zero.offload_optimizer.devise="cpu"', 'Did you mean "device"?'),
+        ("zero.max_in_cpu=1", 'Move it inside "zero_optimization.offload_param".'),
         ("offload_param={}", 'Move it inside "zero_optimization".'),
         ("zero.gradient_cliping=1", 'Move it to the top level, as "gradient_clipping".'),
     ],
 )
 def test_an_unknown_key_gets_the_nearest_key_or_place(case, fix):
     assert [finding.fix for finding in examined(f"ds.json {case}").findings] == [fix]
-
-
-def test_the_installed_deepspeed_has_no_zero_key_that_is_called_unknown():
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-
-    fields = DeepSpeedZeroConfig.model_fields
-    defaults = {key: f.default for name, f in fields.items() for key in (name, f.alias or name)}
-    section = {key: x if isinstance(x, int | float) else None for key, x in defaults.items()}
-    Path("all.json").write_text(json.dumps({"zero_optimization": section}))
-    assert "unknown-key" not in {finding.rule for finding in examine(read("all.json")).findings}

@@ -8,6 +8,7 @@ import minimoment as mm
 from tests.oracle import Oracle, by_rows
 from tests.zoo import CLASSES, DTYPES, Zoo, as_matrix, master, oracles, set_gradients
 
+pytestmark = pytest.mark.usefixtures("exact_muon")
 OPTIONS = {"lr": 3e-3, "betas": (0.85, 0.98), "eps": 1e-3, "weight_decay": 0.3}
 FORMATS = [(d, bits) for d in DTYPES for bits in ((32,) if d == torch.float32 else (32, 24, 16))]
 
@@ -31,7 +32,8 @@ def test_steps_follow_the_oracle(cls, moments, dtype, bits, backend):
     for name, parameter in model.named_parameters():
         assert parameter.dtype == dtype
         error = master(parameter, optimizer.state[parameter]) - expected[name].w
-        slack = 3 if parameter.numel() == 1 else 1
+        # Muon's steps are smaller than Adam's first ones, so the same rounding is a larger share.
+        slack = 3 if parameter.numel() == 1 else 1.5 if cls is mm.Muon else 1
         assert np.linalg.norm(error) < slack * limit * np.linalg.norm(
             expected[name].w - start[name]
         ), name
@@ -54,7 +56,7 @@ def test_clipping_follows_the_oracle(cls, backend):
         np.testing.assert_allclose(as_matrix(parameter), expected[name].w, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("cls", [mm.AdamMini, mm.AdamFactored])
+@pytest.mark.parametrize("cls", [mm.AdamMini, mm.AdamFactored, mm.Muon])
 @pytest.mark.parametrize("max_grad_norm", [None, 500.0])
 def test_max_grad_ratio_follows_the_oracle(cls, max_grad_norm, backend):
     model, options = Zoo(), {"max_grad_norm": max_grad_norm, "backend": backend}

@@ -80,3 +80,16 @@ def test_gradients_of_any_finite_size_give_finite_weights(backend):
             assert abs(master(parameter, optimizer.state[parameter])).max() < 2
 
     check()
+
+
+@pytest.mark.parametrize("cls", [mm.AdamW, mm.AdamFactored])
+@pytest.mark.parametrize(("size", "eps"), [(1e-15, 1e-30), (1e-15, 0.0), (1e17, 1e-8)])
+def test_fp8_takes_whole_steps_at_the_ends_of_the_range(cls, size, eps, backend):
+    """Its one division is by the product of two roots."""
+    weight = nn.Parameter(torch.zeros(6, 9))
+    weight.grad = torch.full_like(weight, size)
+    weight.grad[2] = 0
+    optimizer = cls([weight], lr=1.0, eps=eps, weight_decay=0, moments="fp8", backend=backend)
+    for _ in range(2):
+        optimizer.step()
+    torch.testing.assert_close(weight.detach(), -2 * weight.grad.sign(), rtol=0.05, atol=0)

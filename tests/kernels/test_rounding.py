@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import minimoment as mm
-from tests.zoo import CLASSES, SOME_FORMATS, Zoo, master, train, weights
+from tests.zoo import ADAMS, CLASSES, SOME_FORMATS, Zoo, master, train, weights
 
 NARROW = [(dtype, bits) for dtype in (torch.bfloat16, torch.float16) for bits in (32, 24, 16)]
 
@@ -44,7 +44,7 @@ def test_decay_and_small_rates_move_16_bit_weights(dtype, bits, start, gradient,
     assert found == pytest.approx(start * decay - gradient * options["lr"] * 2000, rel=0.05)
 
 
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", ADAMS)
 @pytest.mark.parametrize("moments", ["bf16", "fp8"])
 def test_v_follows_gradients_that_shrink_tenfold(cls, moments):
     def gradient_at(step):

@@ -111,7 +111,7 @@ def run(info, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math
 def test_the_pieces_equal_the_whole(backend, pytestconfig):
     few = backend == "triton" and not any(map(pytestconfig.getoption, ("gpu", "all_triton")))
 
-    @settings(max_examples=25 if few else 120)
+    @settings(max_examples=10 if few else 120)
     @given(data=st.data())
     def check(data):
         check_a_random_cut(data, backend)

@@ -12,6 +12,12 @@ def rows(given, **options):
     return {row.name.removeprefix("layers.0."): (row.role, row.blocks) for row in described}
 
 
+def test_unfactored_embeddings():
+    described = mp.AdamFactored(parameters=llama(), factor_embeddings=False).describe()
+    whole = {row.name for row in described if row.rule == "element" and row.role != "bias"}
+    assert whole == {"embed_tokens.weight", "lm_head.weight"}
+
+
 def test_llama():
     found = rows(llama())
     assert {name: row for name, row in found.items() if "bias" not in name} == {

@@ -24,6 +24,7 @@ MODELS = {
     "llama": {**_SIZES, "model_type": "llama"},
     "qwen2": {**_SIZES, "model_type": "qwen2", "tie_word_embeddings": True, "vocab_size": 6007},
     "large-head": {**_SIZES, "model_type": "llama", "vocab_size": 24001},
+    "wide": {**_SIZES, "model_type": "llama", "hidden_size": 320, "intermediate_size": 864},
     "phi3": {**_SIZES, "model_type": "phi3"},
     "gemma3": {
         **_SIZES,
@@ -61,6 +62,7 @@ _CHECKPOINTS = "--gradient_checkpointing true"
 _TWICE = "--gradient_accumulation_steps 2"
 IN_BACKWARD = "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits"
 _SMALL_STEPS = f"--dtype bfloat16 {_TWICE} {IN_BACKWARD}"
+_MUON = "--seq_len 8 --optim muon_factored"
 ONE_PROCESS = [
     Case("llama", "--seq_len 256"),
     Case("llama", "--seq_len 16 --optim adamw_torch"),
@@ -79,6 +81,11 @@ ONE_PROCESS = [
     Case("large-head", f"--seq_len 16 {_CHECKPOINTS} {_SMALL_STEPS}=16"),
     Case("llama", f"--seq_len 256 --bf16 true {_CHECKPOINTS} {_SMALL_STEPS}=20"),
     Case("qwen2", f"--seq_len 16 {_SMALL_STEPS}=20"),
+    Case("llama", "--seq_len 16 --optim muon"),
+    Case("llama", f"{_MUON} --optim_args moments=fp8"),
+    Case("phi3", f"{_MUON} --dtype bfloat16"),
+    Case("mixtral", _MUON),
+    Case("llama", f"{_MUON} --optim_args step_in_backward=true"),
 ]
 _STAGE_2 = {"stage": 2, "reduce_bucket_size": 200_000}
 _STAGE_3 = {
@@ -107,7 +114,43 @@ RANKS = [
     Case("llama", "--seq_len 32 --fsdp_version 1 --zero_stage 3"),
     Case("llama", f"--seq_len 16 {_FSDP} 3 {_CHECKPOINTS} {_SMALL_STEPS}=16"),
     Case("qwen2", f"--seq_len 16 {_FSDP} 3 {_SMALL_STEPS}=20"),
+    Case("llama", "--seq_len 256 --tensor_parallel 2"),
+    Case("qwen2", f"--seq_len 128 --tensor_parallel 2 {_CHECKPOINTS} --bf16 true"),
+    Case("large-head", f"--seq_len 8 --tensor_parallel 2 --optim adamw_torch {_TWICE}"),
+    Case("phi3", "--seq_len 128 --batch_size 2 --tensor_parallel 2"),
+    Case("llama", f"{_MUON} {_FSDP} 3"),
+    Case("llama", _MUON),
+    Case("llama", _MUON, _STAGE_2),
+    Case("llama", _MUON, _STAGE_3 | _NARROW),
+    Case("llama", f"{_MUON} --tensor_parallel 2"),
 ]
+_GRPO = "--objective grpo --num_generations 2"
+TRL_ONE_PROCESS = [
+    Case("wide", "--objective dpo --seq_len 128"),
+    Case("qwen2", f"--objective dpo --seq_len 96 --batch_size 2 {_CHECKPOINTS} --bf16 true"),
+    Case("wide", "--objective dpo --seq_len 128 --lora_rank 8"),
+    Case("wide", "--objective kto --seq_len 96 --batch_size 2"),
+    Case("qwen2", "--objective orpo --seq_len 128"),
+    Case("wide", "--objective reward --seq_len 128 --batch_size 2"),
+    Case("wide", f"{_GRPO} --batch_size 4 --seq_len 56 --completion_len 8"),
+    Case("qwen2", f"{_GRPO} --batch_size 2 --seq_len 56 --completion_len 8 --reference_model true"),
+    Case(
+        "wide",
+        f"{_GRPO} --batch_size 1 --gradient_accumulation_steps 12 --seq_len 120 --completion_len 4 "
+        f"--lora_rank 8 {_CHECKPOINTS}",
+    ),
+    Case("qwen2", "--framework trl --seq_len 256"),
+]
+TRL_RANKS = [
+    Case("wide", "--objective dpo --seq_len 64"),
+    Case("wide", "--objective dpo --seq_len 64", _STAGE_2),
+    Case("wide", f"--objective dpo --seq_len 64 {_CHECKPOINTS}", _STAGE_3),
+    Case("wide", f"{_GRPO} --batch_size 2 --seq_len 44 --completion_len 4"),
+    Case("wide", f"{_GRPO} --batch_size 2 --seq_len 44 --completion_len 4", _STAGE_3),
+    Case("wide", f"{_GRPO} --batch_size 1 --seq_len 44 --completion_len 4 {_TWICE}", _STAGE_3),
+]
+#: Their measured peaks, by TRL's release. `make planning-objectives` writes them.
+TRL_PEAKS = Path(__file__).with_name("trl_peaks.json")
 
 
 def write_model(folder, name, **changes):

@@ -23,6 +23,8 @@ KNOWN = {
     "Llama-3-70B": _decoder("llama", 8192, 28672, 80, 64, 8, 128256),
     "Llama-3.2-3B": _decoder("llama", 3072, 8192, 28, 24, 8, 128256, tie_word_embeddings=True),
     "Qwen2-7B": _decoder("qwen2", 3584, 18944, 28, 28, 4, 152064),
+    "Qwen-1.8B": _decoder("qwen", 2048, 11008, 24, 16, 16, 151936),
+    "Qwen-7B": _decoder("qwen", 4096, 22016, 32, 32, 32, 151936),
     "Qwen-14B": _decoder("qwen", 5120, 27392, 40, 40, 40, 152064),
 }
 

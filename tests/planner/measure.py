@@ -1,10 +1,11 @@
 """Train a case for real, and measure its tensors from before the model exists.
 
-As a script, it runs on every rank: `measure.py OUTPUT.json [CASE_NUMBER...]`.
+As a script, it runs on every rank: `measure.py OUTPUT.json CASE_NUMBER...`.
 """
 
 import gc
 import json
+import os
 import sys
 import tempfile
 from contextlib import nullcontext
@@ -12,9 +13,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 import minimoment as mm
@@ -24,6 +27,7 @@ from minimoment.planner.live import memory_breakdown
 from minimoment.planner.planner import make_plan
 from minimoment.profiling.memory import PeakMeter
 from minimoment.step.recipes import parse_recipe
+from minimoment.torch.muon.newton_schulz import working_dtype
 from tests.planner.cases import RANKS, job_for
 from tests.ranks import launch
 
@@ -41,7 +45,24 @@ def build_optimizer(job, model):
         config = model.config
         sizes = {"dim": config.hidden_size, "n_heads": config.num_attention_heads}
         return Adam_mini(model.named_parameters(), verbose=False, **sizes)
+    if job.optim == "muon":
+        return MuonBesideAdamW(model)
     return None
+
+
+class MuonBesideAdamW(torch.optim.AdamW):
+    """torch's Muon takes only matrices, so a script steps a second optimizer for the rest."""
+
+    def __init__(self, model):
+        hidden = {p: None for p in model.model.layers.parameters() if p.dim() == 2}
+        rest = [p for p in model.parameters() if p not in hidden]
+        super().__init__([{"params": [p for p in rest if p.dim() == dim]} for dim in (2, 1)])
+        self.muon = torch.optim.Muon(list(hidden))
+
+    def step(self, closure=None):
+        super().step()
+        self.muon.step()
+        self.state.update(self.muon.state)
 
 
 def tokens(job, count):
@@ -49,26 +70,31 @@ def tokens(job, count):
     return torch.randint(3, 2000, (count, job.seq_len), generator=generator)
 
 
+def training_arguments(job, folder, deepspeed):
+    return {
+        "output_dir": folder,
+        "use_cpu": True,
+        "max_steps": STEPS,
+        "per_device_train_batch_size": job.batch_size,
+        "gradient_accumulation_steps": job.gradient_accumulation_steps,
+        "gradient_checkpointing": job.gradient_checkpointing,
+        "bf16": job.mixed_precision == "bfloat16",
+        "max_grad_norm": job.max_grad_norm,
+        "optim": job.optim,
+        "optim_args": job.optim_args or None,
+        "deepspeed": deepspeed and str(deepspeed),
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+
+
 def build_trainer(job, folder, deepspeed=None, **extra):
     mm.register()
     by_hand = job.step_in_backward and "step_in_backward" not in job.optim_args
-    own = by_hand or job.optim == "adam_mini_package"
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        max_steps=STEPS,
-        per_device_train_batch_size=job.batch_size,
-        gradient_accumulation_steps=job.gradient_accumulation_steps,
-        gradient_checkpointing=job.gradient_checkpointing,
-        bf16=job.mixed_precision == "bfloat16",
-        max_grad_norm=job.max_grad_norm,
-        optim="sgd" if own else job.optim,
-        optim_args=job.optim_args or None,
-        deepspeed=deepspeed and str(deepspeed),
-        save_strategy="no",
-        disable_tqdm=True,
-        report_to=[],
-    )
+    own = by_hand or job.optim in ("adam_mini_package", "muon")
+    options = training_arguments(job, folder, deepspeed) | ({"optim": "sgd"} if own else {})
+    arguments = transformers.TrainingArguments(**options)
     model = build_model(job)
     optimizer = build_optimizer(job, model) if own else None
     if by_hand:
@@ -78,6 +104,20 @@ def build_trainer(job, folder, deepspeed=None, **extra):
     return transformers.Trainer(
         model, arguments, train_dataset=data, optimizers=(optimizer, None), **extra
     )
+
+
+def load_split(job):
+    """transformers splits a model as it loads it."""
+    from transformers.distributed import DistributedConfig
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job.model,
+        distributed_config=DistributedConfig(tp_size=job.tensor_parallel),
+        use_cache=False,
+    )
+    for tensor in model.parameters():  # The meter does not see what is still mapped from the file.
+        torch.utils.swap_tensors(tensor, torch.nn.Parameter(tensor.detach().clone()))
+    return model.train()
 
 
 def shard(job, model):
@@ -99,17 +139,22 @@ def shard(job, model):
 
 
 def train_sharded(job):
-    model = build_model(job)
+    """In a plain loop, since Accelerate has neither FSDP nor tensor parallelism on a CPU."""
+    model = load_split(job) if job.tensor_parallel > 1 else build_model(job)
     if job.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    model = shard(job, model)
-    optimizer = build_optimizer(job, model) or torch.optim.AdamW(model.parameters(), fused=True)
+    model = shard(job, model) if job.engine == "fsdp" else model
+    # A fused step takes no mixture of split and whole tensors.
+    groups = [[p for p in model.parameters() if isinstance(p, DTensor) == s] for s in (True, False)]
+    optimizer = build_optimizer(job, model) or torch.optim.AdamW(
+        [{"params": group} for group in groups if group], fused=job.optim.endswith("fused")
+    )
     batch, passes = tokens(job, job.batch_size), job.gradient_accumulation_steps
     if job.step_in_backward:
         optimizer.step_in_backward(accumulate=passes)
     for _ in range(STEPS):
         for index in range(passes):
-            if passes > 1 and not job.step_in_backward:
+            if passes > 1 and job.engine == "fsdp" and not job.step_in_backward:
                 model.set_requires_gradient_sync(index == passes - 1)
             with torch.autocast("cpu") if job.mixed_precision else nullcontext():
                 loss = model(input_ids=batch, labels=batch).loss
@@ -128,29 +173,44 @@ def forget_accelerate():
     gc.collect()
 
 
-def measure(case, ranks=1):
+def train(job, folder, deepspeed):
+    if job.engine == "fsdp" or job.tensor_parallel > 1:
+        return train_sharded(job)
+    trainer = build_trainer(job, folder, deepspeed)
+    trainer.train()
+    return trainer.model, trainer.optimizer
+
+
+def no_emulated_bf16():
+    """With AVX-512 but no bf16, oneDNN keeps an fp32 copy of each product. No plan counts it."""
+    native = working_dtype(torch.device("cpu")) == torch.bfloat16
+    return nullcontext() if native else torch.backends.mkldnn.flags(False, allow_tf32=None)
+
+
+def measure(case, ranks=1, train=train):
     """The plan's figures and the measured ones, on the fullest rank."""
     with tempfile.TemporaryDirectory() as folder:
         job, deepspeed = job_for(case, folder, ranks)
         plan = make_plan(job)
-        # zero.Init replaces `linear` and never puts it back.
-        with mock.patch.object(functional, "linear", functional.linear), PeakMeter() as meter:
-            if job.engine == "fsdp":
-                model, optimizer = train_sharded(job)
-            else:
-                trainer = build_trainer(job, folder, deepspeed)
-                trainer.train()
-                model, optimizer = trainer.model, trainer.optimizer
+        if job.tensor_parallel > 1:
+            safetensors.torch.save_model(build_model(job), f"{job.model}/model.safetensors")
+        # zero.Init replaces `linear`, the Trainer sets variables, and neither is undone.
+        linear = mock.patch.object(functional, "linear", functional.linear)
+        with linear, mock.patch.dict(os.environ), no_emulated_bf16(), PeakMeter() as meter:
+            model, optimizer = train(job, folder, deepspeed)
         forget_accelerate()
     measured = {**memory_breakdown(model, optimizer), "peak": meter.added_bytes}
     if ranks > 1:
         everyone = [None] * ranks
         dist.all_gather_object(everyone, measured)
         measured = {line: max(each[line] for each in everyone) for line in measured}
-    # On a CPU, the host's memory is the device's.
+    return {"ranks": ranks, "phase": plan.phase, "planned": on_cpu(plan), "measured": measured}
+
+
+def on_cpu(plan):
+    """There, the host's memory is the device's."""
     planned = {line: size + plan.host[line] for line, size in plan.lines.items()}
-    planned["peak"] = plan.peak + plan.host_peak
-    return {"case": str(case), "phase": plan.phase, "planned": planned, "measured": measured}
+    return {**planned, "peak": plan.peak + plan.host_peak}
 
 
 def measure_on_ranks(cases, ranks=2):
@@ -190,20 +250,19 @@ def make_gloo_let_go():
         setattr(dist.ProcessGroup, name, followed(getattr(dist.ProcessGroup, name)))
 
 
-def main(output, *numbers):
+def run_rank(output, cases, train=train):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     make_gloo_let_go()
     dist.init_process_group("gloo")
-    cases = [RANKS[int(number)] for number in numbers] or RANKS
     results = []
     for case in cases:
-        results.append(measure(case, dist.get_world_size()))
+        results.append(measure(case, dist.get_world_size(), train))
         if dist.get_rank() == 0:
             Path(output).write_text(json.dumps(results))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_rank(sys.argv[1], [RANKS[int(number)] for number in sys.argv[2:]])

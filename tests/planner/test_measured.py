@@ -7,7 +7,9 @@ from tests.planner.cases import ONE_PROCESS, RANKS
 from tests.planner.measure import measure, measure_on_ranks
 
 pytestmark = pytest.mark.slow
-ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11, 15, 16)]
+#: Of the last cases, which are Muon's, one is enough here.
+ALONE = ONE_PROCESS[:19]
+ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11, 15, 16, 20, 21)]
 
 
 def check(result):
@@ -19,7 +21,7 @@ def check(result):
     assert planned["weights"] == pytest.approx(measured["weights"], abs=64)
 
 
-@pytest.mark.parametrize("case", ONE_PROCESS, ids=str)
+@pytest.mark.parametrize("case", ALONE, ids=str)
 def test_one_process(case):
     check(measure(case))
 

@@ -14,8 +14,10 @@ from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.planner.engines import simulate
 from minimoment.planner.job import job_of
+from minimoment.planner.planner import make_plan
 from minimoment.planner.trace import trace_pass
 from minimoment.profiling.memory import tensor_bytes
+from minimoment.runconfig import read_setup
 from minimoment.step.backward import BUCKET_SHARE
 from tests.planner.cases import MODELS, plan_of, setup_of, write_model
 from tests.planner.known import known_model
@@ -35,6 +37,21 @@ def small(folder):
 @pytest.fixture(scope="module")
 def llama(folder):
     return f"--model {known_model(folder, 'Llama-2-7B')}"
+
+
+@pytest.mark.parametrize(
+    ("more", "lifted"),
+    [
+        ("", True),
+        ("flash_attention: true", False),
+        ("plugins: [axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin]", False),
+    ],
+)
+def test_axolotl_keeps_embeddings_and_norms_in_fp32(small, tmp_path, more, lifted):
+    (config := tmp_path / "a.yaml").write_text(f"base_model: {small.split()[1]}\n{more}")
+    plans = make_plan(job_of(read_setup([str(config)]))), plan_of(small, "--dtype bfloat16")
+    extra = plans[0].lines["weights"] - plans[1].lines["weights"]
+    assert extra == lifted * 2 * (301 + 2 * 4 + 1) * 128
 
 
 def stepped(model, optimizer):
@@ -59,6 +76,16 @@ def test_our_state_is_what_is_allocated(small, optim, dtype):
             assert lines["optimizer_state"] + lines["master_weights"] == stepped(model, optimizer)
             remainders = [state.get("remainder") for state in optimizer.state.values()]
             assert lines["master_weights"] == tensor_bytes(remainders)
+
+
+@pytest.mark.parametrize(
+    ("engine", "share"),
+    [("", 1), ("--gpus 2 --zero_stage 2", 1), ("--gpus 2 --zero_stage 3", 0.5)],
+)
+def test_unfactored_embeddings_add_their_own_v(small, engine, share):
+    flags = f"{small} {engine} --seq_len 8 --optim adamw_factored --optim_args factor_embeddings="
+    more, usual = (plan_of(flags + value).lines["optimizer_state"] for value in ("false", "true"))
+    assert more - usual == share * 2 * 301 * 128 - 4 * (301 + 128)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -148,6 +175,9 @@ def test_logits_follow_their_dtype_and_vanish_when_chunked(llama):
     count = 2048 * 32000
     assert plan_of(llama).lines["logits"] == 3 * 4 * count
     assert plan_of(llama, "--logits_dtype bfloat16").lines["logits"] < 3 * 2 * count * 1.01
+    # CUDA's autocast casts up the log-probabilities, and Accelerate the logits.
+    narrow = plan_of(llama, "--logits_dtype bfloat16 --bf16 true")
+    assert narrow.lines["logits"] == pytest.approx((2 + 2 + 4 + 4) * count, rel=0.01)
     assert plan_of(llama, "--chunked_loss true").lines["logits"] < count
 
 
@@ -220,7 +250,6 @@ def test_remote_code_is_never_run_and_its_layer_names_work(tmp_path):
     [
         ("--optim galore_adamw", "cannot count the optimizer 'galore_adamw'"),
         ("--quantization_bit 4", "Add --lora_rank"),
-        ("--tensor_parallel 2", "data parallelism only"),
         ("--lora_rank 4 --lora_target q_prj", "Did you mean q_proj"),
         ("--step_in_backward true --gpus 2", "cannot honour DDP"),
         ("--step_in_backward true --gradient_accumulation_steps 2", "accumulation_steps 1"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimoment.core.errors import InputError
-from minimoment.planner.changes import step_in_backward
+from minimoment.planner.changes import Changes
 from tests.planner.cases import IN_BACKWARD, plan_of, setup_of, write_model
 from tests.planner.known import known_model
 
@@ -65,7 +65,7 @@ def test_with_few_tokens_the_largest_gradient_makes_the_peak(llama, tmp_path):
 def test_it_is_offered_where_nothing_milder_fits(llama, flags, more):
     words = llama, "--gpu_memory 24", flags
     plan = plan_of(*words)
-    offer = step_in_backward(setup_of(*words), plan)
+    offer = Changes(setup_of(*words), plan).small_steps
     assert plan.fits is False
     assert (offer and offer.flags) == (more and f"{IN_BACKWARD}=20 {more}")
     if offer:

@@ -6,7 +6,7 @@ from torch import nn
 import minimoment as mm
 from minimoment.torch.checkpoints import VERSION
 from tests.released import FOLDER
-from tests.zoo import CLASSES, SOME_FORMATS, set_gradients, train
+from tests.zoo import ADAMS, SOME_FORMATS, set_gradients, train
 
 
 def build(name, dtype, moments, bits):
@@ -29,6 +29,6 @@ def one_run(*key):
 
 if __name__ == "__main__":
     formats = [(str(dtype).removeprefix("torch."), *rest) for dtype, *rest in SOME_FORMATS]
-    keys = [(cls.__name__, *form) for cls in CLASSES for form in formats]
+    keys = [(cls.__name__, *form) for cls in ADAMS for form in formats]
     with (FOLDER / f"torch-{VERSION}.pt").open("xb") as file:
         torch.save({key: one_run(*key) for key in keys}, file)

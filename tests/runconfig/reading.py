@@ -25,6 +25,11 @@ def assert_settings(setup, **expected):
     assert {name: getattr(setup.settings, name) for name in expected} == expected
 
 
+def doubts(setup):
+    """The keys that stand in the way of a "fits"."""
+    return [item.origin.key for item in setup.not_understood if item.could_change_memory]
+
+
 def reading(text, name="file"):
     Path(name).write_text(text, encoding="utf-8")
     return read(name)

@@ -18,7 +18,7 @@ def test_every_argument_of_the_installed_trainer_is_accepted():
     from transformers.training_args import OptimizerNames
 
     names = {field.name for field in fields(Seq2SeqTrainingArguments) if field.init}
-    assert names <= frameworks.KNOWN.keys()
+    assert names <= frameworks.KNOWN.keys() | frameworks.SECTIONS
     for optimizer in OptimizerNames:
         assert read("--optim", optimizer.value).settings.optim == optimizer.value
 

@@ -187,8 +187,12 @@ def test_two_parameters_over_one_memory_both_step(build):
     pair = [nn.Parameter(memory) for _ in range(2)]
     for parameter in pair:
         parameter.grad = torch.ones(8, 8)
+    alone = nn.Parameter(torch.zeros(8, 8))
+    alone.grad = torch.ones(8, 8)
+    build([("a", alone)]).step()
     build(zip("ab", pair, strict=True)).step()
-    assert memory.cpu() == pytest.approx(torch.full((8, 8), -2e-3).cpu(), rel=1e-4)
+    assert alone.lt(0).all()
+    assert memory.cpu() == pytest.approx(2 * alone.detach().cpu(), rel=1e-4)
 
 
 @pytest.mark.parametrize("steps", [0, 2])

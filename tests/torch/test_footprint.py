@@ -8,7 +8,7 @@ from torch import nn
 
 import minimoment as mm
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
-from tests.zoo import CLASSES, Zoo, train
+from tests.zoo import ADAMS, CLASSES, Zoo, train
 
 
 @pytest.mark.parametrize("cls", CLASSES)
@@ -44,7 +44,7 @@ def added_by(action):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", ADAMS)
 @pytest.mark.parametrize("shape", [(8192, 8192), (1 << 26,)])
 def test_a_step_on_64m_elements_adds_at_most_16_mib(cls, shape):
     options = {"moments": "fp8", "master_bits": 24, "max_grad_norm": 1.0}

@@ -62,20 +62,37 @@ def test_accelerates_scheduler_waits_at_an_overflow():
 @pytest.mark.parametrize("cls", CLASSES)
 def test_torchs_switches_are_accepted_where_they_change_nothing(cls):
     found = []
-    for switches in ({}, {"fused": True, "foreach": False, "amsgrad": False, "capturable": False}):
+    for switches in ({}, {"fused": True, "foreach": False, "amsgrad": False, "capturable": True}):
         model = Zoo()
         train(model, optimizer := cls(model, **switches), 2)
         found.append(snapshot(model, optimizer))
     assert found[0] == found[1]
-    for name in ("amsgrad", "maximize", "capturable", "differentiable"):
+    for name in ("amsgrad", "maximize", "differentiable"):
         with pytest.raises(ValueError, match=f"no {name}=True"):
             cls(Zoo(), **{name: True})
     with pytest.raises(TypeError, match="fusde"):
         cls(Zoo(), fusde=True)
 
 
+@pytest.mark.parametrize("cls", CLASSES)
+def test_an_observer_sees_each_sum_of_squares_and_changes_no_bit(cls):
+    (model, optimizer), (steady, reference) = ((m, cls(m)) for m in (Zoo(), Zoo()))
+    seen = {}
+
+    def observe(plan, inputs):
+        for each in plan:
+            totals = each.kernel.sums[each.size : 2 * each.size].tolist()
+            seen.update(zip((info.name for info in each.infos), totals, strict=True))
+
+    optimizer._stepper.observers.append(observe)
+    train(model, optimizer, 2), train(steady, reference, 2)
+    squares = {name: float(p.grad.square().sum()) for name, p in model.named_parameters()}
+    assert seen == pytest.approx(squares, rel=1e-5)
+    assert snapshot(model, optimizer) == snapshot(steady, reference)
+
+
 def test_max_grad_ratio_has_a_default_for_each_class():
-    assert [cls(Zoo()).max_grad_ratio for cls in CLASSES] == [None, None, 10]
+    assert [cls(Zoo()).max_grad_ratio for cls in CLASSES] == [None, None, 10, 10]
     with pytest.raises(ValueError, match="needs a shared v"):
         mm.AdamW(Zoo(), max_grad_ratio=2)
 

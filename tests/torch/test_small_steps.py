@@ -1,6 +1,7 @@
 """`momentum=False`, `master_bits=20` and `step_in_backward(accumulate=, scaler=)`."""
 
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import minimoment as mm
 from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from tests.zoo import (
+    ADAMS,
     CLASSES,
     Zoo,
     as_matrix,
@@ -20,6 +22,7 @@ from tests.zoo import (
     snapshot,
     train,
     weights,
+    with_beta1,
 )
 
 OPTIONS = {"lr": 3e-3, "betas": (0.85, 0.98), "eps": 1e-3, "weight_decay": 0.3}
@@ -55,8 +58,11 @@ def test_no_momentum_is_a_beta1_of_zero_and_stores_nothing(cls, moments, backend
     bare, zero = Zoo(), Zoo()
     optimizer = cls(bare, momentum=False, moments=moments, backend=backend)
     train(bare, optimizer, 3)
-    train(zero, cls(zero, betas=(0.0, 0.999), moments=moments, backend=backend), 3)
-    assert distance(weights(bare), weights(zero), weights(Zoo())) < 1e-6
+    options = {"moments": moments, "backend": backend, **with_beta1(cls, 0.0)}
+    train(zero, cls(zero, betas=(0.0, 0.999), **options), 3)
+    # Beside fp8 momentum, an element's own v has its root from a series: see kernels/momentum.py.
+    limit = 3e-5 if (cls, moments) == (mm.AdamW, "fp8") else 1e-6
+    assert distance(weights(bare), weights(zero), weights(Zoo())) < limit
     assert not any("exp_avg" in state for state in optimizer.state.values())
     assert tensor_bytes(optimizer) == optimizer.describe().state_bytes
 
@@ -104,15 +110,15 @@ def test_steps_far_below_the_last_place_add_up_without_bias():
 
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize("momentum", [True, False])
+@pytest.mark.usefixtures("exact_muon")
 def test_each_pass_is_a_small_step_and_a_window_may_be_short(cls, momentum, backend):
-    model = Zoo()
-    optimizer = cls(model, momentum=momentum, moments="fp32", backend=backend, **OPTIONS)
+    model, options = Zoo(), {**OPTIONS, **with_beta1(cls, 0.85)}
+    optimizer = cls(model, momentum=momentum, moments="fp32", backend=backend, **options)
     optimizer.step_in_backward(accumulate=3)
     betas = (0.85 ** (1 / 3) * momentum, 0.98 ** (1 / 3))
     rate = 3e-3 / 3**0.5
-    expected = oracles(
-        model, cls, lr=rate, betas=betas, eps=1e-3, weight_decay=3e-3 * 0.3 / 3 / rate
-    )
+    small = {"lr": rate, "betas": betas, "eps": 1e-3, "weight_decay": 3e-3 * 0.3 / 3 / rate}
+    expected = oracles(model, cls, muon_beta=betas[0], **small)
     for seed in range(5):
         gradients = backward(model, seed)
         assert all(p.grad is None for p in model.parameters())
@@ -187,8 +193,9 @@ def test_a_resumed_run_is_the_unbroken_one(cls, switched_on):
     assert snapshot(*first) == snapshot(*second)
 
 
-@pytest.mark.parametrize("cls", CLASSES)
-@pytest.mark.parametrize("into_the_mode", [True, False])
+@pytest.mark.parametrize(
+    ("cls", "into_the_mode"), [*product(ADAMS, [True, False]), (mm.Muon, False)]
+)
 def test_a_checkpoint_moves_between_the_modes_with_steps_of_the_usual_size(cls, into_the_mode):
     """The passes' gradients are noise, as most of a fine-tuning gradient is."""
     generator = torch.Generator().manual_seed(0)

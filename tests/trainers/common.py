@@ -14,6 +14,7 @@ from tests.models import tiny_qwen2
 STEPS = 4
 #: Sequences in one step, over all ranks and all accumulated batches.
 BATCH = 8
+MUON = {"optim": "muon_factored", "optim_args": "moments=fp8,muon_beta=0.9"}
 IN_BACKWARD = {
     "optim": "adamw_factored",
     "optim_args": "step_in_backward=true,momentum=false,master_bits=20",

@@ -54,6 +54,22 @@ def test_stepping_in_backward_under_fsdp2_agrees_with_one_process(results, tmp_p
     assert_same_run(results["fsdp2-in-backward"], trainer)
 
 
+@pytest.mark.parametrize("case", ["muon-zero2", "muon-zero3", "muon-fsdp2"])
+def test_muon_agrees_with_one_process_and_resumes(results, case, tmp_path):
+    mm.register()
+    trainer = common.trainer_for(common.arguments(tmp_path, **common.MUON))
+    assert common.train(trainer).param_groups[0]["muon_beta"] == 0.9
+    assert results[case]["stepped"] == "minimoment.torch.optimizers.Muon"
+    start = common.weights(tiny_qwen2())
+    found, expected = (
+        torch.cat([(run[name] - start[name]).flatten() for name in start])
+        for run in (results[case]["weights"], common.weights(trainer.model))
+    )
+    # A gradient's last place may change how Newton-Schulz rounds in bf16.
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)
+
+
 def test_accelerates_upcast_under_fsdp2_gets_a_warning(results):
     (kept, quiet), (cast, warned) = results["upcast"][False], results["upcast"][True]
     assert (kept, len(quiet), cast) == (torch.bfloat16, 1, torch.float32)

@@ -34,6 +34,7 @@ def assert_identical(first, second):
         ("adam_mini", "AdamMini"),
         ("adamw_16bit_moment", "AdamW"),
         ("adamw_factored", "AdamFactored"),
+        ("muon_factored", "Muon"),
     ],
 )
 def test_the_flag_brings_the_class_and_all_of_the_trainers_numbers(tmp_path, optim, cls):
@@ -105,6 +106,7 @@ def lora():
         (lambda: tiny_qwen2().bfloat16(), "adamw_factored", "moments=fp8,master_bits=24"),
         (lambda: tiny_qwen2().bfloat16(), "adamw_16bit_moment", None),
         (lora, "adamw_mini", None),
+        (lora, "muon_factored", None),
     ],
 )
 def test_resuming_is_exact(tmp_path, build, optim, optim_args):

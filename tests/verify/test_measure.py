@@ -45,6 +45,7 @@ SOUND = {
     "hpz.json": "torch.AdamW",
     f"--zero_stage 3 {TWO} --bf16 --gradient_checkpointing": "torch.AdamW",
     f"--zero_stage 3 {OFFLOAD} --offload_param cpu {MINI}": "minimoment.AdamMini",
+    "--zero_stage 2 --optim muon_factored --optim_args backend=portable": "minimoment.Muon",
     "--zero_stage 2 --optim adafactor": None,
 }
 #: A fault to inject and words; then the one cause to be named, and what its message says.

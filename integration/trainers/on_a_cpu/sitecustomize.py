@@ -10,11 +10,11 @@ if "LOCAL_RANK" in os.environ and "INSIDE_A_RANK" not in os.environ:
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-# LLaMA-Factory allows `pure_bf16` only beside a GPU that has bf16.
+# LLaMA-Factory's `pure_bf16` and axolotl's `bf16` are allowed only beside a GPU that has bf16.
 if "AS_IF_BF16_GPU" in os.environ:
     import wrapt
 
-    wrapt.register_post_import_hook(
-        lambda parser: setattr(parser, "is_torch_bf16_gpu_available", lambda: True),
-        "llamafactory.hparams.parser",
-    )
+    for checker in ("llamafactory.hparams.parser", "transformers.training_args"):
+        wrapt.register_post_import_hook(
+            lambda module: setattr(module, "is_torch_bf16_gpu_available", lambda: True), checker
+        )

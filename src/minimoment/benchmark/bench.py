@@ -187,7 +187,7 @@ def _read_twice(recipe: Recipe, model: torch.nn.Module, backend: str) -> int:
     A block of rows is summed and updated while it is in the cache. A column's sum cannot be,
     and an attention head is too much for one program of a GPU.
     """
-    if recipe.algorithm == "factored":
+    if recipe.algorithm in ("factored", "muon"):
         return sum(p.nbytes for p in model.parameters() if p.ndim == 2)
     if recipe.algorithm == "mini":
         heads = ("q_proj", "k_proj") if backend == "triton" else ()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from minimoment.benchmark.torch_muon import TorchMuon
 from minimoment.core.errors import InputError, check_choice
 from minimoment.core.optimizers import NAMES, OUR_NAMES
 from minimoment.step.recipes import Recipe, parse_options
@@ -17,6 +18,7 @@ from minimoment.torch.optimizers import optimizer_class
 Report = Callable[[str, int, int], None]
 
 _TORCH_NAMES = ("adamw_torch", "adamw_torch_fused")
+_TORCH_MUON = "muon"
 _LIMITS = {
     "steps": 10**6,
     "batch_size": 2**16,
@@ -29,7 +31,7 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class OptimizerChoice:
-    """One of our optimizers, or, with no recipe, `torch.optim.AdamW(fused=True)`."""
+    """One of our optimizers, or, with no recipe, torch's fused AdamW or its Muon."""
 
     name: str
     recipe: Recipe | None = None
@@ -58,7 +60,11 @@ class OptimizerChoice:
         groups = [{"weight_decay": weight_decay, **group} for group in decay_groups(model)]
         trained = [p for group in groups for p in group["params"]]
         if self.recipe is None:
-            theirs = torch.optim.AdamW(groups, fused=True, **adam)
+            theirs: torch.optim.Optimizer = (
+                TorchMuon(model, groups, **adam)
+                if self.name == _TORCH_MUON
+                else torch.optim.AdamW(groups, fused=True, **adam)
+            )
             return theirs, clip_then_step(theirs, trained, max_grad_norm)
         options = {**adam, **self.recipe.arguments(max_grad_norm)}
         options["max_grad_norm"] = None if self.in_backward else max_grad_norm
@@ -76,7 +82,9 @@ class OptimizerChoice:
 
     def backend(self, optimizer: Any) -> str:
         """What did the arithmetic of the steps so far."""
-        return "+".join(optimizer.backends) if self.recipe else "fused"
+        if self.recipe is None:
+            return "Muon+fused" if self.name == _TORCH_MUON else "fused"
+        return "+".join(optimizer.backends)
 
 
 BASELINE = OptimizerChoice("adamw_torch")
@@ -105,14 +113,15 @@ def choose_optimizers(
     options = parse_options(optim_args)
     max_grad_norm = options.pop("max_grad_norm", None)
     check_ranges(max_grad_norm=max_grad_norm)
-    ours = {}
-    for name in split_names(optim) or OUR_NAMES:
-        check_choice("optim", name, [*NAMES, *_TORCH_NAMES])
+    ours, names = {}, split_names(optim) or OUR_NAMES
+    for name in names:
+        check_choice("optim", name, [*NAMES, *_TORCH_NAMES, _TORCH_MUON])
         if name in NAMES:
             ours[NAMES[name]] = OptimizerChoice(name, Recipe(NAMES[name], options))
     if options and not ours:
         raise InputError("--optim_args are for minimoment's optimizers. Name one with --optim.")
-    return [BASELINE, *ours.values()], max_grad_norm
+    theirs = [OptimizerChoice(_TORCH_MUON)] if _TORCH_MUON in names else []
+    return [BASELINE, *theirs, *ours.values()], max_grad_norm
 
 
 def check_ranges(**flags: float | None) -> None:

@@ -11,8 +11,9 @@ Optim = Annotated[
     typer.Option(
         "--optim",
         metavar="NAME",
-        help=f"{', '.join(OUR_NAMES)}; repeat it or use commas. torch's AdamW always runs.",
-        show_default="all of these",
+        help=f"{', '.join(OUR_NAMES)}, muon_factored, or muon for torch's; repeat it or use "
+        "commas. torch's AdamW always runs.",
+        show_default="the first three",
     ),
 ]
 OptimArgs = Annotated[

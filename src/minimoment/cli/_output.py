@@ -14,11 +14,16 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
+#: The columns that an answer for people keeps to.
+WIDTH = 80
+#: A flag with its value, a size with its unit, or any other word.
+_UNIT = re.compile(r"--[\w-]+ (?!--)\S+|\S+ [KMGT]?i?B\b\S*|\S+")
 #: Off a terminal nothing is wrapped or cut, so that a log can be searched by line.
 _UNBOUNDED = 10_000
 #: What a terminal would obey, but for tabs and line feeds, and what reorders the text around it.
@@ -48,8 +53,37 @@ def say(text: str | Text = "", *, style: str | None = None, stderr: bool = False
     console(stderr=stderr).print(_literal(text), style=style, soft_wrap=True)
 
 
+def units_of(text: str) -> list[str]:
+    """The parts of a text between which a line may break."""
+    return _UNIT.findall(str(_literal(text)))
+
+
+def fill(units: Iterable[str], reserved: int = 0) -> list[str]:
+    """Lines that leave `reserved` of the columns free. A unit that is too long has its own."""
+    lines: list[str] = []
+    width = min(console().width, WIDTH) - reserved
+    for unit in units:
+        if lines and cell_len(joined := f"{lines[-1]} {unit}") <= width:
+            lines[-1] = joined
+        else:
+            lines.append(unit)
+    return lines
+
+
+def say_wrapped(
+    text: str, style: str | None = None, *, indent: str = "", hanging: str = ""
+) -> None:
+    """Print a paragraph, and break no flag, size or path. `hanging` indents the later lines."""
+    for at, line in enumerate(fill(units_of(text), len(indent + hanging))):
+        say(indent + hanging * bool(at) + line, style=style)
+
+
 def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, align: str = ""
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    *,
+    align: str = "",
+    width: int = _UNBOUNDED,
 ) -> None:
     """Print a table. `align` has "<" or ">" for each column; columns beyond it are "<"."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -58,7 +92,11 @@ def print_table(
         table.add_column(_literal(heading), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*map(_literal, row))
-    console().print(table)
+    out = console()
+    for line in out.render_lines(table, out.options.update_width(min(width, out.width)), pad=False):
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        out.print(text, soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
@@ -68,10 +106,13 @@ def print_json(value: Any) -> None:
 
 def format_bytes(count: float) -> str:
     """A size in the largest binary unit that it fills, such as "1.50 GiB"."""
-    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(count) >= size:
-            return f"{count / size:.2f} {unit}"
-    return f"{count:.0f} B"
+    unit, size = unit_for(count)
+    return f"{count / size:.{2 * (size > 1)}f} {unit}"
+
+
+def unit_for(count: float) -> tuple[str, int]:
+    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+    return next((unit for unit in units if abs(count) >= unit[1]), ("B", 1))
 
 
 @contextmanager

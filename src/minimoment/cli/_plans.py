@@ -2,15 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
-from minimoment.cli._output import say
+from minimoment.cli._output import say, say_wrapped
 
 if TYPE_CHECKING:
     from minimoment.planner.planner import MemoryPlan
     from minimoment.runconfig import Setup
 
+_LABELS = {"cuda_context": "CUDA context", "allocator_slack": "allocator's slack"}
+_LABELS |= {"nccl": "NCCL", "vllm": "vLLM"}
+
 
 def label(line: str) -> str:
-    return line.replace("_", " ")
+    return _LABELS.get(line) or line.replace("_", " ")
 
 
 def shown(value: Any) -> str:
@@ -20,16 +23,37 @@ def shown(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) or value is None else str(value) or "none"
 
 
-def print_remarks(report: dict[str, Any], prefix: str = "") -> None:
-    """Print the guesses and notes in a plan's JSON."""
-    for name, guess in report["assumed"].items():
-        say(f"{prefix}assumed: {name} = {shown(guess['value'])} ({guess['why']})", style="dim")
-    for note in report["notes"]:
-        say(f"{prefix}note: {note}", style="yellow")
+def verdict(plan: "MemoryPlan") -> bool | None:
+    """A run does not fit a card by its size alone."""
+    from minimoment.runconfig.hardware import lacks
+
+    return None if plan.fits and lacks(plan.job) else plan.fits
+
+
+def print_remarks(report: dict[str, Any], prefix: str = "", said: bool = False) -> None:
+    """Print the guesses, notes and what was not understood in a plan's JSON.
+
+    `said` is whether the verdict has already named what could change memory.
+    """
+    remarks = [
+        (f"not understood: {entry['origin']} {entry['why']}.", "yellow")
+        for entry in report["not_understood"]
+        if not (said and entry["could_change_memory"])
+    ]
+    remarks += [
+        (f"assumed: {name} = {shown(guess['value'])} ({guess['why']})", "dim")
+        for name, guess in report["assumed"].items()
+    ]
+    remarks += [(f"note: {note}", "yellow") for note in report["notes"]]
+    if remarks:
+        say()
+    for remark, style in remarks:
+        say_wrapped(prefix + remark, style, hanging="  ")
 
 
 def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
     from minimoment.planner.difference import SETTINGS
+    from minimoment.runconfig.hardware import lacks
 
     return {
         "model": plan.job.model,
@@ -42,7 +66,11 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         "phases": plan.phases,
         "between_steps": plan.between_steps,
         "host": {**plan.host, "peak": plan.host_peak},
-        "fits": plan.fits,
+        "room": {name: allowance._asdict() for name, allowance in plan.room.items()},
+        "needed": plan.needed,
+        "fits": verdict(plan),
+        "card_lacks": list(lacks(plan.job)),
+        "not_understood": [entry.as_json() for entry in plan.not_understood],
         "settings": {name: getattr(plan.job, name) for name in SETTINGS},
         "assumed": {
             name: {"value": getattr(plan.job, name), "why": entry.origin.why}

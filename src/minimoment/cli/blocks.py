@@ -9,7 +9,7 @@ from minimoment.cli._output import format_bytes, print_json, print_table, say, s
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import check_choice, some_of
 from minimoment.core.extras import require
-from minimoment.core.optimizers import NAMES
+from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.step.recipes import Recipe, parse_recipe
 
 if TYPE_CHECKING:
@@ -83,11 +83,13 @@ def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None
     form, parameters = found.form, found.parameters
     say(f"{architecture}: {parameters:,} {form.weight} parameters", style="bold")
     say()
-    tensors = []
+    tensors, muon = [], OPTIMIZERS[recipe.algorithm].muon
     for row, copies in fold(found.rows):
         shape, state = " x ".join(map(str, row.shape)) or "scalar", format_bytes(row.state_bytes)
-        tensors.append((row.name, str(copies), shape, row.role, row.rule, f"{row.blocks:,}", state))
-    headings = ["parameter", "copies", "shape", "role", "one v for each", "blocks", "state"]
+        rule = row.update if muon else row.rule
+        tensors.append((row.name, str(copies), shape, row.role, rule, f"{row.blocks:,}", state))
+    about = "update" if muon else "one v for each"
+    headings = ["parameter", "copies", "shape", "role", about, "blocks", "state"]
     print_table(headings, tensors, align="<><<<>>")
     say("Blocks and state are for one copy.", style="dim")
     say()

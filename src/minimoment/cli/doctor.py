@@ -2,18 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.text import Text
 
-from minimoment.cli._output import print_json, say, stdout_to_stderr
+from minimoment.cli._output import print_json, say, say_wrapped, stdout_to_stderr
 from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
 from minimoment.core.errors import InputError
 
 if TYPE_CHECKING:
     from minimoment.doctor import Report
+    from minimoment.runconfig import NotUnderstood
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -52,22 +53,32 @@ def command(
                 "findings": [asdict(finding) for finding in report.findings],
                 "skipped": [{"rule": rule, "needs": flag} for rule, flag in report.skipped.items()],
                 "versions": {name: release.text for name, release in report.releases.items()},
+                "not_understood": [entry.as_json() for entry in setup.not_understood],
                 "notes": setup.notes,
             }
         )
     else:
         print_notes(setup)
-        _print_report(report)
+        _print_report(report, setup.not_understood)
     raise typer.Exit(int(report.failed))
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "Report", unread: "Sequence[NotUnderstood]") -> None:
     for finding in report.findings:
-        severity = finding.severity
-        say(Text.assemble((f"{severity} {finding.rule}", _STYLES[severity]), f"  {finding.where}"))
-        say(f"  {finding.message}")
-        say(Text.assemble(("  Fix: ", "bold"), finding.fix))
-        say(f"  Evidence: {' '.join(finding.evidence)}", style="dim")
+        title = f"{finding.severity} {finding.rule}: {finding.where}"
+        say_wrapped(title, _STYLES[finding.severity], hanging="  ")
+        say_wrapped(finding.message, indent="  ")
+        say_wrapped(f"Fix: {finding.fix}", "bold", indent="  ")
+        for link in finding.evidence:
+            say(f"  {link}", style="dim")
+        say()
+    # A key that a rule has already named was checked.
+    places = {finding.where for finding in report.findings if finding.rule == "unknown-key"}
+    unread = [entry for entry in unread if str(entry.origin) not in places]
+    if unread:
+        say("Not understood, and so not checked:", style="bold yellow")
+        for entry in unread:
+            say_wrapped(f"- {entry}", indent="  ", hanging="  ")
         say()
     counts = Counter(finding.severity for finding in report.findings)
     found = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items())
@@ -75,8 +86,10 @@ def _print_report(report: "Report") -> None:
         f"{release} (installed)" if release.text and not release.given else str(release)
         for release in report.releases.values()
     ]
-    say(f"{found or 'No findings'}, for {' and '.join(releases)}.", style="bold")
-    if not any(release.given for release in report.releases.values()):
+    found = f"{found or 'Nothing found'} in what was understood" if unread else found
+    listed = f"{', '.join(releases[:-1])} and {releases[-1]}"
+    say_wrapped(f"{found or 'No findings'}, for {listed}.", "bold")
+    if not all(release.given for release in report.releases.values()):
         say("If the run uses other releases, name them with --versions.", style="dim")
     for rule, flag in report.skipped.items():
-        say(f"Skipped {rule}, which needs {flag}.", style="dim")
+        say_wrapped(f"Skipped {rule}, which needs {flag}.", "dim")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 from minimoment.core import names
-from minimoment.core.roles import Role, attention, divide
+from minimoment.core.roles import Role, attention, divide, halves
 
 _WIDTH = (
     *("qk_head_dim", "head_k_dim", "head_dim", "attention_head_size", "head_size", "head_width"),
@@ -208,7 +208,8 @@ class Owner:
             head = self._fused_head(lines, letters, count)
         total = head and lines // head
         if letters == "qk" or total == 1:  # all heads alike, or one that is both key and value
-            return attention(role, [("k", total)], head)
+            role = attention(role, [("k", total)], head)
+            return halves(role) if letters == "qk" else role
         if letters == "kv":
             queries, keys = 0, total // 2
         else:

@@ -61,10 +61,12 @@ class Blocks:
         return zlib.crc32(" ".join([self.rule, *map(str, numbers)]).encode())
 
 
-def blocks_for(algorithm: str, role: Role, override: str | None = None) -> Blocks:
+def blocks_for(
+    algorithm: str, role: Role, override: str | None = None, *, factor_embeddings: bool = True
+) -> Blocks:
     """The blocks that an optimizer gives to a parameter."""
     view, kind = role.view, OPTIMIZERS[algorithm].second_moment
-    if kind == "adamw" or role.numel == 0:
+    if kind == "adamw" or role.numel == 0 or (role.is_table and not factor_embeddings):
         return Blocks("element", view, (), "element")
     if role.is_vector:
         if override in ("element", "neuron") or (override is None and role.kind == "bias"):
@@ -82,7 +84,7 @@ def blocks_for(algorithm: str, role: Role, override: str | None = None) -> Block
     if override is None and role.runs and any(run.width > 1 for run in role.runs):
         label = "head" if len(role.runs) == 1 else "head and neuron"
         return Blocks(role.axis, view, role.runs, label)
-    label = "token" if role.kind in ("embedding", "output head") else "neuron"
+    label = "token" if role.is_table else "neuron"
     return Blocks(role.axis, view, (Run(lines // role.neuron, role.neuron),), label)
 
 
@@ -95,6 +97,7 @@ def choose_blocks(
     algorithm: str,
     parameters: Sequence[tuple[Sequence[str], Role]],
     overrides: Mapping[str, str] | None = None,
+    factor_embeddings: bool = True,
 ) -> list[Blocks]:
     """The blocks of several parameters, each given as (its names, its role).
 
@@ -105,8 +108,7 @@ def choose_blocks(
         check_choice(f"blocks[{pattern!r}]", rule, OVERRIDES)
     chosen, headless = [], []
     for names, role in parameters:
-        matches = (rule for pattern, rule in (overrides or {}).items() if _hit(pattern, names))
-        override = next(matches, None)
+        override = override_for(names, overrides or {})
         if override == "head" and not role.head:
             raise InputError(
                 f"blocks= asks for heads in {names[0]}, a {role.kind} tensor in which none were "
@@ -114,7 +116,7 @@ def choose_blocks(
             )
         if OPTIMIZERS[algorithm].second_moment == "mini" and role.headless and override is None:
             headless.append(names[0])
-        chosen.append(blocks_for(algorithm, role, override))
+        chosen.append(blocks_for(algorithm, role, override, factor_embeddings=factor_embeddings))
     if headless:
         warnings.warn(
             f"No attention heads were found in {', '.join(headless)}: AdamMini keeps one v for "
@@ -123,6 +125,10 @@ def choose_blocks(
             stacklevel=2,
         )
     return chosen
+
+
+def override_for(names: Sequence[str], overrides: Mapping[str, str]) -> str | None:
+    return next((rule for pattern, rule in overrides.items() if _hit(pattern, names)), None)
 
 
 def check_patterns(overrides: Mapping[str, str], names: Iterable[str]) -> None:

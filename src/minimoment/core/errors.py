@@ -8,6 +8,19 @@ class InputError(ValueError):
     """An argument or file that cannot be used. The command line prints it and exits with 2."""
 
 
+def uncapturable(cause: str, fix: str = "") -> InputError:
+    remedy = f"{fix}, or call" if fix else "Call"
+    problem = f"This step cannot be captured in a CUDA graph: {cause}"
+    return InputError(f"{problem}. {remedy} step() outside the graph.")
+
+
+def not_warmed_up() -> InputError:
+    return uncapturable(
+        "it needs state or kernels that no earlier step has made",
+        "First take an ordinary step with the same parameters, options and kinds of gradient",
+    )
+
+
 def nearest(word: object, known: Iterable[object]) -> str:
     """A hint for a word that is not among the known ones: the nearest, then all of them."""
     names = [str(name) for name in known]

@@ -15,6 +15,8 @@ _LETTERS = {
     **dict.fromkeys(("qkv", "wqkv", "qkvz"), "qkv"),
 }
 _FUSED = {"c_attn", "w_pack", "in_proj_weight"}
+#: Layers that compute both inputs of a gated feed-forward network.
+_GATE_UP = re.compile(r"gate_?up|up_gate|(^|_)w1[23]$|^input_linear$")
 _NOT_PROJECTIONS = {"down", "points", "lora", "adapter"}
 _KINDS = {"q": "query", "k": "key", "v": "value"}
 _LORA = re.compile(r"lora_(?:embedding_)?([ab])")
@@ -53,6 +55,10 @@ def stem(name: str) -> list[str]:
 def projection_kind(letters: str) -> str:
     """The role that `describe()` prints for a projection."""
     return _KINDS.get(letters) or f"fused {letters.upper()}"
+
+
+def is_gate_up(name: str) -> bool:
+    return bool(_GATE_UP.search(name.lower()))
 
 
 def lora_kind(path: Sequence[str]) -> str | None:

@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 from minimoment.core import names
 from minimoment.core.attention import Owner, nearest_config, number
 from minimoment.core.experts import stack_role
-from minimoment.core.roles import Role, is_flat, vector
+from minimoment.core.roles import Role, halves, is_flat, vector
 
 #: A weight, and what weight norm, spectral norm and pruning rename it to.
 WEIGHT = ("weight", "weight_v", "weight_orig")
+#: Layers that keep a fused gate-up weight under a name that does not say so.
+_UNNAMED_GATE_UP = {("ModernBertMLP", "Wi"), ("Dinov2SwiGLUFFN", "weights_in")}
+#: The families in which the gate's neurons and the others take turns.
+_INTERLEAVED_GATE_UP = ("GptOss",)
 
 
 class NamedLayer(NamedTuple):
@@ -69,7 +73,17 @@ class RoleReader:
                 projections.append((at, owners[id(layer)], name))
         for at, owner, name in projections:
             roles[at] = owner.role(name, roles[at])
-        return roles
+        return [*map(self._with_gate, places, roles)]
+
+    def _with_gate(self, place: Place, role: Role) -> Role:
+        """A fused gate-up weight has two parts."""
+        path, name = self.holder(place)
+        if role.kind not in ("linear", "experts", "matrix") or not path:
+            return role
+        family = type(path[-1].layer).__name__
+        if names.is_gate_up(name) or (family, name) in _UNNAMED_GATE_UP:
+            return halves(role, interleaved=family.startswith(_INTERLEAVED_GATE_UP))
+        return role
 
     def _own_role(self, place: Place, shapes: Mapping[str, Sequence[int]]) -> Role:
         """A parameter's role as its own layer gives it, before attention is looked for."""

@@ -44,6 +44,8 @@ class Role:
         head: The lines in one attention head, where the neurons form heads.
         runs: The default blocks of each matrix, where they are not simply its neurons.
         headless: This is a query or key whose heads could not be found.
+        parts: The lines of each weight that is fused into this one, such as a query's, a key's and
+            a value's. Where they are interleaved, the list repeats until the lines are used up.
     """
 
     kind: str
@@ -54,6 +56,7 @@ class Role:
     head: int | None = None
     runs: tuple[Run, ...] | None = None
     headless: bool = False
+    parts: tuple[int, ...] = ()
 
     @property
     def numel(self) -> int:
@@ -63,6 +66,11 @@ class Role:
     def is_vector(self) -> bool:
         """Biases, norms, and anything else of fewer than two dimensions."""
         return self.kind in ("bias", "norm", "vector")
+
+    @property
+    def is_table(self) -> bool:
+        """Whether it has a row for each token or position."""
+        return self.kind in ("embedding", "output head")
 
     @property
     def decays(self) -> bool:
@@ -125,7 +133,14 @@ def divide(role: Role, parts: Sequence[tuple[str, int, int]], repeat: int = 1) -
         return replace(role, headless=any(part != "v" for part, _, _ in parts))
     runs = [Run(n * width, 1) if part == "v" else Run(n, width) for part, n, width in parts]
     head = widths.pop() if len(widths) == 1 else None
-    return replace(role, head=head, runs=merge_runs(runs * repeat))
+    fused = tuple(n * width for _, n, width in parts if n) if len(parts) > 1 else ()
+    return replace(role, head=head, runs=merge_runs(runs * repeat), parts=fused)
+
+
+def halves(role: Role, *, interleaved: bool = False) -> Role:
+    """The role of a weight that fuses two of one size, if its lines allow that."""
+    half, odd = divmod(role.view.lines(role.axis), 2)
+    return role if odd else replace(role, parts=(1, 1) if interleaved else (half, half))
 
 
 def merge_runs(runs: Sequence[Run]) -> tuple[Run, ...]:

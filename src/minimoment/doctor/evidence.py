@@ -5,6 +5,9 @@ _SOURCES = {
     "transformers": "huggingface/transformers/blob/v5.27.1/src/transformers",
     "accelerate": "huggingface/accelerate/blob/v1.16.0/src/accelerate",
     "llamafactory": "hiyouga/LlamaFactory/blob/v0.9.5/src/llamafactory",
+    "axolotl": "axolotl-ai-cloud/axolotl/blob/067b021c8b87/src/axolotl",
+    "swift": "modelscope/ms-swift/blob/3602360a5623/swift",
+    "torch": "pytorch/pytorch/blob/v2.13.0/torch",
     "paddlenlp": "PaddlePaddle/PaddleNLP/blob/v3.0.0-beta4/paddlenlp",
 }
 DEEPSPEED = "deepspeedai/DeepSpeed"

@@ -21,6 +21,8 @@ class ModelSizes:
     layers: int
     vocabulary: int
     dtype: str | None
+    #: The method, such as "gptq", if the checkpoint was saved quantised.
+    quantization: str | None = None
 
     @property
     def parameters(self) -> int:
@@ -77,6 +79,8 @@ def _shape(config: dict[str, Any]) -> ModelSizes:
     def size(*keys: str, otherwise: int | None = None) -> int:
         return values.whole(1)(next((config[key] for key in keys if config.get(key)), otherwise))
 
+    quantized = config.get("quantization_config")
+    method = quantized.get("quant_method") if isinstance(quantized, dict) else None
     hidden = size("hidden_size", "n_embd", "d_model")
     return ModelSizes(
         hidden,
@@ -84,4 +88,5 @@ def _shape(config: dict[str, Any]) -> ModelSizes:
         size("num_hidden_layers", "n_layer", "num_layers"),
         size("vocab_size", "padded_vocab_size"),
         values.dtype(config.get("dtype") or config.get("torch_dtype") or "float32"),
+        str(method).lower()[:40] if method else None,
     )

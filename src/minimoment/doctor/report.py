@@ -1,16 +1,19 @@
 """Applying every rule to a set-up."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from minimoment.core.errors import InputError, nearest
 from minimoment.doctor.model import find_shape
-from minimoment.doctor.rule import Needs, RunCase, Severity
+from minimoment.doctor.rule import Needs, Problems, Rule, RunCase, Severity
 from minimoment.doctor.rules import RULES
-from minimoment.doctor.versions import Release, find_releases
+from minimoment.doctor.versions import TITLES, Release, find_releases
 from minimoment.runconfig import Setup
 from minimoment.runconfig.origins import brief, printable
+
+_IF_HERE = "That holds for what is installed here: name the run's own releases with --versions."
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """`findings` has the gravest first. `skipped` has the flag that each undecided rule needs."""
+    """`findings` has the gravest first. `skipped` has what each undecided rule needs."""
 
     findings: list[Finding]
     skipped: dict[str, str]
@@ -44,14 +47,46 @@ def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> R
     releases = find_releases(versions)
     shape = find_shape(setup)
     case = RunCase(setup.with_model(shape.hidden, shape.dtype) if shape else setup, releases, shape)
+    apply = _on_recipe if _is_recipe(setup) else lambda rule, case: rule.check(case)
     findings, skipped = [], {}
     for rule in RULES.values():
         try:
-            for problem in rule.check(case) if rule.id not in ignore else ():
+            for problem in apply(rule, case) if rule.id not in ignore else ():
                 message, fix = printable(problem.message), printable(problem.fix or rule.fix)
                 severity, where = problem.severity, str(problem.where)
                 findings.append(Finding(rule.id, severity, where, message, fix, rule.evidence))
         except Needs as needed:
-            skipped[rule.id] = str(needed)
+            skipped[rule.id] = printable(str(needed))
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
-    return Report(findings, skipped, releases)
+    named = {name: each for name, each in releases.items() if name in TITLES or each.given}
+    return Report(findings, skipped, named)
+
+
+def stoppers(setup: Setup) -> list[str]:
+    """The rules that find an error, but for the card's and the one that starts DeepSpeed."""
+    findings = examine(setup, ignore=("card-lacks-feature", "deepspeed-refuses")).findings
+    return list(dict.fromkeys(each.rule for each in findings if each.severity == "error"))
+
+
+def _is_recipe(setup: Setup) -> bool:
+    """Whether it is a file of arguments with no command. Those are shared, and run anywhere."""
+    kinds = set(setup.files.values())
+    return "script" not in kinds and bool(kinds - {"deepspeed", "accelerate", "model"})
+
+
+def _on_recipe(rule: Rule, case: RunCase) -> Problems:
+    """An error that rests on a release which is merely installed here becomes a warning."""
+    problems = list(rule.check(case))
+    if not any(problem.severity == "error" for problem in problems):
+        return iter(problems)
+    given = {name: release.unless_given() for name, release in case.releases.items()}
+    sure = []
+    with suppress(Needs):
+        anywhere = rule.check(RunCase(case.setup, given, case.shape))
+        sure = [problem.where for problem in anywhere if problem.severity == "error"]
+    return (
+        replace(problem, severity="warning", message=f"{problem.message} {_IF_HERE}")
+        if problem.severity == "error" and problem.where not in sure
+        else problem
+        for problem in problems
+    )

@@ -16,6 +16,7 @@ from typing import Literal
 from minimoment.doctor.model import ModelSizes
 from minimoment.doctor.versions import Release
 from minimoment.runconfig import DeepSpeedConfig, Origin, Setup
+from minimoment.runconfig.hardware import card_of
 
 Severity = Literal["error", "warning", "note"]
 
@@ -35,7 +36,7 @@ Check = Callable[["RunCase"], Problems]
 
 
 class Needs(Exception):
-    """Raised by a rule that cannot be decided without the flag that it names."""
+    """Raised by a rule that cannot be decided without the flag or the package that it names."""
 
 
 class RunCase:
@@ -46,7 +47,15 @@ class RunCase:
     ) -> None:
         self.setup, self.settings, self.arguments = setup, setup.settings, setup.arguments
         self.deepspeed, self.transformers = releases["deepspeed"], releases["transformers"]
-        self.shape = shape
+        self.releases, self.shape, self.card = releases, shape, card_of(setup.settings)
+
+    def release(self, library: str) -> Release:
+        """For a fault that takes old and new releases together.
+
+        Once `--versions` shows that the run is elsewhere, what is installed here rules nothing out.
+        """
+        elsewhere = any(r.given and r.text and not r.is_here for r in self.releases.values())
+        return self.releases[library].unless_given() if elsewhere else self.releases[library]
 
     def origin(self, setting: str) -> Origin:
         return self.setup.origins[setting]
@@ -65,6 +74,16 @@ class RunCase:
         """Whether a setting was stated, or is a default that the run will really have."""
         origin = self.origin(setting)
         return origin.stated or (origin.kind == "default" and self.setup.complete)
+
+    @property
+    def on_one_gpu(self) -> bool:
+        return self.settings.gpus == 1 and self.origin("gpus").stated
+
+    def accumulation(self) -> int:
+        steps = self.settings.gradient_accumulation_steps
+        if steps == 1 and not self.knows("gradient_accumulation_steps"):
+            raise Needs("--gradient_accumulation_steps")
+        return steps
 
     def model(self) -> ModelSizes:
         if self.shape is None:

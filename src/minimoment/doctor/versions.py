@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 
 from packaging.version import Version
@@ -9,11 +10,12 @@ from packaging.version import Version
 from minimoment.core.errors import InputError, nearest
 from minimoment.runconfig.origins import brief
 
+#: Every report names the releases of these two.
 TITLES = {"deepspeed": "DeepSpeed", "transformers": "transformers"}
-#: No rule depends on these, but they belong in a list of a run's versions.
-_TOLERATED = (
+#: A few rules depend on some of these, and all belong in a list of a run's versions.
+_OTHERS = (
     *("accelerate", "torch", "peft", "trl", "bitsandbytes", "torchao"),
-    *("llamafactory", "ms-swift", "paddlenlp", "paddlepaddle"),
+    *("llamafactory", "ms-swift", "axolotl", "paddlenlp", "paddlepaddle"),
 )
 _UNKNOWN = "unknown"
 
@@ -33,8 +35,18 @@ class Release:
         here = _release(self.text)
         return Version(first) <= here and (fixed is None or here < Version(fixed))
 
+    @property
+    def is_here(self) -> bool:
+        """Whether it is the release that is installed here."""
+        installed = _installed(self.library)
+        return bool(self.text and installed and _release(self.text) == _release(installed))
+
+    def unless_given(self) -> "Release":
+        """The same, but unknown if it is only the one that is installed here."""
+        return self if self.given else Release(self.library, None)
+
     def __str__(self) -> str:
-        return f"{TITLES[self.library]} {self.text or '(release unknown)'}"
+        return f"{TITLES.get(self.library, self.library)} {self.text or '(release unknown)'}"
 
 
 def _release(version: str) -> Version:
@@ -50,7 +62,7 @@ def find_releases(versions: str = "") -> dict[str, Release]:
         name, _, version = pair.partition("=")
         if not pair:
             continue
-        if name not in (*TITLES, *_TOLERATED):
+        if name not in (*TITLES, *_OTHERS):
             raise InputError(f"--versions: {brief(name)} is not a library. {nearest(name, TITLES)}")
         if not re.fullmatch(rf"v?\d+\.\d+[\w.+-]*|{_UNKNOWN}", version, re.ASCII):
             raise InputError(
@@ -59,10 +71,11 @@ def find_releases(versions: str = "") -> dict[str, Release]:
         given[name] = None if version == _UNKNOWN else version.removeprefix("v")
     return {
         name: Release(name, given[name], True) if name in given else Release(name, _installed(name))
-        for name in TITLES
+        for name in (*TITLES, *_OTHERS)
     }
 
 
+@cache
 def _installed(library: str) -> str | None:
     try:
         return metadata.version(library)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,6 +22,19 @@ def pack_strides(strides: Strides) -> list[int]:
     """The number of dimensions, then a size and a stride for each, innermost first."""
     pairs = list(zip(*strides, strict=True))[::-1]
     return [len(pairs), *(number for pair in pairs for number in pair)]
+
+
+class Survey(NamedTuple):
+    """What a list of arrays is like. The digests have 64 bits.
+
+    Attributes:
+        kinds: A digest of their devices, dtypes and numbers of elements.
+        places: A digest of their addresses, shapes and strides, and of which are None.
+    """
+
+    kinds: int
+    places: int
+    contiguous: bool
 
 
 class Arithmetic(Protocol):
@@ -71,6 +84,9 @@ class Arrays(Arithmetic, Protocol):
     def stream(self) -> int:
         """The driver's handle of the GPU stream on which the framework now queues its work."""
 
+    def is_capturing(self) -> bool:
+        """Whether work for the current device is recorded in a CUDA graph, and not run."""
+
     def zeros(self, shape: int | Sequence[int], dtype: str) -> Array: ...
 
     def upload(self, values: "np.ndarray") -> Array:
@@ -87,6 +103,12 @@ class Arrays(Arithmetic, Protocol):
 
     def address(self, x: Array) -> int:
         """Where the first element lies."""
+
+    def survey(self, items: Sequence[Array | None], addresses: "np.ndarray") -> Survey | None:
+        """Read all at once, or return None if they must be asked one by one.
+
+        The address of each one that is not None goes to every second int64 of `addresses`.
+        """
 
     def strides(self, x: Array) -> Strides | None:
         """None for an array that is contiguous in row-major order."""

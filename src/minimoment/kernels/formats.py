@@ -88,16 +88,21 @@ class Format:
         """All the optimizer's state for one tensor, on a rank that holds `held` elements."""
         return self.moment_bytes(blocks, held) + self.remainder_bytes(held)
 
-    def decode_momentum(self, ops: Arithmetic, stored: Array, root: Array, factor: Array) -> Array:
-        """The momentum times `factor`. `root` is that of v, bias-corrected, when it was stored."""
+    def decode_momentum(
+        self, ops: Arithmetic, stored: Array, root: Array, factor: Array, gain: Array = 1.0
+    ) -> Array:
+        """The momentum times `factor`. When it was stored, v's corrected root was `root * gain`."""
         codec = MOMENTS[self.moments]
         if codec.relative:
-            factor = (root + UNIT_FLOOR) * (factor * codec.unit)
+            factor = factor * codec.unit
+            factor = ops.multiply_add(root, gain * factor, UNIT_FLOOR * factor)
         return codec.decode(ops, stored) * factor
 
     def in_units(self, momentum: Array, root: Array) -> Array:
         """The momentum as its codec takes it."""
-        return momentum * (1.0 / (root + UNIT_FLOOR)) if self.relative else momentum
+        if not self.relative:
+            return momentum
+        return momentum * (MOMENTS[self.moments].gain / (root + UNIT_FLOOR))
 
     def decode_weight(self, ops: Arithmetic, weight: Array, remainder: Array) -> Array:
         """The full-precision weight."""
@@ -106,14 +111,16 @@ class Format:
             return codec.decode(ops, weight)
         coarse = weight << 16
         fixed = coarse + self.remainder.decode(remainder)
-        # A negative remainder beside a weight that the user set to zero would borrow from the sign.
-        return codec.from_fixed(ops, ops.where((fixed ^ coarse) < 0, coarse, fixed))
+        # A negative remainder beside a weight that the user set to zero borrows from the sign, and
+        # leaves the bits of a NaN.
+        as_float = ops.real(fixed)
+        return codec.from_fixed(ops, ops.where(as_float != as_float, coarse, fixed))
 
     def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> tuple[Array, Array]:
         """The stored weight, and its remainder if the format keeps one."""
         if self.weight == "float32":
             return value, None
-        fixed = FLOATS[self.weight].to_fixed(ops, value)
-        return (
-            self.remainder.encode(fixed, draw) if self.remainder else ((fixed + draw) >> 16, None)
-        )
+        codec = FLOATS[self.weight]
+        if self.remainder is None:
+            return codec.encode_weight(ops, value, draw), None
+        return self.remainder.encode(codec.to_fixed(ops, value), draw)

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 from minimoment.kernels import formula, noise, second_moment
 from minimoment.kernels.arrays import Array, Arrays
-from minimoment.kernels.chunks import Chunk, add_up, block_sizes, chunks, line_roots
+from minimoment.kernels.chunks import Chunk, Lines, add_up, block_sizes, chunks, line_roots
 from minimoment.kernels.codecs.base import FLOATS
 from minimoment.kernels.coefficients import Coefficients, coefficients
+from minimoment.kernels.momentum import Roots
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
 
@@ -87,7 +88,7 @@ class PortableKernel:
         packing = (False, entry.format.packed, False, False)
         for chunk in chunks(arrays, entry):
             old = formula.Stored(*map(chunk.read, buffers, offsets, packing))
-            roots = now and formula.Roots(chunk.factor(now), last and chunk.factor(last))
+            roots = now and _roots(chunk, now, last or now)
             exact = set(entry.formula.dtypes) <= {"float32", None}
             draws = noise.Draws(None, None, None) if exact else chunk.draws(key)
             new = entry.formula.step(arrays, c, old, _gradient(chunk, step), roots, draws)
@@ -97,6 +98,13 @@ class PortableKernel:
                     chunk.write(buffer, offsets[index], words, packing[index])
         arrays.write(entry.correction, 0, chosen(c.correction, c.last_correction))
         arrays.write(entry.step, 0, chosen(taken + 1, taken))
+
+
+def _roots(chunk: Chunk, now: Lines, last: Lines) -> Roots:
+    if now.rows is None or now.columns is None:
+        return Roots(chunk.factor(now), chunk.factor(last))
+    columns = (chunk.factor(Lines(None, lines.columns)) for lines in (now, last))
+    return Roots(*columns, *(chunk.factor(Lines(lines.rows, None)) for lines in (now, last)))
 
 
 def _gradient(chunk: Chunk, step: Step) -> Array:

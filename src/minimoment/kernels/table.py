@@ -34,6 +34,7 @@ class Entry:
         shared: The whole shared v in float32, if the blocks have one.
         step: The number of steps taken, as an int64 scalar.
         correction: The last step's 1 / sqrt(1 - beta2 ** step), as a float32 scalar.
+        alone: No other rank adds to its sums, so it never steps without a gradient here.
     """
 
     blocks: Blocks
@@ -54,6 +55,7 @@ class Entry:
     group: int = 0
     source: int = 0
     update_rule: UpdateRule = adam
+    alone: bool = False
 
     @property
     def formula(self) -> Formula:

@@ -88,6 +88,9 @@ class PaddleArrays:
     def stream(self) -> int:
         return paddle.device.current_stream(f"gpu:{self.device_index}").stream_base.cuda_stream
 
+    def is_capturing(self) -> bool:
+        return self.kind == "cuda" and paddle.cuda.is_current_stream_capturing()
+
     def bits(self, x: Tensor) -> Int32Array:
         return Int32Array(x.view("int32"))
 
@@ -136,6 +139,9 @@ class PaddleArrays:
 
     def address(self, x: Array) -> int:
         return unwrap(x).data_ptr()
+
+    def survey(self, items: Sequence[Tensor | None], addresses: np.ndarray) -> None:
+        return None
 
     def strides(self, x: Tensor) -> Strides | None:
         return None if x.is_contiguous() else (tuple(x.shape), tuple(x.strides))

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
-from minimoment.core.errors import InputError
+from minimoment.core.errors import InputError, uncapturable
 from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import Step
@@ -29,7 +29,7 @@ from minimoment.step.options import (
     of_one_pass,
 )
 from minimoment.step.stepper import ReadyStep, Storage
-from minimoment.step.tensors import StepInput
+from minimoment.step.tensors import StepInput, StepInputs
 
 Group = Mapping[str, Any]
 
@@ -40,7 +40,7 @@ _REFUSED = {
 }
 _NOT_OF_GROUPS = (
     *("momentum", "moments", "master_bits", "multi_precision", "max_grad_ratio"),
-    *("backend", "seed", "blocks"),
+    *("backend", "seed", "blocks", "factor_embeddings"),
 )
 
 
@@ -75,6 +75,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         seed: int = 0,
         model: nn.Layer | None = None,
         blocks: Mapping[str, str] | None = None,
+        factor_embeddings: bool = True,
     ) -> None:
         _check_dynamic()
         self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
@@ -97,7 +98,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if isinstance(parameters, nn.Layer):
             model = parameters if model is None else model
             parameters = [p for p in parameters.parameters() if not p.stop_gradient]
-        self._registry = Registry(self._algorithm, model, blocks)
+        self._registry = Registry(self._algorithm, model, blocks, factor_embeddings)
         self._stepper = PaddleStepper(self._registry, backend)
         self._lent: flex.Saved | None = None
         super().__init__(learning_rate, parameters, None, grad_clip, name)
@@ -287,6 +288,8 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def _prepare(self, key: Hashable, group: Group, pairs: Pairs, *, clip: bool) -> ReadyStep:
         """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
         _check_group(group)
+        if paddle.is_compiled_with_cuda() and paddle.cuda.is_current_stream_capturing():
+            raise uncapturable("only the torch optimizers can be")
         stepper, limit = self._stepper, None
         members = [self._registry.member(tensor) for tensor in group["params"]]
         held = [engines.locate(t, *m[:2]) for t, m in zip(group["params"], members, strict=True)]
@@ -310,9 +313,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         storages = [self._storage._replace(passes=passes)] * len(kinds)
         rates = [(lr * x, betas, eps, decay * on, self.max_grad_ratio) for x, on in kinds]
         numbers = [of_one_pass(hyperparameters(*r, momentum=self._momentum), passes) for r in rates]
-        plan = stepper.plan(key, [*inputs.values()], storages, stepper.states, stepper.prepare)
-        step = Step(numbers, [item.gradient for item in inputs.values()])
-        return ReadyStep(plan, [step] * len(plan), limit)
+        columns = StepInputs.of(inputs.values())
+        plan = stepper.plan(key, columns, storages, stepper.states, stepper.prepare)
+        return ReadyStep(plan, [Step(numbers, columns.gradients)] * len(plan), limit)
 
     def _kind(self, parameter: Tensor, name: str) -> tuple[float, bool]:
         """What a parameter's learning rate is multiplied by, and whether it decays."""

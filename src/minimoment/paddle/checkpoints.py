@@ -166,7 +166,8 @@ def _read_ours(
     elif fingerprint != blocks.fingerprint:
         raise InputError(
             f"The state of {info.name} has other blocks than this optimizer's (one v for each "
-            f"{blocks.label}). Resume with the class, the model= and the blocks= that saved it."
+            f"{blocks.label}). Resume with the class, model=, blocks= and factor_embeddings= that "
+            "saved it."
         )
     has_momentum = dtype_name(m.dtype) != _NO_MOMENTUM
     if has_momentum and moments_of(m.dtype) is None:

@@ -23,9 +23,13 @@ class Registry(ParameterTable):
     """`members` are by Paddle's name, which is also that of a parameter's slice and state."""
 
     def __init__(
-        self, algorithm: str, model: nn.Layer | None, overrides: Mapping[str, str] | None
+        self,
+        algorithm: str,
+        model: nn.Layer | None,
+        overrides: Mapping[str, str] | None,
+        factor_embeddings: bool,
     ) -> None:
-        super().__init__(algorithm, overrides)
+        super().__init__(algorithm, overrides, factor_embeddings)
         self.members, self._model = dict[str, Member](), model
 
     def add(self, parameters: Sequence[tuple[Tensor, int]]) -> None:

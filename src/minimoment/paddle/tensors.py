@@ -1,6 +1,6 @@
 """Paddle's side of `step.tensors.Tensors`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle.distributed as dist
@@ -8,7 +8,8 @@ from paddle import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.paddle.arrays import PaddleArrays
-from minimoment.step.tensors import StepInput
+from minimoment.step.state import TENSOR_KEYS, State, with_records
+from minimoment.step.tensors import StepInput, StepInputs
 
 
 class PaddleTensors:
@@ -37,14 +38,20 @@ class PaddleTensors:
                 f"{item.layout.name} has no contiguous memory of its own. Initialise or clone it."
             )
 
-    def signature(self, x: Tensor, gradient: Tensor | None) -> tuple[Any, ...]:
+    def signature(self, inputs: StepInputs, states: Mapping[Any, State]) -> object:
+        own = with_records(states.get(x.name) for x in inputs.tensors)
+        values = (state.get(key) for state in own for key in TENSOR_KEYS)
+        return (
+            [layout.shape for layout in inputs.layouts],
+            [*map(self._signature, inputs.tensors, inputs.gradients)],
+            [value.data_ptr() for value in values if value is not None],
+        )
+
+    def _signature(self, x: Tensor, gradient: Tensor | None) -> tuple[Any, ...]:
         seen = x if gradient is None else gradient
         if not seen.is_dense():
             return (object(),)
         return x.name, x.data_ptr(), x.dtype, x.shape, x.strides, seen.dtype, seen.shape, seen.place
-
-    def addresses(self, values: Sequence[Any]) -> list[int]:
-        return [value.data_ptr() for value in values if value is not None]
 
     def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
         for buffer, groups in buffers:

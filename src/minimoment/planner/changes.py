@@ -1,190 +1,230 @@
 """What a job would take with other flags: the changes that save memory, and other optimizers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES, OUR_NAMES
 from minimoment.planner.job import TrainingJob, job_of
+from minimoment.planner.options import (
+    SMALLEST,
+    Level,
+    Option,
+    for_the_card,
+    options_for,
+    smaller_batches,
+)
 from minimoment.planner.planner import MemoryPlan, make_plan
 from minimoment.runconfig import Setup
 from minimoment.runconfig.backward import find_obstacle, sixteen_bit_flags
+from minimoment.runconfig.hardware import lacks
+from minimoment.runconfig.spelling import can_spell
 
-_SMALLEST = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
 _IN_BACKWARD = (
     "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
 )
-#: A change that saves less than this part of the peak is not worth naming.
+_OUR_NAMES = {"--per_device_train_batch_size": "batch_size", "--use_liger_kernel": "chunked_loss"}
+#: A change that saves less than this part of the memory is not worth naming.
 _NOTABLE = 0.005
-
-
-class _Option(NamedTuple):
-    """Flags to try, what they cost, and whether they change what is learnt or the hardware."""
-
-    flags: str
-    cost: str
-    drastic: bool = False
+#: The host memory that an 8-GPU server of 2 TiB has for each. More is listed, but not advised.
+_HOST = 256 * 2**30
 
 
 class Change(NamedTuple):
-    """Flags to add to a set-up, and the plan that they lead to."""
+    """Flags to add to a set-up, and the plan that they lead to. `saves` is of the peak."""
 
     flags: str
-    cost: str
+    options: tuple[Option, ...]
     saves: int
     plan: MemoryPlan
 
-
-def _options(job: TrainingJob) -> Iterator[_Option]:
-    if not job.gradient_checkpointing:
-        yield _Option("--gradient_checkpointing true", "a second forward pass")
-    if job.attn_implementation == "eager":
-        yield _Option("--attn_implementation sdpa", "none")
-    if not job.chunked_loss and not job.paddle:
-        yield _Option("--use_liger_kernel true", "needs liger-kernel")
-    if job.batch_size > 1:
-        steps = job.batch_size * job.gradient_accumulation_steps
-        flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"
-        yield _Option(flags, "more, smaller passes")
-    if job.dtype == "float32" and job.lora_rank:
-        yield _Option("--dtype bfloat16 --bf16 true", "a 16-bit base")
-    elif job.trained_dtype == "float32" and not job.lora_rank and job.engine != "fsdp":
-        flags = "--dtype bfloat16 --trainable_dtype bfloat16 --bf16 true --optim adamw_factored"
-        yield _Option(flags, "16-bit weights with remainders")
-    yield from _optimizer_options(job)
-    yield from _sharding_options(job)
-    if not job.lora_rank:
-        yield _Option("--lora_rank 16", "trains adapters only", drastic=True)
-    if not job.quantization_bit and job.zero_stage < 3:
-        flags = "--quantization_bit 4" if job.lora_rank else "--lora_rank 16 --quantization_bit 4"
-        yield _Option(flags, "adapters on a 4-bit base", drastic=True)
-    if job.seq_len > 1:
-        yield _Option(f"--seq_len {job.seq_len // 2}", "cuts long examples", drastic=True)
-    if job.zero_stage:
-        yield _Option(f"--gpus {2 * job.gpus}", "more GPUs", drastic=True)
+    @property
+    def cost(self) -> str:
+        return "; ".join(dict.fromkeys(option.cost for option in self.options if option.cost))
 
 
-def _optimizer_options(job: TrainingJob) -> Iterator[_Option]:
-    yield _Option("--optim adamw_mini", "another optimizer")
-    yield _Option(_SMALLEST, "another optimizer")
-    if not job.paddle:
-        yield _Option("--optim adamw_bnb_8bit", "needs bitsandbytes")
-        if job.optim == "adamw_torch":
-            yield _Option("--optim adamw_torch_fused", "none")
+class Changes:
+    """The changes to one set-up. Each holds what the card needs, and none is planned twice.
 
+    Args:
+        can_run: Whether a changed set-up is fit to be advised.
 
-def _sharding_options(job: TrainingJob) -> Iterator[_Option]:
-    for stage in range(max(job.zero_stage + 1, 2), 4) if job.gpus > 1 else ():
-        yield _Option(f"--zero_stage {stage}", "more communication")
-    if job.zero_stage == 3 and not job.sharded_loading:
-        yield _Option("--sharded_loading true", "none")
-    if job.paddle:
-        return
-    if job.engine == "fsdp":
-        if job.gradient_accumulation_steps > 1 and not job.step_in_backward:
-            yield _Option("--gradient_accumulation_steps 1", "a smaller batch", drastic=True)
-        if job.offload_param == "none":
-            yield _Option("--offload_param cpu", "host memory and a slower step")
-        return
-    if job.offload_optimizer == "none":
-        engine = "" if job.zero_stage else "--zero_stage 2 "
-        yield _Option(f"{engine}--offload_optimizer cpu", "host memory and a slower step")
-    if job.offload_param == "none":
-        flags = "--zero_stage 3 --offload_optimizer cpu --offload_param cpu"
-        yield _Option(flags, "host memory and much slower passes")
-    if job.zero_stage and job.reduce_bucket_size > 10**8:
-        yield _Option("--reduce_bucket_size 1e8", "more, smaller messages")
-    if job.zero_stage == 3 and job.max_live_parameters > 10**8:
-        flags = "--max_live_parameters 1e8 --max_reuse_distance 1e8"
-        yield _Option(flags, "more communication")
+    Attributes:
+        wanted: Whether the run must change. If not, only `full_training` offers anything.
+    """
 
+    def __init__(
+        self, setup: Setup, plan: MemoryPlan, can_run: Callable[[Setup], bool] = lambda _: True
+    ) -> None:
+        self._setup, self._base, self._can_run = setup, plan, can_run
+        self._plans = {plan.job: plan}
+        self.wanted = plan.fits_as_read is False or bool(lacks(plan.job))
 
-def _try(setup: Setup, base: MemoryPlan, flags: str, cost: str = "") -> Change | None:
-    """None if the flags do not go with the rest of the set-up."""
-    try:
-        plan = make_plan(job_of(setup.with_flags(flags.split())))
-    except InputError:
-        return None
-    return Change(flags.replace(" --optim_args=", ""), cost, base.peak - plan.peak, plan)
+    def ranked(self) -> list[Change]:
+        """Each change that saves memory by itself, the largest saving first."""
+        if not self.wanted or _fits(self._start):
+            return []
+        start = self._start.plan
+        tried = (self._try([option]) for option in self._options(start.job))
+        notable = (change for change in tried if change and _helps(change, start))
+        return sorted(notable, key=lambda change: -change.saves)
 
-
-def rank_changes(setup: Setup, plan: MemoryPlan) -> list[Change]:
-    """Each change that lowers the peak, the largest saving first."""
-    tried = (_try(setup, plan, option.flags, option.cost) for option in _options(plan.job))
-    notable = (change for change in tried if change and change.saves >= _NOTABLE * plan.peak)
-    return sorted(notable, key=lambda change: -change.saves)
-
-
-def combine_changes(setup: Setup, plan: MemoryPlan, ranked: list[Change]) -> Change | None:
-    """Changes that fit together, if no single one does without altering the run or its GPUs."""
-    options = list(_options(plan.job))
-    drastic = {option.flags for option in options if option.drastic}
-    if any(change.plan.fits and change.flags not in drastic for change in ranked):
-        return None
-    # One that saves nothing alone may do so once another has moved the peak.
-    savings = {change.flags: change.saves for change in ranked}
-    options.sort(key=lambda o: (o.drastic, "offload" in o.flags, -savings.get(o.flags, 0)))
-    best = _pile_up(setup, plan, Change("", "", 0, plan), options)
-    return None if best is None or best.flags in savings else best
-
-
-def _pile_up(
-    setup: Setup, plan: MemoryPlan, best: Change, options: Iterable[_Option]
-) -> Change | None:
-    """Add to a change each option that helps, until it fits. None if it never does."""
-    for option in options:
-        if best.plan.fits:
-            break
-        change = _try(setup, plan, _joined(best.flags, option.flags), best.cost)
-        if change and change.saves - best.saves >= _NOTABLE * best.plan.peak:
-            best = change
-    return best if best.plan.fits else None
-
-
-def _mild_options(job: TrainingJob) -> list[_Option]:
-    """Those that leave the training as it is, and all of it on the device."""
-    return [each for each in _options(job) if not each.drastic and "offload" not in each.flags]
-
-
-def step_in_backward(setup: Setup, plan: MemoryPlan) -> Change | None:
-    """Small steps with no momentum, and what else they need to fit, if nothing milder fits."""
-    job = plan.job
-    # Twice, since one that saves nothing at first may do so once another has moved the peak.
-    if job.lora_rank or _pile_up(setup, plan, Change("", "", 0, plan), 2 * _mild_options(job)):
-        return None
-    flags, cost = _IN_BACKWARD, "another algorithm"
-    if find_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
-        if job.paddle:
+    @cached_property
+    def mildest(self) -> Change | None:
+        """The change, or the few together, that fit and ask least. None if nothing does."""
+        if not self.wanted:
             return None
-        alone = "--deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
-        sharded = job.gpus > 1 or job.engine == "fsdp"
-        flags = _joined(flags, "--fsdp_version 2 --zero_stage 3" if sharded else alone)
-    change = _try(setup, plan, flags, cost)
-    if change and change.plan.job.trained_dtype == "float32":
-        flags = _joined(flags, sixteen_bit_flags(change.plan.job, job.framework))
-        change = _try(setup, plan, flags, cost)
-    if change is None:
-        return None
-    others = [each for each in _mild_options(change.plan.job) if "--optim" not in each.flags]
-    # What needs another package comes last.
-    return _pile_up(setup, plan, change, sorted(others, key=lambda o: o.cost.startswith("needs")))
+        best = self._start
+        options = self._options(best.plan.job)
+        for level in Level:
+            if _fits(best):
+                break
+            if level == Level.ANOTHER_ALGORITHM and self.small_steps:
+                return self.small_steps
+            new = [option for option in options if option.level == level]
+            for alone in (self._try_in_reach([option]) for option in new):
+                if alone and _fits(alone):
+                    return self._trimmed(alone)
+            if level == Level.ADAPTERS:  # They may make all before them needless, or refuse it.
+                best = self._start
+            # One that saved nothing before may do so once another has moved the peak.
+            allowed = [option for option in options if option.level <= level]
+            best = self._pile_up(best, [*new, *allowed])
+        return self._trimmed(best) if _fits(best) else None
+
+    @cached_property
+    def small_steps(self) -> Change | None:
+        """Steps in the backward pass with no momentum, and what else they need to fit.
+
+        None if they do not fit, or if something milder does with nothing on the host.
+        """
+        if not self.wanted:
+            return None
+        job = self._start.plan.job
+        mild = [option for option in self._options(job) if option.level < Level.HOST_MEMORY]
+        if job.lora_rank or _fits(self._pile_up(self._start, 2 * mild)):
+            return None
+        flags = _IN_BACKWARD
+        if find_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
+            if job.paddle:
+                return None
+            alone = " --deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
+            sharded = job.gpus > 1 or job.engine == "fsdp"
+            flags += " --fsdp_version 2 --zero_stage 3" if sharded else alone
+        option = Option(flags, "another algorithm", Level.ANOTHER_ALGORITHM)
+        change = self._try([option])
+        if change and change.plan.job.trained_dtype == "float32":
+            flags += f" {sixteen_bit_flags(change.plan.job, job.framework)}"
+            change = self._try([option._replace(flags=flags)])
+        if change is None:
+            return None
+        others = [o for o in self._options(change.plan.job) if o.level < Level.ANOTHER_OPTIMIZER]
+        change = self._pile_up(change, 2 * others)
+        return self._trimmed(change, keep=1) if _fits(change) else None
+
+    def full_training(self) -> list[Change]:
+        """What training all the weights would take, with each of the usual optimizers."""
+        full = "--lora_rank 0 --quantization_bit 0 " if self._base.job.lora_rank else ""
+        others = ["adamw"] if self._base.job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
+        found: dict[tuple[str, str], Change] = {}
+        for flags in (*(f"--optim {name}" for name in (*others, *OUR_NAMES)), SMALLEST):
+            if change := self._try([Option(full + flags, "", Level.ANOTHER_OPTIMIZER)]):
+                job = change.plan.job  # DeepSpeed may put one optimizer in the place of several.
+                found.setdefault((job.optim, job.optim_args if job.optim in NAMES else ""), change)
+        return list(found.values())
+
+    @cached_property
+    def _start(self) -> Change:
+        """The job as its card can run it, which every other change builds on."""
+        return self._try(()) or Change("", (), 0, self._base)
+
+    def _options(self, job: TrainingJob) -> list[Option]:
+        # Accelerate's own section has no key for DeepSpeed's sizes.
+        config = self._setup.deepspeed
+        return options_for(job, sizes=not (config and config.source == "accelerate"))
+
+    def _adjust(self, options: Sequence[Option]) -> tuple[str, Setup]:
+        """The flags for some options, and the set-up with them."""
+        flags = self._flags(options)
+        changed = self._setup.with_flags(flags.split())
+        if adapted := for_the_card(job_of(changed)):  # What it needs depends on what trains.
+            flags = self._flags([*options, adapted])
+            changed = self._setup.with_flags(flags.split())
+        return flags, changed
+
+    def _flags(self, options: Iterable[Option]) -> str:
+        """Options as one list of flags, in which the later wins."""
+        setup = self._setup
+        values: dict[str, str] = {}
+        # Our own name for a setting wins over the Trainer's, so it is kept if it was typed.
+        typed = {flag: f"--{name}" for flag, name in _OUR_NAMES.items() if name in setup.arguments}
+        for option in options:
+            words = [typed.get(word, word) for word in option.flags.split()]
+            values |= dict(zip(words[::2], words[1::2], strict=True))
+            if "--optim" in words and "--optim_args" not in words:  # They were another's.
+                values["--optim_args"] = ""
+        if values.get("--optim_args") == setup.settings.optim_args == "":
+            del values["--optim_args"]
+        # A JSON's own optimizer would win over the one that is asked for.
+        in_json = setup.deepspeed and "optimizer" in setup.deepspeed.written
+        if in_json and values.get("--optim", "adamw_torch_fused") != "adamw_torch_fused":
+            values["--deepspeed_optimizer"] = "false"
+        return " ".join(f"{flag} {text}" if text else f"{flag}=" for flag, text in values.items())
+
+    def _try(self, options: Sequence[Option]) -> Change | None:
+        """None if the options do not go with the set-up, its framework or its card."""
+        try:
+            flags, changed = self._adjust(options)
+            job = job_of(changed)
+            if lacks(job) or not self._can_run(changed):
+                return None
+            if not can_spell(self._setup, self._flags(options).split()):
+                return None
+            if job not in self._plans:
+                self._plans[job] = make_plan(job)
+        except InputError:
+            return None
+        plan = self._plans[job]
+        return Change(flags, tuple(options), self._base.peak - plan.peak, plan)
+
+    def _try_in_reach(self, options: Sequence[Option]) -> Change | None:
+        change, most = self._try(options), max(_HOST, self._base.host_peak)
+        return change if change and change.plan.host_peak <= most else None
+
+    def _pile_up(self, best: Change, options: Iterable[Option]) -> Change:
+        """Add to a change each option that helps, until it fits."""
+        for option in options:
+            if _fits(best):
+                break
+            if option in best.options:
+                continue
+            change = self._try_in_reach([*best.options, option])
+            if change and (_fits(change) or _helps(change, best.plan)):
+                best = change
+        return best
+
+    def _trimmed(self, best: Change, keep: int = 0) -> Change:
+        """The change without what it can spare of all but its first `keep` options."""
+        for spared in sorted(best.options[keep:], key=lambda option: -option.level):
+            change = self._try_in_reach([option for option in best.options if option != spared])
+            best = change if change and _fits(change) else best
+        for smaller, larger in pairwise(smaller_batches(self._base.job)):
+            if smaller in best.options:
+                change = self._try([larger if o == smaller else o for o in best.options])
+                best = change if change and _fits(change) else best
+        return best
 
 
-def _joined(first: str, second: str) -> str:
-    """Two lists of flags as one, in which the second wins."""
-    words = f"{first} {second}".split()
-    values = dict(zip(words[::2], words[1::2], strict=True))
-    return " ".join(f"{flag} {value}" for flag, value in values.items())
+def _fits(change: Change) -> bool:
+    return bool(change.plan.fits_as_read) and not lacks(change.plan.job)
 
 
-def full_training(setup: Setup, plan: MemoryPlan) -> list[Change]:
-    """What training all the weights would take, with each of the usual optimizers."""
-    full = "--lora_rank 0 --quantization_bit 0 " if plan.job.lora_rank else ""
-    others = ["adamw"] if plan.job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
-    choices = [*(f"--optim {name} --optim_args=" for name in (*others, *OUR_NAMES)), _SMALLEST]
-    found: dict[tuple[str, str], Change] = {}
-    for change in filter(None, (_try(setup, plan, full + flags) for flags in choices)):
-        job = change.plan.job  # DeepSpeed may put the same optimizer in the place of several.
-        found.setdefault((job.optim, job.optim_args if job.optim in NAMES else ""), change)
-    return list(found.values())
+def _helps(change: Change, before: MemoryPlan) -> bool:
+    """The allocator's slack moves a little with any change, so most must lower the tensors too."""
+    in_slack = change.plan.job.expandable_segments != before.job.expandable_segments
+    if in_slack or change.plan.job.vllm_sleeps != before.job.vllm_sleeps:
+        return change.plan.needed <= (1 - _NOTABLE) * before.needed
+    return change.plan.peak <= (1 - _NOTABLE) * before.peak

@@ -30,10 +30,11 @@ def memory_breakdown(
     `optimizer_temporaries`, `activations`, `logits` and `peak`; the gradients are then those that
     the optimizer saw. Measure a step after the first, which creates the state.
 
-    >>> import torch
-    >>> model = torch.nn.Linear(4, 2)
-    >>> memory_breakdown(model, torch.optim.AdamW(model.parameters()))["weights"]
-    40
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> memory_breakdown(model, torch.optim.AdamW(model.parameters()))["weights"]
+        40
     """
     meter = StepMeter(model, optimizer)
     if step is None:

@@ -9,30 +9,18 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from minimoment.core.errors import InputError, nearest
-from minimoment.core.extras import require
 from minimoment.core.roles import Role
 from minimoment.hf.models import build_on_meta, nearest_config
 from minimoment.planner.job import PassSpec
 from minimoment.planner.substitutes import QuantizedLinear, flash_attention
+from minimoment.planner.tensor_parallel import split
+from minimoment.planner.trained import choose_trained, linear_layers
 from minimoment.torch.roles.partition import named_roles
 
 _FLASH = "minimoment_fused"
-_QKV = ("q_proj", "k_proj", "v_proj")
-#: What the layers of remote-code models are called in the architectures that stand in for them.
-_RENAMED = {
-    **dict.fromkeys(("c_attn", "W_pack", "wqkv", "query_key_value"), _QKV),
-    **dict.fromkeys(("wo", "dense"), ("o_proj",)),
-    "c_proj": ("o_proj", "down_proj"),
-    "w1": ("up_proj",),
-    "w2": ("gate_proj",),
-    "w3": ("down_proj",),
-    "dense_h_to_4h": ("gate_up_proj",),
-    "dense_4h_to_h": ("down_proj",),
-    "wte": ("embed_tokens",),
-}
+
+_LIFTED_BY_AXOLOTL = ("embed_tokens", "lm_head", "norm", ".gate.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,25 +108,40 @@ class Skeleton:
 
 
 def build_skeleton(spec: PassSpec, *, every_layer: bool = False) -> Skeleton:
-    model, stack, doubles = copy.deepcopy(_thinned(spec.model, every_layer))
+    model, stack, doubles = copy.deepcopy(_thinned(spec.model, every_layer, spec.trainable_layers))
+    skeleton = Skeleton(model.train(), stack, doubles)
     if doubles:
         _link(model.get_submodule(stack), doubles)
+    if spec.tensor_parallel > 1:
+        split(model, spec.tensor_parallel)
+    head = model.get_output_embeddings()
+    if spec.objective == "reward" and spec.logits != "whole" and head is not None:
+        model.set_output_embeddings(nn.Linear(head.in_features, 1, bias=False, device="meta"))
     if spec.quantization_bit:
-        for module in _linear_layers(model).values():
+        for module in linear_layers(model).values():
             if type(module) is nn.Linear:
                 module.__class__ = QuantizedLinear
-    if spec.lora_rank:
-        _add_adapters(model, spec)
-    for tensor in model.parameters():
+    chosen = _trainable(len(doubles), spec.trainable_layers)
+    choose_trained(
+        model, spec, lambda name: not spec.trainable_layers or skeleton.layer_of(name) in chosen
+    )
+    for name, tensor in model.named_parameters():
         if tensor.is_floating_point():
             dtype = spec.trained_dtype if tensor.requires_grad else spec.frozen_dtype
+            if spec.fp32_embeddings and any(part in name for part in _LIFTED_BY_AXOLOTL):
+                dtype = "float32"
             tensor.data = tensor.data.to(getattr(torch, dtype))
     _choose_attention(model, spec)
-    return Skeleton(model.train(), stack, doubles)
+    return skeleton
+
+
+def _trainable(layers: int, count: int) -> range:
+    """The last `count` layers, or the first if it is negative. 0 is all."""
+    return range(layers)[-count:] if count >= 0 else range(layers)[:-count]
 
 
 @lru_cache(maxsize=8)
-def _thinned(name: str, every_layer: bool) -> tuple[nn.Module, str, tuple[int, ...]]:
+def _thinned(name: str, every_layer: bool, trainable: int) -> tuple[Any, str, tuple[int, ...]]:
     """The model with its first layer, its last, and one of each kind between them."""
     config = copy.deepcopy(nearest_config(name)[0])
     model = build_on_meta(config)
@@ -148,11 +151,11 @@ def _thinned(name: str, every_layer: bool) -> tuple[nn.Module, str, tuple[int, .
     stack, layers = max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
     types = getattr(config.get_text_config(), "layer_types", None) or ()
     first: dict[object, int] = {}
-    doubles = []
+    doubles, chosen = [], _trainable(len(layers), trainable)
     for index, layer in enumerate(layers):
         shapes = tuple((key, tensor.shape) for key, tensor in layer.named_parameters())
-        alone = every_layer or index in (0, len(layers) - 1)
-        kind = index if alone else (type(layer), shapes, *types[index : index + 1])
+        alone = every_layer or index in (0, chosen.start, len(layers) - 1)
+        kind = index if alone else (type(layer), shapes, index in chosen, *types[index : index + 1])
         doubles.append(first.setdefault(kind, index))
     for index, double in enumerate(doubles):
         if double != index:
@@ -173,54 +176,6 @@ def _link(layers: Any, doubles: tuple[int, ...]) -> None:
             layers[index].relay = relay
             if doubles[index - 1] == index - 1:
                 layers[index - 1].register_forward_hook(hand_on)
-
-
-def _linear_layers(model: Any) -> dict[str, nn.Module]:
-    """Every linear layer but the output head."""
-    head = model.get_output_embeddings()
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-    }
-
-
-def _add_adapters(model: Any, spec: PassSpec) -> None:
-    require("peft", extra="hf")
-    import peft
-
-    targets = _known(model, "lora_target", spec.lora_target) or list(_linear_layers(model))
-    config = peft.LoraConfig(
-        r=spec.lora_rank,
-        target_modules=targets,
-        lora_dropout=spec.lora_dropout,
-        modules_to_save=_known(model, "modules_to_save", spec.modules_to_save) or None,
-        init_lora_weights=False,
-    )
-    try:
-        with torch.device("meta"):
-            peft.inject_adapter_in_model(config, model)
-    except (ValueError, TypeError) as error:
-        cause = " ".join(str(error).split())[-300:]
-        raise InputError(f"PEFT cannot put adapters on {spec.model}: {cause}") from error
-
-
-def _known(model: nn.Module, option: str, wanted: tuple[str, ...]) -> list[str]:
-    """The module names that the model has. Like PEFT, it takes a list in which some are not."""
-    names = [f".{name}" for name, module in model.named_modules() if [*module.parameters(False)]]
-
-    def exists(target: str) -> bool:
-        return any(name.endswith(f".{target}") for name in names)
-
-    options = (each for t in wanted for each in ([t] if exists(t) else _RENAMED.get(t, ())))
-    found = list(filter(exists, dict.fromkeys(options)))
-    if wanted and not found:
-        leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
-        raise InputError(
-            f"{option} names no layer of the model: {', '.join(wanted)}. "
-            f"{nearest(wanted[0], leaves)}"
-        )
-    return found
 
 
 def _choose_attention(model: Any, spec: PassSpec) -> None:

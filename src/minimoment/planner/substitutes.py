@@ -3,13 +3,14 @@
 Only the sizes and the lifetimes of the results matter: a fake tensor has no values.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from minimoment.planner.job import PassSpec
 
 #: What CUDA's autocast runs in float32 and the CPU's does not.
 _FLOAT32_ON_CUDA = frozenset(
@@ -27,6 +28,9 @@ class AsOnGpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes
+        if func is functional.cross_entropy and (args[0].dim(), args[1].dim()) == (2, 1):
+            # CUDA's autocast casts up after the softmax, and the CPU's before it.
+            return functional.nll_loss(args[0].log_softmax(-1), args[1])
         if func is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
             kwargs = {**kwargs, "dropout_p": 0.0}  # which on a CPU would undo the fusion
         elif getattr(func, "__name__", "") in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
@@ -36,10 +40,17 @@ class AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def attention_workspace(query: Tensor, key: Tensor) -> int:
-    """Flash attention's backward pass sums dQ in float32, and dK and dV for every query head."""
-    grouped = key.shape[1] != query.shape[1]
-    return query.numel() * (4 + 2 * grouped * query.element_size())
+def attention_workspace(spec: PassSpec, args: Any, backward: bool) -> list[int]:
+    """The blocks that a fused attention takes while it runs, from the arguments of its operator."""
+    query, key, value = (tensor.numel() * tensor.element_size() for tensor in args[backward:][:3])
+    sizes = []
+    if backward and spec.device == "gpu":
+        # It sums dQ in float32, and dK and dV for every query head.
+        sizes += [4 * args[1].numel(), *[query] * 2 * (key != query)]
+    if (ranks := spec.context_parallel) > 1:
+        # A ring gathers the keys and values of all ranks. Ulysses trades its own for other heads'.
+        sizes += [max(ranks * (key + value), 2 * query + key + value)] * (1 + backward)
+    return sizes
 
 
 def flash_attention(
@@ -74,35 +85,3 @@ class QuantizedLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         product = _Dequantizing.apply(inputs.to(self.weight.dtype), self.weight.shape)
         return product.to(inputs.dtype)
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    """Liger's loss: logits for a few tokens at a time, and both gradients in the forward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        vocabulary, width = weight.shape
-        chunks = -(-vocabulary // width)
-        rows = 1 << (-(-hidden.numel() // width // chunks) - 1).bit_length()
-        trains = weight.requires_grad
-        ctx.gradients = torch.empty_like(hidden), torch.empty_like(weight) if trains else None
-        logits = hidden.new_empty(rows, width) @ weight.T
-        if trains:
-            (logits.T @ hidden.new_empty(rows, width)).float()
-        return hidden.new_empty((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return vars(ctx).pop("gradients")
-
-
-def chunked_loss(head: nn.Module) -> Callable[..., Tensor]:
-    """A `loss_function` for a model whose head has been made to pass its input on."""
-    return lambda logits, *args, **kwargs: _ChunkedLoss.apply(logits, head.weight)
-
-
-def narrow_loss(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Cross-entropy in the logits' own dtype."""
-    with torch.autocast("cpu", enabled=False):
-        shifted = logits[..., :-1, :].clone().flatten(0, -2)
-        return functional.cross_entropy(shifted, labels[..., 1:].flatten())

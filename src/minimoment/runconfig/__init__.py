@@ -4,15 +4,28 @@
     parse/       turns JSON, YAML, shell and flags into keys and values, each with its line
     translate/   tells whose keys they are, and what they mean
     merge/       decides each setting once, from flags, files and defaults, into a `Setup`
+    spelling/    goes the other way, from a change of settings to edits of the user's files
 
 A stage imports only the stages before it. They all consult `frameworks/`, which has one file for
-each training framework's keys and defaults: to support another, add a file there. The other modules
-hold the types that pass along the line. Nothing imports a framework, and nothing read is ever run.
+each training framework's keys and defaults: to support another, add a file there. `unread.py` names
+those that are refused. The other modules hold the types that pass along the line. Nothing imports a
+framework, and nothing read is ever run.
 """
 
 from minimoment.runconfig.merge.setup import Setup, read_setup
-from minimoment.runconfig.origins import Origin, Sourced
+from minimoment.runconfig.origins import NotUnderstood, Origin, Sourced
 from minimoment.runconfig.parse.flags import split_words
+from minimoment.runconfig.spelling import Edit, spell
 from minimoment.runconfig.translate.deepspeed import DeepSpeedConfig
 
-__all__ = ["DeepSpeedConfig", "Origin", "Setup", "Sourced", "read_setup", "split_words"]
+__all__ = [
+    "DeepSpeedConfig",
+    "Edit",
+    "NotUnderstood",
+    "Origin",
+    "Setup",
+    "Sourced",
+    "read_setup",
+    "spell",
+    "split_words",
+]

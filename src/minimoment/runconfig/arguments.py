@@ -39,6 +39,8 @@ class Arguments(dict[str, Sourced]):
         self.layers = tuple(layers)
         #: What was asked for and could not be known.
         self.unknown: dict[str, Sourced] = {}
+        #: The names that a setting was looked for under, before one of them decided it.
+        self.consulted: set[str] = set()
 
     def choose(self, **converters: Converter) -> Sourced | None:
         """One setting that has several spellings: from the highest layer, the first one named.
@@ -51,6 +53,7 @@ class Arguments(dict[str, Sourced]):
                 entry = layer.get(name)
                 if entry is None or name in passed:
                     continue
+                self.consulted.add(name)
                 if isinstance(entry.value, Unknown):
                     self.unknown[name] = entry
                     continue

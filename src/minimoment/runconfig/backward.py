@@ -19,6 +19,8 @@ class Obstacle(NamedTuple):
 def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
     if not settings.step_in_backward:
         return None
+    if framework == "llamafactory_v1":
+        return Obstacle("optim_args", "LLaMA-Factory's v1 trainer", "Run without USE_V1")
     if FRAMEWORKS[framework].paddle:
         if settings.gpus > 1:
             cause = "several Paddle ranks, which reduce gradients later"

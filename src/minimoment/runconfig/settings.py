@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding"]
+EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "megatron"]
+Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
 
+#: As the only `lora_target`, it leaves the choice to PEFT, which has one for each architecture.
+PEFT_TARGETS = "peft-default"
 #: Far beyond any real run, so that a slip such as a batch of 1e9 is refused at once.
 LIMITS = dict.fromkeys(("batch_size", "lora_rank", "tensor_parallel", "pipeline_parallel"), 2**16)
-LIMITS |= {"gpus": 2**20, "seq_len": 2**24}
+LIMITS |= dict.fromkeys(("context_parallel", "num_generations"), 2**16)
+LIMITS |= {"gpus": 2**20, "seq_len": 2**24, "completion_len": 2**24}
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,29 @@ class RunSettings:
     #: The dtype that gradients accumulate in. None is that of their weights.
     grad_dtype: str | None
 
+    #: "sft" is any loss on the next token. "orpo" stands for every loss on pairs that needs no
+    #: reference (ORPO, SimPO, CPO), and "grpo" for RLOO too.
+    objective: Objective
+    #: Whether a frozen copy of the model is held. LoRA switches its adapters off instead.
+    reference_model: bool
+    #: Under GRPO, the completions of each prompt and the tokens in each. Else 1 and 0.
+    num_generations: int
+    completion_len: int
+    #: The share of each GPU that a colocated vLLM takes, and whether it gives it back to train.
+    vllm_share: float
+    vllm_sleeps: bool
+
+    #: Parts of a multimodal model that neither train nor get adapters.
+    freeze_vision_tower: bool
+    freeze_projector: bool
+    freeze_language_model: bool
+    #: Only the last n decoder layers train, or the first -n, and no embedding or head. 0 is all.
+    trainable_layers: int
+
     #: 0 is full training.
     lora_rank: int
-    #: Module names. Empty is every linear layer but the output head.
+    #: Module names, one regular expression, or `PEFT_TARGETS`. Empty is every linear layer but
+    #: the output head.
     lora_target: tuple[str, ...]
     lora_dropout: float
     #: Modules that train whole beside the adapters, such as embed_tokens and lm_head.
@@ -64,6 +88,10 @@ class RunSettings:
     sharded_loading: bool
     tensor_parallel: int
     pipeline_parallel: int
+    #: The ranks that split each sequence, whether it is called context or sequence parallelism.
+    context_parallel: int
+    #: Whether one process splits the layers over all `gpus`. The engine is "single" then.
+    device_map: bool
 
     gradient_checkpointing: bool
     #: "eager", "sdpa" or "flash".
@@ -91,11 +119,22 @@ class RunSettings:
     #: As the arguments have it; 0 is no clipping. DeepSpeed's own is in its JSON.
     max_grad_norm: float
 
-    #: Sequences on one GPU in one forward pass.
+    #: Examples on one GPU in one forward pass. A pair is one, and so is each completion of GRPO.
     batch_size: int
     gradient_accumulation_steps: int
+    #: Of a whole sequence, before any split over ranks. Under GRPO, of the prompt alone.
     seq_len: int
     #: On all nodes together.
     gpus: int
     #: The bytes of one GPU, if they were given.
     gpu_memory: int | None
+    #: The card's name as it was typed, such as "V100-32GB".
+    gpu: str | None
+    #: Whether torch's allocator runs with `expandable_segments:True`.
+    expandable_segments: bool
+
+    @property
+    def replicas(self) -> int:
+        """How many batches are worked on side by side."""
+        together = self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+        return 1 if self.device_map else max(self.gpus // together, 1)

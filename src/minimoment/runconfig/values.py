@@ -88,6 +88,11 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(re.findall(r"""[^\s,"'\[\]]+""", " ".join(map(str, listed))))
 
 
+def words(value: Any) -> tuple[str, ...]:
+    """Names in lower case. A switch has none."""
+    return () if isinstance(value, bool) else tuple(name.lower() for name in names(value))
+
+
 def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
     def convert(value: Any) -> T:
         key = str(value).strip().lower().removesuffix(".0")
@@ -96,6 +101,11 @@ def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
         return choices[key]
 
     return convert
+
+
+def some_of(choices: Mapping[str, Any]) -> Converter:
+    """A converter for a key whose other values decide nothing."""
+    return lambda value: choices.get(str(value).strip().lower(), ...)
 
 
 def dtype(value: Any) -> str | None:
@@ -111,14 +121,33 @@ def degree(value: Any) -> int:
     return max(whole(-1)(value), 1)
 
 
+def split(value: Any) -> Any:
+    """A degree of parallelism that, at 1, leaves the setting to other keys."""
+    return found if (found := degree(value)) > 1 else ...
+
+
+def splits_layers(value: Any) -> bool:
+    """Whether a `device_map` spreads the model, where "cuda:0" keeps it on one GPU."""
+    if isinstance(value, dict):
+        return len(set(map(str, value.values()))) > 1
+    return str(value).strip().lower().startswith(("auto", "balanced", "sequential", "true"))
+
+
+def is_pattern(target: str) -> bool:
+    """Whether PEFT would match a LoRA target as a regular expression."""
+    return bool(re.search(r"[|*+(\\^$]", target))
+
+
 def targets(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) and is_pattern(value):
+        return (value,)
     named = names(value)
     return () if {name.lower() for name in named} & {"all", "all-linear"} else named
 
 
 def attention(value: Any) -> str:
     name = str(value).strip().lower()
-    if re.search("flash|flex|^(fa2|fa3|true)$", name):
+    if re.search("flash|flex|xformers|sage|^(fa2|fa3|true)$", name):
         return "flash"
     if name not in ("sdpa", "auto", "eager", "disabled", "off", "false"):
         raise ValueError("eager, sdpa or flash")

@@ -8,7 +8,11 @@ from minimoment.step.parameters import ParameterInfo
 
 @dataclass(frozen=True)
 class ParameterDescription:
-    """One parameter: its role, what shares a v, how many v there are, and its whole state."""
+    """One parameter: its role, what shares a v, how many v there are, and its whole state.
+
+    Attributes:
+        matrices: How many Muon orthogonalises in it. With 0, it follows Adam's update.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -16,13 +20,22 @@ class ParameterDescription:
     rule: str
     blocks: int
     state_bytes: int
+    matrices: int = 0
+
+    @property
+    def update(self) -> str:
+        """Its update rule, for a table."""
+        return {0: "Adam", 1: "Muon"}.get(self.matrices) or f"Muon x {self.matrices}"
 
 
 def describe_parameter(info: ParameterInfo, form: Format | None) -> ParameterDescription:
     """`form` is None for a parameter that has no state."""
     role, blocks = info.role, info.blocks
     size = form.state_bytes(blocks, role.numel) if form else 0
-    return ParameterDescription(info.name, role.shape, role.kind, blocks.label, blocks.count, size)
+    matrices = role.view.stacks * max(len(role.parts), 1) if info.muon else 0
+    return ParameterDescription(
+        info.name, role.shape, role.kind, blocks.label, blocks.count, size, matrices
+    )
 
 
 class Description(tuple[ParameterDescription, ...]):
@@ -34,12 +47,16 @@ class Description(tuple[ParameterDescription, ...]):
         return sum(row.state_bytes for row in self)
 
     def __repr__(self) -> str:
-        lines = [("parameter", "shape", "role", "one v for each", "blocks", "state bytes")]
+        lines = [["parameter", "shape", "role", "one v for each", "blocks", "state bytes"]]
         for row in self:
             shape = " x ".join(map(str, row.shape)) or "scalar"
             sizes = f"{row.blocks:,}", f"{row.state_bytes:,}"
-            lines.append((row.name, shape, row.role, row.rule, *sizes))
+            lines.append([row.name, shape, row.role, row.rule, *sizes])
         blocks = sum(row.blocks for row in self)
-        lines.append(("total", "", "", "", f"{blocks:,}", f"{self.state_bytes:,}"))
+        lines.append(["total", "", "", "", f"{blocks:,}", f"{self.state_bytes:,}"])
+        if any(row.matrices for row in self):
+            for line, cell in zip(lines, ["update", *(r.update for r in self), ""], strict=True):
+                line.insert(3, cell)
+        align = ">>".rjust(len(lines[0]), "<")
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map("{:{}{}}".format, line, "<<<<>>", widths)) for line in lines)
+        return "\n".join("  ".join(map("{:{}{}}".format, line, align, widths)) for line in lines)

@@ -47,6 +47,12 @@ def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float
     return _size("lr", lr), beta1, beta2, _size("eps", eps), _size("weight_decay", weight_decay)
 
 
+def check_muon_beta(beta: Any) -> float:
+    if not 0 <= (number := _number("muon_beta", beta)) < 1:
+        raise InputError(f"muon_beta must be at least 0 and below 1, not {beta}.")
+    return number
+
+
 def _size(name: str, value: Any) -> float:
     if not 0 <= (number := _number(name, value)) < math.inf:
         raise InputError(f"{name} must be a finite number of 0 or more, not {value}.")
@@ -59,6 +65,17 @@ def check_settings(backend: Any, seed: Any, momentum: Any) -> None:
     check_choice("backend", backend, BACKENDS)
     if not hasattr(seed, "__index__"):
         raise InputError(f"seed must be a whole number, not {seed!r}.")
+
+
+def check_factoring(algorithm: str, factor_embeddings: Any) -> None:
+    if not isinstance(factor_embeddings, bool):
+        raise InputError(f"factor_embeddings must be True or False, not {factor_embeddings!r}.")
+    spec = OPTIMIZERS[algorithm]
+    if not factor_embeddings and spec.second_moment != "factored":
+        raise InputError(
+            f"factor_embeddings is for AdamFactored and Muon, not for {spec.class_name}. "
+            "Leave it out."
+        )
 
 
 def check_clipping(algorithm: str, max_grad_norm: Any, max_grad_ratio: Any) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from minimoment.core.blocks import Blocks, check_patterns, choose_blocks
 from minimoment.core.dtypes import check_dtype
-from minimoment.core.errors import some_of
+from minimoment.core.errors import InputError, some_of
+from minimoment.core.hidden import choose_hidden
 from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.core.roles import Role
 from minimoment.core.shards import Shard
 from minimoment.kernels.arrays import Array
+from minimoment.step.options import check_factoring
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class ParameterInfo:
     Attributes:
         ordinal: Its number, in the order of adding. It seeds the parameter's random bits.
         decays: False exempts it from its group's weight decay.
+        muon: It follows Muon, and not its optimizer's update rule.
     """
 
     name: str
@@ -28,6 +31,7 @@ class ParameterInfo:
     blocks: Blocks
     ordinal: int
     decays: bool = True
+    muon: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,14 @@ class Layout:
         process_groups: Those across which the other shards lie. Replicas are in none.
         flat: The engine whose flat buffer this is, such as "zero", or None.
         shape: That of its per-element state, if that is not the local tensor's own.
+        replica_groups: Those across which the engine keeps copies of this very shard.
     """
 
     fragments: tuple[Fragment, ...]
     process_groups: tuple[Any, ...] = ()
     flat: str | None = None
     shape: tuple[int, ...] | None = None
+    replica_groups: tuple[Any, ...] = ()
 
     @property
     def name(self) -> str:
@@ -84,11 +90,19 @@ class ModelParameter:
 class ParameterTable:
     """Gives each parameter a name, blocks and an ordinal when it is added."""
 
-    def __init__(self, algorithm: str, overrides: Mapping[str, str] | None) -> None:
-        if overrides is not None and (row := OPTIMIZERS[algorithm]).second_moment != "mini":
-            raise TypeError(f"blocks= is an argument of AdamMini, not of {row.class_name}.")
+    factor_embeddings = True  # for an optimizer that an earlier release pickled
+
+    def __init__(
+        self, algorithm: str, overrides: Mapping[str, str] | None, factor_embeddings: bool
+    ) -> None:
+        check_factoring(algorithm, factor_embeddings)
+        row = OPTIMIZERS[algorithm]
+        if overrides is not None and row.second_moment != "mini" and not row.muon:
+            raise TypeError(
+                f"blocks= is an argument of AdamMini and Muon, not of {row.class_name}."
+            )
         self.algorithm, self.overrides = algorithm, dict(overrides or {})
-        self.parameters: list[ParameterInfo] = []
+        self.factor_embeddings, self.parameters = factor_embeddings, list[ParameterInfo]()
 
     def append(self, found: Sequence[ModelParameter]) -> list[ParameterInfo]:
         """Nothing changes if one is refused."""
@@ -103,20 +117,53 @@ class ParameterTable:
         if not self.parameters:
             check_patterns(self.overrides, [name for names in called for name in names[1:]])
         # A frozen parameter may never be trained, so it is worth no warning.
-        self._warn_of_guesses([each.role for each in found if each.trained and not each.names])
+        self._check_guesses([each.role for each in found if each.trained and not each.names])
         roles = [x.role if x.trained else replace(x.role, headless=False) for x in found]
-        chosen = choose_blocks(self.algorithm, [*zip(called, roles, strict=True)], self.overrides)
-        first = len(self.parameters)
-        for names, role, blocks in zip(called, roles, chosen, strict=True):
-            self.parameters.append(ParameterInfo(names[0], role, blocks, len(self.parameters)))
-        return self.parameters[first:]
+        named = [*zip(called, roles, strict=True)]
+        new = parameter_infos(
+            self.algorithm, named, self.overrides, len(self.parameters), self.factor_embeddings
+        )
+        self.parameters += new
+        return new
 
-    def _warn_of_guesses(self, roles: Sequence[Role]) -> None:
+    def _check_guesses(self, roles: Sequence[Role]) -> None:
         shapes = [str(role.shape) for role in roles if not role.is_vector]
-        if OPTIMIZERS[self.algorithm].second_moment == "mini" and len(shapes) > 1:
+        if len(shapes) > 1 and not self.factor_embeddings:
+            raise InputError(
+                "factor_embeddings=False needs the model, to tell which tensors are embeddings. "
+                "Pass the model itself, or model=."
+            )
+        row = OPTIMIZERS[self.algorithm]
+        if (row.muon or row.second_moment == "mini") and len(shapes) > 1:
+            harm = "heads, biases or transposed weights, and keeps one v for each neuron"
+            if row.muon:
+                harm = "embeddings, the output head or fused weights, and orthogonalises each whole"
             warnings.warn(
-                f"AdamMini was given {len(shapes)} matrices ({some_of(shapes, 2)}) without their "
-                "model, so it cannot find heads, biases or transposed weights, and keeps one v for "
-                "each neuron. Pass the model itself, or model=.",
+                f"{row.class_name} was given {len(shapes)} matrices ({some_of(shapes, 2)}) without "
+                f"their model, so it cannot find {harm}. Pass the model itself, or model=.",
                 stacklevel=2,
             )
+
+
+def parameter_infos(
+    algorithm: str,
+    named: Sequence[tuple[Sequence[str], Role]],
+    overrides: Mapping[str, str],
+    first: int = 0,
+    factor_embeddings: bool = True,
+) -> list[ParameterInfo]:
+    """How an optimizer treats parameters with these names and roles, from ordinal `first` on."""
+    muon = OPTIMIZERS[algorithm].muon
+    hidden = choose_hidden(named, overrides) if muon else [False] * len(named)
+    if muon and not factor_embeddings:  # Muon's own matrices need their factored v.
+        for (names, role), follows in zip(named, hidden, strict=True):
+            if follows and role.is_table:
+                raise InputError(
+                    f"blocks= asks for Muon in {names[0]}, and factor_embeddings=False for AdamW. "
+                    "Leave one of them out."
+                )
+    blocks = choose_blocks(algorithm, named, None if muon else overrides, factor_embeddings)
+    return [
+        ParameterInfo(names[0], role, blocks[at], first + at, muon=hidden[at])
+        for at, (names, role) in enumerate(named)
+    ]

@@ -9,7 +9,7 @@ from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.kernels.formats import Format
-from minimoment.step.options import BACKENDS
+from minimoment.step.options import BACKENDS, check_factoring, check_muon_beta
 
 #: What a trainer's `max_grad_norm` becomes in the backward pass, where no global norm is known.
 RATIO_IN_BACKWARD = 2.0
@@ -23,15 +23,17 @@ def _number_or_none(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
 
 
-_OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
+OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "moments": (str, MOMENTS),
     "master_bits": (int, REMAINDERS),
     "momentum": (_switch, None),
+    "factor_embeddings": (_switch, None),
     "step_in_backward": (_switch, None),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
     "max_grad_ratio": (_number_or_none, None),
+    "muon_beta": (float, None),
 }
 
 
@@ -42,9 +44,20 @@ class Recipe:
     algorithm: str
     options: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        check_factoring(self.algorithm, self.factor_embeddings)
+        if "muon_beta" in self.options:
+            if not OPTIMIZERS[self.algorithm].muon:
+                raise InputError(f"muon_beta is for muon_factored, not for {self.class_name}.")
+            check_muon_beta(self.options["muon_beta"])
+
     @property
     def class_name(self) -> str:
         return OPTIMIZERS[self.algorithm].class_name
+
+    @property
+    def factor_embeddings(self) -> bool:
+        return self.options.get("factor_embeddings", True)
 
     @property
     def in_backward(self) -> bool:
@@ -81,11 +94,11 @@ def parse_options(optim_args: str | None) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in filter(str.strip, (optim_args or "").split(",")):
         key, equals, text = (part.strip() for part in pair.partition("="))
-        if key not in _OPTIONS:
-            raise InputError(f"optim_args has no option {key!r}. {nearest(key, _OPTIONS)}")
+        if key not in OPTIONS:
+            raise InputError(f"optim_args has no option {key!r}. {nearest(key, OPTIONS)}")
         if not equals or key in options:
             raise InputError(f"optim_args needs exactly one value for {key}, as {key}=VALUE.")
-        convert, choices = _OPTIONS[key]
+        convert, choices = OPTIONS[key]
         try:
             options[key] = convert(text)
         except ValueError:

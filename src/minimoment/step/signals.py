@@ -1,11 +1,12 @@
 """Keep Ctrl-C, or a cluster's warning signal, from landing in the middle of a step."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# `signal` turns each handler into an enum, which would take a tenth of a small step's time.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+from minimoment.core.errors import not_warmed_up
 from minimoment.kernels.arrays import Array, Arrays
 
 #: So many skips in a row get a warning. The host looks at the count every `_PERIOD` steps.
@@ -22,6 +23,8 @@ class SkipCounter:
     def record(self, arrays: Arrays, skip: Array, *, expected: bool) -> None:
         """Note a step that was skipped unless `skip` is zero. A loss scaler's are `expected`."""
         if self._total is None:
+            if arrays.is_capturing():
+                raise not_warmed_up()
             self._total, self._run = arrays.zeros(1, "float32"), arrays.zeros(1, "float32")
         flag = arrays.cast(skip != 0, "float32")
         self._total = arrays.fetch(self._total)
@@ -31,7 +34,7 @@ class SkipCounter:
         self._run = arrays.fetch(self._run)
         self._run[:] = (self._run + 1.0) * flag
         self._steps += 1
-        if self._steps % _PERIOD == 0:
+        if self._steps % _PERIOD == 0 and not arrays.is_capturing():
             run = int(arrays.peek(self._run))
             if run >= _LONG_RUN and not self._warned:
                 warnings.warn(

@@ -7,7 +7,7 @@ fingerprint) and, if v is shared, `shared_sq`. A flat buffer lists its parameter
 steps are small ones, so many to a step of the optimizer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Protocol
@@ -46,6 +46,12 @@ def has_moments(state: State | None) -> bool:
 
 def records_of(state: State) -> list[State]:
     return state.get("records", [state])
+
+
+def with_records(states: Iterable[State | None]) -> list[State]:
+    """Every dict that has tensors of these states under `TENSOR_KEYS`."""
+    own = [*filter(None, states)]
+    return own + [record for state in own if "records" in state for record in state["records"]]
 
 
 def stream_of(record: State, seed: int) -> int:

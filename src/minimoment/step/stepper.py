@@ -17,11 +17,11 @@ from minimoment.kernels.backends import build_kernel
 from minimoment.kernels.formats import Format
 from minimoment.kernels.stepping import KernelCall, take_step
 from minimoment.kernels.table import Entry, Kernel, Step
-from minimoment.step.parameters import Layout
+from minimoment.step.parameters import Layout, ParameterInfo
 from minimoment.step.signals import deferred_signals
 from minimoment.step.skips import SkipCounter
-from minimoment.step.state import TENSOR_KEYS, State, StateSpec
-from minimoment.step.tensors import StepInput, Tensors
+from minimoment.step.state import State, StateSpec
+from minimoment.step.tensors import StepInput, StepInputs, Tensors
 
 
 class Storage(NamedTuple):
@@ -44,6 +44,14 @@ class Storage(NamedTuple):
         return form.for_shape(tensor.shape if layout.shape is None else layout.shape)
 
 
+class TableRow(NamedTuple):
+    """An entry of a work table, with its parameter and the layout of the tensor that holds it."""
+
+    entry: Entry
+    info: ParameterInfo
+    layout: Layout
+
+
 class PlannedKernel(NamedTuple):
     """The kernel for the `size` entries that have one device and the same process groups."""
 
@@ -51,6 +59,8 @@ class PlannedKernel(NamedTuple):
     arrays: Arrays
     size: int
     process_groups: tuple[Any, ...]
+    #: Each entry's parameter.
+    infos: tuple[ParameterInfo, ...]
 
 
 class ReadyStep(NamedTuple):
@@ -62,13 +72,18 @@ class ReadyStep(NamedTuple):
 
 
 class Stepper:
-    """The part of an optimizer that is rebuilt, not saved. Each framework adds its own state."""
+    """The part of an optimizer that is rebuilt, not saved. Each framework adds its own state.
+
+    Attributes:
+        observers: Called with the plan and the inputs after each step, which is then `measuring`.
+    """
 
     def __init__(self, tensors: Tensors, algorithm: str, backend: str) -> None:
         self.tensors, self.backend, self.skips = tensors, backend, SkipCounter()
         self.backends: tuple[str, ...] = ()
+        self.observers: list[Callable[[Sequence[PlannedKernel], StepInputs], None]] = []
         self._rule = pkgutil.resolve_name(OPTIMIZERS[algorithm].rule)
-        self._plans: dict[Hashable, tuple[list[Any], list[PlannedKernel]]] = {}
+        self._plans: dict[Hashable, tuple[object, list[PlannedKernel]]] = {}
 
     def forget_plans(self) -> None:
         self._plans.clear()
@@ -80,7 +95,7 @@ class Stepper:
     def plan(
         self,
         key: Hashable,
-        inputs: Sequence[StepInput],
+        inputs: StepInputs,
         storages: Sequence[Storage],
         states: Mapping[Any, State],
         prepare: Callable[[list[StateSpec]], bool],
@@ -91,7 +106,7 @@ class Stepper:
         False if no step is to follow.
         """
         signature, plan = self._plans.get(key, (None, []))
-        if signature == self._signature(inputs, storages, states):
+        if signature and signature == self._signature(inputs, storages, states):
             return plan
         self._plans.pop(key, None)
         for item in inputs:
@@ -141,9 +156,9 @@ class Stepper:
                 )
 
     def _build(
-        self, inputs: Sequence[StepInput], specs: Sequence[StateSpec], states: Mapping[Any, State]
+        self, inputs: StepInputs, specs: Sequence[StateSpec], states: Mapping[Any, State]
     ) -> list[PlannedKernel]:
-        tables: dict[tuple[Arrays, tuple[Any, ...], int], list[Entry]] = {}
+        tables: dict[tuple[Arrays, tuple[Any, ...], int], list[TableRow]] = {}
         uses: Counter[int] = Counter()
         for source, ((tensor, layout, group, gradient), spec) in enumerate(
             zip(inputs, specs, strict=True)
@@ -154,26 +169,35 @@ class Stepper:
             if not layout.process_groups and all(weight.shape) and arrays.kind in ("cpu", "cuda"):
                 turn = uses[arrays.address(weight)]
                 uses[arrays.address(weight)] += 1
-            dtype = dtype_name((weight if gradient is None else gradient).dtype)
+            fields: dict[str, Any] = {
+                "gradient_dtype": dtype_name((weight if gradient is None else gradient).dtype),
+                "group": group,
+                "source": source,
+                "update_rule": self._rule,
+                "alone": not layout.process_groups,
+            }
+            state = states[self.tensors.key(tensor)]
+            entries = (replace(entry, **fields) for entry in spec.entries(state))
             tables.setdefault((arrays, layout.process_groups, turn), []).extend(
-                replace(e, gradient_dtype=dtype, group=group, source=source, update_rule=self._rule)
-                for e in spec.entries(states[self.tensors.key(tensor)])
+                TableRow(entry, each.info, layout)
+                for entry, each in zip(entries, layout.fragments, strict=True)
             )
         return [
-            PlannedKernel(build_kernel(self.backend, table, arrays), arrays, len(table), groups)
+            PlannedKernel(
+                self._kernel(table, arrays),
+                arrays,
+                len(table),
+                groups,
+                tuple(r.info for r in table),
+            )
             for (arrays, groups, _), table in tables.items()
         ]
 
+    def _kernel(self, table: Sequence[TableRow], arrays: Arrays) -> Kernel:
+        return build_kernel(self.backend, [row.entry for row in table], arrays)
+
     def _signature(
-        self, inputs: Sequence[StepInput], storages: Sequence[Storage], states: Mapping[Any, State]
-    ) -> list[Any]:
+        self, inputs: StepInputs, storages: Sequence[Storage], states: Mapping[Any, State]
+    ) -> object:
         """All that a plan assumes of the memory that it reads and writes."""
-        key, describe = self.tensors.key, self.tensors.signature
-        signature, buffers = list[Any](storages), list[Any]()
-        for tensor, layout, group, gradient in inputs:
-            signature += group, layout.shape, describe(tensor, gradient)
-            state = states.get(key(tensor), {})
-            buffers += map(state.get, TENSOR_KEYS)
-            for record in state.get("records", ()):
-                buffers += map(record.get, TENSOR_KEYS)
-        return signature + self.tensors.addresses(buffers)
+        return storages, inputs.groups, self.tensors.signature(inputs, states)

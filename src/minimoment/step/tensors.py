@@ -1,6 +1,8 @@
 """What the shared step must be told about a framework's tensors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, NamedTuple, Protocol
 
 from minimoment.core.errors import InputError
@@ -15,6 +17,39 @@ class StepInput(NamedTuple):
     layout: Layout
     group: int
     gradient: Array | None
+
+
+class StepInputs:
+    """`StepInput`s as columns, which a step can check with no Python call for each tensor.
+
+    Attributes:
+        present: Whether each has a gradient.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Array] = (),
+        layouts: Sequence[Layout] = (),
+        groups: Sequence[int] = (),
+        gradients: Sequence[Array | None] = (),
+    ) -> None:
+        self.tensors, self.layouts = tensors, layouts
+        self.groups, self.gradients = groups, gradients
+        self.present = [*map(is_not, gradients, repeat(None))]
+
+    @classmethod
+    def of(cls, items: Iterable[StepInput]) -> "StepInputs":
+        return cls(*zip(*items, strict=True))
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __iter__(self) -> Iterator[StepInput]:
+        return map(StepInput, self.tensors, self.layouts, self.groups, self.gradients)
+
+    def only(self, wanted: Sequence[object]) -> "StepInputs":
+        columns: list[Sequence[Any]] = [self.tensors, self.layouts, self.groups, self.gradients]
+        return self if all(wanted) else StepInputs(*(tuple(compress(c, wanted)) for c in columns))
 
 
 class Tensors(Protocol):
@@ -40,11 +75,11 @@ class Tensors(Protocol):
     def check_memory(self, item: StepInput) -> None:
         """Refuse a weight or gradient whose memory is not as its layout says."""
 
-    def signature(self, x: Array, gradient: Array | None) -> tuple[Any, ...]:
-        """All that the kernels assume of both. It is taken for every tensor at every step."""
+    def signature(self, inputs: StepInputs, states: Mapping[Any, dict[str, Any]]) -> object:
+        """All that the kernels assume of the layouts, weights, gradients and states.
 
-    def addresses(self, values: Sequence[Any]) -> list[int]:
-        """Where those that are tensors lie."""
+        It is taken at every step, and keeps no tensor alive.
+        """
 
     def all_reduce(self, buffers: Sequence[tuple[Array, Sequence[Any]]]) -> None:
         """Sum each flat buffer, in place, over its process groups."""

@@ -4,13 +4,15 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.kernels.arrays import Strides
+from minimoment.kernels.arrays import Strides, Survey
+from minimoment.torch.survey import surveyor
 
 #: The signed integer type that has each narrow type's bits.
 _WORDS = {
@@ -35,7 +37,7 @@ class TorchArrays:
     def __str__(self) -> str:
         return str(self.device)
 
-    @property
+    @cached_property
     def kind(self) -> str:
         return self.device.type
 
@@ -52,6 +54,10 @@ class TorchArrays:
 
     def stream(self) -> int:
         return torch.cuda.current_stream(self.device).cuda_stream
+
+    @staticmethod
+    def is_capturing() -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)
@@ -83,7 +89,12 @@ class TorchArrays:
         return zeros
 
     def upload(self, values: np.ndarray) -> Tensor:
-        staged = torch.tensor(values, device="cpu")
+        staged = torch.from_numpy(values.copy())
+        if self.is_capturing():
+            # Each replay would read the host's memory again. As arguments, the values are kept.
+            uploaded = torch.zeros_like(staged, device=self.device)
+            torch._foreach_add_(uploaded.view(-1).unbind(), values.ravel().tolist())
+            return uploaded
         if self.kind == "cuda":
             # Only a copy from pinned memory never waits. Torch reuses it once the copy is done.
             with self.current():
@@ -106,6 +117,9 @@ class TorchArrays:
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=-1)
+
+    def survey(self, items: Sequence[Tensor | None], addresses: np.ndarray) -> Survey | None:
+        return surveyor()(items, addresses=addresses)
 
     def strides(self, x: Tensor) -> Strides | None:
         return None if x.is_contiguous() else (tuple(x.shape), x.stride())

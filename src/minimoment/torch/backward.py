@@ -16,6 +16,7 @@ from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass
 from minimoment.torch.callers.trainers import warn_of_idle_clipping
 from minimoment.torch.engines import dtensor, fsdp2
+from minimoment.torch.groups import as_inputs
 from minimoment.torch.registry import Group
 
 _ANCHOR = "_minimoment_steps"
@@ -149,7 +150,8 @@ class TorchBackwardSteps(BackwardSteps):
             by_group: dict[int, tuple[Group, list[TensorLayout]]] = {}
             for group, pair in map(self._homes.__getitem__, bucket.keys):
                 by_group.setdefault(id(group), (group, []))[1].append(pair)
-            bucket.cache = [*zip(*by_group.values(), strict=True)]
+            groups, held = zip(*by_group.values(), strict=True)
+            bucket.cache = groups, as_inputs(held)
         optimizer = self._optimizer
         optimizer._opt_called = True  # what a scheduler checks before it warns of a missing step
         scale = None if self._scaler is None else scalers.loss_scale(self._scaler)

@@ -1,4 +1,4 @@
-"""The `torch.optim.Optimizer` contract, common to the three optimizers."""
+"""The `torch.optim.Optimizer` contract, common to all our optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -12,8 +12,8 @@ from minimoment.step.backward import BackwardSteps
 from minimoment.step.description import Description, describe_parameter
 from minimoment.step.optimizer import CommonOptimizer
 from minimoment.step.options import check_clipping, check_rates, check_settings
-from minimoment.step.parameters import TensorLayout
 from minimoment.step.stepper import PlannedKernel
+from minimoment.step.tensors import StepInputs
 from minimoment.torch import backward
 from minimoment.torch.callers.accelerate import AccelerateAware, report_overflow
 from minimoment.torch.callers.scalers import ScalerAware
@@ -56,6 +56,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         seed: int = 0,
         model: nn.Module | None = None,
         blocks: Mapping[str, str] | None = None,
+        factor_embeddings: bool = True,
         **switches: bool | None,
     ) -> None:
         _check_switches(switches)
@@ -78,7 +79,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         whole_model = isinstance(params, nn.Module)
         if isinstance(params, nn.Module) and model is None:
             model = params
-        self._registry = Registry(self._algorithm, model, blocks)
+        self._registry = Registry(self._algorithm, model, blocks, factor_embeddings)
         self._rebuild()
         given: list[Any] = decay_groups(params) if isinstance(params, nn.Module) else list(params)
         # All the first groups are tracked together, for one warning and one order of ordinals.
@@ -91,8 +92,11 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
 
     def _rebuild(self) -> None:
         self._groups = GroupResolver(self._registry)
-        self._stepper = TorchStepper(self._algorithm, self._backend, self._momentum)
+        self._stepper = self._new_stepper()
         self._backward_steps: backward.TorchBackwardSteps | None = None
+
+    def _new_stepper(self) -> TorchStepper:
+        return TorchStepper(self._algorithm, self._backend, self._momentum)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
@@ -134,11 +138,11 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        held = [*map(self._groups.stepping, self.param_groups)]
+        held = self._groups.stepping(self.param_groups)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self._backward_steps:
             self._backward_steps._on_step(scaled=found_inf is not None)
-            if all(tensor.grad is None for pairs in held for tensor, _ in pairs):
+            if all(tensor.grad is None for tensor in held.tensors):
                 return loss
         elif found_inf is not None:
             report_overflow(self, found_inf)
@@ -149,7 +153,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
     def _update(
         self,
         groups: Sequence[Group],
-        held: Sequence[Sequence[TensorLayout]],
+        held: StepInputs,
         *,
         scaler: tuple[Tensor | None, Tensor | None],
         gradients: Gradients | None = None,
@@ -160,16 +164,16 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         for group in groups:
             _check_keys(group)
         inputs = self._stepper.inputs(held, self.state, gradients)
-        if not any(item.gradient is not None for item in inputs):
+        if not any(inputs.present):
             self._check_not_preempted(held)
-            if not any(item.layout.process_groups for item in inputs):
+            if not any(layout.process_groups for layout in inputs.layouts):
                 return [], None if limit is None else torch.zeros(())
         passes = self._backward_steps._accumulate if self._backward_steps else 1
         settings = StepSettings(limit, ratio, *scaler, passes, gradients is not None)
         return self._stepper.step(inputs, groups, self.state, settings)
 
-    def _check_not_preempted(self, held: Sequence[Sequence[TensorLayout]]) -> None:
-        for tensor, layout in (pair for pairs in held for pair in pairs):
+    def _check_not_preempted(self, held: StepInputs) -> None:
+        for tensor, layout, *_ in held:
             if backward.stepper_of(tensor) not in (None, self._backward_steps):
                 raise InputError(
                     f"Another optimizer steps {layout.name} in the backward pass, and leaves no "
@@ -233,13 +237,13 @@ def _check_switches(switches: Mapping[str, Any]) -> None:
     for name, value in switches.items():
         if name not in _SWITCHES:
             raise TypeError(f"The optimizer got an unexpected keyword argument {name!r}.")
-        if value and name not in ("fused", "foreach"):
+        if value and name not in ("fused", "foreach", "capturable"):
             raise InputError(f"minimoment has no {name}=True. Use torch.optim.AdamW for it.")
 
 
 def _check_keys(group: Mapping[str, Any]) -> None:
     check_algorithm(group)
-    for key in ("max_grad_norm", "max_grad_ratio", "backend", "blocks"):
+    for key in ("max_grad_norm", "max_grad_ratio", "backend", "blocks", "factor_embeddings"):
         if key in group:
             raise InputError(f"{key} is an argument of the optimizer, not of one group.")
 

@@ -1,13 +1,14 @@
 """Find out what the tensors in a group hold, now that an engine may have swapped them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import is_
 
 from torch import Tensor
 
 from minimoment.core.errors import InputError, some_of
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment, Layout, TensorLayout
-from minimoment.step.tensors import resized
+from minimoment.step.tensors import StepInput, StepInputs, resized
 from minimoment.torch import engines
 from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
 
@@ -20,9 +21,18 @@ class GroupResolver:
         # Filled by steps alone: before the first, an engine may still replace a tensor to free it.
         self._stepped: dict[int, dict[int, TensorLayout]] = {}
         self._records: dict[int, GroupRecord] = {}
+        self._listed: list[list[Tensor]] = []
+        self._held = StepInputs()
 
-    def stepping(self, group: Group) -> list[TensorLayout]:
-        """The tensors that are in the group now."""
+    def stepping(self, groups: Sequence[Group]) -> StepInputs:
+        """The tensors that are in the groups now, without their gradients."""
+        listed = [group["params"] for group in groups]
+        if len(listed) != len(self._listed) or not all(map(_same, listed, self._listed)):
+            self._held = as_inputs(map(self._pairs, groups))
+            self._listed = [*map(list, listed)]
+        return self._held
+
+    def _pairs(self, group: Group) -> list[TensorLayout]:
         known = self._stepped.get(id(group), {})
         if not all(id(tensor) in known for tensor in group["params"]):
             known = self._stepped[id(group)] = {id(pair[0]): pair for pair in self.resolve(group)}
@@ -78,6 +88,20 @@ class GroupResolver:
         new = [(None, t) for t, member in zip(tensors, found, strict=True) if member is None]
         added = iter(self.registry.add(new))
         return [member or next(added) for member in found]
+
+
+def as_inputs(held: Iterable[Iterable[TensorLayout]]) -> StepInputs:
+    """Each group's tensors, without gradients. One that is listed twice steps once."""
+    by_id = {
+        id(tensor): StepInput(tensor, layout, index, None)
+        for index, pairs in enumerate(held)
+        for tensor, layout in pairs
+    }
+    return StepInputs.of(by_id.values())
+
+
+def _same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return len(tensors) == len(others) and all(map(is_, tensors, others))
 
 
 def _fits(tensor: Tensor, member: TensorRecord) -> bool:

@@ -1,6 +1,15 @@
-"""The three optimizers. They differ only in which elements share a second moment v."""
+"""The optimizers. The three Adams differ only in which elements share a second moment v."""
 
-from minimoment.torch.base import Optimizer
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from minimoment.core.errors import InputError
+from minimoment.step.options import check_muon_beta
+from minimoment.torch.base import Optimizer, Parameters
+from minimoment.torch.checkpoints import torch_muon
+from minimoment.torch.muon.stepper import MuonStepper
 
 
 class AdamW(Optimizer):
@@ -13,11 +22,12 @@ class AdamW(Optimizer):
     where the hats are Adam's bias corrections. Arithmetic is fp32, and every lossy store rounds
     stochastically.
 
-    >>> import torch, minimoment as mm
-    >>> model = torch.nn.Linear(4, 2)
-    >>> optimizer = mm.AdamW(model, lr=1e-3)
-    >>> model(torch.ones(4)).sum().backward()
-    >>> optimizer.step()
+    Examples:
+        >>> import torch, minimoment as mm
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = mm.AdamW(model, lr=1e-3)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
 
     Args:
         params: A module, whose trainable parameters are taken and whose biases and norms are left
@@ -47,11 +57,15 @@ class AdamFactored(Optimizer):
         v[i, j] = r[i] * c[j] / mean(c)
 
     The update of a matrix's element is clamped to 10 * lr. Vectors are treated as in `AdamMini`.
-    The arguments are those of `AdamW`.
 
-    >>> import torch, minimoment as mm
-    >>> mm.AdamFactored(torch.nn.Linear(4, 2), moments="fp8").describe()[0].blocks
-    6
+    Examples:
+        >>> import torch, minimoment as mm
+        >>> mm.AdamFactored(torch.nn.Linear(4, 2), moments="fp8").describe()[0].blocks
+        6
+
+    Args:
+        factor_embeddings: False keeps a v for each element of the embeddings and the output head,
+            which pre-trains to a slightly lower loss. The other arguments are those of `AdamW`.
     """
 
     _algorithm = "factored"
@@ -64,9 +78,10 @@ class AdamMini(Optimizer):
 
     A block is an attention head of a query or key, a token of an embedding, or an output neuron.
 
-    >>> import torch, minimoment as mm
-    >>> mm.AdamMini(torch.nn.MultiheadAttention(32, 4)).describe()[0].blocks
-    40
+    Examples:
+        >>> import torch, minimoment as mm
+        >>> mm.AdamMini(torch.nn.MultiheadAttention(32, 4)).describe()[0].blocks
+        40
 
     Args:
         blocks: Shell patterns over parameter names, each to "element", "neuron", "head" or
@@ -74,6 +89,64 @@ class AdamMini(Optimizer):
     """
 
     _algorithm = "mini"
+
+
+class Muon(Optimizer):
+    """Muon for a model's hidden matrices, and `AdamFactored` for the rest.
+
+        m = muon_beta * m + (1 - muon_beta) * g
+        o = newton_schulz(muon_beta * m + (1 - muon_beta) * g)
+        w = w * (1 - lr * weight_decay) - lr * 0.2 * sqrt(max(rows, columns)) * o
+
+    This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, so AdamW's rate and decay
+    carry over. Each expert, and each part of a fused QKV or gate-up weight, is a matrix of its own.
+
+    Examples:
+        >>> import torch, minimoment as mm
+        >>> [row.matrices for row in mm.Muon(torch.nn.MultiheadAttention(32, 4)).describe()]
+        [3, 0, 1, 0]
+
+    Args:
+        muon_beta: The decay of the hidden matrices' momentum. `betas[0]` is that of the rest.
+        options: The keyword arguments of `AdamFactored`, and `blocks`: shell patterns over
+            names, each to "muon" or "factored". The first that matches wins.
+    """
+
+    _algorithm = "muon"
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        muon_beta: float = 0.95,
+        **options: Any,
+    ) -> None:
+        if isinstance(beta := options.get("momentum"), float):
+            raise InputError(f"momentum is True or False here. Write muon_beta={beta}.")
+        check_muon_beta(muon_beta)
+        super().__init__(params, lr, betas, eps, weight_decay, **options)
+        for group in (self.defaults, *self.param_groups):
+            group.setdefault("muon_beta", muon_beta)
+
+    def _new_stepper(self) -> MuonStepper:
+        return MuonStepper(self._registry, self._backend, self._momentum)
+
+    def _check_group(self, group: Mapping[str, Any]) -> None:
+        super()._check_group(group)
+        check_muon_beta(group.get("muon_beta", 0))
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """As for the other optimizers. It also takes the moments, and no options, from a state dict
+        of `torch.optim.Muon`, or from a list of that and the state dict of the AdamW beside it.
+        """
+        if torch_muon.is_torch_muon(state_dict):
+            self._resolve()
+            state_dict = torch_muon.as_adamw(state_dict, self.param_groups, self._registry)
+        super().load_state_dict(state_dict)
 
 
 def optimizer_class(algorithm: str) -> type[Optimizer]:

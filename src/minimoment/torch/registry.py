@@ -55,9 +55,13 @@ class Registry(ParameterTable):
     """
 
     def __init__(
-        self, algorithm: str, model: nn.Module | None, overrides: Mapping[str, str] | None
+        self,
+        algorithm: str,
+        model: nn.Module | None,
+        overrides: Mapping[str, str] | None,
+        factor_embeddings: bool,
     ) -> None:
-        super().__init__(algorithm, overrides)
+        super().__init__(algorithm, overrides, factor_embeddings)
         self.groups: list[GroupRecord] = []
         self.named, self.model_order = False, list[int | None]()
         self._model = None if model is None else weakref.ref(model)
@@ -68,6 +72,10 @@ class Registry(ParameterTable):
     @property
     def flattened(self) -> bool:
         return any(member.layout for record in self.groups for member in record.members)
+
+    def in_model_order(self) -> list[ParameterInfo]:
+        ordinals = [*self.model_order, *range(len(self.parameters))]
+        return [self.parameters[each] for each in dict.fromkeys(ordinals) if each is not None]
 
     def add(
         self, tensors: Sequence[tuple[str | None, Tensor]], *, whole_model: bool = False

@@ -1,6 +1,7 @@
 """PyTorch's side of `step.tensors.Tensors`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.step.tensors import StepInput, resized
+from minimoment.step.state import TENSOR_KEYS, State, with_records
+from minimoment.step.tensors import StepInput, StepInputs, resized
 from minimoment.torch.arrays import TorchArrays
 from minimoment.torch.engines import dtensor
+from minimoment.torch.survey import surveyor
 
 
 class TorchTensors:
@@ -49,22 +52,12 @@ class TorchTensors:
         if stored.is_neg():
             raise InputError(f"{name} is a negated view of its memory. Clone it first.")
 
-    def signature(self, x: Tensor, gradient: Tensor | None) -> tuple[Any, ...]:
-        stored = dtensor.local(x)
-        seen = stored if gradient is None else gradient
-        if seen.layout != stored.layout or stored.is_sparse:
-            return (object(),)
-        return (
-            id(x), stored.data_ptr(), stored.dtype, stored.shape, stored.stride(),
-            seen.dtype, seen.numel(), seen.is_cpu,
-        )  # fmt: skip
-
-    def addresses(self, values: Sequence[Any]) -> list[int]:
-        return [
-            (value if type(value) is Tensor else dtensor.local(value)).data_ptr()
-            for value in values
-            if value is not None and isinstance(value, Tensor)
-        ]
+    def signature(self, inputs: StepInputs, states: Mapping[Any, State]) -> object:
+        tensors = inputs.tensors
+        # Hashing a tensor calls a Python function, so the states are not looked up if need not be.
+        in_order = len(states) == len(tensors) and all(map(is_, states, tensors))
+        own = tuple(states.values() if in_order else map(states.get, tensors))
+        return inputs.layouts, _of_weights(inputs), _of_states(own)
 
     def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
         """One collective for each group. All ranks must list their groups in the same order."""
@@ -83,6 +76,43 @@ class TorchTensors:
 
 
 TENSORS = TorchTensors()
+
+
+def _of_weights(inputs: StepInputs) -> object:
+    """A missing gradient counts as one that is like its weight, so it may come and go."""
+    survey, stored = surveyor(), inputs.tensors
+    seen: Sequence[Any] = inputs.gradients
+    if not (weights := survey(stored)):
+        weights = survey(stored := [*map(dtensor.local, stored)])
+    if not all(inputs.present):
+        seen = [x if each is None else each for x, each in zip(stored, seen, strict=True)]
+    if weights and (gradients := survey(seen)):
+        return weights, gradients.kinds
+    return [
+        (x.data_ptr(), x.dtype, x.shape, x.stride(), g.dtype, g.numel(), g.get_device())
+        if g.layout is torch.strided
+        else object()
+        for x, g in zip(stored, seen, strict=True)
+    ]
+
+
+def _of_states(states: Sequence[State | None]) -> object:
+    survey = surveyor()
+    # A list of records ends the first survey, and a DTensor the second.
+    return (
+        survey(states, (*TENSOR_KEYS, "records"))
+        or survey(whole := with_records(states), TENSOR_KEYS)
+        or [
+            x.data_ptr() if type(x) is Tensor else _address(x)
+            for state in whole
+            for key in TENSOR_KEYS
+            if (x := state.get(key)) is not None
+        ]
+    )
+
+
+def _address(value: Any) -> int | None:
+    return dtensor.local(value).data_ptr() if isinstance(value, Tensor) else None
 
 
 def _lacks_memory(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, Optional
 
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
+from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import paddle_backward
 from minimoment.trainers.patching import extend_enum, need, replaced, wrap
@@ -98,6 +98,8 @@ def _choose(original: Callable[[Any], Any], args: Any) -> Any:
     from minimoment.paddle.optimizers import optimizer_class
 
     recipe = parse_recipe(name, optim_args)
+    if OPTIMIZERS[recipe.algorithm].muon:
+        raise InputError(f"{name} is for PyTorch alone. In Paddle, use adamw_factored.")
     if "max_grad_norm" in recipe.options:
         raise InputError("Leave max_grad_norm out of optim_args: the Trainer's own is used.")
     for setting, fix in _conflicts(args):

@@ -19,6 +19,8 @@ PATCHES: dict[str, str] = {
     "llamafactory": "children:register_in_children",
     "llamafactory.hparams.parser": "llamafactory:patch_parser",
     "llamafactory.train.trainer_utils": "llamafactory:patch_optimizers",
+    "llamafactory.v1.config.training_args": "llamafactory_v1:patch_arguments",
+    "llamafactory.v1.plugins.trainer_plugins.optimizer": "llamafactory_v1:add_optimizers",
     "swift.cli": "children:register_in_children",
     "swift.optimizers.mapping": "swift:add_optimizers",
     "swift.trainers.arguments": "swift:patch_arguments",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.core.optimizers import CLASS_NAMES, NAMES
+from minimoment.core.optimizers import CLASS_NAMES, NAMES, OPTIMIZERS
 from minimoment.verify.diagnosis import CORRUPTION, along, diagnose, explain_factor
 from minimoment.verify.job import Mismatch, VerifyJob
 from minimoment.verify.optimizers import for_reference
@@ -23,6 +23,8 @@ _TOLERANCES = {
 }
 #: Where two gradients differ in the last place, our narrow moments may round to different codes.
 _MOMENT_TOLERANCES = {"fp32": 0.0, "bf16": 1e-2, "fp8": 1e-1}
+#: Newton-Schulz in bf16 may round either of them another way at each of its products.
+_MUON_TOLERANCE = 5e-2
 #: The step whose gradient is above the clipping limit.
 _LOUD = 2
 
@@ -37,6 +39,7 @@ class Judge:
         gradients, updates = max(_TOLERANCES[dtype] for dtype in dtypes)
         if job.algorithm in NAMES:
             updates += _MOMENT_TOLERANCES[job.options.get("moments", "bf16")]
+            updates += _MUON_TOLERANCE * OPTIMIZERS[NAMES[job.algorithm]].muon
         self._tolerances = {
             "gradients": gradients,
             "clipping": gradients,

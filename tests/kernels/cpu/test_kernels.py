@@ -11,10 +11,10 @@ from torch import nn
 
 import minimoment as mm
 from minimoment.kernels.cpu import compiler, kernel, loops, threads
-from tests.zoo import CLASSES, Zoo, distance, snapshot, train, weights
+from tests.zoo import ADAMS, CLASSES, Zoo, distance, snapshot, train, weights
 
 
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", ADAMS)
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_the_number_of_threads_is_torchs_and_changes_no_bit(cls, max_grad_norm, monkeypatch):
     joined, run, before, found = [], kernel.NumbaKernel._run, torch.get_num_threads(), []

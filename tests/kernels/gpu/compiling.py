@@ -130,6 +130,7 @@ def describe(variant, target):
         "gradient": ITEM_BYTES.get(variant.gradient),
         "buffers": [ITEM_BYTES.get(dtype, 0.5) for dtype in buffers if dtype],
         "accesses": accesses(compiled),
+        "narrow_moments": bool(form) and form.moments != "fp32",
         "inexact": re.findall(
             r"\b\w+\S*\.(?:approx|full|ftz)\S*\.f32|\b(?:atom|red)\.\S+",
             compiled.asm.get("ptx", ""),

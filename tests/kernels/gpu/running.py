@@ -32,7 +32,10 @@ def uses_triton(item):
 
 
 def left_out(config, items):
-    """With `--gpu`, the tests that would not use it. Else the cases beyond a covering subset."""
+    """With `--gpu`, the tests that would not use it. Else the cases beyond a covering subset.
+
+    That subset has every test of a file, and every value that the file gives to a parameter.
+    """
     backends = {
         item: item.callspec.params.get("backend")
         for item in items
@@ -43,14 +46,13 @@ def left_out(config, items):
         return set(items) - {*used, *(item for item in backends if backends[item] != "numba")}
     if config.getoption("all_triton") or config.getoption("keyword"):
         return set()
-    by_test = defaultdict(list)
-    for item, backend in backends.items():
-        if backend == "triton":
-            by_test[item.nodeid.partition("[")[0]].append(item)
+    by_file = defaultdict(dict)
+    for item in (item for item, backend in backends.items() if backend == "triton"):
+        values = {(key, repr(value)) for key, value in item.callspec.params.items()}
+        by_file[item.path.name][item] = {item.originalname, *values}
     surplus = set()
-    for name, cases in by_test.items():
-        values = {item: {(k, repr(v)) for k, v in item.callspec.params.items()} for item in cases}
-        surplus |= set(cases) - set(covering(values, name))
+    for name, cases in by_file.items():
+        surplus |= set(cases) - set(covering(cases, name))
     return surplus
 
 
@@ -58,6 +60,7 @@ def covering(values, seed):
     """A few keys whose sets hold every value between them."""
     keys, missing = list(values), set().union(*values.values())
     random.Random(seed).shuffle(keys)
+    keys.sort(key=lambda key: "Muon" in str(key))  # Of equals, its cases take twice as long.
     while missing:
         best = max(keys, key=lambda key: len(values[key] & missing))
         missing -= values[best]

@@ -47,10 +47,10 @@ def test_no_register_spills_on_sm_90(report):
 
 
 @pytest.mark.parametrize("target", TARGETS[:-1])
-def test_no_atomics_approximations_or_flushed_subnormals(target, report):
-    assert {
-        kernel["name"]: kernel["inexact"] for kernel in report[target] if kernel["inexact"]
-    } == {}
+def test_no_atomics_and_only_narrow_moments_take_a_fast_reciprocal_and_root(target, report):
+    for kernel in report[target]:
+        allowed = {"rcp.approx.ftz.f32", "sqrt.approx.f32"} if kernel["narrow_moments"] else set()
+        assert set(kernel["inexact"]) <= allowed, kernel["name"]
 
 
 def test_code_is_loaded_once_for_each_device_and_launched_on_the_stream_without_torch(report):

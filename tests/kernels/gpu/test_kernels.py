@@ -26,7 +26,7 @@ from minimoment.step.parameters import Fragment, Layout, ParameterInfo
 from minimoment.torch.arrays import TorchArrays
 from minimoment.torch.tensors import TENSORS
 from tests.kernels.gpu.watching import Watcher
-from tests.zoo import CLASSES, raw, set_gradients, snapshot, train
+from tests.zoo import ADAMS, raw, set_gradients, snapshot, train
 
 pytest.importorskip("triton")
 from minimoment.kernels.gpu import check, compiler, tables, tiling
@@ -161,6 +161,28 @@ def test_whole_rows_take_one_pass_over_the_gradient(watcher):
     assert readers == ["fuse"]
 
 
+@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("algorithm", ["adamw", "mini", "factored"])
+def test_a_gradient_that_comes_and_goes_changes_no_table(algorithm, alone, watcher, monkeypatch):
+    """Unless a tensor is alone, another rank says at one step that it has the missing gradient."""
+    held, form = [roles.matrix("linear", (5, 64))] * 3, Format("bfloat16")
+    ours, theirs = Table("triton", algorithm, form, held), on_the_cpu(algorithm, form, held)
+    entries = [replace(entry, alone=alone) for entry in ours.entries]
+    ours.kernel = backends.build_kernel("triton", entries, ours.arrays)
+    for seed, missing in enumerate([(), (0,), (1, 2), (0,)]):
+        for table in (ours, theirs):
+            set_gradients(table.weights, seed)
+            found = [misaligned(table.weights[0].grad), *(x.grad for x in table.weights[1:])]
+            gradients = [None if at in missing else x for at, x in enumerate(found)]
+            step = Step([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
+            table.kernel.reduce(step)
+            table.kernel.sums[1] += seed == 2 and not alone
+            table.kernel.apply(step)
+        monkeypatch.setattr(ours.kernel, "_schedule", None)
+    assert [int(entry.step) for entry in ours.entries] == [2, 4 - alone, 3]
+    ours.assert_agrees_with(theirs)
+
+
 @pytest.mark.parametrize("algorithm", ["adamw", "mini"])
 def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
     """The end of a huge matrix, far into buffers of which only that end is real."""
@@ -172,6 +194,9 @@ def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
             return x.data_ptr() - offset * x.element_size() * (
                 x.shape == (4104,) and x.itemsize == 2
             )
+
+        def survey(self, items, addresses):
+            return None  # It would read the true addresses.
 
     class FarTable(Table):
         def __init__(self, backend, device):
@@ -187,7 +212,7 @@ def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
     ours.assert_agrees_with(theirs)
 
 
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", ADAMS)
 def test_a_matrix_of_more_than_2_to_the_31_elements(cls, triton_device):
     if triton_device == "cpu" or torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs a GPU with 20 GiB free")
@@ -216,7 +241,7 @@ def launches_of(cls, shapes, launches, **options):
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", ADAMS)
 def test_448_lora_tensors_run_the_same_kernels_as_one_large_one(cls, max_grad_norm, launches):
     lora = launches_of(cls, [(8, 512), (512, 8)] * 224, launches, max_grad_norm=max_grad_norm)
     assert lora == launches_of(cls, [(1024, 1536)], launches, max_grad_norm=max_grad_norm, lr=0.3)

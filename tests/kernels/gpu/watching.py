@@ -46,6 +46,7 @@ class Watcher:
             self.launches.append((variant, loads, stores))
 
         monkeypatch.setattr(TorchArrays, "address", staticmethod(address))
+        monkeypatch.setattr(TorchArrays, "survey", lambda *_: None)
         monkeypatch.setattr(compiler, "_interpret", launch)
         for kind, mask_at in (("load", 0), ("store", 1)):
             name = f"create_masked_{kind}"

@@ -23,6 +23,7 @@ def test_a_launch_script():
     )
     assert str(setup.origins["seq_len"]) == "pretrain.sh:15 (--max_seq_length)"
     assert setup.notes == ()
+    assert [entry.origin.key for entry in setup.not_understood] == ["--my_own_option"]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,7 @@ def test_a_launch_script():
         ("python -m torch.distributed.run --nproc_per_node 2 -m pkg.train --bf16", {"gpus": 2}),
         ("python -u -m paddle.distributed.launch --gpus 0,1 run.py paddle.json", {"gpus": 2}),
         ("accelerate launch --config_file accelerate.yaml t.py --seed 1", {"engine": "fsdp"}),
+        ("accelerate launch --config_file deepspeed_z.yaml t.py --bf16", {"zero_stage": 1}),
         ("accelerate launch --use_deepspeed --zero_stage 1 t.py --bf16", {"zero_stage": 1}),
         ("torchrun --nproc_per_node 2 -m minimoment run t.py --optim adam_mini", {"gpus": 2}),
         ("llamafactory-cli train factory.yaml cutoff_len=99", {"seq_len": 99, "lora_rank": 64}),
@@ -67,11 +69,14 @@ def test_a_launch_script():
     ],
 )
 def test_scripts(script, expected):
+    Path("deepspeed_z.yaml").write_text("distributed_type: DEEPSPEED\nzero_stage: 1")
     assert_settings(reading(script), **expected)
 
 
 def test_a_command_line_or_files_and_flags_in_quotes():
     assert_settings(read("torchrun --nproc_per_node 2 t.py --deepspeed zero2.json"), gpus=2)
+    assert_settings(read("NPROC_PER_NODE=3 llamafactory-cli train factory.yaml"), gpus=3)
+    assert_settings(read("accelerate launch t.py trl.yaml"), batch_size=4)
     assert read("zero2.json --bf16").settings == read("zero2.json", "--bf16").settings
 
 
@@ -81,16 +86,19 @@ def test_a_command_line_or_files_and_flags_in_quotes():
         ("python t.py --bf16 --max_length $LEN", "file:1 (--max_length) is $LEN, which only a run"),
         ("torchrun --nproc_per_node $(nproc) t.py --bf16", "is $(nproc), which only a run"),
         ('N=$(a -b c)\nA="--nproc_per_node $N"\ntorchrun $A t.py --bf16', "is $(a...), which"),
-        ("python t.py --bf16 $EXTRA", "does not set $EXTRA"),
-        ("N=1\nif x; then\nN=2\nfi\npython t.py --seq_len $N", "changes $N under a condition"),
-        ("#!/bin/sh\npython t.py \\\n# --fp16 \\\n --bf16", "line 4: a shell would not pass this"),
-        ("python t.py --bf16 --learning_rte 1", "Did you mean learning_rate?"),
+        ("python t.py --bf16 $EXTRA", "$EXTRA, which the script does not set"),
+        ("N=1\nif x; then\nN=2\nfi\npython t.py --seq_len $N", "hangs on a condition"),
+        ("#!/bin/sh\npython t.py \\\n# --fp16 \\\n --bf16", "file:4 (--bf16) and the flags after"),
+        ("python t.py --bf16 --learning_rte 1", "a slip for learning_rate"),
+        ("accelerate launch t.py --bf16", "what `accelerate config` saved"),
+        ('trl sft --use_peft --lora_target_modules "q", "v"', "has 'q,', which names no module"),
         ("python t.py gone.yaml --bf16", "'gone.yaml', which was not found"),
         ("bf16: true\nbf16: false", "on line 1 and again on line 2"),
     ],
 )
 def test_what_cannot_be_followed_is_said(script, note):
-    assert note in "\n".join(reading(script).notes)
+    setup = reading(script)
+    assert note in "\n".join(map(str, (*setup.notes, *setup.not_understood)))
 
 
 def test_nothing_is_run():

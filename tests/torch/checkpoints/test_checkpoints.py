@@ -10,7 +10,17 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 import minimoment as mm
 from minimoment.torch.checkpoints import LATEST_VERSION
 from tests.released import FOLDER, with_objects, with_small_steps, with_torch
-from tests.zoo import CLASSES, SOME_FORMATS, Zoo, distance, raw, snapshot, train, weights
+from tests.zoo import (
+    CLASSES,
+    SOME_FORMATS,
+    Zoo,
+    distance,
+    raw,
+    snapshot,
+    train,
+    weights,
+    with_beta1,
+)
 
 
 def through_a_file(state):
@@ -72,7 +82,7 @@ def test_torchs_state_becomes_what_ours_would_have_been(cls, given):
     options = {"lr": 3e-3, "betas": (0.8, 0.9), "weight_decay": 0}
     theirs, reference = (
         torch.optim.AdamW(given(model), **options),
-        cls(steady, moments="fp32", **options),
+        cls(steady, moments="fp32", **options, **with_beta1(cls, 0.8)),
     )
     for pair in ((model, theirs), (steady, reference)):
         pair[0].parameters = lambda own=pair[0]: [

@@ -11,7 +11,7 @@ import minimoment as mm
 from minimoment.core.errors import InputError
 from tests.torch.checkpoints.test_checkpoints import through_a_file
 from tests.torch.checkpoints.test_damage import trained
-from tests.zoo import CLASSES, as_matrix, distance, master, snapshot, train, weights
+from tests.zoo import CLASSES, as_matrix, distance, master, snapshot, train, weights, with_beta1
 
 
 def stock_for(optimizer):
@@ -21,7 +21,7 @@ def stock_for(optimizer):
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize(("moments", "limit"), [("fp32", 1e-5), ("bf16", 0.01), ("fp8", 0.1)])
 def test_the_export_is_adamws_momentum_and_a_spread_v(cls, moments, limit):
-    model, optimizer = trained(cls, torch.float32, 3, moments=moments)
+    model, optimizer = trained(cls, torch.float32, 3, moments=moments, **with_beta1(cls, 0.9))
     other, _ = trained(cls, torch.float32, 0)
     theirs = torch.optim.AdamW(other.parameters())
     train(other, theirs, 3)
@@ -32,7 +32,7 @@ def test_the_export_is_adamws_momentum_and_a_spread_v(cls, moments, limit):
     for (name, ours), parameter in zip(model.named_parameters(), other.parameters(), strict=True):
         found, (step, m, v) = stock.state[ours], theirs.state[parameter].values()
         if name == "embed.weight" and cls is not mm.AdamW:
-            columns = v.mean(0) / v.mean() if cls is mm.AdamFactored else torch.ones(21)
+            columns = v.mean(0) / v.mean() if cls is not mm.AdamMini else torch.ones(21)
             v = v.mean(1, keepdim=True) * columns
         if name == "embed.weight" or cls is mm.AdamW:
             assert (found["exp_avg_sq"] - v).norm() <= limit * v.norm()

@@ -10,10 +10,14 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from tests.torch.engines import harness, small_step_cases  # noqa: F401  (it registers all cases)
+from minimoment.torch.muon import newton_schulz
+from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
 
+# Its bf16 rounding would hide what a sharding changes. One case turns it back on.
+newton_schulz.working_dtype = lambda device: torch.float32
 harness.folder = Path(sys.argv[1])
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
 rank, world = harness.place()

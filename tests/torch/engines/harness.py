@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from importlib import metadata
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 
+import minimoment as mm
+from minimoment.torch.muon import newton_schulz
 from tests.zoo import raw
 
 #: name: (the numbers of ranks that run it, its function)
@@ -46,6 +49,34 @@ def assert_same_on_all_ranks(value, group=None):
     everyone = [None] * dist.get_world_size(group)
     dist.all_gather_object(everyone, raw(value), group=group)
     assert all(each == everyone[0] for each in everyone)
+
+
+def sparing(optimizer, steps):
+    """Checks that so many steps did no more work than they must."""
+    if isinstance(optimizer, mm.Muon):
+        return each_matrix_once(optimizer, steps)
+    return one_small_collective(optimizer)
+
+
+@contextlib.contextmanager
+def each_matrix_once(optimizer, steps):
+    """At each step, one rank orthogonalises each matrix, and none much more than its share."""
+    done, orthogonalise = [], newton_schulz.orthogonalise
+
+    def counted(batch, axis, parts):
+        done.append((len(batch) * max(len(parts), 1), batch.numel()))
+        orthogonalise(batch, axis, parts)
+
+    with mock.patch.object(newton_schulz, "orthogonalise", counted):
+        yield
+    everyone = [None] * place()[1]
+    dist.all_gather_object(everyone, done)
+    rows = [row for row in optimizer.describe() if row.matrices and row.state_bytes]
+    assert sum(count for each in everyone for count, _ in each) == steps * sum(
+        row.matrices for row in rows
+    )
+    loads = [sum(size for _, size in each) / steps for each in everyone]
+    assert max(loads) <= sum(loads) / len(loads) + 3 * max(math.prod(row.shape) for row in rows)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import minimoment as mm
 from minimoment.torch.tensors import accepted_device
 from tests.ranks import launch
-from tests.torch.engines import harness, small_step_cases  # noqa: F401  (it registers all cases)
+from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
 from tests.zoo import Zoo, train, weights
 
 WORLDS = [int(world) for world in os.environ.get("MINIMOMENT_RANKS", "2,3,4").split(",")]

@@ -23,8 +23,8 @@ from tests.torch.engines.harness import (
     assert_same_on_all_ranks,
     case,
     needs,
-    one_small_collective,
     place,
+    sparing,
 )
 from tests.torch.engines.subjects import (
     OPTIONS,
@@ -131,7 +131,7 @@ def follow(wrap, build_model, build_optimizer, loss, limit=1e-3):
     expected = train_alone(alone, reference, loss, range(3), batches(wrap)[1])
     model = wrap(build_model())
     optimizer = build_optimizer(model)
-    with one_small_collective(optimizer):
+    with sparing(optimizer, 3):
         found = train(model, optimizer, loss, range(3), batches(wrap))
     assert_matches(found, expected, before, limit)
     assert_same_on_all_ranks(found)

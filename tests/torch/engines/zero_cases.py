@@ -13,7 +13,7 @@ from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from tests.models import tiny_llama
 from tests.released import FOLDER, with_zero
 from tests.torch.engines import harness
-from tests.torch.engines.harness import case, needs, one_small_collective, place
+from tests.torch.engines.harness import case, needs, place, sparing
 from tests.torch.engines.subjects import (
     OPTIONS,
     SIZES,
@@ -91,7 +91,7 @@ def follow(build_model, build_optimizer, loss, settings, reference=None):
     model = build_model()
     optimizer = build_optimizer(model)
     engine = start(model, optimizer, settings)
-    with one_small_collective(optimizer):
+    with sparing(optimizer, 3):
         found = train(engine, loss, range(3))
     assert_matches(found, expected, before, 1e-3 if reference is None else 5e-3)
     return optimizer
@@ -177,6 +177,11 @@ def zero_with_lora(stage):
         return FACTORED(model.parameters(), model=model, moments="fp32", **OPTIONS)
 
     follow(build, build_optimizer, llama_loss, config(stage))
+
+
+@case(2)
+def zero_with_unfactored_embeddings():
+    follow(llama, lambda m: FACTORED(m, factor_embeddings=False, **OPTIONS), llama_loss, config(2))
 
 
 @case(3, 8)

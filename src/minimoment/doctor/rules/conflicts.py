@@ -1,19 +1,26 @@
 """Settings that contradict each other."""
 
 import json
+import math
 import re
 from typing import Any
 
+from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import DeepSpeedConfig, Sourced, values
 from minimoment.runconfig.backward import find_obstacle
+from minimoment.runconfig.origins import default
 from minimoment.runconfig.translate.deepspeed import COMPARED, ZERO, from_arguments, get
 
 _ONLY_IN_THE_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device", "mixed_precision"),
     *("offload_optimizer_nvme_path", "offload_param_nvme_path"),
+)
+_WITHOUT_BF16 = (
+    "Load the weights in float32, use DeepSpeed, or use --optim adamw_factored with "
+    "step_in_backward=true, which unscales by itself."
 )
 
 
@@ -30,6 +37,7 @@ def json_disagrees_with_arguments(case: RunCase) -> Problems:
         return
     if not config.raw:
         yield from _literals(case, config)
+        yield from _schedule(case, config)
         steps = case.settings.gradient_accumulation_steps
         if "gradient_accumulation_steps" not in config.written and steps > 1:
             yield Problem(
@@ -70,6 +78,40 @@ def _literals(case: RunCase, config: DeepSpeedConfig) -> Problems:
 def _equal_as_text(literal: Any, wanted: Any) -> bool:
     """Accelerate's own files quote numbers and switches, and it converts them."""
     return isinstance(literal, str) and literal.lower() == str(wanted).lower()
+
+
+def _schedule(case: RunCase, config: DeepSpeedConfig) -> Problems:
+    """The Trainer compares the schedule's length and its warm-up too."""
+
+    def positive(name: str) -> Sourced | None:
+        found = case.arguments.find(values.number, name)
+        return found if found and found.value > 0 else None
+
+    total, warmup = positive("max_steps"), positive("warmup_steps") or positive("warmup_ratio")
+    if warmup and warmup.value < 1:
+        warmup = Sourced(total and math.ceil(total.value * warmup.value), warmup.origin)
+    elif not warmup and case.setup.complete and not case.arguments.unknown:
+        warmup = default(0, "no warm-up argument")
+    total = total or default(None, "the data set")
+    for name, steps in (("total_num_steps", total), ("warmup_num_steps", warmup)):
+        literal = config.find(values.number, f"scheduler.params.{name}")
+        if not literal or not steps or literal.value == steps.value:
+            continue
+        if steps.value is None:
+            if case.setup.complete:
+                yield Problem(
+                    "warning",
+                    literal.origin,
+                    f"This is {literal.value:g}. The Trainer will stop once the model has loaded, "
+                    f"unless the steps that follow from {steps.origin} come to just that.",
+                )
+        elif steps.value or literal.value > 1:  # For no warm-up, some releases want 1.
+            yield Problem(
+                certain(steps.origin.stated or case.setup.framework != "trainer"),
+                literal.origin,
+                f"This is {literal.value:g}, but {steps.origin} makes it {steps.value:g}. The "
+                "Trainer will stop on that once the model has loaded.",
+            )
 
 
 def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
@@ -120,6 +162,50 @@ def two_precisions(case: RunCase) -> Problems:
         yield Problem("warning", fp16.origin, f"{both} The Trainer's argument wins.")
     else:
         yield Problem("error", fp16.origin, f"{both} The run will stop with an error.")
+
+
+@rule(
+    "FSDP's `activation_checkpointing` and the Trainer's `gradient_checkpointing` are both on. The "
+    "Trainer refuses that.",
+    "Set gradient_checkpointing to false, and keep FSDP's.",
+    source("transformers", "trainer.py"),
+)
+def two_checkpointings(case: RunCase) -> Problems:
+    fsdp = case.setup.fsdp
+    by_fsdp = fsdp.on("activation_checkpointing") if fsdp is not None else None
+    by_trainer = case.arguments.on("activation_checkpointing", "gradient_checkpointing")
+    # With its own --fsdp, ms-swift turns the second off by itself, and so does axolotl to offload.
+    framework = case.setup.framework
+    spared = "fsdp" if framework == "swift" else "activation_offloading" * (framework == "axolotl")
+    if by_fsdp and by_trainer and spared not in case.arguments:
+        yield Problem(
+            certain(framework != "axolotl"),  # Some of its own examples have both.
+            by_trainer.origin,
+            f"{by_fsdp.origin} turns FSDP's own checkpointing on, and the Trainer refuses both "
+            "kinds together.",
+        )
+
+
+@rule(
+    "fp16 mixed precision with weights that train in fp16. torch's loss scaler refuses to unscale "
+    "fp16 gradients, at the first step.",
+    f"{_WITHOUT_BF16} On a card that has bf16, use that instead.",
+    *issues("modelscope/ms-swift", 4352),
+)
+def fp16_gradients_unscaled(case: RunCase) -> Problems:
+    settings = case.settings
+    unscales_itself = settings.step_in_backward and settings.optim in NAMES
+    if settings.master_weights or settings.engine == "fsdp" or unscales_itself:
+        return
+    setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
+    if settings.mixed_precision == getattr(settings, setting) == "float16":
+        yield Problem(
+            certain(case.origin(setting).stated),
+            case.origin(setting),
+            "The weights train in fp16, so their gradients are fp16 too. The loss scaler will stop "
+            'the first step with "Attempting to unscale FP16 gradients".',
+            _WITHOUT_BF16 if case.card and not case.card.bf16 else "",
+        )
 
 
 @rule(
@@ -242,7 +328,7 @@ def fractional_bucket(case: RunCase) -> Problems:
 def paddle_incompatible_option(case: RunCase) -> Problems:
     settings, arguments = case.settings, case.arguments
     # On one GPU, PaddleNLP turns all parallelism off before it checks anything.
-    if case.setup.framework != "paddlenlp" or (case.origin("gpus").stated and settings.gpus == 1):
+    if case.setup.framework != "paddlenlp" or case.on_one_gpu:
         return
     piped, sharded = settings.pipeline_parallel > 1, settings.zero_stage > 0
     if settings.requested_optim == "adamw_mini" and settings.tensor_parallel > 1:

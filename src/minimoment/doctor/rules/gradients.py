@@ -2,7 +2,7 @@
 
 from minimoment.core.optimizers import NAMES
 from minimoment.doctor.evidence import DEEPSPEED, issues, source
-from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
+from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
 from minimoment.runconfig import values
 
 
@@ -52,13 +52,6 @@ def _compiles(case: RunCase) -> bool:
     return bool(case.arguments.on("torch_compile") or implied) or backend != "no"
 
 
-def _accumulation(case: RunCase) -> int:
-    steps = case.settings.gradient_accumulation_steps
-    if steps == 1 and not case.knows("gradient_accumulation_steps"):
-        raise Needs("--gradient_accumulation_steps")
-    return steps
-
-
 @rule(
     "At stage 2 without offload, DeepSpeed 0.17.6 to 0.18.2 keep only the last micro-batch of each "
     "step.",
@@ -70,7 +63,7 @@ def zero2_drops_micro_batches(case: RunCase) -> Problems:
     affected = case.deepspeed.within("0.17.6", "0.18.3")
     if not case.at_stage(2) or case.settings.offload_optimizer != "none" or affected is False:
         return
-    if (steps := _accumulation(case)) > 1:
+    if (steps := case.accumulation()) > 1:
         yield Problem(
             certain(affected),
             case.origin("zero_stage"),
@@ -89,7 +82,7 @@ def offload_drops_micro_batches(case: RunCase) -> Problems:
     affected = case.deepspeed.within("0.15.2", "0.19.0")
     if not case.at_stage(2) or case.settings.offload_optimizer == "none" or affected is False:
         return
-    if (steps := _accumulation(case)) > 2:
+    if (steps := case.accumulation()) > 2:
         yield Problem(
             certain(affected),
             case.origin("offload_optimizer"),
@@ -107,7 +100,7 @@ def offload_drops_micro_batches(case: RunCase) -> Problems:
 def zero1_skips_last_reduce(case: RunCase) -> Problems:
     config, settings = case.at_stage(1), case.settings
     affected = case.deepspeed.within("0.18.3", "0.19.0")
-    if not config or affected is False or (settings.gpus == 1 and case.origin("gpus").stated):
+    if not config or affected is False or case.on_one_gpu:
         return
     at_once = config.find(values.switch, "bf16.immediate_grad_update")
     if settings.offload_optimizer != "none" or (at_once and at_once.value):

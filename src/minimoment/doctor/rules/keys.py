@@ -1,46 +1,25 @@
-"""Keys and arguments that do not exist."""
+"""Keys, values and arguments that do not exist."""
 
-import re
+from collections import Counter
+from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import islice
 
 from minimoment.doctor.evidence import source
-from minimoment.doctor.rule import Problem, Problems, RunCase, certain, rule
-from minimoment.runconfig.translate.deepspeed import ZERO, get
+from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
+from minimoment.doctor.validation import find_refusals, worth_asking
+from minimoment.runconfig.frameworks import FRAMEWORKS
+from minimoment.runconfig.translate.deepspeed import get
+from minimoment.runconfig.translate.deepspeed_keys import (
+    COMMENT,
+    NEWER,
+    REFUSING_FROM,
+    dotted,
+    keys_of,
+    unknown_keys,
+)
 
-# What any release of DeepSpeed from 0.11 to 0.20 reads.
-_TOP_KEYS = """
-activation_checkpointing aio allgather_size amp autotuning bf16 bfloat16 checkpoint comet
-comms_logger communication_data_type compile compression_training csv_monitor curriculum_learning
-data_efficiency data_parallel_size data_types dataloader_drop_last datastates_ckpt
-deterministic_mode disable_allgather disable_python_gc dump_state eigenvalue elasticity
-expert_parallel flops_profiler fp16 gradient_accumulation_steps gradient_allreduce_op
-gradient_clipping gradient_predivide_factor graph_harvesting hybrid_engine log_level
-managed_gradient_accumulation memory_breakdown nebula optimizer pipeline prescale_gradients
-progressive_layer_drop quantization quantize_training scheduler
-seq_parallel_communication_data_type sequence_parallel_size sparse_attention sparse_gradients
-steps_per_print tensor_parallel tensorboard timers torch_autocast train_batch_size
-train_micro_batch_size_per_gpu use_data_before_expert_parallelism vocabulary_size
-wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer
-zero_force_ds_cpu_optimizer zero_optimization
-""".split()  # noqa: SIM905
-_STAGE3_KEYS = """
-allgather_sequential gather_16bit_weights_on_model_save max_live_parameters max_reuse_distance
-model_persistence_threshold module_granularity_threshold param_persistence_threshold
-prefetch_bucket_size use_all_reduce_for_fetch_params
-""".split()  # noqa: SIM905
-_ZERO_KEYS = """
-allgather_bucket_size allgather_partitions compute_grad_norm contiguous_gradients cpu_offload
-cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint enable_sanity_checks
-ignore_unused_parameters leaf_module legacy_stage1 load_from_fp32_weights log_trace_cache_warnings
-memory_efficient_linear mics_hierarchical_params_gather mics_shard_size offload_optimizer
-offload_param overlap_comm override_module_apply parameter_alignment pipeline_loading_checkpoint
-reduce_bucket_size reduce_scatter reflow retain_gpu_grad_partition_until_step round_robin_gradients
-save_muon_momentum_buffer_in_memory stage stage3_gather_fp16_weights_on_model_save sub_group_size
-use_multi_rank_bucket_allreduce zenflow zero_hpz_partition_size zero_quantized_gradients
-zero_quantized_nontrainable_weights zero_quantized_weights zeropp_loco_param
-""".split()  # noqa: SIM905
-_ZERO_KEYS += [*_STAGE3_KEYS, *(f"stage3_{key}" for key in _STAGE3_KEYS)]
-_MOST_REPORTED = 20
+_MOST_REPORTED = 40
 
 #: The first release of transformers without an argument, and what to write instead.
 _REMOVED = {
@@ -60,8 +39,9 @@ _REDEFINED = {
 
 
 @rule(
-    "A key of the DeepSpeed JSON is misspelt or misplaced. DeepSpeed ignores one at the top level "
-    "in silence, and refuses one inside `zero_optimization`.",
+    "A key of the DeepSpeed JSON is misspelt or misplaced, at any depth. DeepSpeed refuses one in "
+    "`zero_optimization`, `params` and the monitors' sections, and from 0.17.1 in `fp16` and "
+    "`bf16`. It ignores any other in silence.",
     "Correct the key, or remove it.",
     source("deepspeed", "config.py"),
     source("deepspeed", "config_utils.py"),
@@ -70,28 +50,70 @@ def unknown_key(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config or config.source != "json":
         return
-    # People write comments as keys, since JSON has none.
-    unknown = [key for key in config.written if key not in _TOP_KEYS]
-    for key in [key for key in unknown if not re.match(r"[_#/$]|comment", key)][:_MOST_REPORTED]:
-        fix = _mend(key, _TOP_KEYS, _ZERO_KEYS, f'inside "{ZERO}"')
-        message = "DeepSpeed does not read this key here, and will not say so."
-        yield Problem("error" if fix else "warning", config.origin(key), message, fix)
-    unknown = [key for key in get(config.written, ZERO, {}) if key not in _ZERO_KEYS]
-    for key in unknown[:_MOST_REPORTED]:
-        fix = _mend(key, _ZERO_KEYS, _TOP_KEYS, "to the top level")
-        # It drops every "auto" before it looks at the keys.
-        action = "ignore" if config.written[ZERO][key] == "auto" else "refuse"
-        message = f"DeepSpeed 0.20 and earlier do not know this key here, and will {action} it."
-        yield Problem("error" if fix else "warning", config.origin(f"{ZERO}.{key}"), message, fix)
+    found = unknown_keys(config.written)
+    for section, key, known in islice(found, _MOST_REPORTED):
+        first = REFUSING_FROM.get(section) or REFUSING_FROM.get(section.partition(".")[0])
+        # Its config classes drop every "auto" before they look at the keys.
+        dropped = get(config.written, dotted(section, key)) == "auto" and "params" not in section
+        if first is None or dropped or case.deepspeed.within(fixed=first):
+            if COMMENT.match(key):
+                continue
+            refused, message = None, "DeepSpeed does not read this key here, and will not say so."
+        else:
+            refused = case.deepspeed.within(first, NEWER)
+            releases = "0.20 and earlier" if first == "0" else f"{first} to 0.20"
+            message = f"DeepSpeed {releases} do not know this key here, and will refuse it."
+        fix, where = _mend(key, section, known), config.origin(dotted(section, key))
+        yield Problem(certain(bool(fix) or refused), where, message, fix)
 
 
-def _mend(key: str, here: list[str], there: list[str], place: str) -> str:
-    close = get_close_matches(key.lower()[:100], [*here, *there], n=1, cutoff=0.8)
+def _mend(key: str, section: str, known: list[str]) -> str:
+    """The nearest key of this section, of the one around it or of one inside it."""
+    places = dict(_neighbours(section, known)) | dict.fromkeys(known, section)
+    close = get_close_matches(key.lower()[:100], list(places), n=1, cutoff=0.8)
     if not close:
         return ""
-    if close[0] in here:
+    if (place := places[close[0]]) == section:
         return f'Did you mean "{close[0]}"?'
-    return f"Move it {place}" + ("." if close[0] == key else f', as "{close[0]}".')
+    where = f'inside "{place}"' if place else "to the top level"
+    return f"Move it {where}" + ("." if close[0] == key else f', as "{close[0]}".')
+
+
+def _neighbours(section: str, known: list[str]) -> Iterator[tuple[str, str]]:
+    """Each key that only one neighbouring section has, with that section."""
+    sections = [dotted(section, key) for key in known]
+    sections += [section.rpartition(".")[0]] if section else []
+    pairs = [(key, other) for other in sections for key in keys_of(other)]
+    counts = Counter(key for key, _ in pairs)
+    return (pair for pair in pairs if counts[pair[0]] == 1)
+
+
+@rule(
+    "DeepSpeed's own config classes refuse a value, or a key that this release does not have. "
+    "They are asked if the run's release is the one installed here.",
+    "Correct the value, or remove the key.",
+    source("deepspeed", "config.py"),
+    source("deepspeed", "zero/config.py"),
+)
+def deepspeed_refuses(case: RunCase) -> Problems:
+    config, release = case.setup.deepspeed, case.deepspeed
+    if not config or config.source != "json" or not (unusual := worth_asking(config.resolved)):
+        return
+    if not release.is_here:
+        raise Needs(f"{release if release.text else 'DeepSpeed'} installed")
+    try:
+        refusals = find_refusals(unusual)
+    except OSError as error:
+        raise Needs(f"a DeepSpeed that starts ({error})") from None
+    unknown = {dotted(section, key) for section, key, _ in unknown_keys(config.written)}
+    both = all(get(config.resolved, f"{name}.enabled") is True for name in ("fp16", "bf16"))
+    for key, kind, message in refusals:
+        # unknown-key, fractional-bucket and two-precisions say more about these.
+        if key in unknown or kind == "int_from_float" or (both and "simultaneously" in message):
+            continue
+        message = "It has no such key" if kind.endswith("extra_forbidden") else message[:300]
+        where = config.origin(key) if key else config.whole
+        yield Problem("error", where, f"{release} refuses this: {message.strip().rstrip('.')}.")
 
 
 @rule(
@@ -102,6 +124,8 @@ def _mend(key: str, here: list[str], there: list[str], place: str) -> str:
 )
 def argument_removed(case: RunCase) -> Problems:
     framework, release = case.setup.framework, case.transformers
+    if not FRAMEWORKS[framework].extends_trainer:  # Its keys are its own, whatever their names.
+        return
     for name, (gone, fix) in _REMOVED.items():
         if name not in case.arguments or name in _REDEFINED.get(framework, ()):
             continue

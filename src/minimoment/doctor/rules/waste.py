@@ -60,7 +60,7 @@ def oversized_buckets(case: RunCase) -> Problems:
 
 @rule(
     "The logits and their copies in the loss (batch x length x vocabulary x about 12 bytes) take "
-    "a quarter of `--gpu_memory`, or 8 GiB if that is not given; or `upcast_lmhead_output` adds a "
+    "a quarter of the GPU, or 8 GiB if none is given; or `upcast_lmhead_output` adds a "
     "copy. No ZeRO stage shards them.",
     "Use a fused or chunked loss, such as Liger's, or a smaller micro-batch.",
     source("transformers", "loss/loss_utils.py"),
@@ -68,7 +68,11 @@ def oversized_buckets(case: RunCase) -> Problems:
 )
 def logits_dominate(case: RunCase) -> Problems:
     settings = case.settings
-    if settings.chunked_loss:
+    # TRL makes them in tiles from 1.15, and a reward model has none.
+    tiled = case.setup.framework == "trl" and case.release("trl").within("1.15") is not False
+    if settings.chunked_loss or settings.objective == "reward":
+        return
+    if tiled and settings.objective != "orpo":
         return
     if upcast := case.arguments.on("upcast_lmhead_output"):
         yield Problem(
@@ -79,16 +83,19 @@ def logits_dominate(case: RunCase) -> Problems:
             "Remove it.",
         )
     vocabulary = case.model().vocabulary
-    if case.origin("seq_len").kind == "assumed":
+    if case.origin("seq_len").kind == "assumed" and not settings.completion_len:
         raise Needs("--seq_len")
-    size = settings.batch_size * settings.seq_len * vocabulary * 12 // settings.tensor_parallel
-    if size >= (settings.gpu_memory / 4 if settings.gpu_memory else 8 * _GIB):
+    rows = settings.batch_size * (2 if settings.objective in ("dpo", "orpo") else 1)
+    tokens = (settings.completion_len or settings.seq_len) // settings.context_parallel
+    size = rows * tokens * vocabulary * 12 // settings.tensor_parallel
+    memory = settings.gpu_memory or (case.card.memory if case.card else 32 * _GIB)
+    if size >= memory / 4:
         yield Problem(
             "warning",
             case.origin("seq_len" if case.origin("seq_len").stated else "model"),
-            f"For a full batch, the logits of {settings.batch_size} x {settings.seq_len} tokens x "
-            f"{vocabulary} words and their copies take about {size / _GIB:.1f} GiB on every GPU. "
-            "No ZeRO stage shards them.",
+            f"For a full batch, the logits of {rows} x {tokens} tokens x {vocabulary} words and "
+            f"their copies take about {size / _GIB:.1f} GiB on every GPU. No ZeRO stage shards "
+            "them.",
         )
 
 

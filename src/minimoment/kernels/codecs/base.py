@@ -20,6 +20,7 @@ class Codec:
         variance: The dtype of a per-element v beside such a momentum.
         relative: The momentum is stored in units of the root of v, and so needs no scales.
         unit: What a relative codec's `decode` has yet to be multiplied by, which costs nothing.
+        gain: What the value that its `encode` takes has been multiplied by, likewise.
     """
 
     dtype: ClassVar[str]
@@ -27,6 +28,7 @@ class Codec:
     variance: ClassVar[str] = "bfloat16"
     relative: ClassVar[bool] = False
     unit: ClassVar[float] = 1.0
+    gain: ClassVar[float] = 1.0
 
     def __init_subclass__(cls) -> None:
         if getattr(cls, "dtype", None) in WEIGHT_DTYPES:
@@ -62,7 +64,8 @@ class HalfCodec(Codec):
     def from_fixed(self, ops: Arithmetic, fixed: Array) -> Array:
         raise NotImplementedError
 
-    def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
+    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
+        """For a weight without a remainder. A NaN stays one."""
         return (self.to_fixed(ops, value) + draw) >> 16
 
 

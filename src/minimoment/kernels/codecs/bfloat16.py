@@ -16,6 +16,9 @@ class BFloat16(HalfCodec):
         """Without the care for a NaN, which shows in the weight anyway."""
         return (ops.bits(value) + draw) >> 16
 
+    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
+        return self.encode(ops, value, ops.where(value != value, 0, draw))
+
     def to_fixed(self, ops: Arithmetic, value: Array) -> Array:
         # A NaN with a full mantissa would carry into the sign when it is rounded.
         return ops.where(value != value, _QUIET_NAN, ops.bits(value))

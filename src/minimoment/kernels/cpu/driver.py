@@ -10,11 +10,13 @@ from minimoment.kernels.cpu import factors
 from minimoment.kernels.cpu.compiler import compile_function
 from minimoment.kernels.cpu.factors import edge
 from minimoment.kernels.cpu.pointers import (
+    add_up,
     call_at,
     claim,
     floats,
     internal,
     longs,
+    mapped,
     span_at,
     tensor_at,
     tile_at,
@@ -25,10 +27,12 @@ from minimoment.kernels.cpu.records import (
     COLLECT,
     ELEMENT,
     FACTORED,
+    MAX_LINES,
     MAX_ROWS,
     REDUCE,
     ROWS,
     SCRATCH_LAST_ROOTS,
+    SCRATCH_LINES,
     SCRATCH_ROOTS,
     SCRATCH_SUMS,
     TENSOR,
@@ -41,7 +45,9 @@ TENSOR_BYTES, TILE_BYTES = TENSOR.itemsize, TILE.itemsize
 CLAIMED, JOINED = 8, 16  # the offsets of those fields in a `CALL`
 
 #: A fused step updates about this many elements at a time, and sums the next ones meanwhile.
-BATCH = 2048
+BATCH = 8192
+
+_add = mapped(lambda ops, x, y: x + y)
 
 
 @internal
@@ -63,9 +69,10 @@ def _begin(call: Any, tensor: Any, index: int) -> None:
     tensor.active = present
     at_once = present and not (call.clipping or _skipped(call))
     tensor.fused = at_once and call.fuses != 0 and tensor.sharing == ROWS
-    tensor.early = at_once and tensor.small != 0 and not tensor.fused
+    tensor.early = at_once and tensor.small != 0 and (tensor.tile_count == 1 or not tensor.fused)
     floats(call.sums)[index] = present
-    _fill(tensor.sums, tensor.stacks * tensor.per_matrix)
+    if not tensor.early:
+        _fill(tensor.sums, tensor.stacks * tensor.per_matrix)
     factors.set_coefficients(call, tensor)
 
 
@@ -95,8 +102,7 @@ def _reduce(call: Any, tensor: Any, tile: Any, scratch: int) -> None:
             span.row_values = lines
             run_rows(tensor, tile, row, rows, scratch, False, 0)
         if call.totals:
-            for line in range(rows):
-                total += floats(lines)[line]
+            total += add_up(lines, rows)
         if tile.whole and tensor.width != 1:
             _add_lines(tensor, lines, tile.row + row, rows, sums, block)
         if fused:
@@ -125,8 +131,7 @@ def _set_fused_roots(tensor: Any, stack: int, first: int, last: int, scratch: in
 def _add_lines(tensor: Any, lines: int, first: int, count: int, sums: int, block: int) -> None:
     """Add the sums of `count` lines, of which the first lies in `block`, to their blocks' sums."""
     if tensor.width == 1:
-        for line in range(count):
-            floats(sums)[first + line] += floats(lines)[line]
+        _add(sums + 4 * first, count, sums + 4 * first, lines)
         return
     done = 0
     while done < count:
@@ -167,6 +172,8 @@ def _scale(call: Any, tensor: Any, index: int) -> None:
 
 @internal
 def _apply(tensor: Any, tile: Any, scratch: int) -> None:
+    if tensor.fused and tile.whole:
+        return
     span, matrix = span_at(scratch), tile.stack * factors.lines_of(tensor)
     row = 4 * (matrix + tile.row)
     column = 4 * (matrix + tile.column + (tensor.rows if tensor.sharing == FACTORED else 0))
@@ -181,12 +188,22 @@ def _apply(tensor: Any, tile: Any, scratch: int) -> None:
 def _step_early(call: Any, tensor: Any, index: int, scratch: int) -> None:
     """All phases of one tensor, while its gradient is in the cache. Other ranks add only zeros."""
     first = call.tiles + TILE_BYTES * tensor.first_tile
+    tile, lines = tile_at(first), factors.lines_of(tensor)
+    own = tensor.roots, tensor.last_roots, tile.column_sums
+    if tensor.tile_count == 1 and lines <= MAX_LINES:
+        # The thread's memory is in the cache, and the tensor's own is not.
+        size = (4 * lines + 63) & -64
+        tensor.roots = scratch + SCRATCH_LINES
+        tensor.last_roots = tensor.roots + size if tensor.last_roots else 0
+        tile.column_sums = tensor.roots + 2 * size if tile.column_sums else 0
+    _fill(tensor.sums, tensor.stacks * tensor.per_matrix)
     for i in range(tensor.tile_count):
         _reduce(call, tensor, tile_at(first + TILE_BYTES * i), scratch)
     _collect(call, tensor, index)
     _scale(call, tensor, index)
     for i in range(tensor.tile_count if tensor.active else 0):
         _apply(tensor, tile_at(first + TILE_BYTES * i), scratch)
+    tensor.roots, tensor.last_roots, tile.column_sums = own
 
 
 @internal
@@ -200,7 +217,7 @@ def _work_on_tile(call: Any, index: int, scratch: int) -> None:
     elif call.phase == REDUCE:
         if tensor.active and (tensor.sharing != ELEMENT or call.totals):
             _reduce(call, tensor, tile, scratch)
-    elif tensor.active and not (tensor.fused and tile.whole):
+    elif tensor.active:
         _apply(tensor, tile, scratch)
 
 

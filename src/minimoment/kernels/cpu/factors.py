@@ -8,15 +8,15 @@ from numba import types
 
 from minimoment.kernels import noise, second_moment
 from minimoment.kernels.coefficients import Coefficients, Hyperparameters, coefficients
-from minimoment.kernels.cpu.pointers import doubles, floats, internal, longs, traced
+from minimoment.kernels.cpu.pointers import add_up, doubles, floats, internal, longs, mapped, traced
 from minimoment.kernels.cpu.records import COLUMNS, FACTORED
 
 GROUP_BYTES = 8 * len(Hyperparameters._fields)
 
 _coefficients = traced(coefficients, types.UniTuple(types.float32, len(Coefficients._fields)))
 _step_key = traced(lambda ops, stream, step: noise.step_key(stream, step), types.int32)
-_advance, _root = traced(second_moment.advance), traced(second_moment.root)
-_column_root, _flag = traced(second_moment.column_root), traced(second_moment.flag_overflow)
+_advance, _root = mapped(second_moment.advance), mapped(second_moment.root)
+_column_root, _flag = mapped(second_moment.column_root), mapped(second_moment.flag_overflow)
 _tensor_clip = traced(second_moment.tensor_clip)
 
 
@@ -70,8 +70,7 @@ def _clip_tensor(tensor: Any) -> None:
 def advance(tensor: Any, old: int, sums: int, new: int, count: int, size: int) -> None:
     """Advance `count` blocks of one size, at these addresses."""
     clip, beta2, gain, each = tensor.clip, tensor.beta2, tensor.one_minus_beta2, np.float32(size)
-    for i in range(count):
-        floats(new)[i] = _advance(floats(old)[i], floats(sums)[i], each, clip, beta2, gain)
+    _advance(new, count, old, sums, each, clip, beta2, gain)
 
 
 @internal
@@ -82,17 +81,16 @@ def spread_roots(
 
     Given their `sums`, those that overflowed are flagged.
     """
-    top = edge(tensor, first)
-    if tensor.width == 1:
-        for i in range(last - first):
-            root = _root(floats(values)[i], correction)
-            floats(roots)[i] = _flag(root, floats(sums)[i]) if sums else root
-        return
-    for i in range(last - first):
-        root = _root(floats(values)[i], correction)
-        root = _flag(root, floats(sums)[i]) if sums else root
-        for line in range(edge(tensor, first + i), edge(tensor, first + i + 1)):
-            floats(roots)[line - top] = root
+    _root(roots, last - first, values, correction)
+    if sums:
+        _flag(roots, last - first, roots, sums)
+    if tensor.width != 1:
+        top = edge(tensor, first)
+        # From the end, so that no block's root is overwritten before it is spread.
+        for block in range(last - 1, first - 1, -1):
+            root = floats(roots)[block - first]
+            for line in range(edge(tensor, block), edge(tensor, block + 1)):
+                floats(roots)[line - top] = root
 
 
 @internal
@@ -125,12 +123,8 @@ def _write_roots(tensor: Any, stack: int, sums: int, roots: int, correction: Any
     count = tensor.rows if factored else tensor.per_matrix
     spread_roots(tensor, values, 0 if factored else sums, roots, 0, count, correction)
     if factored:
-        by_column, total = floats(values + 4 * count), 0.0
-        for column in range(tensor.columns):
-            total += by_column[column]
-        mean, shares = np.float32(total / tensor.columns), floats(roots + 4 * count)
-        for column in range(tensor.columns):
-            shares[column] = _column_root(by_column[column], mean)
+        mean = np.float32(add_up(values + 4 * count, tensor.columns) / tensor.columns)
+        _column_root(roots + 4 * count, tensor.columns, values + 4 * count, mean)
 
 
 @internal

@@ -10,9 +10,10 @@ from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu import records
 from minimoment.kernels.cpu.driver import driver
-from minimoment.kernels.cpu.loops import square_loop, update_loop
+from minimoment.kernels.cpu.loops import narrow_width, square_loop, update_loop
 from minimoment.kernels.cpu.threads import run_on_threads, scratches
 from minimoment.kernels.cpu.tiling import LARGEST_WHOLE, Tile, tiles, uniform_width
+from minimoment.kernels.gradients import locate
 from minimoment.kernels.table import Entry, Step, sum_offsets
 
 #: A thread is woken for no less than this many elements.
@@ -56,16 +57,9 @@ class NumbaKernel:
         self._work = driver()
 
     def reduce(self, step: Step) -> None:
-        # Two numbers for each gradient: its address (-1 if missing) and that of its strides.
-        arrays, self._strides = self._arrays, list[np.ndarray]()
-        numbers = [-1, 0] * len(step.gradients)
-        for index, gradient in enumerate(step.gradients):
-            if gradient is not None:
-                numbers[2 * index] = arrays.address(gradient)
-                if strides := arrays.strides(gradient):
-                    self._strides.append(_pack(strides))
-                    numbers[2 * index + 1] = self._strides[-1].ctypes.data
-        self._gradients = np.array(numbers, np.int64)
+        self._gradients = locate(step.gradients, self._arrays, missing=-1)
+        strides = self._gradients[1 : 2 * len(step.gradients) : 2]
+        strides[strides != 0] += self._gradients.ctypes.data
         self._groups = np.array(step.groups, np.float64)
         self._set_call(step)
         self._run(records.BEGIN, 0)
@@ -141,8 +135,9 @@ class NumbaKernel:
             "last_roots": self._floats(lines) if form.relative else 0,
         }
         if entry.slabs:
-            fields["square_loop"] = square_loop(entry.gradient_dtype, by_column)
-            fields["update_loop"] = update_loop(entry.formula, entry.gradient_dtype)
+            narrow = narrow_width(blocks)
+            fields["square_loop"] = square_loop(entry.gradient_dtype, by_column, narrow)
+            fields["update_loop"] = update_loop(entry.formula, entry.gradient_dtype, narrow)
         return fields
 
     def _tile_rows(self, index: int, entry: Entry) -> list[tuple[int, ...]]:
@@ -156,7 +151,7 @@ class NumbaKernel:
         return rows
 
     def _floats(self, count: int) -> int:
-        return self._keep(np.empty(count, np.float32)) if count else 0
+        return self._keep(records.aligned_floats(count)) if count else 0
 
     def _keep(self, values: np.ndarray) -> int:
         self._kept.append(values)

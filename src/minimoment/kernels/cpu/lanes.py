@@ -12,13 +12,26 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.kernels.arrays import MAGNITUDE
 from minimoment.kernels.codecs.base import FLOATS
 
 FLOAT, DOUBLE, INT32, INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+#: The floats in a vector of AVX-512, and in a cache line.
+LINE = 16
+
+
+def _integers(numbers: Sequence[int]) -> ir.Constant:
+    return ir.VectorType(INT32, len(numbers))(list(numbers))
+
+
+def _bits(dtype: str) -> int:
+    return 4 if dtype == "int4" else 8 * ITEM_BYTES[dtype]
 
 
 def _operator(on_floats: str | None, on_ints: str | None, swap: bool = False) -> Callable[..., Any]:
-    def method(self: "Lanes", other: Any) -> "Lanes":
+    def method(self: "Lanes", other: Any) -> Any:
+        if not isinstance(other, Lanes | int | float):
+            return NotImplemented
         operands = self.paired(other)
         emit = getattr(self.builder, str(on_floats if self.element in (FLOAT, DOUBLE) else on_ints))
         return Lanes(self.builder, emit(*(operands[::-1] if swap else operands)))
@@ -27,7 +40,9 @@ def _operator(on_floats: str | None, on_ints: str | None, swap: bool = False) ->
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
-    def method(self: "Lanes", other: Any) -> "Lanes":
+    def method(self: "Lanes", other: Any) -> Any:
+        if not isinstance(other, Lanes | int | float):
+            return NotImplemented
         builder = self.builder
         on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
         emit = on_floats if self.element in (FLOAT, DOUBLE) else builder.icmp_signed
@@ -63,6 +78,9 @@ class Lanes:
     def __neg__(self) -> "Lanes":
         return Lanes(self.builder, self.builder.fneg(self.value))
 
+    def __abs__(self) -> "Lanes":
+        return (self.converted("bitcast", INT32) & MAGNITUDE).converted("bitcast", FLOAT)
+
     def paired(self, other: Any) -> tuple[ir.Value, ir.Value]:
         """This value and another, at the same width."""
         if not isinstance(other, Lanes):
@@ -73,6 +91,8 @@ class Lanes:
     def spread(self, width: int | None) -> ir.Value:
         if self.width or not width:
             return self.value
+        if isinstance(self.value, ir.Constant):
+            return ir.VectorType(self.element, width)([self.value] * width)
         empty = ir.VectorType(self.element, width)(ir.Undefined)
         first = self.builder.insert_element(empty, self.value, INT32(0))
         return self.builder.shuffle_vector(first, empty, ir.VectorType(INT32, width)(None))
@@ -83,19 +103,25 @@ class Lanes:
 
     def picked(self, lanes: Sequence[int]) -> "Lanes":
         return Lanes(
-            self.builder, self.builder.shuffle_vector(self.value, self.value, _ints(lanes))
+            self.builder, self.builder.shuffle_vector(self.value, self.value, _integers(lanes))
         )
 
+    def totals(self, runs: int) -> "Lanes":
+        """The sum of each of so many runs of lanes, by halves."""
+        lanes = range(self.width or 0)
+        if not (half := len(lanes) // runs // 2):
+            return self
+        low, high = (self.picked([n for n in lanes if n // half % 2 == i]) for i in (0, 1))
+        return (low + high).totals(runs)
+
+    def folded(self, width: int) -> "Lanes":
+        """The sums of the lanes that are a multiple of `width` apart, by halves."""
+        if (half := (self.width or 0) // 2) < width:
+            return self
+        return (self.picked(range(half)) + self.picked(range(half, 2 * half))).folded(width)
+
     def total(self) -> "Lanes":
-        """The sum of the lanes, by halves."""
-        if self.width == 1:
-            return Lanes(self.builder, self.builder.extract_element(self.value, INT32(0)))
-        half = (self.width or 0) // 2
-        return (self.picked(range(half)) + self.picked(range(half, 2 * half))).total()
-
-
-def _ints(numbers: Sequence[int]) -> ir.Constant:
-    return ir.VectorType(INT32, len(numbers))(list(numbers))
+        return Lanes(self.builder, self.builder.extract_element(self.totals(1).value, INT32(0)))
 
 
 class Processor(NamedTuple):
@@ -103,11 +129,15 @@ class Processor(NamedTuple):
 
     Attributes:
         converts_half: Whether it can widen float16. If not, LLVM calls a helper that Numba lacks.
+        width: The elements in one turn of the update loop, 16 or 32.
+        stages: Those of the update loop's pipeline. Each takes registers.
         update_prefetch: How many bytes ahead of the update loop its buffers are fetched.
         square_prefetch: The same for the square loop, or 0 for not at all.
     """
 
     converts_half: bool
+    width: int
+    stages: int
     update_prefetch: int
     square_prefetch: int
 
@@ -133,8 +163,8 @@ class Emitter:
         bits = x.converted("trunc", ir.IntType(16))
         return bits.converted("bitcast", ir.HalfType()).converted("fpext", FLOAT)
 
-    def multiply_add(self, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
-        return self._math("fmuladd", x, y, z)
+    def multiply_add(self, x: Lanes, y: Any, z: Any) -> Lanes:
+        return self._math("fmuladd", x, *(Lanes(self.builder, x.paired(n)[1]) for n in (y, z)))
 
     def sqrt(self, x: Lanes) -> Lanes:
         return self._math("sqrt", x)
@@ -157,39 +187,50 @@ class Emitter:
         return Lanes(self.builder, INT64(number))
 
     def integers(self, numbers: Sequence[int]) -> Lanes:
-        return Lanes(self.builder, _ints(numbers))
+        return Lanes(self.builder, _integers(numbers))
 
     def zeros(self, width: int | None) -> Lanes:
         return Lanes(self.builder, ir.VectorType(FLOAT, width)(None) if width else FLOAT(0))
 
     def load(self, address: Lanes, index: Any, dtype: str, width: int | None) -> Lanes:
         """As `Arrays.read`: float32 as it is, a narrow type as sign-extended int32."""
-        if dtype == "int4":
-            lanes = range(width or 0)
-            pairs = self.load(address, index >> 1, "int8", len(lanes) // 2)
-            twice = pairs.picked([lane // 2 for lane in lanes])
-            return (twice << self.integers([28 - 4 * (lane % 2) for lane in lanes])) >> 28
         pointer = self._pointer(address, index, dtype, width)
         loaded = Lanes(self.builder, self.builder.load(pointer, align=1))
         return loaded if dtype == "float32" else loaded.converted("sext", INT32)
 
     def store(self, address: Lanes, index: Any, dtype: str, words: Lanes) -> None:
-        if dtype == "int4":
-            low, high = (words.picked(range(first, words.width or 0, 2)) for first in (0, 1))
-            words, index, dtype = (low & 15) | (high << 4), index >> 1, "int8"
         if dtype != "float32":
-            words = words.converted("trunc", ir.IntType(8 * ITEM_BYTES[dtype]))
-        pointer = self._pointer(address, index, dtype, words.width)
-        self.builder.store(words.value, pointer, align=1)
+            words = words.converted("trunc", ir.IntType(_bits(dtype)))
+        self.builder.store(words.value, self._pointer(address, index, dtype, words.width), align=1)
 
-    def prefetch(self, address: Lanes, index: Any, dtype: str) -> None:
-        """Start to load a cache line. The address need not be valid."""
-        if dtype == "int4":
-            index, dtype = index >> 1, "int8"
-        pointer = self._pointer(address, index, dtype, None)
-        line = self.builder.bitcast(pointer, cgutils.voidptr_t)
-        arguments = [line, INT32(0), INT32(3), INT32(1)]
-        self._call("llvm.prefetch.p0", ir.VoidType(), arguments)
+    def load_pairs(self, address: Lanes, index: Any, dtype: str, width: int) -> list[Lanes]:
+        """The even and the odd ones of `width` elements. Narrow ones need no shuffle for that."""
+        if dtype == "float32":
+            both = self.load(address, index, dtype, width)
+            return [both.picked(range(first, width, 2)) for first in (0, 1)]
+        bits, pairs = _bits(dtype), self._pairs(address, index, dtype, width)
+        words = Lanes(self.builder, self.builder.load(pairs, align=1))
+        if dtype != "uint8":  # fp8 is decoded through float16, so it is best split while narrow
+            words = words.converted("sext", INT32)
+        above = words.element.width - bits
+        return [x.converted("sext", INT32) for x in ((words << above) >> above, words >> bits)]
+
+    def store_pairs(self, address: Lanes, index: Any, dtype: str, even: Lanes, odd: Lanes) -> None:
+        width, bits = 2 * (even.width or 0), _bits(dtype)
+        if dtype == "float32":
+            order = _integers([lane // 2 + lane % 2 * width // 2 for lane in range(width)])
+            both = self.builder.shuffle_vector(even.value, odd.value, order)
+            self.store(address, index, dtype, Lanes(self.builder, both))
+            return
+        words = ((even & (1 << bits) - 1) | (odd << bits)).converted("trunc", ir.IntType(2 * bits))
+        self.builder.store(words.value, self._pairs(address, index, dtype, width), align=1)
+
+    def prefetch(self, address: Lanes, index: Any, dtype: str, width: int) -> None:
+        """Start to load the cache lines of these elements. The address need not be valid."""
+        for first in range(0, width, 32 * LINE // _bits(dtype)):
+            line = self._pointer(address, index + first, dtype, None)
+            given = self.builder.bitcast(line, cgutils.voidptr_t), INT32(0), INT32(3), INT32(1)
+            self._call("prefetch.p0", ir.VoidType(), *given)
 
     @contextmanager
     def loop(self, start: Any, stop: Lanes, step: int = 1) -> Iterator[Lanes]:
@@ -216,26 +257,41 @@ class Emitter:
             builder.branch(end)
         builder.position_at_end(end)
 
+    def stretches(self, count: Lanes, widths: Sequence[int]) -> Iterator[tuple[int, Lanes, Lanes]]:
+        """Yield inside a branch for each width that has anything left to cover, with its ends."""
+        start = self.index(0)
+        for width in widths:
+            with self.when(start < (stop := count & -width)):
+                yield width, start, stop
+            start = stop
+
     def variable(self, first: Lanes) -> "Variable":
         return Variable(self.builder, first)
 
     def _pointer(self, address: Lanes, index: Any, dtype: str, width: int | None) -> ir.Value:
-        element = FLOAT if dtype == "float32" else ir.IntType(8 * ITEM_BYTES[dtype])
+        if dtype == "int4":
+            index, dtype = index >> 1, "int8"
+        element = FLOAT if dtype == "float32" else ir.IntType(_bits(dtype))
         kind = ir.VectorType(element, width) if width else element
         base = self.builder.inttoptr(address.value, element.as_pointer())
         pointer = self.builder.gep(base, [address.paired(index)[1]])
         return self.builder.bitcast(pointer, kind.as_pointer())
 
+    def _pairs(self, address: Lanes, index: Any, dtype: str, width: int) -> ir.Value:
+        kind = ir.VectorType(ir.IntType(2 * _bits(dtype)), width // 2)
+        return self.builder.bitcast(self._pointer(address, index, dtype, None), kind.as_pointer())
+
+    def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        """Call one of LLVM's intrinsics."""
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
+        return self.builder.call(function, arguments)
+
     def _math(self, name: str, *operands: Lanes) -> Lanes:
         width = max(x.width or 0 for x in operands)
         values = [x.spread(width) for x in operands]
         suffix = (f"v{width}" if width else "") + operands[0].element.intrinsic_name
-        return Lanes(self.builder, self._call(f"llvm.{name}.{suffix}", values[0].type, values))
-
-    def _call(self, name: str, result: ir.Type, arguments: list[ir.Value]) -> ir.Value:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
+        return Lanes(self.builder, self._call(f"{name}.{suffix}", values[0].type, *values))
 
 
 class Variable:

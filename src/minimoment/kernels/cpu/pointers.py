@@ -11,8 +11,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from minimoment.kernels.cpu import records
-from minimoment.kernels.cpu.compiler import processor
-from minimoment.kernels.cpu.lanes import FLOAT, INT64, Emitter, Lanes
+from minimoment.kernels.cpu.compiler import host, processor
+from minimoment.kernels.cpu.lanes import DOUBLE, FLOAT, INT64, LINE, Emitter, Lanes
 
 #: Marks a function that only compiled code calls.
 internal = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
@@ -27,6 +27,11 @@ def _view(kind: Any) -> Any:
 
 def _array(dtype: Any) -> Any:
     return _view(types.CPointer(numba.from_dtype(np.dtype(dtype))))
+
+
+def record_view(dtype: np.dtype) -> Any:
+    """A function from an address to the record that lies there."""
+    return _view(numba.from_dtype(dtype))
 
 
 floats, doubles, longs = _array(np.float32), _array(np.float64), _array(np.int64)
@@ -63,7 +68,7 @@ def traced(function: Callable[..., Any], result: Any = types.float32) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         operands = (Lanes(builder, x) for x in cgutils.unpack_tuple(builder, arguments[0]))
-        found = function(Emitter(builder, processor(context)), *operands)
+        found = function(Emitter(builder, processor(host())), *operands)
         if isinstance(found, Lanes):
             return found.value
         narrow = [x.converted("fptrunc", FLOAT) if x.element != FLOAT else x for x in found]
@@ -73,3 +78,44 @@ def traced(function: Callable[..., Any], result: Any = types.float32) -> Any:
         return result(types.StarArgTuple.from_types(operands)), emit
 
     return intrinsic(typer)
+
+
+def mapped(function: Callable[..., Any]) -> Any:
+    """The same over arrays, as `(target, count, *operands)`. An int64 is the address of floats."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        ops = Emitter(builder, processor(host()))
+        target, count, *given = (
+            Lanes(builder, x) for x in cgutils.unpack_tuple(builder, arguments[0])
+        )
+        for width, start, stop in ops.stretches(count, (LINE, 1)):
+            with ops.loop(start, stop, width) as at:
+                values = (
+                    x if x.element == FLOAT else ops.load(x, at, "float32", width) for x in given
+                )
+                ops.store(target, at, "float32", function(ops, *values))
+        return context.get_dummy_value()
+
+    def typer(typing_context: Any, *operands: Any) -> Any:
+        return types.void(types.StarArgTuple.from_types(operands)), emit
+
+    return intrinsic(typer)
+
+
+@intrinsic
+def add_up(typing_context: Any, address: Any, count: Any) -> Any:
+    """The sum of some floats in float64, in the same order on every processor."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        ops, total = Emitter(builder, processor(host())), Lanes(builder, DOUBLE(0))
+        values, count, sums = *(Lanes(builder, x) for x in arguments), ops.variable(total)
+        for width, start, stop in ops.stretches(count, (LINE, 1)):
+            lanes = ops.variable(Lanes(builder, total.spread(width)))
+            with ops.loop(start, stop, width) as at:
+                lanes.set(
+                    lanes.get() + ops.load(values, at, "float32", width).converted("fpext", DOUBLE)
+                )
+            sums.set(sums.get() + lanes.get().total())
+        return sums.get().value
+
+    return types.float64(types.int64, types.int64), emit

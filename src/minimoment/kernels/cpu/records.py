@@ -12,6 +12,8 @@ BEGIN, REDUCE, COLLECT, SCALE, APPLY = range(5)
 MAX_COLUMNS = 1 << 16
 #: The most rows whose sums and roots a thread holds at once.
 MAX_ROWS = 1 << 11
+#: The most rows and columns of a tensor whose roots can be kept in a thread's own memory.
+MAX_LINES = 1 << 15
 
 
 def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
@@ -28,8 +30,9 @@ CALL = _record(
 
 #: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a
 #: factor for each row and then for each column of each matrix, where the blocks have them. A
-#: `small` tensor shares its v, is held whole and fits in the cache; it steps `early` if it cannot
-#: be `fused`. `coefficients` is the address of the record's own last fields.
+#: `small` tensor shares its v, is held whole and fits in the cache; it steps `early` unless it is
+#: `fused` and has tiles for several threads. `coefficients` is the address of the record's own
+#: last fields.
 TENSOR = _record(
     "sharing stacks rows columns per_matrix width edges group source decays stream "
     "offset weight weight_strides gradient gradient_strides remainder momentum variance "
@@ -56,10 +59,19 @@ SPAN = _record(
     "row_values column_values last_row_values last_column_values ahead ahead_sums"
 )
 
-#: A thread's own memory: a span, three values for each row, and a gathered gradient and weight.
+#: A thread's own memory: a span, three values for each row and for each column, a gathered
+#: gradient and weight, and three values for each line of a small tensor.
 SCRATCH_SUMS = 256
 SCRATCH_ROOTS = SCRATCH_SUMS + 4 * MAX_ROWS
 SCRATCH_LAST_ROOTS = SCRATCH_ROOTS + 4 * MAX_ROWS
-SCRATCH_GRADIENT = SCRATCH_LAST_ROOTS + 4 * MAX_ROWS
+SCRATCH_COLUMNS = SCRATCH_LAST_ROOTS + 4 * MAX_ROWS
+SCRATCH_GRADIENT = SCRATCH_COLUMNS + 12 * MAX_COLUMNS
 SCRATCH_WEIGHT = SCRATCH_GRADIENT + 4 * MAX_COLUMNS
-SCRATCH_BYTES = SCRATCH_WEIGHT + 4 * MAX_COLUMNS
+SCRATCH_LINES = SCRATCH_WEIGHT + 4 * MAX_COLUMNS
+SCRATCH_BYTES = SCRATCH_LINES + 12 * MAX_LINES
+
+
+def aligned_floats(count: int) -> np.ndarray:
+    """An empty array that begins with a cache line. A vector across two takes twice as long."""
+    memory = np.empty(count + 15, np.float32)
+    return memory[-memory.ctypes.data // 4 % 16 :][:count]

@@ -77,4 +77,4 @@ def run_rows(
             _copy(tensor.weight, strides, size, start, tile.columns, span.weight, True)
         span.row_values += 4
         span.last_row_values += 4
-    return leads
+    return leads and tensor.unscale == 1

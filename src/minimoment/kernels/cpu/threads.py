@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from minimoment.kernels.cpu.records import SCRATCH_BYTES
+from minimoment.kernels.cpu.records import SCRATCH_BYTES, aligned_floats
 
 _own = threading.local()
 #: Linux's mark of a process that was forked and has not run another program since.
@@ -26,7 +26,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 def scratches(threads: int) -> int:
     """The address of a list of addresses: a scratch for each thread that works for this caller."""
     if len(getattr(_own, "memory", ())) < threads:
-        _own.memory = [np.empty(SCRATCH_BYTES // 8, np.int64) for _ in range(threads)]
+        _own.memory = [aligned_floats(SCRATCH_BYTES // 4) for _ in range(threads)]
         _own.addresses = np.array([each.ctypes.data for each in _own.memory], np.int64)
     return int(_own.addresses.ctypes.data)
 

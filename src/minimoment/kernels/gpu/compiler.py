@@ -64,7 +64,7 @@ def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> 
     kernel is compiled again with the least limit under which it `spills` none. Any limit makes
     ptxas take more registers, so the other kernels get none.
     """
-    function = _entry_point(variant)
+    function = _entry_point(variant, on_nvidia=target.backend == "cuda")
     signature = dict.fromkeys(function.arg_names, "i64")
     # Without vector accesses each element needs its own addresses, so a thread gets fewer.
     threads = 128 if variant.sharing and variant.access == records.WIDE else 256
@@ -118,14 +118,14 @@ def _interpret(variant: Variant, programs: int, arguments: tuple[int, ...]) -> N
 
 
 @cache
-def _entry_point(variant: Variant) -> Any:
+def _entry_point(variant: Variant, on_nvidia: bool = False) -> Any:
     kernel = getattr(tiles if variant.sharing else factors, variant.kernel)
     scope, constants, label = {"kernel": kernel}, [], ["minimoment", variant.kernel]
     if variant.sharing:
         constants += [repr(variant.sharing), str(variant.access), _GRADIENTS[variant.gradient]]
         label += [variant.sharing, records.ACCESSES[variant.access]]
     if variant.formula:
-        scope["update"] = tracing.traced_step(variant.formula)
+        scope["update"] = tracing.traced_step(variant.formula, str(variant.gradient), on_nvidia)
         constants += [*(_WORDS[dtype] for dtype in variant.formula.dtypes), "update"]
         constants.append(str(variant.formula.form.relative))
     arguments = kernel.arg_names[: len(kernel.arg_names) - len(constants)]

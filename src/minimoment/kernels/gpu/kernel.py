@@ -1,23 +1,30 @@
 """Run the phases of a step: a launch for each kernel variant that the table needs."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from minimoment.kernels.arrays import Array, Arrays, pack_strides
+from minimoment.core.errors import not_warmed_up
+from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import compiler, records
 from minimoment.kernels.gpu.compiler import COLLECT, PREPARE, SCALE, Variant
 from minimoment.kernels.gpu.records import MISSING, PLAIN, STRIDED, VECTORS, WIDE
-from minimoment.kernels.gpu.tables import Tables, Work
+from minimoment.kernels.gpu.tables import Pass, Tables, Work
 from minimoment.kernels.gpu.tiling import ceiling
+from minimoment.kernels.gradients import locate
 from minimoment.kernels.table import Entry, Step
 
-#: Whether the step has totals and fuses, and the access that each gradient allows (or `MISSING`).
-Conditions = tuple[bool, bool, tuple[int, ...]]
+#: The access that each gradient allows, if that is not `WIDE`.
+Accesses = dict[int, int]
+#: What each variant has to do, in the order of the launches.
+Schedule = dict[Variant, list[Work]]
+
+_OPTIONS = struct.Struct(f"{records.OPTIONS.lr_at}dq")
 
 
 class Case(NamedTuple):
@@ -54,42 +61,62 @@ class TritonKernel:
         self.sums = self.tables.sums
         self._prepare = compiler.launcher(PREPARE, arrays)
         self._factored = any(entry.blocks.rule == "factored" for entry in entries)
-        self._conditions: Conditions | None = None
-        self._check_cases([WIDE] * len(self.tables.sources))
+        # The passes that `fuse` leaves undone where only other ranks have the gradient.
+        self._shared_rows: dict[int, list[Pass]] = {}
+        for each in self.tables.passes:
+            if each.fusable and not entries[each.summing.tensor].alone:
+                self._shared_rows.setdefault(each.source, []).append(each)
+        # Most tables take all of a step's gradients, in their order.
+        sources = self.tables.sources
+        self._leading_sources = len(sources) if sources == [*range(len(sources))] else None
+        self._conditions: tuple[bool, bool, Accesses] | None = None
+        self._unfused: list[Pass] = []
+        self._catching_up: list[_Launch] = []
+        self._captured: list[list[_Launch]] = []
+        self._check_cases({})
 
     def reduce(self, step: Step) -> None:
-        arrays, sources = self._arrays, self.tables.sources
-        # One upload: the options, two words for each gradient, then any gradient's strides.
-        gradients, strides, accesses = list[int](), list[int](), []
-        for source in sources:
-            gradient = step.gradients[source]
-            if gradient is None:
-                address, where, access = MISSING, 0, MISSING
-            else:
-                address, where = arrays.address(gradient), 0
-                access = PLAIN if address % 16 else WIDE
-                if own := arrays.strides(gradient):
-                    where, access = 8 * (2 * len(sources) + len(strides)), STRIDED
-                    strides += pack_strides(own)
-            gradients += address, where
-            accesses.append(access)
-        options = [self._pack(group) for group in step.groups]
-        words = np.array(gradients + strides, np.int64)
-        self._call = arrays.upload(np.concatenate([*options, words]))
-        conditions = step.totals, step.fuses, tuple(accesses)
-        if conditions != self._conditions:
-            # Both phases are checked and compiled before either has changed anything.
-            self._check_cases(accesses)
-            self._reducing, self._applying = map(self._launches, self._schedule(conditions))
-            self._conditions = conditions
+        gradients = step.gradients
+        if len(gradients) != self._leading_sources:
+            gradients = [gradients[source] for source in self.tables.sources]
+        words = locate(gradients, self._arrays, MISSING)
+        self._fit_launches(step, gradients, _accesses(words, len(gradients)))
+        call = b"".join([*map(self._pack, step.groups), words.data])
+        self._call = self._arrays.upload(np.frombuffer(call, np.int64))
+        if self._arrays.is_capturing():  # The graph reads their tables for as long as it lives.
+            self._captured += self._reducing, self._applying
         self._run(step, self._reducing, shared=False)
 
     def apply(self, step: Step) -> None:
-        self._run(step, self._applying, shared=True)
+        self._run(step, self._applying + self._catching_up, shared=True)
 
-    def _check_cases(self, accesses: Sequence[int]) -> None:
+    def _fit_launches(
+        self, step: Step, gradients: Sequence[Array | None], accesses: Accesses
+    ) -> None:
+        """Both phases are checked and compiled before either has changed anything.
+
+        They cover the tensors without a gradient too, whose programs end at once. So a gradient
+        that comes and goes changes no table.
+        """
+        fuses, before = step.fuses, self._conditions[2] if self._conditions else {}
+        accesses |= {source: x for source, x in before.items() if gradients[source] is None}
+        if (conditions := (step.totals, fuses, accesses)) != self._conditions:
+            if self._arrays.is_capturing():
+                raise not_warmed_up()
+            self._check_cases(accesses)
+            self._reducing, self._applying = map(self._launches, self._schedule(*conditions))
+            self._conditions = conditions
+        rows = self._shared_rows.items() if fuses else ()
+        unfused = [each for source, own in rows if gradients[source] is None for each in own]
+        if unfused != self._unfused:
+            updating: Schedule = defaultdict(list)
+            for each in unfused:
+                updating[_variant("apply", each, WIDE)].append(each.updating)
+            self._catching_up, self._unfused = self._launches(updating), unfused
+
+    def _check_cases(self, accesses: Accesses) -> None:
         cases = (
-            Case(each.formula, max(each.access, accesses[each.source]), each.gradient)
+            Case(each.formula, max(each.access, accesses.get(each.source, WIDE)), each.gradient)
             for each in self.tables.passes
         )
         self._check(dict.fromkeys(cases), self._arrays)
@@ -109,34 +136,30 @@ class TritonKernel:
             for run, grid, programs, items in launches:
                 run(grid, stream, arrays.address(programs), tensors, items)
 
-    def _pack(self, group: Hyperparameters) -> np.ndarray:
+    def _pack(self, group: Hyperparameters) -> bytes:
         """A group's `records.OPTIONS`."""
-        on_host = isinstance(group.lr, int | float)
-        values = [group.lr if on_host else 0, *group[1:], 0]
-        words = np.array(values, np.float64).view(np.int64)
-        words[records.OPTIONS.lr_at] = 0 if on_host else self._arrays.address(group.lr)
-        return words
+        if isinstance(group.lr, float | int):
+            return _OPTIONS.pack(*group, 0)
+        return _OPTIONS.pack(0, *group[1:], self._arrays.address(group.lr))
 
-    def _schedule(self, conditions: Conditions) -> list[dict[Variant, list[Work]]]:
-        """What each variant has to do, in the order of the launches, for each phase."""
-        (totals, fuses, accesses), tables = conditions, self.tables
-        reducing: dict[Variant, list[Work]] = defaultdict(list)
-        applying: dict[Variant, list[Work]] = defaultdict(list, {SCALE: tables.scaling})
+    def _schedule(self, totals: bool, fuses: bool, accesses: Accesses) -> list[Schedule]:
+        """What each phase has to do."""
+        tables = self.tables
+        reducing: Schedule = defaultdict(list)
+        applying: Schedule = defaultdict(list, {SCALE: tables.scaling})
         for each in tables.passes:
-            present, sharing = accesses[each.source] != MISSING, each.formula.sharing
-            how = sharing, max(each.access, accesses[each.source]), each.gradient
-            if present and each.fusable and fuses:
-                reducing[Variant("fuse", *how, each.formula)].append(each.summing)
+            access = accesses.get(each.source, WIDE)
+            if each.fusable and fuses:
+                reducing[_variant("fuse", each, access)].append(each.summing)
                 continue
-            if present and (totals or sharing != "element"):
-                reducing[Variant("reduce", *how)].append(each.summing)
-            # A gradient that is missing here may be on another rank: only the device will know.
-            applying[Variant("apply", *how, each.formula)].append(each.updating)
+            if totals or each.formula.sharing != "element":
+                reducing[_variant("reduce", each, access)].append(each.summing)
+            applying[_variant("apply", each, access)].append(each.updating)
         clipped = self._factored or not fuses
         reducing[COLLECT] = tables.collecting + (tables.totalling if clipped else [])
         return [reducing, applying]
 
-    def _launches(self, schedule: dict[Variant, list[Work]]) -> list[_Launch]:
+    def _launches(self, schedule: Schedule) -> list[_Launch]:
         launches = []
         for variant, works in schedule.items():
             if works:
@@ -152,3 +175,19 @@ class TritonKernel:
                 uploaded = self._arrays.upload(programs.reshape(-1))
                 launches.append(_Launch(run, len(programs), uploaded, items))
         return launches
+
+
+def _accesses(words: np.ndarray, count: int) -> Accesses:
+    """From what `locate` has found of so many gradients."""
+    if len(words) == 2 * count and np.bitwise_or.reduce(words) % 16 == 0:
+        return {}
+    addresses, strides = words[: 2 * count].reshape(-1, 2).T
+    plain = dict.fromkeys(np.flatnonzero(addresses % 16).tolist(), PLAIN)
+    return plain | dict.fromkeys(np.flatnonzero(strides).tolist(), STRIDED)
+
+
+def _variant(kernel: str, work: Pass, gradient_access: int) -> Variant:
+    access, formula = max(work.access, gradient_access), work.formula
+    return Variant(
+        kernel, formula.sharing, access, work.gradient, None if kernel == "reduce" else formula
+    )

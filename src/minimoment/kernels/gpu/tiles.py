@@ -8,6 +8,7 @@ words, None for a buffer that is not kept. uint8 stands for two 4-bit words in a
 import triton
 import triton.language as tl
 
+from minimoment.kernels import noise
 from minimoment.kernels.gpu import records
 from minimoment.kernels.gpu.common import (
     LANES,
@@ -23,6 +24,9 @@ from minimoment.kernels.gpu.common import (
     real,
     words,
 )
+from minimoment.kernels.gpu.tracing import traced
+
+_counter = traced(noise.counter)
 
 
 @triton.jit
@@ -145,32 +149,23 @@ def _gradient(
 ) -> tl.tensor:
     strides_at = tensor + records.TENSOR.gradient_strides
     pointers = _strided_pointers(address, dtype, strides_at, start, offsets, access)
-    stored = tl.load(pointers, mask, 0, eviction_policy=eviction)
-    if dtype == tl.int16:
-        stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return stored.to(tl.float32)
+    return tl.load(pointers, mask, 0, eviction_policy=eviction)
 
 
 @triton.jit
-def _roots(
-    fields: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    first_column: tl.tensor,
-    columns: tl.tensor,
-    mask: tl.tensor,
-    sharing: tl.constexpr,
-    access: tl.constexpr,
+def _row_roots(field: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The roots of a chunk's rows, as `scale` left them."""
+    return tl.load(floats(tl.load(field)) + rows, live, 1.0)[:, None]
+
+
+@triton.jit
+def _column_roots(
+    field: tl.tensor, left: tl.tensor, right: tl.tensor, columns: tl.tensor, access: tl.constexpr
 ) -> tl.tensor:
-    """A chunk's roots, as `scale` left them. `fields` has the addresses for rows and columns."""
-    if sharing != "rows":
-        offsets = _offsets(columns, 0, columns, access)
-        pointers = _pointers(tl.load(fields + 1), tl.float32, first_column, offsets, access)
-        roots = tl.load(pointers, mask, 1.0)
-    if sharing != "columns":
-        by_row = tl.load(floats(tl.load(fields)) + row, live, 1.0)[:, None]
-        roots = by_row if sharing == "rows" else by_row * roots
-    return roots
+    """The same for its columns."""
+    offsets = _offsets(columns, 0, columns, access)
+    mask = _mask(columns >= 0, columns, right - left, access)
+    return tl.load(_pointers(tl.load(field), tl.float32, left, offsets, access), mask, 1.0)
 
 
 @triton.jit
@@ -194,7 +189,10 @@ def _update_rows(
     update: tl.constexpr,
     relative: tl.constexpr,
 ) -> None:
-    """Decode, update and encode a rectangle in place. A missing gradient counts as zeros."""
+    """Decode, update and encode a rectangle in place. A missing gradient counts as zeros.
+
+    One whose columns have roots is a single chunk wide.
+    """
     rows, columns, height, width = _chunk(_field(region, records.REGION.shift))
     gradients = tl.load(tensor + records.TENSOR.gradient)
     weights = tl.load(tensor + records.TENSOR.weight)
@@ -206,9 +204,32 @@ def _update_rows(
     index_pitch = _field(region, records.REGION.index_pitch)
     key = _field(tensor, records.TENSOR.key)
     at = _offsets(rows, pitch.to(tl.int32), columns, access)
+    # The random bits count elements modulo 2 ** 32.
+    indices = _offsets(rows, index_pitch, columns, records.PLAIN)
+    first_counters = _counter(key, _field(region, records.REGION.index) + indices)
+    # `key` stands in for what this variant does not have, and `update` does not read.
+    column_now, column_last = key, key
+    by_column: tl.constexpr = sharing == "columns" or sharing == "factored"
+    if by_column:
+        column_now = _column_roots(
+            region + records.REGION.column_roots, left, right, columns, access
+        )
+        if relative:
+            field = region + records.REGION.last_column_roots
+            column_last = _column_roots(field, left, right, columns, access)
     for first_row in range(top, bottom, height):
         live = rows < bottom - first_row
-        for first_column in range(left, right, width):
+        row_now, row_last = key, key
+        if fused:
+            row_now, row_last = fused_roots[:, None], fused_last_roots[:, None]
+        elif sharing == "rows" or sharing == "factored":
+            row_now = _row_roots(region + records.REGION.row_roots, first_row + rows, live)
+            if relative:
+                row_last = _row_roots(
+                    region + records.REGION.last_row_roots, first_row + rows, live
+                )
+        for turn in range(1 if by_column else tl.cdiv(right - left, width)):
+            first_column = left + turn * width
             start = position + first_row * pitch + first_column
             mask = _mask(live, columns, right - first_column, access)
             room = tl.where(gradients == records.MISSING, 0, right - first_column)
@@ -219,8 +240,7 @@ def _update_rows(
             strides_at = tensor + records.TENSOR.weight_strides
             weight_at = _strided_pointers(weights, weight_type, strides_at, start, at, access)
             weight = tl.load(weight_at, mask, eviction_policy="evict_first")
-            # Stand-ins for what this variant does not have, and `update` does not read.
-            momentum, remainder, variance, now, last = key, key, key, key, key
+            momentum, remainder, variance = key, key, key
             if momentum_type is not None:
                 momentum_at = _pointers(momenta, momentum_type, start, at, access)
                 momentum = tl.load(momentum_at, mask, eviction_policy="evict_first")
@@ -237,21 +257,11 @@ def _update_rows(
             if sharing == "element":
                 variance_at = _pointers(variances, variance_type, start, at, access)
                 variance = tl.load(variance_at, mask, eviction_policy="evict_first")
-            elif fused:
-                now, last = fused_roots[:, None], fused_last_roots[:, None]
-            else:
-                row, fields = first_row + rows, region + records.REGION.row_roots
-                now = _roots(fields, row, live, first_column, columns, mask, sharing, access)
-                if relative:
-                    fields = region + records.REGION.last_row_roots
-                    last = _roots(fields, row, live, first_column, columns, mask, sharing, access)
-            # The random bits count elements modulo 2 ** 32.
-            index = _field(region, records.REGION.index) + first_row * index_pitch + first_column
-            indices = index + _offsets(rows, index_pitch, columns, records.PLAIN)
-            scalars = tensor.to(tl.pointer_type(tl.float32))
+            counters = _counter(first_counters, first_row * index_pitch + first_column)
             weight, remainder, momentum, variance = update(
-                scalars, weight, remainder, momentum, variance, gradient, now, last, key, indices
-            )
+                tensor.to(tl.pointer_type(tl.float32)), gradient, counters,
+                weight, remainder, momentum, variance, row_now, row_last, column_now, column_last,
+            )  # fmt: skip
             tl.store(weight_at, weight, mask)
             if momentum_type is not None:
                 tl.store(momentum_at, momentum, mask)
@@ -284,9 +294,12 @@ def _squares(
     squares = tl.full((VECTORS, LANES), 0, tl.float32)
     for first_column in range(left, right, width):
         mask = _mask(live, columns, right - first_column, access)
-        gradient = unscale * _gradient(
+        stored = _gradient(
             tensor, gradients, start + first_column, offsets, mask, dtype, access, eviction
         )
+        if dtype == tl.int16:
+            stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        gradient = unscale * stored.to(tl.float32)
         squares = tl.fma(gradient, gradient, squares)
     return squares
 
@@ -306,6 +319,7 @@ def reduce(
     shift = _field(region, records.REGION.shift)
     rows, columns, height, width = _chunk(shift)
     gradients = tl.load(tensor + records.TENSOR.gradient)
+    bottom = tl.where(gradients == records.MISSING, top, bottom)
     position = tl.load(region + records.REGION.position)
     pitch = tl.load(region + records.REGION.pitch)
     row_sums = floats(tl.load(region + records.REGION.row_sums))
@@ -362,6 +376,7 @@ def fuse(
     _band, _strip, top, bottom, left, right = _bounds(region, tile)
     shift = _field(region, records.REGION.shift)
     rows, columns, height, width = _chunk(shift)
+    bottom = tl.where(tl.load(tensor + records.TENSOR.gradient) == records.MISSING, top, bottom)
     for first_row in range(top, bottom, height):
         row = first_row + rows
         live = row < bottom

@@ -18,12 +18,15 @@ class Moments(NamedTuple):
         gradient: Unscaled and clipped.
         momentum: Its moving average, not yet corrected for bias.
         root: The bias-corrected root of v.
+        normalized: The function that gives `factor * momentum / (root + eps)` for a scalar factor.
+            It is faster than that expression, because it shares a division with the codec.
         factored: Whether v is a product of a row's and a column's. A Python bool.
     """
 
     gradient: Array
     momentum: Array
     root: Array
+    normalized: Callable[[Array], Array]
     factored: bool
 
 

@@ -1,18 +1,28 @@
 """What each engine allocates around a traced pass. The sizes follow the engines' source."""
 
+from dataclasses import replace
+
 from minimoment.planner.engines.base import EngineSimulator
 from minimoment.planner.engines.fsdp import FsdpSimulator
 from minimoment.planner.engines.replicas import ReplicaSimulator
 from minimoment.planner.engines.zero import ZeroSimulator, fullest_ranks
 from minimoment.planner.engines.zero3 import Zero3Simulator
 from minimoment.planner.job import TrainingJob
+from minimoment.planner.placement import balance, traces_by_gpu
 from minimoment.planner.trace import Trace
 
 
 def simulate(job: TrainingJob, trace: Trace) -> EngineSimulator:
     """The engine of the fullest device, after it has loaded the model and taken a step."""
     engines: list[EngineSimulator]
-    if job.engine == "deepspeed" and job.zero_stage == 3:
+    if job.tensor_parallel > 1:  # The trace is of one part, which is all that the engine sees.
+        ranks = job.gpus // job.tensor_parallel
+        job = replace(job, gpus=ranks, engine="single" if job.engine == "ddp" else job.engine)
+    if job.device_map and job.gpus > 1:
+        gpu_of = balance(trace, ReplicaSimulator(job, trace).size, job.gpus)
+        parts = traces_by_gpu(trace, gpu_of, autocast=bool(job.mixed_precision))
+        engines = [ReplicaSimulator(job, part) for part in parts]
+    elif job.engine == "deepspeed" and job.zero_stage == 3:
         engines = [Zero3Simulator(job, trace)]
     elif job.engine == "deepspeed" and job.zero_stage:
         engines = [ZeroSimulator(job, trace, rank) for rank in fullest_ranks(job, trace)]

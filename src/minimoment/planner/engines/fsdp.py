@@ -31,9 +31,22 @@ class _Unit:
 
 
 class FsdpSimulator(EngineSimulator):
+    @property
+    def _ranks(self) -> int:
+        return self.job.gpus if self.job.zero_stage else 1
+
+    def shard_size(self, size: int) -> int:
+        return share(size, self._ranks)
+
+    def gathered_aside(self, generating: bool) -> int:
+        """The root and a layer, each with FSDP2's buffer. TRL makes a reference all one unit."""
+        sizes = [unit.size for unit in set(self._units.values()) if unit is not self._rest]
+        whole = self._copies and not generating and not self.job.framework.startswith("llamaf")
+        units = sum(sizes) if whole or self.job.zero_stage < 3 else max(sizes, default=0)
+        return (self._rest.size + units) * (1 + self._copies)
+
     def load(self) -> None:
         job, device = self.job, self.device
-        self._ranks = job.gpus if job.zero_stage else 1
         #: FSDP2 gathers into a buffer and copies the weights out. FSDP1 uses the buffer itself.
         self._copies = job.fsdp_version == 2
         if job.offload_param != "none":
@@ -42,7 +55,7 @@ class FsdpSimulator(EngineSimulator):
         shards = sum(self._shard_size(weight) for weight in self.trace.weights)
         self.home.add("weights", shards)
         largest = max(sum(map(self.size, unit.weights)) for unit in self._units.values())
-        whole = largest if job.sharded_loading else self.whole_size() - device.total
+        whole = largest if job.sharded_loading else self.whole_size() - device.now["weights"]
         device.spike("weights", max(whole, 0))
         self._tensors = [[self._shard(weight) for weight in group] for group in self.groups]
         self.keep_state(self._tensors)
@@ -57,7 +70,7 @@ class FsdpSimulator(EngineSimulator):
 
     def _shard_size(self, weight: Weight) -> int:
         if weight.quantized:
-            return share(self.size(weight), self._ranks)
+            return self.shard_size(self.size(weight))
         return self._shard(weight).size
 
     def _make_units(self) -> None:
@@ -177,6 +190,7 @@ class FsdpSimulator(EngineSimulator):
         device.add(PASSING, -part if cast else 0)
         device.add(line, -late)
         if self.small_steps:  # The unit steps at once.
+            self.orthogonalise([weight for weight in unit.weights if weight.trains])
             self.home.add("gradients", -kept)
 
     def end_pass(self) -> None:

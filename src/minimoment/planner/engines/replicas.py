@@ -27,7 +27,7 @@ class ReplicaSimulator(EngineSimulator):
             self.home.add("master_weights", self._copy_size)
         self.keep_state(self._tensors)
         self._bucket_size = BUCKET_SHARE * sum(weight.numel for weight in self._trained)
-        self._waiting = self._waiting_bytes = 0
+        self._waiting: list[Weight] = []
 
     def _held(self, weight: Weight) -> SteppedTensor:
         shape = weight.role.shape
@@ -52,14 +52,14 @@ class ReplicaSimulator(EngineSimulator):
             self.device.add("gradients", self._kept(weight) if self.first else 0)
             self.device.add(PASSING, -size)
         if self.small_steps:
-            self._waiting += weight.numel
-            self._waiting_bytes += self._kept(weight)
-            if self._waiting >= self._bucket_size:
+            self._waiting.append(weight)
+            if sum(each.numel for each in self._waiting) >= self._bucket_size:
                 self._step_bucket()
 
     def _step_bucket(self) -> None:
-        self.device.add("gradients", -self._waiting_bytes)
-        self._waiting = self._waiting_bytes = 0
+        self.orthogonalise(self._waiting)
+        self.device.add("gradients", -sum(map(self._kept, self._waiting)))
+        self._waiting = []
 
     def end_pass(self) -> None:
         if self.small_steps:

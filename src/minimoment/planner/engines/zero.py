@@ -89,10 +89,7 @@ class ZeroSimulator(DeepSpeedSimulator):
         super().__init__(job, trace)
         self._rank = rank
         self._places = {place.weight: place for place in _places(job, trace)}
-        self._slices = [
-            SteppedTensor((_slice_length(group, job.gpus),), self._master_dtype, tuple(group))
-            for group in self.groups
-        ]
+        self._slices = [self._slice(group) for group in self.groups]
         self._count = sum(held.numel for held in self._slices)
         self._own = [place for place in self._places.values() if rank in place.owners]
         #: Wider sums go to one flat slice. Others keep every weight that the slice touches whole.
@@ -101,6 +98,11 @@ class ZeroSimulator(DeepSpeedSimulator):
         self._contiguous |= self.offloads
         self._waits = job.zero_stage == 1 and not job.overlap_comm
         self._buckets = self._gathered = 0
+
+    def _slice(self, group: list[Weight]) -> SteppedTensor:
+        parts = tuple(self._places[weight].held_by(self._rank) for weight in group)
+        length = _slice_length(group, self.job.gpus)
+        return SteppedTensor((length,), self._master_dtype, tuple(group), parts)
 
     def load(self) -> None:
         job, device = self.job, self.device

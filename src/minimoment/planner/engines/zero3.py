@@ -6,8 +6,9 @@ them the next ones that will be needed.
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, takewhile
 
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.planner.engines.base import share
@@ -26,14 +27,38 @@ class _AllGather:
 
 
 class Zero3Simulator(DeepSpeedSimulator):
+    def shard_size(self, size: int) -> int:
+        return share(size, self.job.gpus)
+
+    def gathered_aside(self, generating: bool) -> int:
+        """TRL gathers all to generate. A reference is down to its head when it makes logits."""
+        sizes = list(map(self._gathered_size, self.trace.weights))
+        if generating:
+            return sum(sizes)
+        self.device.spike("buffers", self._prefetched_by_reference)
+        return max(sizes)
+
+    @cached_property
+    def _prefetched_by_reference(self) -> int:
+        """It has an engine of its own, which gets further ahead with each module that it enters."""
+        forward = takewhile(lambda event: event.kind != "backward", self.trace.events)
+        events = tuple(event for event in forward if event.kind in ("enter", "leave"))
+        engine = Zero3Simulator(self.job, replace(self.trace, events=events))
+        engine.first = False
+        engine._plan_visits()
+        engine.begin_pass()
+        for event in events:
+            (engine.enter if event.kind == "enter" else engine.leave)(event.name)
+        return engine.device.peak
+
     def load(self) -> None:
         job, device = self.job, self.device
         weights = self.trace.weights
-        shards = sum(share(self.size(weight), job.gpus) for weight in weights)
+        shards = sum(self.shard_size(self.size(weight)) for weight in weights)
         (self.host if job.offload_param != "none" else device).add("weights", shards)
         # Without zero.Init, the whole model goes to the device before it is cut.
         whole = max(map(self.size, weights)) if job.sharded_loading else self.whole_size()
-        device.spike("weights", whole - (0 if job.sharded_loading else device.total))
+        device.spike("weights", whole - (0 if job.sharded_loading else device.now["weights"]))
 
         self._slices = list(self._sub_groups())
         count = sum(held.numel for held in self._slices)
@@ -45,15 +70,12 @@ class Zero3Simulator(DeepSpeedSimulator):
             self.host.add("gradients", sum(held.size for held in self._slices))
         if job.contiguous_gradients:
             device.add("buffers", job.reduce_bucket_size * self._item)
-        self.keep_state([held] for held in self._slices)
 
-        self._live = 0
-        self._present: set[Weight] = set()
-        self._in_flight: dict[Weight, _AllGather] = {}
         self._plan_visits()
         for weight in weights:
             if weight.numel <= job.param_persistence_threshold:
                 self._gather([weight])
+        self.keep_state([held] for held in self._slices)
 
     def _sub_groups(self) -> Iterator[SteppedTensor]:
         for group in self.groups:
@@ -63,12 +85,16 @@ class Zero3Simulator(DeepSpeedSimulator):
                 members.append(weight)
                 count += share(weight.numel, self.job.gpus)
                 if count >= self.job.sub_group_size or weight is group[-1]:
-                    yield SteppedTensor((count,), self._master_dtype, tuple(members))
+                    parts = tuple(share(each.numel, self.job.gpus) for each in members)
+                    yield SteppedTensor((count,), self._master_dtype, tuple(members), parts)
                     members, count = [], 0
 
     def _plan_visits(self) -> None:
         """The modules in the order that they run, which DeepSpeed learns in the first step."""
-        names = (name for kind, name, _ in self.trace.events if kind in ("enter", "return"))
+        self._live = 0
+        self._present: set[Weight] = set()
+        self._in_flight: dict[Weight, _AllGather] = {}
+        names = (event.name for event in self.trace.events if event.kind in ("enter", "return"))
         self._visits = [self.trace.owned.get(name, ()) for name in names]
         counts = (sum(weight.numel for weight in visit) for visit in self._visits)
         self._passed = list(accumulate(counts, initial=0))
@@ -102,6 +128,8 @@ class Zero3Simulator(DeepSpeedSimulator):
         self._at = -1
         self._next = 0
         self._returned: tuple[Weight, ...] = ()
+        #: Generating makes DeepSpeed forget the order of the modules, which the next pass learns.
+        self._foresees = not (self.first and self.job.one_pass.generated_at_once)
 
     def enter(self, module: str) -> None:
         self._at += 1
@@ -114,7 +142,7 @@ class Zero3Simulator(DeepSpeedSimulator):
             self._next += 1
         room = min(self.job.max_live_parameters - self._live, self.job.prefetch_bucket_size)
         ahead: list[Weight] = []
-        while room > 0 and self._next < len(queue):
+        while self._foresees and room > 0 and self._next < len(queue):
             _, weight = queue[self._next]
             self._next += 1
             if weight not in self._present and weight not in ahead:
@@ -134,7 +162,7 @@ class Zero3Simulator(DeepSpeedSimulator):
         """Let go of weights, unless they are small, or already wanted again, or will be soon."""
         fetched = self._queue[self._next - 1][0] if self._next else -1
         for weight in weights:
-            uses = self._uses.get(weight, [])
+            uses = self._uses.get(weight, []) if self._foresees else []
             again = uses[bisect_right(uses, self._at) :][:1]
             distance = self._passed[again[0]] - self._passed[self._at + 1] if again else 0
             if again and (again[0] <= fetched or distance < self.job.max_reuse_distance):

@@ -19,12 +19,21 @@ ademamix ademamix_8bit paged_ademamix_8bit paged_ademamix_32bit lion_8bit lion_3
 paged_lion_32bit galore_adamw galore_adamw_8bit galore_adafactor galore_adamw_layerwise
 galore_adamw_8bit_layerwise galore_adafactor_layerwise apollo_adamw apollo_adamw_layerwise lomo
 adalomo grokadamw stable_adamw schedule_free_adamw schedule_free_radam schedule_free_sgd
-adamw adam_mini_package paddle_adamw deepspeed_adam badam muon
+adamw adam_mini_package paddle_adamw deepspeed_adam badam muon adamw_torchao_fp8
 """.split()  # noqa: SIM905
+#: axolotl's names and the classes' own, in lower case.
+_OTHER_NAMES = {
+    **dict.fromkeys(("ao_adamw_4bit", "torchao.optim.adamw4bit"), "adamw_torch_4bit"),
+    **dict.fromkeys(("ao_adamw_8bit", "torchao.optim.adamw8bit"), "adamw_torch_8bit"),
+    **dict.fromkeys(("ao_adamw_fp8", "torchao.optim.adamwfp8"), "adamw_torchao_fp8"),
+    "torch.optim.muon": "muon",
+}
 
 
 def resolve_optimizer(run: Resolution) -> None:
     run.settle("requested_optim")
+    if usual := _OTHER_NAMES.get(run["requested_optim"]):
+        run.decide("requested_optim", run.following("requested_optim", usual))
     asked, origin = run["requested_optim"], run.decided["requested_optim"].origin
     choices = [*NAMES, *_OTHER_OPTIMIZERS]
     if asked not in choices and origin.kind == "flag":

@@ -1,12 +1,21 @@
 """The state of one reading: what was written, and the settings that are decided so far."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from minimoment.runconfig import values
-from minimoment.runconfig.arguments import Arguments
-from minimoment.runconfig.frameworks import FRAMEWORKS, SPELLINGS, TrainingFramework
-from minimoment.runconfig.origins import Sourced, assumed, default
+from minimoment.runconfig.arguments import Arguments, Layer
+from minimoment.runconfig.frameworks import (
+    FRAMEWORKS,
+    KNOWN,
+    SPELLINGS,
+    TRAINER,
+    TrainingFramework,
+)
+from minimoment.runconfig.origins import NotUnderstood, Origin, Sourced, assumed, default
 from minimoment.runconfig.translate.deepspeed import find_deepspeed
+from minimoment.runconfig.translate.launcher import named_launcher
 from minimoment.runconfig.translate.sources import Sources
 
 
@@ -18,17 +27,32 @@ class Resolution:
     ) -> None:
         self.literals = literals
         self.sources, self.hidden_size, self.model_dtype = sources, hidden_size, model_dtype
-        self.arguments = Arguments(sources.arguments)
-        self.launcher = Arguments(sources.launcher)
         self.notes = list(sources.notes)
+        self.not_understood = list(sources.not_understood)
         usual = FRAMEWORKS[sources.framework or "trainer"]
-        self.framework: TrainingFramework = self.arguments.value(
+        self.framework: TrainingFramework = Arguments(sources.arguments).value(
             values.one_of(FRAMEWORKS), "framework", otherwise=usual
         )
+        #: What the files hold and the framework does not take, although another might.
+        self.ignored: Layer = {}
+        self.arguments = Arguments([self._as_it_reads(layer) for layer in sources.arguments])
+        self.launcher = Arguments([named_launcher(self.arguments), *sources.launcher])
         #: The FSDP options, without their prefix, if the run uses FSDP.
         self.fsdp: Arguments | None = None
         self.deepspeed = find_deepspeed(sources, self.arguments, self.launcher, self.notes)
         self.decided: dict[str, Sourced] = {}
+
+    def _as_it_reads(self, layer: Layer) -> Layer:
+        """A file's keys mean what its framework means by them. Typed flags may be anyone's."""
+        written = {name: entry for name, entry in layer.items() if entry.origin.kind == "file"}
+        typed = {name: entry for name, entry in layer.items() if name not in written}
+        if not self.framework.extends_trainer:
+            for name, entry in list(written.items()):
+                environment = name.isupper() and name in KNOWN
+                if name not in self.framework.vocabulary and entry.origin.key and not environment:
+                    del written[name]
+                    self.ignored |= {} if entry.value is None else {name: entry}
+        return self.framework.adapt(written) | typed
 
     def __getitem__(self, name: str) -> Any:
         return self.decided[name].value
@@ -50,7 +74,7 @@ class Resolution:
         return Sourced(value, self.decided[name].origin)
 
     def default(self, name: str) -> Sourced:
-        value = self.framework.defaults.get(name, FRAMEWORKS["trainer"].defaults[name])
+        value = {**TRAINER.defaults, **self.framework.defaults}[name]
         value = value(self) if callable(value) else value
         return value if isinstance(value, Sourced) else self.as_default(value)
 
@@ -60,6 +84,21 @@ class Resolution:
     def guess(self, value: Any, flag: str) -> Sourced | None:
         """A default holds only if all the run's arguments were given. Else this stands in."""
         return None if self.sources.complete else assumed(value, f"no {flag} was given")
+
+    def doubt(self, origin: Origin, why: str) -> None:
+        self.not_understood.append(NotUnderstood(origin, why))
+
+    @contextmanager
+    def overridden(self, by: Sourced | None) -> Iterator[None]:
+        """If `by` decides the setting, then what is looked at inside does not count as needed."""
+        before = set(self.arguments.consulted), set(self.launcher.consulted)
+        yield
+        if by:
+            self.arguments.consulted, self.launcher.consulted = before
+
+    @property
+    def saved_dtype(self) -> Sourced:
+        return assumed(self.model_dtype, "the dtype in the model's config")
 
     @property
     def raw_deepspeed(self) -> bool:

@@ -5,6 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from minimoment.core.errors import InputError
+from minimoment.runconfig import values
+from minimoment.runconfig.arguments import Arguments, Layer
+from minimoment.runconfig.frameworks import FRAMEWORKS
+from minimoment.runconfig.merge.accounting import account
+from minimoment.runconfig.merge.devices import resolve_devices
+from minimoment.runconfig.merge.objective import resolve_objective
 from minimoment.runconfig.merge.optimizer import resolve_optimizer
 from minimoment.runconfig.merge.resolution import Resolution
 from minimoment.runconfig.merge.sharding import resolve_sharding
@@ -24,9 +30,11 @@ class Setup:
         launcher: Accelerate's config and the launcher's flags, with their sections flattened.
         fsdp: FSDP's options without their `fsdp_` prefix, if the run uses it.
         files: The kind of each file that was read.
+        documents: The contents of those that are JSON or YAML.
         complete: Whether a file or script gave the run's arguments, so that the rest have defaults.
         assumed: The settings that had to be guessed.
-        notes: What could not be followed, or was read in a way that may be unexpected.
+        not_understood: Each key, flag or file that was neither used nor known to be harmless.
+        notes: What was read in a way that may be unexpected.
     """
 
     def __init__(self, run: Resolution) -> None:
@@ -42,16 +50,20 @@ class Setup:
             if entry.origin.kind == "assumed" and name != "engine"
         }
         self.notes = tuple(dict.fromkeys(map(printable, run.notes)))
-        self.files = dict(run.sources.files)
+        self.not_understood = tuple(dict.fromkeys(run.not_understood))
+        self.files, self.documents = dict(run.sources.files), run.sources.documents
         if self.deepspeed:
             self.deepspeed.resolve(self.settings, run.hidden_size)
-            if self.deepspeed.source == "json":
+            if self.deepspeed.source == "json" and not self.deepspeed.whole.key:
                 self.files[self.deepspeed.file] = "deepspeed"
 
     def with_flags(self, flags: Sequence[str]) -> "Setup":
         """The same set-up with more flags, which override everything in it."""
         with _printable_errors():
-            return _resolve(self._sources.with_layer(read_typed_flags(flags)), *self._model)
+            return self.with_layer(read_typed_flags(flags))
+
+    def with_layer(self, flags: Layer) -> "Setup":
+        return _resolve(self._sources.with_layer(flags), *self._model)
 
     def with_model(self, hidden_size: int, dtype: str | None = None) -> "Setup":
         """The same set-up, with what follows from the model's config."""
@@ -74,15 +86,18 @@ def read_setup(files: Sequence[str | Path] = (), flags: Sequence[str] = ()) -> S
     """
     with _printable_errors():
         layer = read_typed_flags(flags)
-        return _resolve(read_sources(files).with_layer(layer), None, None)
+        named = Arguments([layer]).value(values.one_of(FRAMEWORKS), "framework")
+        return _resolve(read_sources(files, named and named.name).with_layer(layer), None, None)
 
 
 def _resolve(
     sources: Sources, hidden_size: int | None, dtype: str | None, literals: bool = True
 ) -> Setup:
     run = Resolution(sources, hidden_size, dtype, literals)
+    resolve_devices(run)
     resolve_sharding(run)
     resolve_adapters(run)
+    resolve_objective(run)
     resolve_precision(run)
     resolve_forward(run)
     resolve_optimizer(run)
@@ -90,11 +105,7 @@ def _resolve(
         if run[name] > most:
             origin = run.decided[name].origin
             raise InputError(f"{origin}: {name} is {run[name]:,}, past the limit of {most:,}.")
-    for entry in (*run.arguments.unknown.values(), *run.launcher.unknown.values()):
-        run.notes.append(
-            f"{entry.origin} is {entry.value.text}, which only a run would tell, so it was left "
-            "out. Give its value as a flag."
-        )
+    run.not_understood += account(run)
     return Setup(run)
 
 

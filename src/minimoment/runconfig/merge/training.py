@@ -2,27 +2,42 @@
 
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.frameworks import TRAINER
 from minimoment.runconfig.merge.resolution import Resolution
-from minimoment.runconfig.origins import Sourced, assumed
+from minimoment.runconfig.origins import Sourced, assumed, brief
 from minimoment.runconfig.values import when_on
 
 
 def resolve_adapters(run: Resolution) -> None:
     run.settle("model")
     rank, tuner = run.stated("lora_rank"), run.stated("tuner")
-    if rank and (tuner is None or (rank.origin.kind == "flag" != tuner.origin.kind)):
-        # In Paddle's files a rank means nothing without `lora`, but our flag does.
-        dormant = run.framework.paddle and rank.origin.kind != "flag"
-        tuner = Sourced("full" if dormant else "lora", rank.origin)
+    # In a framework's files a rank means nothing without its switch, but our flag does.
+    typed = rank and rank.origin.kind == "flag" and not (tuner and tuner.origin.kind == "flag")
+    if rank and (typed or (tuner is None and run.framework is TRAINER)):
+        tuner = Sourced("lora", rank.origin)
     tuner = tuner or run.default("tuner")
-    if "lora" not in tuner.value:
-        rank = Sourced(0, tuner.origin)
-        if tuner.value != "full":
-            run.notes.append(f"{tuner.origin} is {tuner.value}, which was read as full training.")
-    run.decide("lora_rank", rank)
+    run.decide("lora_rank", rank if "lora" in tuner.value else Sourced(0, tuner.origin))
     for name in ("lora_target", "lora_dropout", "quantization_bit", "double_quantization"):
         run.settle(name)
+    _keep_commas(run)
     run.settle("modules_to_save")
+    for name in ("freeze_vision_tower", "freeze_projector", "freeze_language_model"):
+        run.settle(name)
+    layers = run.stated("trainable_layers")
+    if tuner.value == "freeze" or (layers and layers.origin.key == "--trainable_layers"):
+        run.decide("trainable_layers", layers)
+    else:
+        run.decide("trainable_layers", Sourced(0, tuner.origin))
+
+
+def _keep_commas(run: Resolution) -> None:
+    """A script's `--lora_target_modules q_proj, v_proj` gives argparse the name "q_proj,"."""
+    origin = run.decided["lora_target"].origin
+    given = run.arguments.get(origin.key.lstrip("-")) if origin.kind == "file" else None
+    names = tuple(map(str, given.value)) if given and isinstance(given.value, list) else ()
+    if slips := [name for name in names if name.endswith(",")]:
+        run.decide("lora_target", Sourced(names, origin))
+        run.notes.append(f"{origin} has {brief(slips[0])}, which names no module. Drop the commas.")
 
 
 def resolve_precision(run: Resolution) -> None:
@@ -58,7 +73,9 @@ def resolve_precision(run: Resolution) -> None:
     # Loss scaling refuses fp16 gradients, so with --fp16 only float32 weights can train.
     lifts = lifts or (mixed == "float16" and not stated)
     usual = run.as_default("float32" if lifts and not keeps else None)
-    run.decide("trainable_dtype", None if run.deepspeed else run.stated("trainable_dtype"), usual)
+    own = run.default("trainable_dtype")
+    asked = run.stated("trainable_dtype") or (own if own.value else None)
+    run.decide("trainable_dtype", None if run.deepspeed else asked, usual)
     run.settle("grad_dtype", run.in_json(values.dtype, "data_types.grad_accum_dtype"))
 
 
@@ -69,7 +86,9 @@ def _resolve_mixed(run: Resolution, stated: Sourced | None, pure: Sourced | None
     enabled = {name: run.in_json(values.switch, f"{name}.enabled") for name in sections}
     in_json = Arguments([{name: entry for name, entry in enabled.items() if entry}])
     on = {"bf16": when_on("bfloat16"), "fp16": when_on("float16")}
-    off = run.arguments.find(lambda _: None, "bf16", "fp16")
+    usual = run.default("mixed_precision")
+    # Where bf16 is the default, only its own switch turns it off.
+    off = run.arguments.find(lambda _: None, "bf16", *(() if usual.value else ("fp16",)))
     implied, follows = None, run.framework.precision_follows_dtype
     if stated and stated.value != "float32" and (run.deepspeed or follows):
         implied = Sourced(stated.value, stated.origin)
@@ -107,8 +126,25 @@ def resolve_forward(run: Resolution) -> None:
     count = values.whole(1)
     micro = run.in_json(count, "train_micro_batch_size_per_gpu")
     run.settle("batch_size", micro, run.guess(1, "--per_device_train_batch_size"))
-    total, at_once = run.in_json(count, "train_batch_size"), run["batch_size"] * run["gpus"]
-    rest = Sourced(max(total.value // at_once, 1), total.origin) if total else None
     steps = run.in_json(count, "gradient_accumulation_steps")
-    run.settle("gradient_accumulation_steps", steps, rest if run.raw_deepspeed else None)
-    run.settle("seq_len")
+    run.settle("gradient_accumulation_steps", steps, _steps_to_total(run))
+    _resolve_length(run)
+
+
+def _steps_to_total(run: Resolution) -> Sourced | None:
+    """The accumulation that makes up a given batch on all GPUs together."""
+    total = run.in_json(values.whole(1), "train_batch_size") if run.raw_deepspeed else None
+    total = total or run.stated("global_batch_size") or run.default("global_batch_size")
+    split = run["tensor_parallel"] * run["pipeline_parallel"] * run["context_parallel"]
+    at_once = run["batch_size"] * max(run["gpus"] // split, 1)
+    return Sourced(max(total.value // at_once, 1), total.origin) if total.value else None
+
+
+def _resolve_length(run: Resolution) -> None:
+    stated = run.stated("seq_len")
+    typed = stated if stated and stated.origin.kind == "flag" else None
+    prompt = run.stated("prompt_len") if run["objective"] == "grpo" else None
+    names = ("max_source_length", "max_target_length")
+    parts = [part for name in names if (part := run.arguments.find(values.whole(1), name))]
+    together = Sourced(sum(part.value for part in parts), parts[0].origin) if parts else None
+    run.decide("seq_len", typed, prompt, stated, together)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import yaml
 from minimoment.core.errors import InputError
 from minimoment.core.text import line_at
 from minimoment.runconfig.arguments import Unknown
-from minimoment.runconfig.origins import Origin, Sourced, brief
+from minimoment.runconfig.origins import Origin, Sourced, brief, within
 from minimoment.runconfig.read import locate, read_file
 
 DEEPEST = 32
@@ -26,12 +27,18 @@ _SCIENTIFIC = re.compile(r"^[-+]?(?:\d[\d_]*(?:\.\d*)?|\.\d+)[eE][-+]?\d+$")
 
 @dataclass
 class Document:
+    """`holder` is the argument whose value it is, if it has no file of its own."""
+
     file: str
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[Keys, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    holder: Origin | None = None
+    syntax: str = "yaml"
 
     def origin(self, *keys: str) -> Origin:
+        if self.holder:
+            return within(self.holder, ".".join(keys)) if keys else self.holder
         return Origin("file", ".".join(keys), self.file, self.lines.get(keys, 0))
 
     def entries(self, *section: str) -> dict[str, Sourced]:
@@ -55,17 +62,25 @@ class Document:
 def read_section(reference: Sourced) -> Document | None:
     """The config that an argument holds, spells out as JSON or names. None if it is not found."""
     origin, value = reference.origin, reference.value
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parse_json(value, str(origin)).values
     if isinstance(value, dict):
-        return Document(origin.file, value, {(key,): origin.line for key in value})
+        return Document(
+            origin.file, value, dict.fromkeys(_paths(value), origin.line), holder=origin
+        )
     if not isinstance(value, str | Unknown):
         raise origin.error(f"must be the path of a config file, not {brief(value)}.")
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        return parse_json(value, str(origin))
     file = locate(reference)
     if file is None:
         return None
     text = read_file(file)
     return (parse_yaml if syntax_of(text, file) == "yaml" else parse_json)(text, file)
+
+
+def _paths(held: dict[str, Any]) -> Iterator[Keys]:
+    for key, value in held.items():
+        yield (key,)
+        yield from ((key, *path) for path in _paths(value)) if isinstance(value, dict) else ()
 
 
 def syntax_of(text: str, file: str) -> str:
@@ -87,7 +102,7 @@ def syntax_of(text: str, file: str) -> str:
 
 
 def parse_json(text: str, file: str) -> Document:
-    document = Document(file)
+    document = Document(file, syntax="json")
     _check_pasting(text, file)
     _find_json_keys(text, document)
     try:

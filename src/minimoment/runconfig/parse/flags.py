@@ -3,20 +3,23 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
 from minimoment.core.errors import InputError
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Layer, Unknown
-from minimoment.runconfig.frameworks import KNOWN
+from minimoment.runconfig.frameworks import KNOWN, SECTIONS
 from minimoment.runconfig.origins import Origin, Sourced, brief
-from minimoment.runconfig.parse.shell import UNKNOWN, Word
+from minimoment.runconfig.parse.grammar import UNKNOWN
+from minimoment.runconfig.parse.words import OPTIONAL, Word
 
 #: Flags that take several words.
 _LISTS = {
     *("lora_target", "lora_target_modules", "target_modules", "optim_target_modules"),
     *("modules_to_save", "lora_modules_to_save", "additional_target", "label_names"),
     *("fsdp", "sharding", "report_to", "dataset", "val_dataset", "external_plugins"),
+    *("reward_funcs", "cached_dataset", "freeze_parameters", "trainable_parameters"),
 }
 _FILE_ENDINGS = (".json", ".yaml", ".yml", ".sh", ".bash", ".slurm", ".sbatch")
 
@@ -50,7 +53,11 @@ def _name(flag: str) -> str:
 def _negated(name: str) -> str | None:
     """The switch that `no_NAME` turns off."""
     plain = name.removeprefix("no_")
-    return plain if name not in KNOWN and KNOWN.get(plain) else None
+    return plain if name not in KNOWN and _is_switch(plain) else None
+
+
+def _is_switch(name: str) -> bool:
+    return name in KNOWN and KNOWN[name].switch
 
 
 def _takes(name: str, word: str, taken: int) -> bool:
@@ -59,7 +66,7 @@ def _takes(name: str, word: str, taken: int) -> bool:
     if taken:
         is_file = names_a_file(word) or os.path.isfile(word.replace(UNKNOWN, ""))
         return name in _LISTS and not is_file
-    if KNOWN.get(name):
+    if _is_switch(name):
         if UNKNOWN in word:  # Its value, unless the variable looks like a place for more flags.
             return not re.search("@|[*]|arg|opt|flag|extra|param", word.lower())
         # Any other word is taken too, so that `--bf16 ture` is refused as a value.
@@ -87,7 +94,13 @@ def read_flags(
             value = None
         if plain := _negated(name):
             name, value = plain, False
-        layer[name] = Sourced(value, origin(spelt.replace(UNKNOWN, ""), flag.line))
+        place = origin(spelt.replace(UNKNOWN, ""), flag.line)
+        if flag.doubt == OPTIONAL and name in layer:
+            value, place = layer[name].value, layer[name].origin
+        elif flag.doubt == OPTIONAL:
+            value = Unknown(" ".join(given).replace(UNKNOWN, ""))
+        doubtful = any(word.doubt for word in (flag, *taken))
+        layer[name] = Sourced(value, replace(place, doubtful=doubtful))
     return layer, rest
 
 
@@ -102,19 +115,12 @@ def read_typed_flags(flags: Sequence[str]) -> Layer:
 
 def check_names(layer: Layer) -> None:
     for name, entry in layer.items():
-        if name not in KNOWN:
+        if name not in KNOWN and name not in SECTIONS:
             close = get_close_matches(name.lower(), KNOWN, n=1)
             hint = f"Did you mean --{close[0]}?" if close else "Flags are spelt as the Trainer's."
             raise entry.origin.error(f"is not a flag of minimoment or of a Trainer. {hint}")
-        if entry.value is True and not KNOWN[name] and name not in ("fsdp", "flash_attn"):
+        if entry.value is True and not _is_switch(name) and name not in ("fsdp", "flash_attn"):
             raise entry.origin.error("needs a value.")
-
-
-def misspelt(layer: Layer) -> Iterator[str]:
-    """Notes on names that are nearly known. A script may define any name, so none is refused."""
-    for name in [name for name in layer if name not in KNOWN and len(name) < 60][:50]:
-        if close := get_close_matches(name, KNOWN, n=1, cutoff=0.9):
-            yield f"{layer[name].origin} is not a known argument. Did you mean {close[0]}?"
 
 
 def split_words(words: Sequence[str]) -> tuple[list[str], list[str]]:

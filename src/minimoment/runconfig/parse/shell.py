@@ -1,304 +1,335 @@
-"""The commands of a shell script, as words with their lines. Nothing is run.
+"""The commands that a shell script would run, as words with their lines. Nothing is run.
 
-tree-sitter-bash parses it. This file expands the arrays, arithmetic and variables that the script
-sets. What only a run could tell (`$1`, `$(nproc)`, the environment) stays, behind `UNKNOWN`.
+It follows assignments, conditions, loops, functions, subshells, `eval` and `bash -c`. Where only a
+run would tell which branch is taken, all are followed, and the values that differ become doubtful.
 """
 
 from __future__ import annotations
 
-import operator
 import re
-import time
-from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimoment.core.errors import InputError
+from minimoment.runconfig.parse.conditions import negated, succeeds
+from minimoment.runconfig.parse.grammar import Syntax
+from minimoment.runconfig.parse.words import (
+    ASSIGNMENT,
+    DEEPEST,
+    Expander,
+    Value,
+    Variables,
+    Word,
+    either,
+    unknown,
+)
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-#: Marks text whose value is not known. No file that was read can hold it.
-UNKNOWN = "\0"
-#: The variables that each command keeps, because launchers read them.
-WATCHED = ("NPROC_PER_NODE", "NNODES", "CUDA_VISIBLE_DEVICES")
-
-_MOST_EXPANDED, _MOST_SECONDS, _DEEPEST = 4_000_000, 2, 32
-#: The grammar takes quadratic time over a broken pipeline, and keeps the end markers of open
-#: here-documents in a fixed buffer.
-_LIMITS = (
-    (r"\|", 1000, "1,000 pipes"),
-    (r"(?<!<)<<(?!<)", 20, "20 here-documents"),
-    (r"""(?<!<)<<-? *(?:[^\s<]{33}|'[^'\n]{33}|"[^"\n]{33})""", 0, "32 letters in an end marker"),
-)
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_EXPANSIONS = ("expansion", "command_substitution", "arithmetic_expansion")
-_ATOMS = (*_EXPANSIONS, "string", "raw_string", "ansi_c_string", "array")
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_OPERATORS |= {"/": operator.floordiv, "%": operator.mod}
-#: Words that come before a command, and how each changes the depth of conditions.
-_KEYWORDS = {"if": 1, "case": 1, "fi": -1, "esac": -1}
-_KEYWORDS |= dict.fromkeys(("then", "else", "elif", "do", "{", "!"), 0)
-_KEYWORDS |= dict.fromkeys(("export", "local", "readonly", "declare", "env"), 0)
-_MASKED = re.compile(
-    r"""(?P<letters> \\[\\\w`] | (?<=\S)\\\n(?=\S) ) # an escape, or a word that spans two lines
-    | (?P<spaces> \\[^\S\n]*\n | \\[^\S\n]+\#.*\n    # a continuation, also with a comment after it
-    | (?<=\s)[\^`][^\S\n]*\n(?=\s*-)                 # cmd's and PowerShell's
-    | `[^\S\n]*\#[^`\n]*` )                          # a comment within a continued line
-    | (?P<backticks> (?<=[=\s"])`[^`\n]{2,}` )        # a command in backticks, which becomes $(_)
-    | (?<!\S)\#.*                                    # a comment, which no backslash continues""",
-    re.VERBOSE,
-)
-
-
-class Word(NamedTuple):
-    text: str
-    line: int = 0
+#: Words that come before a command. Those of `if` and its like are left by a syntax error.
+_KEYWORDS = {"if", "then", "else", "elif", "do", "{", "time", "exec"}
+_KEYWORDS |= {"export", "local", "readonly", "declare", "env"}
+_COMPOUND = {
+    *("if_statement", "case_statement", "for_statement", "c_style_for_statement"),
+    *("while_statement", "function_definition", "subshell", "compound_statement", "test_command"),
+    "negated_command",
+}
 
 
 class ShellCommand(NamedTuple):
+    """`variables` are the watched ones that it would get. `outer` starts its `bash -c`."""
+
     words: list[Word]
-    #: The watched variables as they stood when it would run.
     variables: dict[str, Word]
-
-
-def _mask(text: str) -> str:
-    """The script as the grammar gets it: as long as before, but without what it would misread.
-
-    That is the ways in which people continue lines, backticks, and `$NAME` within a word. It is
-    all ASCII, so that a node's bytes are the positions of its text.
-    """
-
-    def blank(found: re.Match[str]) -> str:
-        if found["backticks"]:
-            return f"$({'_' * (len(found[0]) - 3)})"
-        return ("_" if found["letters"] else " ") * len(found[0]) if found.lastgroup else found[0]
-
-    return re.sub(r"[^\n -~]|\$(?=\w)", "_", re.sub(r"[^\S\n]", " ", _MASKED.sub(blank, text)))
+    outer: Sequence[Word] = ()
+    #: False in a function that the script itself never calls.
+    called: bool = True
 
 
 class ShellScript:
-    """Its `commands` in the order that they are written, and `notes` on how they were read."""
+    """Its `commands` in the order that they would run.
 
-    def __init__(self, text: str, file: str) -> None:
-        # What comes along when a command is copied from a web page or a terminal.
-        self._text = re.sub(r"(?m)^(```\w*[^\S\n]*$|\$ (?=\S))", "", text) + "\n"
-        self._file, self._masked = file, _mask(self._text) + "\n"
-        self._line_ends = [found.start() for found in re.finditer("\n", self._text)]
-        self._variables: dict[str, Word] = {}
-        self._arrays: dict[str, list[Word]] = {}
-        self._doubtful: set[str] = set()
-        self._line, self._branches, self._expanded = 1, 0, 0
+    Attributes:
+        strays: The first word of each line of flags that the shell would not pass to the command
+            above it. They are read as part of that command, since that is what their author meant.
+        unparsed: The first line of a condition or loop that has a syntax error, or 0. All its
+            branches were then followed, one after the other.
+        unexported: The watched variables that a command would not get, for want of `export`.
+    """
+
+    def __init__(
+        self, text: str, file: str, watched: Collection[str], given: dict[str, Word]
+    ) -> None:
+        self._syntax, self._watched = Syntax(text, file), watched
+        self._variables = Variables({name: (word,) for name, word in given.items()})
+        self._functions: dict[str, tuple[Syntax, Node]] = {}
+        self._used: set[str] = set()
+        self._exported: set[str] = set()
+        self._local: set[str] = set()
+        self._outer: Sequence[Word] = ()
+        self._depth, self._called, self._ended = 0, True, False
         self.commands: list[ShellCommand] = []
-        self.notes: list[str] = []
-        for words in self._split(self._parse()):
-            self._run(words)
+        self.strays: list[Word] = []
+        self.unparsed = 0
+        self._run(self._syntax.root.children)
+        if not (text.startswith("#!") or file.endswith(".sh")):  # Pasted, so never run as it is
+            self.strays.clear()
+        self._called = self._ended = False  # Such a function may be called by name, from outside.
+        for name in [name for name in self._functions if name not in self._used]:
+            with self._scope(self._functions[name][1]):
+                self._call(name, None)
+        scopes = self._variables.scopes
+        self.unexported = {
+            name: scopes[name][0]
+            for name in watched
+            if scopes.get(name) and not self._exported & {name, "*"}
+        }
 
-    def _parse(self) -> Node:
-        for pattern, most, limit in _LIMITS:
-            if len(re.findall(pattern, self._masked)) > most:
-                raise InputError(f"{self._file} passes the limit of {limit}.")
-        # Recovering from thousands of errors is slow too, so the text is cut off at a deadline.
-        source, deadline = self._masked.encode(), time.thread_time() + _MOST_SECONDS
-        # Imported here, because `make gpu-report` runs without them.
-        import tree_sitter_bash
-        from tree_sitter import Language, Parser
+    @property
+    def _expander(self) -> Expander:
+        return Expander(self._syntax, self._variables)
 
-        tree = Parser(Language(tree_sitter_bash.language())).parse(
-            lambda at, _: source[at : at + 256] if time.thread_time() < deadline else b""
-        )
-        if time.thread_time() >= deadline:
-            raise InputError(f"{self._file} passes the limit of {_MOST_SECONDS} s to parse.")
-        return tree.root_node
+    @contextmanager
+    def _scope(self, node: Node) -> Iterator[dict[str, Value]]:
+        """What is assigned inside goes to a dictionary of its own."""
+        if self._depth >= DEEPEST:
+            raise self._syntax.error(node, f"this passes the limit of {DEEPEST} nested levels.")
+        assigned: dict[str, Value] = {}
+        self._depth += 1
+        self._variables.scopes.maps.insert(0, assigned)
+        yield assigned
+        del self._variables.scopes.maps[0]
+        self._depth -= 1
 
-    def _error(self, problem: str) -> InputError:
-        return InputError(f"{self._file}, line {self._line}: {problem}")
-
-    def _source(self, node: Node) -> str:
-        return self._text[node.start_byte : node.end_byte]
-
-    def _tokens(self, root: Node) -> Iterator[Node]:
-        """Leaves, quotes and expansions. They survive a syntax error, which commands may not."""
-        stack = root.children[::-1]
-        while stack:
-            node = stack.pop()
-            if node.type in ("comment", "heredoc_body", "heredoc_end", "file_descriptor"):
+    def _run(self, nodes: Sequence[Node]) -> bool | None:
+        """Follow a sequence of commands, and tell whether it succeeds."""
+        outcome: bool | None = True
+        joint = ""
+        for phrase, after in pairwise([*self._syntax.phrases(nodes, _COMPOUND), []]):
+            if self._ended:
+                break
+            if not isinstance(phrase, list) and phrase.type not in _COMPOUND:
+                joint = phrase.type
                 continue
-            if node.child_count and node.type not in _ATOMS:
-                stack += node.children[::-1]
-            elif not node.is_missing:
-                yield node
+            runs = {"&&": outcome, "||": negated(outcome)}.get(joint, True)
+            first = phrase[0][0] if isinstance(phrase, list) else phrase
+            forks = not isinstance(after, list) and after.type in ("|", "|&", "&")
+            if runs is not False and (forks or joint in ("|", "|&")):
+                with self._scope(first):  # It runs in a subshell.
+                    self._follow(phrase)
+                outcome = None
+            elif runs:
+                outcome = self._follow(phrase)
+            elif runs is None:
+                self._branch(first, [partial(self._follow, phrase)])
+                outcome = None
+            joint = ""
+        return outcome
 
-    def _split(self, root: Node) -> Iterator[list[Word]]:
-        """The words of each command, expanded only once the one before has run."""
-        written: list[list[Node]] = []  # A word is tokens that touch, or a redirection.
-        end = 0
-        for node in self._tokens(root):
-            ends = not node.is_named and re.fullmatch(r"[;&|]+|[<>]?[()]+", node.type)
-            if ends or "\n" in self._masked[end : node.start_byte]:
-                yield [word for nodes in written for word in self._words(nodes)]
-                written = []
-            if not ends:
-                # A flag is not a target: the > before it closes a placeholder such as <host>.
-                target = written and _is_redirection(written[-1][-1])
-                target = target and not self._text.startswith("--", node.start_byte)
-                if not (written and (node.start_byte == end or target)) or _is_redirection(node):
-                    written.append([])
-                written[-1].append(node)
-            end = node.end_byte
-        yield [word for nodes in written for word in self._words(nodes)]
+    def _branch(
+        self,
+        node: Node,
+        branches: Sequence[Callable[[], object]],
+        optional: bool = True,
+    ) -> None:
+        """Follow branches of which one is taken, or none if they are `optional`."""
+        outcomes: list[dict[str, Value]] = [{}] if optional else []
+        for follow in branches:
+            with self._scope(node) as assigned:
+                follow()
+            outcomes.append(assigned)
+        scopes = self._variables.scopes
+        names = {name for assigned in outcomes for name in assigned}
+        self._variables.spend(len(names) * len(outcomes), self._syntax, node)
+        for name in names:
+            before, after = scopes.get(name), [assigned.get(name) for assigned in outcomes]
+            if before is None and self._tests_for_unset(name, node):
+                after = [value for value in after if value is not None]
+            scopes[name] = either(before, after)
+            self._variables.spend(len(self._variables.text(name) or ""), self._syntax, node)
 
-    def _words(self, nodes: list[Node]) -> list[Word]:
-        """One word as written, which an unquoted variable can turn into several or none."""
-        start, end = nodes[0].start_byte, nodes[-1].end_byte
-        line = self._line = bisect_left(self._line_ends, start) + 1
-        assignment = _ASSIGNMENT.match(self._text, start, end)
-        array = re.fullmatch(r'("?)\$\{(\w+)\[[@*]\]\}\1', self._text[start:end])
-        if _is_redirection(nodes[0]):
-            return []
-        if array and array[2] in self._arrays:
-            self._spend(10 * len(self._arrays[array[2]]))
-            return self._arrays[array[2]]
-        if assignment and nodes[-1].type == "array":
-            before = self._arrays.get(assignment[1], []) if assignment[2] else []
-            self._spend(len(before))
-            items = [word for words in self._split(nodes[-1]) for word in words]
-            self._arrays[assignment[1]] = before + items
-            return []
-        words: list[list[str]] = [[]]
-        for text, splits in self._pieces(nodes, start, end):
-            if assignment or not splits:
-                words[-1].append(text)
-                continue
-            first, *others = ([piece] if piece else [] for piece in re.split(r"\s+", text))
-            words[-1] += first
-            words += others
-        return [Word("".join(parts), line) for parts in words if parts]
+    def _tests_for_unset(self, name: str, node: Node) -> bool:
+        """Whether a branch only gives a variable its default, as `[ -z "$N" ] && N=4` does."""
+        text, at = self._syntax.text, node.start_byte
+        line = text[max(text.rfind("\n", max(at - 200, 0), at), at - 200, 0) : at + 200]
+        first = line.strip().partition("\n")[0]
+        return bool(re.search(rf'-z +"?\$\{{?{re.escape(name)}\b', first))
 
-    def _pieces(
-        self, nodes: list[Node], at: int, end: int, quoted: bool = False, depth: int = 0
-    ) -> Iterator[tuple[str, bool]]:
-        """The text of a span piece by piece, and whether spaces in each would part words."""
-        if depth > _DEEPEST:
-            raise self._error(f"this passes the limit of {_DEEPEST} nested levels.")
-        escape = r'\\["\\$`\n]' if quoted else r"\\[\s\S]"
-        for node in (*nodes, None):
-            if node and node.type not in _ATOMS:
-                sign = re.match(r"""["'`]|\$[({]""", self._source(node))
-                if sign and not quoted and (node.is_error or not node.is_named):
-                    raise self._error(f"this {sign[0]} is never closed.")
-                continue
-            plain = self._text[at : node.start_byte if node else end]
-            for part in filter(None, re.split(rf"({escape}|\$(?:[A-Za-z_]\w*|[\d@*#?$!]))", plain)):
-                if re.fullmatch(r"\$(\w+|[@*#?$!])", part):
-                    value = self._lookup(part[1:])
-                    yield _unknown(part) if value is None else value, True
-                else:
-                    yield part[1].strip("\n") if re.fullmatch(escape, part) else part, False
-            if node:
-                yield self._expand(node, depth), node.type in _EXPANSIONS
-                at = node.end_byte
+    def _follow(self, phrase: list[list[Node]] | Node) -> bool | None:
+        if isinstance(phrase, list):
+            return self._command(phrase[0][0], self._expander.all(phrase))
+        source, body = self._syntax.source(phrase), phrase.child_by_field_name("body")
+        match phrase.type:
+            case "test_command":
+                simple = not re.search(r"&&|\|\||[<>]", source)
+                words = self._expander.within(phrase.children) if simple else []
+                return succeeds(words) if words else None
+            case "negated_command":
+                with self._scope(phrase):
+                    return negated(self._run(phrase.children[1:]))
+            case "compound_statement" if source.startswith("(("):
+                self._forget(re.findall(r"(\w+) *(?:[-+*/%]?=(?!=)|\+\+|--)", source[:200]), phrase)
+            case "compound_statement" | "subshell":
+                with self._scope(phrase) as assigned:
+                    outcome = self._run(phrase.children[1:-1])
+                if phrase.type != "subshell":
+                    self._variables.scopes.update(assigned)
+                return outcome
+            case "function_definition" if body:
+                name = re.sub(r"^function\s+", "", source[:200]).partition("(")[0].split()[:1]
+                self._functions["".join(name)] = self._syntax, body
+            case "if_statement":
+                self._follow_if(phrase)
+            case "case_statement":
+                self._follow_case(phrase)
+            case _ if body:
+                self._follow_loop(phrase, body)
+        return None
 
-    def _expand(self, node: Node, depth: int) -> str:
-        source, start, end = self._source(node), node.start_byte, node.end_byte
-        if node.child_count and node.children[-1].is_missing:
-            raise self._error(f"this {node.children[0].type} is never closed.")
-        if node.type in ("raw_string", "ansi_c_string"):
-            return source.removeprefix("$")[1:-1]
-        if node.type == "string":
-            pieces = self._pieces(node.named_children, start + 1, end - 1, True, depth)
-            return "".join(text for text, _ in pieces)
-        value = None
-        if node.type == "arithmetic_expansion" and len(source) < 200:
-            with suppress(ValueError, LookupError, ArithmeticError):
-                result = self._calculate(node)
-                value = str(result) if abs(result) < 2**63 else None
-        elif found := re.match(r"\$\{(\w+|[@*])(?:\[[@*]\])?(?::?([-=?])|\}$)", source):
-            value = self._lookup(found[1])
-            if found[2] in ("-", "=") and (not value or UNKNOWN in value):
-                at = start + found.end()
-                inner = [token for token in self._tokens(node) if token.start_byte >= at]
-                pieces = self._pieces(inner, at, end - 1, True, depth + 1)
-                value = "".join(text for text, _ in pieces)
-                if found[2] == "=":
-                    self._variables[found[1]] = Word(value, self._line)
-        return _unknown(source) if value is None else value
+    def _follow_if(self, node: Node) -> None:
+        clauses = [child for child in node.children if child.type.endswith("_clause")]
+        own = [child for child in node.children[:-1] if not child.type.endswith("_clause")]
+        open_: list[Callable[[], object]] = []
+        for nodes in (own, *(clause.children for clause in clauses)):
+            then = next((at for at, child in enumerate(nodes) if child.type == "then"), 0)
+            holds = self._run(nodes[1:then])
+            if holds is not False:
+                open_.append(partial(self._run, nodes[then + 1 :]))
+            if holds:
+                return self._branch(node, open_, optional=False)
+        return self._branch(node, open_)
 
-    def _calculate(self, node: Node) -> int:
-        if node.type in ("binary_expression", "unary_expression"):
-            *left, sign, right = node.children
-            first = self._calculate(left[0]) if left else 0
-            return int(_OPERATORS[sign.type](first, self._calculate(right)))
-        if node.type in ("arithmetic_expansion", "parenthesized_expression"):
-            (inner,) = node.named_children
-            return self._calculate(inner)
-        name = self._source(node).strip("${}")
-        return int(name if node.type == "number" else self._variables[name].text[:20])
+    def _follow_case(self, node: Node) -> None:
+        subject = self._expander.within(node.children_by_field_name("value"))
+        known = "".join(word.text for word in subject) if all(w.certain for w in subject) else None
+        open_: list[Callable[[], object]] = []
+        for item in (child for child in node.children if child.type == "case_item"):
+            labels = item.children_by_field_name("value")
+            patterns = [self._syntax.source(label).strip("\"'")[:200] for label in labels]
+            plain = known is not None and not any("$" in pattern for pattern in patterns)
+            matches = any(p == "*" or (plain and fnmatchcase(known or "", p)) for p in patterns)
+            if matches or not plain:
+                open_.append(partial(self._run, [c for c in item.children if c not in labels]))
+            if matches:
+                return self._branch(node, open_, optional=False)
+        return self._branch(node, open_)
 
-    def _lookup(self, name: str) -> str | None:
-        if name in self._arrays:
-            value = " ".join(item.text for item in self._arrays[name])
-        elif name in self._variables:
-            value = self._variables[name].text
+    def _follow_loop(self, node: Node, body: Node) -> None:
+        """Its body counts as a branch, and the variable of a `for` has any of its values."""
+        if variable := node.child_by_field_name("variable"):
+            items = self._expander.within(node.children_by_field_name("value"))
+            name = self._syntax.source(variable)
+            self._forget([name], node)
+            if items:
+                self._variables.scopes[name] = either(None, [(item,) for item in items[:100]])
         else:
-            return None
-        if name in self._doubtful:
-            self._doubtful.remove(name)
-            self.notes.append(
-                f"{self._file} changes ${name} under a condition. The value from line "
-                f"{self._variables[name].line} was used."
-            )
-        self._spend(len(value))
-        return value
+            header = self._syntax.text[node.start_byte : body.start_byte][:200]
+            self._forget(re.findall(r"(\w+)=(?!=)", header), node)
+        self._branch(node, [partial(self._run, body.children[1:-1])])
 
-    def _spend(self, size: int) -> None:
-        self._expanded += size
-        if self._expanded > _MOST_EXPANDED:
-            raise self._error("the variables expand past the limit of 4 MB.")
+    def _forget(self, names: Sequence[str], node: Node) -> None:
+        for name in names:
+            self._variables.scopes[name] = (Word(unknown(f"$(({name}))"), self._syntax.line(node)),)
 
-    def _run(self, words: list[Word]) -> None:
-        """Apply a command's assignments, and keep the rest of it."""
-        start, assignments = 0, []
+    def _command(self, node: Node, words: list[Word]) -> bool | None:
+        """Apply a simple command's assignments, and follow or keep the rest of it."""
+        start, assigned = 0, {}
         while start < len(words) and words[start].text in _KEYWORDS:
-            self._branches = max(self._branches + _KEYWORDS[words[start].text], 0)
             start += 1
-        while start < len(words) and (found := _ASSIGNMENT.fullmatch(words[start].text)):
-            assignments.append((found[1], found[2], Word(found[3], words[start].line)))
+        keywords = {word.text for word in words[:start]}
+        if keywords & {"then", "else", "elif", "do"} and not self.unparsed:
+            self.unparsed = words[0].line
+        declares = keywords & {"export", "local", "readonly", "declare"}
+        rest = words[start:]
+        for word in words[start:]:
+            if found := ASSIGNMENT.fullmatch(word.text):
+                before = (self._variables.text(found[1]) or "") if found[2] else ""
+                self._variables.spend(len(before), self._syntax, node)
+                assigned[found[1]] = (Word(before + found[3], word.line),)
+            elif not declares:
+                break
             start += 1
+        names = {word.text.partition("=")[0] for word in rest} if declares else set()
+        self._exported |= names if "export" in keywords or "-x" in names else set()
+        self._local |= names if "local" in keywords else set()
         if not (words := words[start:]):
-            for assignment in assignments:
-                self._assign(*assignment)
-        elif words[0].text.startswith("--") and self.commands and not self._branches:
-            if self._text.startswith("#!"):
-                self.notes.append(
-                    f"{self._file}, line {words[0].line}: a shell would not pass this flag or "
-                    "those after it, because a comment, a blank line or a missing backslash ends "
-                    "the command above. They were read as part of it."
+            self._variables.scopes.update(assigned)
+            return True
+        if words[0].text.startswith("--") and self.commands:
+            self.strays.append(words[0])
+            self.commands[-1].words.extend(word.unmarked() for word in words)
+        elif not self._builtin(node, words):
+            exported, self._exported = self._exported, self._exported | assigned.keys()
+            with self._scope(node) as inside:
+                inside |= assigned
+                self._start(node, words)
+            self._exported = exported | (self._exported - assigned.keys())
+            if words[0].text in (*self._functions, "eval"):
+                self._variables.scopes.update(
+                    {k: v for k, v in inside.items() if k not in assigned}
                 )
-            self.commands[-1].words.extend(words)
+        return succeeds(words)
+
+    def _builtin(self, node: Node, words: list[Word]) -> bool:
+        scopes, names = self._variables.scopes, [word.text for word in words[1:]]
+        match words[0].text:
+            case "unset":
+                scopes.update(dict.fromkeys(names, ()))
+            case "read" | "let":
+                self._forget(
+                    [found[0] for name in names if (found := re.match(r"\w+", name))], node
+                )
+            case "shift" if "@" in scopes:
+                scopes["@"] = scopes["@"][int(names[0][:9]) if "".join(names).isdecimal() else 1 :]
+            case "set" if any(re.fullmatch(r"-\w*a\w*|allexport", name) for name in names):
+                self._exported.add("*")
+            case "exit" if not self._depth and self.commands:
+                self._ended = True
+            case _:
+                return False
+        return True
+
+    def _start(self, node: Node, words: list[Word]) -> None:
+        texts = [word.text for word in words]
+        shells = (
+            at + 2
+            for at, text in enumerate(texts[:-2])
+            if re.fullmatch(r"(\S*/)?(ba|z)?sh", text) and re.fullmatch(r"-\w*c", texts[at + 1])
+        )
+        if texts[0] in self._functions:
+            self._call(texts[0], tuple(words[1:]))
+        elif texts[0] == "eval" and words[1:]:
+            self._include(node, Word(" ".join(texts[1:]), words[1].line), self._outer)
+        elif at := next(shells, 0):
+            self._include(node, words[at], [*self._outer, *words[: at - 2]])
         else:
-            seen = {name: self._variables[name] for name in WATCHED if name in self._variables}
-            seen |= {name: word for name, _, word in assignments if name in WATCHED}
-            self.commands.append(ShellCommand(words, seen))
+            seen = {
+                name: Word(text, self._variables.scopes[name][0].line).unmarked()
+                for name in self._watched
+                if self._exported & {name, "*"} and (text := self._variables.text(name))
+            }
+            plain = [word.unmarked() for word in words]
+            self.commands.append(ShellCommand(plain, seen, self._outer, self._called))
 
-    def _assign(self, name: str, append: str, value: Word) -> None:
-        before = self._variables.get(name)
-        if before and append:
-            value = Word(before.text + value.text, value.line)
-            self._spend(len(value.text))
-        elif before and self._branches and UNKNOWN not in before.text:
-            # Which branch runs is not known. The first value is usually the script's default.
-            if UNKNOWN not in value.text and value.text != before.text:
-                self._doubtful.add(name)
-            return
-        self._variables[name] = value
+    def _call(self, name: str, arguments: Value | None) -> None:
+        self._used.add(name)
+        outside = self._syntax, self._local
+        (self._syntax, body), self._local = self._functions[name], {"@"}
+        self._variables.spend(100 + body.end_byte - body.start_byte, self._syntax, body)
+        with self._scope(body) as assigned:
+            assigned |= {} if arguments is None else {"@": arguments}
+            self._run([body])
+        self._variables.scopes.update({k: v for k, v in assigned.items() if k not in self._local})
+        self._syntax, self._local = outside
 
-
-def _is_redirection(node: Node) -> bool:
-    return bool(re.match("&?[<>]", node.type))
-
-
-def _unknown(text: str) -> str:
-    """Shortened to one word, so that it stays whole where a variable is split."""
-    return UNKNOWN + re.sub(r"(?s)\s.*(.)", r"...\1", text)
+    def _include(self, node: Node, script: Word, outer: Sequence[Word]) -> None:
+        self._variables.spend(1000 + len(script.text), self._syntax, node)
+        outside = self._syntax, self._outer
+        self._syntax = Syntax(script.text, self._syntax.file, self._syntax, script.line)
+        self._outer = outer
+        self._run(self._syntax.root.children)
+        self._syntax, self._outer = outside

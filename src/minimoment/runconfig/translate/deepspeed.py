@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from minimoment.runconfig import values
 from minimoment.runconfig.arguments import Arguments, typed
-from minimoment.runconfig.origins import Origin, Sourced, brief
+from minimoment.runconfig.origins import Origin, Sourced, brief, default
 from minimoment.runconfig.parse.documents import Document, Keys, read_section
 from minimoment.runconfig.settings import RunSettings
 from minimoment.runconfig.translate.sources import Sources
@@ -57,6 +57,8 @@ COMPARED = {
 }
 #: What DeepSpeed's Adam uses for a parameter that is left out.
 ADAM_DEFAULTS = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+_PRESET = re.compile(r"(?:default-)?zero([0-3])([_-]offload)?")
+_STAGE_IN_NAME = re.compile(r"(?:(?<![a-z])z|zero|stage|ds)[_-]?([0-3])(?![\dbk])")
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = (
     *("fp16", "bf16", "bfloat16", "optimizer", "optimizer.params", "scheduler", "scheduler.params"),
@@ -145,6 +147,19 @@ class DeepSpeedConfig:
                 return typed(Sourced(value, self.origin(key)), convert)
         return None
 
+    def changed_by_flag(self, setting: str) -> bool:
+        key = "stage" if setting == "zero_stage" else ZERO_SETTINGS[setting][0]
+        return self.origin(f"{ZERO}.{key}").kind == "flag"
+
+    @property
+    def preset(self) -> str | None:
+        """ms-swift's name for this config, if it has one."""
+        stage = get(self.written, f"{ZERO}.stage")
+        names = (f"zero{stage}", *[f"zero{stage}_offload"] * (stage in (2, 3)))
+        return next(
+            (name for name in names if _named(name, self.whole).written == self.written), None
+        )
+
     def set(self, key: str, entry: Sourced) -> None:
         put(self.written, key, entry.value)
         self.origins[tuple(key.split("."))] = entry.origin
@@ -193,6 +208,12 @@ def find_deepspeed(
             return None
         reference = None
     by_launcher = uses(launcher, "deepspeed")
+    # ms-swift's users change the stage by naming another of its own files, whose sizes differ.
+    stage = arguments.find(values.stage, "zero_stage")
+    named = _PRESET.fullmatch(str(reference.value)) if reference else None
+    if stage and sources.framework == "swift" and (named or not (reference or by_launcher)):
+        offload = "_offload" * bool(named and named[2] and stage.value > 1)
+        reference = default(f"zero{stage.value}{offload}", "ms-swift's preset")
     if by_launcher and not reference:
         reference = launcher.get("deepspeed_config_file")
         reference = None if reference and reference.value in (None, "none") else reference
@@ -204,11 +225,13 @@ def find_deepspeed(
     elif by_launcher:
         config = _stand_in(2, Origin("default", why="Accelerate's default"), "accelerate")
         config.set(_GATHER_ON_SAVE, Sourced(False, config.whole))
-    elif stage := arguments.find(values.stage, "zero_stage"):
+    elif stage:
         config = _stand_in(stage.value, Origin("default", why="DeepSpeed's default"))
     else:
         return None
     config.raw = raw
+    if not arguments.value(values.switch, "deepspeed_optimizer", otherwise=True):
+        config.written.pop("optimizer", None)
     for name, (key, convert) in _ACCELERATE_KEYS.items() if by_launcher else ():
         takes = config.source == "accelerate" or get(config.written, key) == "auto"
         if takes and name in launcher and launcher[name].value not in ("auto", None):
@@ -228,7 +251,7 @@ def uses(launcher: Arguments, engine: str) -> Sourced | None:
 
 def _from_document(document: Document) -> DeepSpeedConfig:
     origins = {keys: document.origin(*keys) for keys in document.lines}
-    whole = Origin("file", file=document.file)
+    whole = document.origin()
     config = DeepSpeedConfig("json", deepcopy(document.values), whole, origins)
     for key in _SECTIONS:
         held = get(config.written, key, {})
@@ -248,26 +271,31 @@ def _follow(reference: Sourced, notes: list[str]) -> DeepSpeedConfig:
         notes += document.notes
         return _from_document(document)
     origin, name = reference.origin, str(reference.value)
-    preset = re.fullmatch(r"(?:default-)?zero([0-3])([_-]offload)?", name)
+    if _PRESET.fullmatch(name):
+        return _named(name, origin)
     ending = re.split(r"[/\\]", name)[-1].lower()
-    told = preset or re.search(r"(?:(?<![a-z])z|zero|stage|ds)[_-]?([0-3])(?![\dbk])", ending)
-    if not told or (origin.kind == "flag" and not preset):
+    told = _STAGE_IN_NAME.search(ending)
+    if not told or origin.kind == "flag":
         raise origin.error(f"names {brief(name)}, which was not found. Pass that JSON as a file.")
-    stage = int(told[1])
-    whole = origin if preset else Origin("assumed", why=f"from the name {ending}")
-    if not preset:
-        notes.append(
-            f"{origin} names {name}, which was not found. Stage {stage} and the usual sizes were "
-            "assumed from its name. Pass that JSON as a file to have it read."
-        )
+    notes.append(
+        f"{origin} names {name}, which was not found. Stage {told[1]} and the usual sizes were "
+        "assumed from its name. Pass that JSON as a file to have it read."
+    )
+    return _named(ending, Origin("assumed", why=f"from the name {ending}"))
+
+
+def _named(name: str, whole: Origin) -> DeepSpeedConfig:
+    """The config that a name such as "zero3_offload" tells of."""
+    told = _STAGE_IN_NAME.search(name)
+    stage = int(told[1]) if told else 0
     config = _stand_in(stage, whole)
     zero = config.written[ZERO]
     if stage == 3:
         zero |= {key.removeprefix(f"{ZERO}."): "auto" for key in from_model(0)}
-    if preset:  # ms-swift's own files
+    if _PRESET.fullmatch(name):  # ms-swift's own files
         zero["overlap_comm"] = False
         zero |= {} if stage == 3 else {"reduce_bucket_size": 2e8, "allgather_bucket_size": 2e8}
-    if "offload" in ending:
+    if "offload" in name:
         for section in ("offload_optimizer", "offload_param")[: 1 + (stage == 3)]:
             zero[section] = {"device": "cpu"}
     return config

@@ -19,3 +19,11 @@ def called_from(package: str, function: str | None = None) -> bool:
         f"{module}.".startswith(f"{package}.") and function in (None, frame.f_code.co_name)
         for module, frame in frames()
     )
+
+
+def calling_objects(module: str) -> Iterator[object]:
+    """The objects whose methods in this module are calling, from the innermost outwards.
+
+    Reading a frame's locals keeps them alive for longer, so the user's own frames are left alone.
+    """
+    return (frame.f_locals.get("self") for name, frame in frames() if name == module)

@@ -1,14 +1,22 @@
 """A Trainer that was handed a finished optimizer. It tells that nothing of its own arguments."""
 
+import sys
 import warnings
+from typing import Any
 
-from minimoment.torch.callers.stack import frames
+from minimoment.torch.callers.stack import calling_objects, frames
 
 _TRAINERS = (
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",
 )
+
+
+def calling_trainer() -> Any:
+    """The Hugging Face Trainer that is calling, or None."""
+    cls = getattr(sys.modules.get(module := "transformers.trainer"), "Trainer", ())
+    return next((each for each in calling_objects(module) if isinstance(each, cls)), None)
 
 
 def warn_of_idle_clipping() -> None:

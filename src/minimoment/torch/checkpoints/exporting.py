@@ -25,7 +25,7 @@ from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
 from minimoment.torch.tensors import TENSORS
 
-_ONLY_OURS = {"params", "moments", "master_bits", "seed", VERSION_KEY, RECORDS_KEY}
+_ONLY_OURS = {"params", "moments", "master_bits", "seed", "muon_beta", VERSION_KEY, RECORDS_KEY}
 _SWITCHES = {
     **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
     **dict.fromkeys(("foreach", "fused")),

@@ -1,5 +1,6 @@
 """Decide which saved parameter is which of ours. A `torch.optim` state is only positional."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
@@ -46,6 +47,38 @@ def match_parameters(
         "and no names or model order match them up. Build it with the groups that were saved, or "
         "save from an optimizer that was given model.named_parameters()."
     )
+
+
+def match_some(
+    saved: Sequence[Group],
+    shapes: Mapping[Any, tuple[int, ...] | None],
+    ours: Sequence[ParameterInfo],
+    likely: Sequence[ParameterInfo],
+) -> dict[ParameterInfo, Any]:
+    """The keys with a state, of an optimizer that trained a part of the model.
+
+    Without names, those of each shape must be in one group, and are the `likely` ones in order.
+    """
+    keys = [key for group in saved for key in group["params"]]
+    if names := _saved_names(saved, keys):
+        found = _by_name(ours, names, keys)
+        _check_cover((), names, keys, found, shapes)
+        return {info: key for info, key in found.items() if shapes[key] is not None}
+    alike: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
+    for index, group in enumerate(saved):
+        for key in (key for key in group["params"] if shapes[key] is not None):
+            alike[shapes[key]].append((index, key))
+    found = {}
+    for shape, theirs in alike.items():
+        own = [info for info in likely if info.role.shape == shape]
+        if len(own) != len(theirs) or theirs[0][0] != theirs[-1][0]:
+            raise InputError(
+                f"The saved state has no names, and its {len(theirs)} tensors of shape {shape} "
+                f"cannot be matched to the {len(own)} that follow the same rule here. Put their "
+                'names under "param_names" in each saved group, or choose the rules with blocks=.'
+            )
+        found |= {info: key for info, (_, key) in zip(own, theirs, strict=True)}
+    return found
 
 
 def _saved_names(saved: Sequence[Group], keys: Sequence[Any]) -> list[str] | None:

@@ -119,7 +119,7 @@ class SavedFragment:
                 raise InputError(
                     f"The saved v of {name} is shared over other blocks than this optimizer's (one "
                     f"for each {blocks.label}) and cannot be taken apart. Resume with the class, "
-                    "model= and blocks= that saved it."
+                    "model=, blocks= and factor_embeddings= that saved it."
                 )
 
     def check_not_cast(self, group: Mapping[str, Any]) -> None:

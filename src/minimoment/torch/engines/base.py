@@ -28,6 +28,25 @@ class Flattened(NamedTuple):
     locate: Callable[[Sequence[tuple[ParameterInfo, int]]], Layout]
 
 
+class Gathered(NamedTuple):
+    """One place in the model where an engine puts a gathered copy of a sharded parameter.
+
+    Attributes:
+        tensor: What the optimizer is given for it.
+        locate: What that tensor holds of the parameter.
+        leaf: The tensor that autograd gives its gradient to. It may be None until it is used.
+        start: Where the parameter begins in that leaf, if the leaf is a flat buffer.
+    """
+
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    tensor: Tensor
+    locate: Callable[[ParameterInfo], Layout]
+    leaf: Callable[[], Tensor | None]
+    start: int | None = None
+
+
 class ShardingEngine(Protocol):
     """An engine's file subclasses this, overrides what applies, and has an instance as `ENGINE`.
 
@@ -51,6 +70,10 @@ class ShardingEngine(Protocol):
         return False
 
     def flattened(self, model: nn.Module) -> Iterable[Flattened]:
+        return ()
+
+    def gathered(self, model: nn.Module) -> Iterable[Gathered]:
+        """The same at any moment of a step, which the model's own `parameters()` are not."""
         return ()
 
     def wrapped_models(self) -> Iterable[nn.Module]:

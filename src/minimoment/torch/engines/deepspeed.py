@@ -4,9 +4,11 @@ ZeRO swaps a group's parameters for flat partitions. The original parameters car
 say how they were cut.
 """
 
+import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.core.shards import overlap
-from minimoment.step.parameters import Fragment, Layout, TensorLayout
-from minimoment.torch.callers.stack import called_from
+from minimoment.core.shards import FlatShard, overlap
+from minimoment.step.parameters import Fragment, Layout, ParameterInfo, TensorLayout
+from minimoment.torch.callers.stack import called_from, calling_objects, frames
 from minimoment.torch.engines.base import Originals, ShardingEngine
 
 
@@ -32,6 +34,7 @@ class DeepSpeed(ShardingEngine):
     def partitions(self, tensors: Sequence[Tensor], originals: Originals) -> list[TensorLayout]:
         """ZeRO-3 puts its partitions in the group only while they step."""
         _refuse_model_parallel(originals)
+        _refuse_two_muons(originals)
         ids = {id(parameter) for parameter, _ in originals}
         if any(id(tensor) in ids for tensor in tensors):
             return []
@@ -124,6 +127,104 @@ def _refuse_model_parallel(originals: Originals) -> None:
             raise InputError(
                 f"{info.name} is cut by Megatron-style tensor parallelism, whose shards "
                 "minimoment cannot join into blocks. Use minimoment.AdamW, or DTensor."
+            )
+
+
+def differs_by_rank(parameter: Tensor) -> bool:
+    """Whether ranks keep different weights under its name: experts, or Megatron-style shards."""
+    expert = not getattr(parameter, "allreduce", True)
+    return expert or getattr(parameter, "tensor_model_parallel", False)
+
+
+class RunningEngine:
+    """What `deepspeed.initialize` has returned, as `watch` needs it.
+
+    Attributes:
+        optimizer: The torch optimizer.
+        wrapper: What unscales, clips or skips, and then steps it. There may be none.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        with _internals():
+            self._engine, self.model, self.optimizer = engine, engine.module, engine.basic_optimizer
+            self.wrapper = None if engine.optimizer is self.optimizer else engine.optimizer
+            self.config, self.stage = engine._config._param_dict, engine.zero_optimization_stage()
+            self.steps_taken: int = engine.global_steps
+
+    @classmethod
+    def alive(cls) -> Iterator["RunningEngine"]:
+        """Those that train, a caller first. Neither a model nor an optimizer has a link to one."""
+
+        def objects() -> Iterator[object]:
+            yield from calling_objects(module.__name__)
+            yield from gc.get_objects()  # where the script itself calls loss.backward()
+
+        module: Any = sys.modules.get("deepspeed.runtime.engine")
+        for each in objects() if module else ():
+            if issubclass(type(each), module.DeepSpeedEngine) and vars(each).get("basic_optimizer"):
+                yield cls(each)
+
+    @property
+    def loss_scale(self) -> float | None:
+        with _internals():
+            if not self._engine.fp16_enabled():
+                return None
+            scaler: Any = getattr(self.wrapper, "loss_scale_config", self.wrapper)
+            return float(scaler.cur_scale)
+
+    def left_unscaled(self, root: object) -> bool:
+        """Whether its `backward()` is calling autograd on a loss that lacks the loss scale.
+
+        0.20.3 does so at stage 0, and still divides by the scale. Only its own frame shows that.
+        """
+        ours = (frame for name, frame in frames() if name == "deepspeed.runtime.engine")
+        scaled = (self.loss_scale or 1) > 1
+        return scaled and any(frame.f_locals.get("gas_scaled_loss") is root for frame in ours)
+
+    @staticmethod
+    def deferred_factor(keywords: Mapping[str, Any]) -> float | None:
+        """What ZeRO-3 tells DeepSpeedCPUAdam's `step()` to multiply the gradients by."""
+        return keywords.get("grad_scale")
+
+    def masters(self, infos: Mapping[int, ParameterInfo]) -> list[TensorLayout]:
+        """What is stepped in place of the parameters, whose infos are given by their ids."""
+        zero = self.wrapper
+
+        def originals(group: Iterable[Tensor]) -> Originals:
+            return [(parameter, infos[id(parameter)]) for parameter in group]
+
+        def joined(group: Iterable[Tensor]) -> Layout:
+            fragments, offset = [], 0
+            for parameter, info in originals(group):
+                fragments.append(Fragment(info, FlatShard(0, parameter.numel()), offset))
+                offset += parameter.numel()
+            return Layout(tuple(fragments))
+
+        with _internals():
+            if zero is None:
+                return []
+            if self.stage == 3:
+                return list(_stage_3(zero, originals(p for g in zero.fp16_groups for p in g)))
+            if hasattr(zero, "bit16_groups"):
+                pairs = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True)
+            elif hasattr(zero, "bf16_groups"):
+                pairs = zip(zero.fp32_groups_flat_partition, zero.bf16_groups, strict=True)
+            elif hasattr(zero, "fp32_groups_flat"):  # stage 0 in 16 bits, with FusedAdam
+                pairs = zip(zero.fp32_groups_flat, zero.fp16_groups, strict=True)
+                return [(flat, joined(group)) for flat, group in pairs]
+            else:
+                pairs = zip(chain(*zero.fp32_groups), chain(*zero.fp16_groups), strict=True)
+                return [(copy, joined([parameter])) for copy, parameter in pairs]
+            return [(flat, _stage_1_or_2(flat, originals(group))) for flat, group in pairs]
+
+
+def _refuse_two_muons(originals: Originals) -> None:
+    """ZeRO orthogonalises a marked gradient itself, for any optimizer with "muon" in its name."""
+    for parameter, info in originals:
+        if info.muon and getattr(parameter, "use_muon", False):
+            raise InputError(
+                f"{info.name} is marked for DeepSpeed's own Muon, and would be orthogonalised "
+                'twice. Take the "optimizer" section out of the config, and set no use_muon.'
             )
 
 

@@ -67,7 +67,17 @@ def column_shards(tensor: Any) -> int:
     )
 
 
-def _layout(tensor: Any, info: ParameterInfo) -> Layout:
+def parts(tensor: Any) -> int:
+    """How many ranks' shards or partial sums make it up once."""
+    return math.prod(
+        tensor.device_mesh.size(index)
+        for index, placement in enumerate(tensor.placements if is_dtensor(tensor) else ())
+        if not placement.is_replicate()
+    )
+
+
+def layout(tensor: Any, info: ParameterInfo, *, of_gradient: bool = False) -> Layout:
+    """What a DTensor holds here. Only a gradient may be a partial sum."""
     from torch.distributed.tensor import Shard
 
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
@@ -75,9 +85,12 @@ def _layout(tensor: Any, info: ParameterInfo) -> Layout:
     if coordinates is None:
         raise InputError(f"{info.name} is on a mesh without this rank. Leave it out here.")
     ranges: list[tuple[range, ...]] = [(range(size),) for size in shape]
-    groups = []
+    groups, replicas = [], []
     for index, placement in enumerate(tensor.placements):
         if placement.is_replicate():
+            replicas += [mesh.get_group(index)] if mesh.size(index) > 1 else []
+            continue
+        if of_gradient and placement.is_partial():
             continue
         if type(placement) is not Shard and type(placement).__name__ != "_StridedShard":
             raise InputError(
@@ -85,11 +98,11 @@ def _layout(tensor: Any, info: ParameterInfo) -> Layout:
                 "Parameters must be Shard or Replicate along each mesh dimension."
             )
         # A strided shard takes its chunk of each of several parts, which a later cut separates.
-        parts, count = int(getattr(placement, "split_factor", 1)), mesh.size(index)
+        splits, count = int(getattr(placement, "split_factor", 1)), mesh.size(index)
         ranges[placement.dim] = tuple(
             held
-            for part in range(parts)
-            for held in chunk(chunk(ranges[placement.dim], parts, part), count, coordinates[index])
+            for part in range(splits)
+            for held in chunk(chunk(ranges[placement.dim], splits, part), count, coordinates[index])
         )
         if count > 1:
             groups.append(mesh.get_group(index))
@@ -100,12 +113,12 @@ def _layout(tensor: Any, info: ParameterInfo) -> Layout:
             f"{shard.local_shape}, but it holds {tuple(stored.shape)}. Shard it as "
             "`distribute_tensor` does."
         )
-    return Layout((Fragment(info, shard),), tuple(groups))
+    return Layout((Fragment(info, shard),), tuple(groups), replica_groups=tuple(replicas))
 
 
 class DTensors(ShardingEngine):
     def layout(self, tensor: Tensor, info: ParameterInfo) -> Layout | None:
-        return _layout(tensor, info) if is_dtensor(tensor) else None
+        return layout(tensor, info) if is_dtensor(tensor) else None
 
     def is_start_up_step(self) -> bool:
         """That of `torch.distributed.checkpoint`. Only the call stack tells it from a real one."""

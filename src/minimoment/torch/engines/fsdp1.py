@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
-from minimoment.torch.engines.base import Flattened, ShardingEngine
+from minimoment.torch.engines.base import Flattened, Gathered, ShardingEngine
 
 
 class FSDP1(ShardingEngine):
@@ -25,10 +26,14 @@ class FSDP1(ShardingEngine):
         return getattr(tensor, "_fsdp_flattened", False)
 
     def flattened(self, model: nn.Module) -> Iterator[Flattened]:
-        module = sys.modules.get("torch.distributed.fsdp")
-        for unit in module.FullyShardedDataParallel.fsdp_modules(model) if module else ():
-            with _internals():
-                yield from () if unit._handle is None else _uses(unit._handle)
+        with _internals():
+            for unit in _units(model):
+                yield from _uses(unit)
+
+    def gathered(self, model: nn.Module) -> Iterator[Gathered]:
+        with _internals():
+            for unit in _units(model):
+                yield from (_gathered(unit._handle.flat_param, use) for use in _uses(unit))
 
     def wrapped_models(self) -> list[nn.Module]:
         """The outermost FSDP modules alive.
@@ -57,8 +62,22 @@ def _internals() -> Iterator[None]:
         ) from error
 
 
-def _uses(handle: Any) -> Iterator[Flattened]:
-    flat = handle.flat_param
+def _units(model: nn.Module) -> list[Any]:
+    module = sys.modules.get("torch.distributed.fsdp")
+    units = module.FullyShardedDataParallel.fsdp_modules(model) if module else ()
+    return [unit for unit in units if unit._handle is not None]
+
+
+def _gathered(flat: Any, use: Flattened) -> Gathered:
+    parts = zip(
+        accumulate(flat._numels_with_padding, initial=0), flat._is_padding_mask, strict=False
+    )
+    start = [start for start, is_padding in parts if not is_padding][use.position]
+    return Gathered(*use[:4], lambda info: use.locate([(info, use.position)]), lambda: flat, start)
+
+
+def _uses(unit: Any) -> Iterator[Flattened]:
+    handle, flat = unit._handle, unit._handle.flat_param
     if any(extension is not None for extension in flat._param_extensions):
         raise InputError(
             "minimoment cannot step tensor-parallel parameters inside "
@@ -69,14 +88,13 @@ def _uses(handle: Any) -> Iterator[Flattened]:
         places[alias.module, alias.param_name] = places[alias.prim_module, alias.prim_param_name]
     for (owner, attribute), i in places.items():
         tensor = flat._params[i] if handle._use_orig_params else flat
-        yield Flattened(
-            owner, attribute, tuple(flat._shapes[i]), tensor, i, partial(_layout, handle)
-        )
+        yield Flattened(owner, attribute, tuple(flat._shapes[i]), tensor, i, partial(_layout, unit))
 
 
-def _layout(handle: Any, members: Sequence[tuple[ParameterInfo, int]]) -> Layout:
+def _layout(unit: Any, members: Sequence[tuple[ParameterInfo, int]]) -> Layout:
     fragments = []
     with _internals():
+        handle = unit._handle
         for info, position in members:
             part, shard, offset = handle.flat_param._shard_param_infos[position], FlatShard(0, 0), 0
             if part.in_shard:
@@ -84,4 +102,7 @@ def _layout(handle: Any, members: Sequence[tuple[ParameterInfo, int]]) -> Layout
                 offset = 0 if handle._use_orig_params else part.offset_in_shard
             fragments.append(Fragment(info, shard, offset))
         groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
-    return Layout(tuple(fragments), groups, "fsdp1")
+        # Only the hybrid strategies have a group between nodes.
+        across = getattr(unit, "_inter_node_pg", None) if groups else handle.process_group
+    replicas = (across,) if across is not None and across.size() > 1 else ()
+    return Layout(tuple(fragments), groups, "fsdp1", replica_groups=replicas)

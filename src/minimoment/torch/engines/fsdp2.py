@@ -1,4 +1,4 @@
-"""FSDP2's backward pass, for `step_in_backward()`. All that we assume of its internals is here.
+"""FSDP2's backward pass. All that we assume of its internals is here.
 
 A unit's `post_backward` reduces its gradients on a stream of FSDP's own, and there calls each
 sharded parameter's hooks. No public hook tells when it has called the last, or that it has called
@@ -8,15 +8,17 @@ none, so that method is wrapped. What a shard holds is in `dtensor.py`.
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.step.backward import refusal
 from minimoment.torch.engines import dtensor
+from minimoment.torch.engines.base import Gathered, ShardingEngine
 
 #: A unit's switches: the method that turns each off, and what that would do to small steps.
 _SWITCHES = {
@@ -87,31 +89,51 @@ class Unit:
         self._stream = None
 
 
+class FSDP2(ShardingEngine):
+    def gathered(self, model: nn.Module) -> Iterator[Gathered]:
+        with _internals("watch()", "Use a release named in docs/sharding.md"):
+            for each in (p for group in _groups(model.modules()) for p in group.fsdp_params):
+                tensor, info = each.sharded_param, each._module_info
+                locate = partial(dtensor.layout, tensor)
+                leaf = partial(getattr, each, "_unsharded_param", None)
+                modules = info.module, *info.shared_modules
+                for place in zip(modules, (info.param_name, *info.shared_param_names), strict=True):
+                    yield Gathered(*place, tuple(tensor.shape), tensor, locate, leaf)
+
+
+ENGINE = FSDP2()
+
+
 def units_of(ids: Collection[int]) -> list[Unit]:
     """The units that have any of these parameters. A parameter has no link to its own."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return []
-    try:
-        groups = {id(group): group for group in _groups()}.values()
+    fix = "Use the ordinary step, or a release named in docs/sharding.md"
+    with _internals("step_in_backward()", fix):
+        from torch.distributed._composable_state import _module_state_mapping
+
+        groups = {id(group): group for group in _groups(list(_module_state_mapping))}.values()
         return [
             group.post_backward if isinstance(group.post_backward, Unit) else Unit(group)
             for group in groups
             if any(id(parameter) in ids for parameter in _parameters(group))
         ]
+
+
+@contextmanager
+def _internals(user: str, fix: str) -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, ImportError) as error:
         raise InputError(
-            f"step_in_backward() does not know the internals of FSDP2 in torch {torch.__version__} "
-            f"({error}). Use the ordinary step, or a release named in docs/sharding.md."
+            f"{user} does not know the internals of FSDP2 in torch {torch.__version__} ({error}). "
+            f"{fix}."
         ) from error
 
 
-def _groups() -> Iterator[Any]:
-    from torch.distributed._composable_state import _module_state_mapping
-    from torch.distributed.fsdp import FSDPModule
-
-    for module in list(_module_state_mapping):
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()
+def _groups(modules: Iterable[nn.Module]) -> Iterator[Any]:
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    for module in modules if fsdp else ():
+        if isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
             several = hasattr(state, "_fsdp_param_groups")
             yield from filter(
                 None, state._fsdp_param_groups if several else [state._fsdp_param_group]

@@ -6,12 +6,11 @@ from math import prod
 
 from torch import nn
 
-from minimoment.core.blocks import choose_blocks
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.roles import Role
 from minimoment.kernels.formats import Format
 from minimoment.step.description import Description, ParameterDescription, describe_parameter
-from minimoment.step.parameters import ParameterInfo
+from minimoment.step.parameters import parameter_infos
 from minimoment.step.recipes import Recipe
 from minimoment.torch.roles.reader import Slot, read_roles
 
@@ -63,8 +62,7 @@ def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
     trained = {name: roles[name] for name, p in model.named_parameters() if p.is_floating_point()}
     # The caller reports headless tensors in its own way.
     quiet = [([name], replace(role, headless=False)) for name, role in trained.items()]
-    chosen = zip(trained.items(), choose_blocks(recipe.algorithm, quiet), strict=True)
-    infos = (ParameterInfo(*named, blocks, 0) for named, blocks in chosen)
+    infos = parameter_infos(recipe.algorithm, quiet, {}, factor_embeddings=recipe.factor_embeddings)
     rows = Description(describe_parameter(info, form.for_shape(info.role.shape)) for info in infos)
     mini = recipe.algorithm == "mini"
     return Partition(rows, form, tuple(n for n, role in trained.items() if mini and role.headless))

@@ -50,6 +50,14 @@ def read_paths(model: nn.Module) -> dict[int, LayerPath]:
     return paths
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile, DDP, DeepSpeed's engine and their like."""
+    for name, child in model.named_children():
+        if name not in _PEFT_WRAPPED and _wraps(model, name):
+            return unwrapped(child)
+    return model
+
+
 def _wraps(module: nn.Module, name: str) -> bool:
     if name == "module":
         return not _PARALLEL.isdisjoint(class_names(module))

@@ -19,6 +19,8 @@ def _start() -> None:
         # A tool of another environment may be among the children.
         if find_spec("minimoment"):
             import_module("minimoment").register()
+            if "MINIMOMENT_WATCH" in os.environ:
+                import_module("minimoment.watching.request").honour_request()
 
 
 if __name__ == "sitecustomize":

@@ -1,0 +1,64 @@
+"""axolotl's own command line, with our plugin in its YAML file."""
+
+import json
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from integration.trainers.commands import (
+    STEPS,
+    assert_ours_trained,
+    assert_stepped_in_backward,
+    run,
+)
+from tests.trainers.common import IN_BACKWARD
+
+
+@pytest.fixture
+def train(tmp_path, model_folder, sums):
+    (tmp_path / "sums.json").write_text(json.dumps(sums))
+
+    def train(settings, start=("axolotl",), **options):
+        config = {
+            "plugins": ["minimoment.trainers.axolotl.MinimomentPlugin"],
+            "optimizer": "adamw_factored",
+            "base_model": str(model_folder),
+            "datasets": [{"path": "sums.json", "ds_type": "json", "type": "alpaca"}],
+            "dataset_num_proc": 1,
+            "output_dir": "out",
+            "sequence_len": 256,
+            "max_steps": STEPS,
+            "save_steps": STEPS,
+            "micro_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "learning_rate": 0.005,
+            "logging_steps": 1,
+            "bf16": False,
+            **settings,
+        }
+        (tmp_path / "train.yaml").write_text(yaml.safe_dump(config))
+        command = ("train", "train.yaml", "--launcher", "python")
+        return run(tmp_path, *start, *command, AXOLOTL_DO_NOT_TRACK="1", **options)
+
+    return train
+
+
+def test_lora_with_axolotls_own_groups(train, tmp_path):
+    lora = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True}
+    lora |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}  # They need a GPU.
+    train({"optim_args": {"moments": "fp8"}, **lora, "loraplus_lr_ratio": 2})
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.uint8)
+
+
+def test_a_full_fine_tune_in_the_backward_pass_without_the_plugin(train, tmp_path):
+    settings = {"plugins": None, "optim_args": IN_BACKWARD["optim_args"], "bf16": True}
+    train(settings, ("minimoment", "run", "axolotl"), AS_IF_BF16_GPU="1")
+    assert_stepped_in_backward(checkpoint := tmp_path / f"out/checkpoint-{STEPS}")
+    for name, weight in load_file(checkpoint / "model.safetensors").items():  # As `plan` counts.
+        assert (weight.dtype == torch.float32) == ("_proj" not in name)
+
+
+def test_relora_is_refused(train):
+    assert "Take out relora" in train({"relora": True}, succeeds=False)

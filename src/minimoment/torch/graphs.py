@@ -1,0 +1,70 @@
+"""Capturing a step in a CUDA graph: what rules it out, and what must outlive it.
+
+A replay repeats what was queued on the GPU, and nothing that the host did. So a step can be
+captured if the host has nothing to build, to compile or to read anew.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from minimoment.core.errors import uncapturable
+from minimoment.step.stepper import PlannedKernel
+from minimoment.torch.registry import Group
+
+#: The keys that torch's schedulers leave in a group whose rate, or whose beta1, they change.
+_SCHEDULED_RATE, _SCHEDULED_BETA = "initial_lr", "base_momentum"
+
+
+class CapturedPlans:
+    """Keeps the kernels' tables for good, since nothing says when a graph is gone."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, Sequence[PlannedKernel]] = {}
+        self._current = False
+
+    def add(self, plan: Sequence[PlannedKernel], groups: Sequence[Group]) -> None:
+        """Refuse a step that a replay would not repeat."""
+        for each in plan:
+            _check_kernel(each)
+        for group in groups:
+            _check_options(group, plan[0].kernel.sums.device)
+        self._kept[id(plan)], self._current = plan, True
+
+    def outdate(self) -> None:
+        if self._current:
+            self._current = False
+            warnings.warn(
+                "The optimizer's parameters or state have changed since its step was captured in "
+                "a CUDA graph. Do not replay that graph, whose memory may have been freed: take an "
+                "ordinary step, and capture a new one.",
+                stacklevel=2,
+            )
+
+
+def _check_kernel(each: PlannedKernel) -> None:
+    name = each.infos[0].name
+    if each.kernel.name != "triton":
+        cause = f"{name} steps on {each.arrays} with the {each.kernel.name} back end"
+        raise uncapturable(cause, 'Put all parameters on one GPU, and pass backend="triton"')
+    with each.arrays.current():
+        if not each.arrays.is_capturing():
+            cause = f"{name} is on {each.arrays}, and the graph on another device"
+            raise uncapturable(cause, "Put all parameters on the graph's GPU")
+    if each.process_groups:
+        raise uncapturable(f"{name} is sharded over several ranks")
+
+
+def _check_options(group: Group, device: torch.device) -> None:
+    lr = group["lr"]
+    if lr.device != device if isinstance(lr, Tensor) else _SCHEDULED_RATE in group:
+        raise uncapturable(
+            f"the learning rate is not on {device}, so a replay would not follow its changes",
+            f'Build the optimizer with lr=torch.tensor(rate, device="{device}")',
+        )
+    if _SCHEDULED_BETA in group:
+        raise uncapturable("a scheduler changes beta1", "Give it cycle_momentum=False")
+    if any(isinstance(x, Tensor) for x in (*group["betas"], group["eps"], group["weight_decay"])):
+        raise uncapturable("betas, eps or weight_decay is a tensor", "Pass plain numbers")

@@ -1,0 +1,114 @@
+"""Orthogonalise batches of matrices with torch's matrix products."""
+
+import torch
+from torch import Tensor
+
+from minimoment.core.roles import Axis
+
+#: Each of the five steps is X = (A + B R + C R²) X, where R is the Gram matrix X Xᵀ.
+A, B, C = 3.4445, -4.775, 2.0315
+#: A smaller matrix is divided by this, and not by its norm.
+MIN_NORM = 1e-7
+#: The RMS that AdamW's updates tend to have, for a rate of 1.
+RMS = 0.2
+
+#: Several steps can be taken on R alone, and applied to X together. That is cheaper for a matrix
+#: this many times as wide as it is high.
+_WIDE = 1.5
+#: How many steps go together, by dtype. In bf16, only the first two lose no accuracy that way. In
+#: fp32, R is still made anew once: under TF32 it has negative eigenvalues, which grow.
+_TOGETHER = {torch.bfloat16: (2, 1, 1, 1), torch.float32: (3, 2)}
+#: From here on, as for a LoRA factor, fp32's two passes over X beat bf16's four.
+_VERY_WIDE = 16
+#: A symmetric product is cut into about so many bands, each a multiple of so many rows.
+_BANDS, _BAND_ON_DEVICE = 8, 1024
+_BAND_ON_CPU = {torch.bfloat16: 128, torch.float32: 192}
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the device multiplies it faster than float32."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):
+        fast = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    else:
+        fast = False
+    return torch.bfloat16 if fast else torch.float32
+
+
+def orthogonalise(batch: Tensor, axis: Axis, parts: tuple[int, ...]) -> None:
+    """Replace each matrix of `[count, rows, columns]` by Muon's update for a rate of 1.
+
+    `axis` and `parts` are those of their role. An element that is not finite counts as zero, and
+    is a NaN in the result.
+    """
+    lines = batch.mT if parts and axis == "columns" else batch
+    parts = parts or (lines.shape[1],)
+    with torch.autocast(batch.device.type, enabled=False):
+        for part in lines.unflatten(1, (-1, sum(parts))).split(parts, 2):
+            matrices = part.flatten(1, 2)
+            if matrices.shape[1] > matrices.shape[2]:
+                update = _transposed(_newton_schulz(_transposed(matrices)))
+            else:
+                update = _newton_schulz(matrices.clone(memory_format=torch.contiguous_format))
+            torch.add(update.unflatten(1, part.shape[1:3]), part, alpha=0, out=part)
+            del update
+
+
+def _transposed(batch: Tensor) -> Tensor:
+    """A contiguous copy. On a CPU, torch has a fast way to make one only in two dimensions."""
+    result = batch.new_empty(batch.mT.shape)
+    (result[0] if len(batch) == 1 else result).copy_(batch.mT.squeeze(0))
+    return result
+
+
+def _newton_schulz(x: Tensor) -> Tensor:
+    """Of matrices that are no higher than they are wide. `x` is overwritten."""
+    short, long = x.nan_to_num_(0.0, 0.0, 0.0).shape[1:]
+    x = x.float() if long >= _VERY_WIDE * short else x
+    x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=MIN_NORM))
+    spare = torch.empty_like(x)
+    stretches = _TOGETHER[x.dtype] if long >= _WIDE * short else (1,) * 5
+    for number, steps in enumerate(stretches, 1):
+        factor = _factor(_symmetric(x, x), steps)
+        scale = RMS * long**0.5 if number == len(stretches) else 1.0
+        x, spare = torch.baddbmm(x, factor, x, beta=A**steps * scale, alpha=scale, out=spare), x
+        del factor
+    return x
+
+
+def _factor(gram: Tensor, steps: int) -> Tensor:
+    """What so many steps multiply X by, less A ** steps times the identity.
+
+    Adding that to a diagonal of bf16 would round much away. All the matrices here are polynomials
+    in R, so they are symmetric and commute.
+    """
+    first = _symmetric(gram, gram, gram, B, C)
+    if steps == 1:
+        return first
+    for _ in range(2):
+        gram = _symmetric(gram, first, gram, A)
+    rest = _factor(gram, steps - 1)
+    return _symmetric(rest, first, rest.add(first, alpha=A ** (steps - 2)), A)
+
+
+def _symmetric(
+    left: Tensor, right: Tensor, term: Tensor | None = None, beta: float = 0.0, alpha: float = 1.0
+) -> Tensor:
+    """beta * term + alpha * left @ rightᵀ. It must be symmetric: a large one's half is mirrored."""
+    size = left.shape[1]
+    least = _BAND_ON_CPU[left.dtype] if left.is_cpu else _BAND_ON_DEVICE
+    band = least * max(1, size // (least * _BANDS))
+    result = left.new_empty(len(left), size, size)
+    term = result if term is None else term
+    if size <= 2 * least:
+        return torch.baddbmm(term, left, right.mT, beta=beta, alpha=alpha, out=result)
+    for own, rows, columns, added in zip(result, left, right, term, strict=True):
+        for start in range(0, size, band):
+            stop = start + band
+            factors = rows[start:], columns[start:stop].T
+            below = torch.addmm(added[start:, start:stop], *factors, beta=beta, alpha=alpha)
+            own[start:, start:stop] = below
+            own[start:stop, stop:] = below[band:].T
+    return result

@@ -1,0 +1,1 @@
+"""From readings to findings, while the run goes on."""
