@@ -7,6 +7,7 @@ import torch.distributed as dist
 def let_fsdp2_run_on_a_cpu():
     torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda stream, event: None
+    torch.cuda.current_stream = torch.cpu.current_stream
     # On a GPU, this copy leaves autograd's version counts alone.
     split = torch.split_with_sizes_copy
     torch.split_with_sizes_copy = lambda *a, out, **k: split(*a, out=[t.data for t in out], **k)

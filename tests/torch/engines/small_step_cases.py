@@ -343,12 +343,13 @@ def twenty_bits_reshard_from_rows_to_columns():
     """A shard of 19 columns would cut a pair, so that remainder has another shape."""
 
     def even(model):
+        """After the wrapping, because torch 2.6's tensor parallelism unfreezes what it shards."""
         for layer in model.model.layers:
             layer.mlp.down_proj.requires_grad_(False)
         return model
 
-    first = start(lambda model: fsdp2(even(model)))
-    second = start(lambda model: tensor_parallel(even(model)))
+    first = start(lambda model: even(fsdp2(model)))
+    second = start(lambda model: even(tensor_parallel(model)))
     train(*first, llama_loss, [0], place())
     move(first, second, "rows")
     states = [checkpoint(*pair, **FULL)["optimizer"]["state"] for pair in (first, second)]
