@@ -8,7 +8,7 @@ from torch import nn
 import minimoment as mm
 from minimoment.core.errors import InputError
 from minimoment.trainers.lightning import StepInBackward
-from tests.trainers.common import said
+from tests.logs import said
 
 
 class Counter(lightning.LightningModule):

@@ -9,7 +9,8 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 import minimoment as mm
 from integration.trainers.commands import STEPS, assert_ours_trained, assert_stepped_in_backward
 from minimoment.trainers import use_optimizer
-from tests.trainers.common import IN_BACKWARD, said, train
+from tests.logs import said
+from tests.trainers.common import IN_BACKWARD, train
 
 
 @pytest.mark.parametrize("route", ["use_optimizer", "flag", "flag with LoRA"])

@@ -83,10 +83,6 @@ def grad_norms(trainer):
     return [float(line["grad_norm"]) for line in trainer.state.log_history if "grad_norm" in line]
 
 
-def said(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "minimoment"]
-
-
 def bytes_a_parameter(folder, optim_args, tokens, **sizes):
     """The peak of `train()`, weights included: two steps of two batches, with checkpointing."""
     model = tiny_qwen2(**sizes).bfloat16()

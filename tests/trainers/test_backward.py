@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerCallback
 import minimoment as mm
 from minimoment.core.errors import InputError
 from minimoment.trainers import use_optimizer
+from tests.logs import said
 from tests.models import tiny_qwen2
 from tests.trainers.common import (
     IN_BACKWARD,
@@ -17,7 +18,6 @@ from tests.trainers.common import (
     bytes_a_parameter,
     dataset,
     grad_norms,
-    said,
     train,
     trainer_for,
     weights,
