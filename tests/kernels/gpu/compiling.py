@@ -49,10 +49,15 @@ EVERY = [Variant("reduce", *each) for each in product(RULES, ACCESSES, WEIGHT_DT
     for kernel, rule in [("fuse", "rows"), *product(["apply"], RULES)]
     for access, form in product(ACCESSES, FORMATS)
 ]
-#: Without a limit on its registers, ptxas spills 8 bytes of this one on sm_90.
-SPILLING = Variant(
-    "apply", "factored", WIDE, "bfloat16", Formula(Format("bfloat16", "fp32", 16), "factored", adam)
-)
+#: On sm_90, the first spills without a limit on its registers, and the others need nearly all 255.
+CROWDED = [
+    Variant("fuse", "rows", access, form.weight, Formula(form.for_shape((2, 2)), "rows", adam))
+    for access, form in (
+        (WIDE, Format("float16", "fp32", 32)),
+        (PLAIN, Format("bfloat16", "fp32", 20)),
+        (STRIDED, Format("bfloat16", "bf16", 20)),
+    )
+]
 
 
 #: Cards without bf16, and what they run to fine-tune a large model.
@@ -87,7 +92,7 @@ def variants(target, everything):
                     (each.kernel, each.sharing),
                     (each.gradient, each.formula.form.remainder),
                 }
-    return [PREPARE, COLLECT, SCALE, *covering(values, target), *[SPILLING] * (target == "sm_90")]
+    return [PREPARE, COLLECT, SCALE, *covering(values, target), *CROWDED * (target == "sm_90")]
 
 
 def accesses(compiled):
@@ -126,6 +131,7 @@ def describe(variant, target):
     return {
         "name": f"{compiled.name} {variant.gradient} {form}",
         "wide": bool(variant.sharing) and variant.access == WIDE,
+        "threads": threads,
         "elements": VECTORS * LANES // threads,
         "gradient": ITEM_BYTES.get(variant.gradient),
         "buffers": [ITEM_BYTES.get(dtype, 0.5) for dtype in buffers if dtype],

@@ -46,6 +46,12 @@ def test_no_register_spills_on_sm_90(report):
     assert [kernel["name"] for kernel in report["sm_90"] if kernel["spilled"]] == []
 
 
+def test_a_programs_registers_fit_one_multiprocessor(report):
+    """ptxas obeys a limit that is too high for the threads, and only the launch would fail."""
+    for kernel in report["sm_90"]:
+        assert kernel["registers"] * kernel["threads"] <= 2**16, kernel["name"]
+
+
 @pytest.mark.parametrize("target", TARGETS[:-1])
 def test_no_atomics_and_only_narrow_moments_take_a_fast_reciprocal_and_root(target, report):
     for kernel in report[target]:

@@ -374,10 +374,12 @@ def fuse(
     """
     tensor, region, tile = assignment(programs, tensors, regions, records.REGION.words)
     _band, _strip, top, bottom, left, right = _bounds(region, tile)
-    shift = _field(region, records.REGION.shift)
-    rows, columns, height, width = _chunk(shift)
+    height = records.VECTORS >> _field(region, records.REGION.shift)
     bottom = tl.where(tl.load(tensor + records.TENSOR.gradient) == records.MISSING, top, bottom)
     for first_row in range(top, bottom, height):
+        # Loaded again on each turn: what they lead to would otherwise hold registers, and spill.
+        shift = _field(region, records.REGION.shift)
+        rows, columns, _height, width = _chunk(shift)
         row = first_row + rows
         live = row < bottom
         pitch = tl.load(region + records.REGION.pitch)
