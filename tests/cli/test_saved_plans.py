@@ -83,3 +83,13 @@ def test_a_damaged_plan_is_refused_by_its_key(run, save, edit, message):
     status, error = run("diff", save("bad.json", A, edit), "bad.json")
     assert status == 2
     assert message in error
+
+
+def test_what_a_card_changes_is_put_down_to_the_card(run, save):
+    muon = "--seq_len 64 --optim muon_factored --gpu_memory 16"
+    old = save("a.json", f"{muon} --gpu V100-32GB")
+    new = save("b.json", f"{muon} --gpu A100-80GB --expandable_segments")
+    (card, of_card), (allocator, of_allocator) = causes(run("diff", old, new, "--json"))
+    assert (card, allocator) == (["gpu"], ["expandable_segments"])
+    assert of_card["optimizer_temporaries"] < 0  # Newton-Schulz in bf16
+    assert set(of_allocator) <= {"needed"}

@@ -28,7 +28,7 @@ _FIRST = (
 )
 _LEAVE_MEMORY_ALONE = (
     *("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
-    *("max_grad_norm", "requested_optim", "allgather_bucket_size", "card", "not_understood"),
+    *("max_grad_norm", "requested_optim", "allgather_bucket_size", "not_understood"),
 )
 #: The settings that a plan depends on, in the order that they are changed.
 SETTINGS = (

@@ -1,17 +1,18 @@
 """The inputs of a plan."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache
 from importlib import metadata
 from typing import Any, Literal
 
 from packaging.version import Version
 
-from minimoment.core.cards import Card, find_card
+from minimoment.core.cards import Card
 from minimoment.core.errors import InputError
 from minimoment.hf.models import nearest_config, weight_dtype
 from minimoment.runconfig import NotUnderstood, Setup, values
 from minimoment.runconfig.arguments import Arguments
+from minimoment.runconfig.hardware import card_of
 from minimoment.runconfig.settings import Objective, RunSettings
 
 Device = Literal["gpu", "cpu"]
@@ -79,7 +80,6 @@ class TrainingJob(RunSettings):
     use_vllm: bool
     #: The GPUs over which a colocated vLLM splits its copy of the model.
     vllm_ranks: int
-    card: Card | None
     not_understood: tuple[NotUnderstood, ...]
 
     @property
@@ -87,6 +87,10 @@ class TrainingJob(RunSettings):
         """How the weights that train are stored. Accelerate lifts FSDP's to float32."""
         lifted = self.engine == "fsdp" and self.mixed_precision and not self.quantization_bit
         return "float32" if lifted else self.trainable_dtype or self.dtype
+
+    @property
+    def card(self) -> Card | None:
+        return card_of(self)
 
     @property
     def fp32_embeddings(self) -> bool:
@@ -160,12 +164,9 @@ def job_of(setup: Setup) -> TrainingJob:
     setup = setup.with_model(hidden_size=hidden_size, dtype=weight_dtype(config))
     bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
     bf16 = bf16 if isinstance(bf16, dict) and bf16.get("enabled") is True else {}
-    card = find_card(setup.settings.gpu) if setup.settings.gpu else None
-    memory = setup.settings.gpu_memory or (card.memory if card else None)
     arguments = Arguments([dict(setup.arguments)])
     return TrainingJob(
-        **vars(replace(setup.settings, gpu_memory=memory)),
-        card=card,
+        **vars(setup.settings),
         not_understood=setup.not_understood,
         device="cpu" if arguments.on("use_cpu", "no_cuda") else "gpu",
         cut_cross_entropy=setup.settings.chunked_loss

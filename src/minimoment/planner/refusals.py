@@ -6,10 +6,12 @@ from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.planner.job import TrainingJob
 from minimoment.planner.optimizers import optimizer_of
 from minimoment.runconfig.backward import find_obstacle
+from minimoment.runconfig.hardware import card_of
 from minimoment.step.backward import refusal
 
 
 def check_job(job: TrainingJob) -> None:
+    card_of(job)  # A saved plan may name one that is not known here.
     _check_parallelism(job)
     if job.dtype not in WEIGHT_DTYPES:
         raise InputError(

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from minimoment.core.cards import find_card
 from minimoment.core.errors import InputError
 from minimoment.planner.difference import SETTINGS
 from minimoment.planner.job import TrainingJob, job_of
@@ -49,8 +48,7 @@ class SavedPlan:
             InputError: If its model is not at hand.
         """
         usual = job_of(read_setup(flags=[f"--model={self.settings['model']}"]))
-        card = find_card(self.settings["gpu"]) if self.settings.get("gpu") else None
-        return make_plan(replace(usual, **self.settings, card=card))
+        return make_plan(replace(usual, **self.settings))
 
 
 def read_saved(file: str) -> SavedPlan | None:

@@ -88,7 +88,7 @@ def logits_dominate(case: RunCase) -> Problems:
     rows = settings.batch_size * (2 if settings.objective in ("dpo", "orpo") else 1)
     tokens = (settings.completion_len or settings.seq_len) // settings.context_parallel
     size = rows * tokens * vocabulary * 12 // settings.tensor_parallel
-    memory = settings.gpu_memory or (case.card.memory if case.card else 32 * _GIB)
+    memory = settings.gpu_memory or 32 * _GIB
     if size >= memory / 4:
         yield Problem(
             "warning",
