@@ -1,13 +1,13 @@
 """`minimoment doctor`: the known faults of a training set-up."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from minimoment.cli._findings import print_finding, tally
 from minimoment.cli._output import print_json, say, say_wrapped, stdout_to_stderr
 from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
 from minimoment.core.errors import InputError
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from minimoment.runconfig import NotUnderstood
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
-
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
 def command(
@@ -65,13 +63,7 @@ def command(
 
 def _print_report(report: "Report", unread: "Sequence[NotUnderstood]") -> None:
     for finding in report.findings:
-        title = f"{finding.severity} {finding.rule}: {finding.where}"
-        say_wrapped(title, _STYLES[finding.severity], hanging="  ")
-        say_wrapped(finding.message, indent="  ")
-        say_wrapped(f"Fix: {finding.fix}", "bold", indent="  ")
-        for link in finding.evidence:
-            say(f"  {link}", style="dim")
-        say()
+        print_finding(finding, finding.evidence)
     # A key that a rule has already named was checked.
     places = {finding.where for finding in report.findings if finding.rule == "unknown-key"}
     unread = [entry for entry in unread if str(entry.origin) not in places]
@@ -80,8 +72,7 @@ def _print_report(report: "Report", unread: "Sequence[NotUnderstood]") -> None:
         for entry in unread:
             say_wrapped(f"- {entry}", indent="  ", hanging="  ")
         say()
-    counts = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items())
+    found = tally(report.findings)
     releases = [
         f"{release} (installed)" if release.text and not release.given else str(release)
         for release in report.releases.values()

@@ -132,13 +132,15 @@ def _engine(job: "TrainingJob") -> list[str]:
 
 
 def _print_heading(plan: "MemoryPlan") -> None:
+    from minimoment.runconfig.settings import ON_PAIRS
+
     job = plan.job
     dtype = job.dtype if job.lora_rank else job.trained_dtype
     method = f"LoRA of rank {job.lora_rank}" if job.lora_rank else "Full training"
     if plan.trainable_parameters != plan.parameters:
         method += f" ({plan.trainable_parameters:,} train)"
     objective = "a reward model" if job.objective == "reward" else job.objective.upper()
-    pairs = " x 2" * (job.objective in ("dpo", "orpo", "reward"))
+    pairs = " x 2" * (job.objective in ON_PAIRS)
     tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
     parts = [
         method + f" for {objective}" * (job.objective != "sft"),

@@ -1,13 +1,13 @@
 """`minimoment report`: what went wrong in a watched run, and where two runs part."""
 
 import json
-from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from minimoment.cli._findings import print_finding, tally
 from minimoment.cli._output import (
     format_bytes,
     print_json,
@@ -21,8 +21,6 @@ from minimoment.core.extras import require
 if TYPE_CHECKING:
     from minimoment.watching.findings import Finding
     from minimoment.watching.reporting.reader import RecordedRun
-
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
 def command(
@@ -67,7 +65,7 @@ def command(
         print_json(results if other is None else {**results, "settings": settings})
     else:
         for finding, evidence in found:
-            _print_finding(finding, evidence)
+            print_finding(finding, evidence)
         if other is not None:
             _print_comparison(runs, bool(parting), settings)
         _print_summaries(findings, summaries)
@@ -76,16 +74,6 @@ def command(
 
         plot_runs(runs, findings, plot)
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
-
-
-def _print_finding(finding: "Finding", evidence: tuple[str, ...]) -> None:
-    title = f"{finding.severity} {finding.rule}: {finding.where}"
-    say_wrapped(title, _STYLES[finding.severity], hanging="  ")
-    say_wrapped(finding.message, indent="  ")
-    say_wrapped(f"Fix: {finding.fix}", "bold", indent="  ")
-    for link in evidence:
-        say(f"  {link}", style="dim")
-    say()
 
 
 def _print_comparison(runs: "list[RecordedRun]", parted: bool, settings: dict[str, Any]) -> None:
@@ -103,9 +91,7 @@ def _print_comparison(runs: "list[RecordedRun]", parted: bool, settings: dict[st
 
 
 def _print_summaries(findings: "list[Finding]", summaries: list[dict[str, Any]]) -> None:
-    counts = Counter(finding.severity for finding in findings)
-    found = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items())
-    say(f"{found or 'No findings'}.", style="bold")
+    say(f"{tally(findings) or 'No findings'}.", style="bold")
     for run in summaries:
         if not run["steps"]:
             say(f"{run['name']}: no step has ended yet.")

@@ -12,6 +12,7 @@ from minimoment.planner import losses, substitutes
 from minimoment.planner.job import PassSpec
 from minimoment.planner.recorder import Recorder, Stretch
 from minimoment.planner.skeleton import Skeleton
+from minimoment.runconfig.settings import ON_PAIRS
 
 
 class MicroBatch:
@@ -30,7 +31,7 @@ class MicroBatch:
             name: nn.Parameter(torch.empty(tensor.shape, dtype=getattr(torch, spec.frozen_dtype)))
             for name, tensor in (weights.items() if spec.reference_model else ())
         }
-        rows = spec.batch_size * (2 if spec.objective in ("dpo", "orpo", "reward") else 1)
+        rows = spec.batch_size * (2 if spec.objective in ON_PAIRS else 1)
         self._tokens = torch.zeros(rows, spec.seq_len + spec.completion_len, dtype=torch.int64)
         resident = [*weights.values(), *model.buffers(), *self._frozen_copy.values(), self._tokens]
         self._recorder = Recorder(skeleton, spec, resident)

@@ -6,6 +6,8 @@ from typing import Literal
 EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "megatron"]
 Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
 
+#: The objectives whose every example is two sequences.
+ON_PAIRS = ("dpo", "orpo", "reward")
 #: As the only `lora_target`, it leaves the choice to PEFT, which has one for each architecture.
 PEFT_TARGETS = "peft-default"
 #: Far beyond any real run, so that a slip such as a batch of 1e9 is refused at once.

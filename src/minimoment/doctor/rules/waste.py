@@ -8,6 +8,7 @@ from minimoment.doctor.model import ModelSizes
 from minimoment.doctor.rule import Needs, Problem, Problems, RunCase, rule
 from minimoment.runconfig import values
 from minimoment.runconfig.backward import sixteen_bit_flags
+from minimoment.runconfig.settings import ON_PAIRS
 from minimoment.runconfig.translate.deepspeed import ZERO
 
 _GIB = 2**30
@@ -85,7 +86,7 @@ def logits_dominate(case: RunCase) -> Problems:
     vocabulary = case.model().vocabulary
     if case.origin("seq_len").kind == "assumed" and not settings.completion_len:
         raise Needs("--seq_len")
-    rows = settings.batch_size * (2 if settings.objective in ("dpo", "orpo") else 1)
+    rows = settings.batch_size * (2 if settings.objective in ON_PAIRS else 1)
     tokens = (settings.completion_len or settings.seq_len) // settings.context_parallel
     size = rows * tokens * vocabulary * 12 // settings.tensor_parallel
     memory = settings.gpu_memory or 32 * _GIB

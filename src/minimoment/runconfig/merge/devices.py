@@ -1,6 +1,5 @@
 """Which GPUs a run has, and how it spreads over them before anything is sharded."""
 
-import math
 import re
 from contextlib import suppress
 
@@ -10,7 +9,6 @@ from minimoment.runconfig import values
 from minimoment.runconfig.merge.resolution import Resolution
 from minimoment.runconfig.origins import Sourced, assumed
 
-_DEGREES = ("tensor_parallel", "pipeline_parallel", "context_parallel")
 _ALL = ("auto", "gpu", "cpu", "xpu", "-1", "all")
 
 
@@ -69,7 +67,7 @@ def _resolve_count(run: Resolution) -> None:
         run.doubt(spare.origin, f"{why}. That is not modelled")
 
     group = shard_group(run)
-    least = math.prod(run[name] for name in _DEGREES) * (group.value if group else 1)
+    least = run.ranks_per_batch * (group.value if group else 1)
     guess = assumed(least, "no --gpus was given")
     run.decide("gpus", stated, splits and spare, total, _gpus_of_batch(run), guess)
     run.decide("device_map", splits if run["gpus"] > 1 else None, run.as_default(False))

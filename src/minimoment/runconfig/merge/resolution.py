@@ -97,6 +97,11 @@ class Resolution:
             self.arguments.consulted, self.launcher.consulted = before
 
     @property
+    def ranks_per_batch(self) -> int:
+        """How many split one batch's tensors, layers and sequences among them."""
+        return self["tensor_parallel"] * self["pipeline_parallel"] * self["context_parallel"]
+
+    @property
     def saved_dtype(self) -> Sourced:
         return assumed(self.model_dtype, "the dtype in the model's config")
 

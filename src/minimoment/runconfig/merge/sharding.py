@@ -63,8 +63,8 @@ def _check_spread(run: Resolution) -> None:
             why = "has one process split the layers over GPUs, which a sharded run cannot"
             run.doubt(origin if origin.stated else run.decided["gpus"].origin, why)
         run.decide("device_map", run.following("engine", False))
-    splits = run["tensor_parallel"] * run["pipeline_parallel"] * run["context_parallel"]
-    if (group := shard_group(run)) and run["zero_stage"] and run["gpus"] > group.value * splits:
+    group = shard_group(run)
+    if group and run["zero_stage"] and run["gpus"] > group.value * run.ranks_per_batch:
         run.doubt(group.origin, f"shards over only some of the {run['gpus']} GPUs. {HYBRID}")
 
 

@@ -135,8 +135,7 @@ def _steps_to_total(run: Resolution) -> Sourced | None:
     """The accumulation that makes up a given batch on all GPUs together."""
     total = run.in_json(values.whole(1), "train_batch_size") if run.raw_deepspeed else None
     total = total or run.stated("global_batch_size") or run.default("global_batch_size")
-    split = run["tensor_parallel"] * run["pipeline_parallel"] * run["context_parallel"]
-    at_once = run["batch_size"] * max(run["gpus"] // split, 1)
+    at_once = run["batch_size"] * max(run["gpus"] // run.ranks_per_batch, 1)
     return Sourced(max(total.value // at_once, 1), total.origin) if total.value else None
 
 

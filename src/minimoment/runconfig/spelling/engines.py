@@ -13,11 +13,17 @@ from minimoment.runconfig.origins import Origin
 from minimoment.runconfig.parse.documents import Document
 from minimoment.runconfig.spelling.echoes import in_json
 from minimoment.runconfig.spelling.edits import Edit, Editor, changes_in, entry_in
-from minimoment.runconfig.translate.deepspeed import ZERO, ZERO_SETTINGS, DeepSpeedConfig, put, uses
+from minimoment.runconfig.translate.deepspeed import (
+    GATHER_ON_SAVE,
+    ZERO_SETTINGS,
+    DeepSpeedConfig,
+    put,
+    uses,
+)
 
 ENGINE_FLAGS = {"deepspeed", "deepspeed_optimizer", "fsdp", "fsdp_version", "sharded_loading"}
 ENGINE_FLAGS |= {"zero_stage", *ZERO_SETTINGS}
-_GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
+_STRATEGIES = {3: "FULL_SHARD", 2: "SHARD_GRAD_OP", 0: "NO_SHARD"}
 _OF_ACCELERATE = {"zero_stage": "zero_stage", "sharded_loading": "zero3_init_flag"}
 _OF_ACCELERATE |= {name: f"{name}_device" for name in ("offload_optimizer", "offload_param")}
 
@@ -63,7 +69,7 @@ def spell_deepspeed(editor: Editor, config: DeepSpeedConfig) -> Iterator[Edit]:
     echoes = in_json(config, setup.settings, editor.new) if config.source == "json" else {}
     # Without it, a run that moves to stage 3 would end with no plain weights.
     gathers = editor.new.zero_stage == 3 != setup.settings.zero_stage and not config.raw
-    for key, value in (echoes | ({_GATHER_ON_SAVE: True} if gathers else {})).items():
+    for key, value in (echoes | ({GATHER_ON_SAVE: True} if gathers else {})).items():
         put(written, key, value)
     if old and old.written == written:
         return
@@ -102,7 +108,7 @@ def _json_text(config: dict[str, Any]) -> str:
 def _fsdp(editor: Editor) -> Iterator[Edit]:
     setup, old, new = editor.setup, editor.setup.settings, editor.new
     whole = new.zero_stage == 3
-    strategy = {3: "FULL_SHARD", 2: "SHARD_GRAD_OP", 0: "NO_SHARD"}[new.zero_stage]
+    strategy = _STRATEGIES[new.zero_stage]
     # Each option under the names that it goes by, the usual one first.
     options = {
         ("version",): ("fsdp_version", new.fsdp_version),
@@ -135,7 +141,7 @@ def _fsdp(editor: Editor) -> Iterator[Edit]:
 
 
 def _fsdp_of_trainer(new: Any) -> dict[str, Any]:
-    strategy = {3: "full_shard", 2: "shard_grad_op", 0: "no_shard"}[new.zero_stage]
+    strategy = _STRATEGIES[new.zero_stage].lower()
     offload = " offload" * (new.offload_param != "none")
     return {"fsdp": f"{strategy} auto_wrap{offload}", "fsdp_config.version": new.fsdp_version}
 

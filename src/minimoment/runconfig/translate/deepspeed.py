@@ -12,13 +12,13 @@ from minimoment.runconfig.arguments import Arguments, typed
 from minimoment.runconfig.origins import Origin, Sourced, brief, default
 from minimoment.runconfig.parse.documents import Document, Keys, read_section
 from minimoment.runconfig.settings import RunSettings
+from minimoment.runconfig.translate.deepspeed_keys import ZERO
 from minimoment.runconfig.translate.sources import Sources
 from minimoment.runconfig.values import Converter
 
 Source = Literal["json", "accelerate", "stand-in"]
 
-ZERO = "zero_optimization"
-_GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
+GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
 #: The settings that are keys of that section: each key, its converter and DeepSpeed's default.
 #: Our flag of the same name changes the key, whatever the file says.
 ZERO_SETTINGS: dict[str, tuple[str, Converter, Any]] = {
@@ -38,7 +38,7 @@ _ACCELERATE_KEYS: dict[str, tuple[str, Converter]] = {
     "zero_stage": (f"{ZERO}.stage", values.stage),
     "offload_optimizer_device": (f"{ZERO}.offload_optimizer.device", values.device),
     "offload_param_device": (f"{ZERO}.offload_param.device", values.device),
-    "zero3_save_16bit_model": (_GATHER_ON_SAVE, values.switch),
+    "zero3_save_16bit_model": (GATHER_ON_SAVE, values.switch),
     "gradient_accumulation_steps": ("gradient_accumulation_steps", values.whole(1)),
     "gradient_clipping": ("gradient_clipping", values.amount),
 }
@@ -171,7 +171,7 @@ class DeepSpeedConfig:
         _fill(config, {"scheduler.params.warmup_min_lr": 0, f"{ZERO}.stage": settings.zero_stage})
         for name in ("offload_optimizer", "offload_param"):
             _fill(config, {f"{ZERO}.{name}.device": getattr(settings, name)})
-        _fill(config, {_GATHER_ON_SAVE: False})
+        _fill(config, {GATHER_ON_SAVE: False})
         if self.raw:
             return
         config.setdefault("gradient_accumulation_steps", 1)
@@ -224,7 +224,7 @@ def find_deepspeed(
         config = _follow(reference, notes)
     elif by_launcher:
         config = _stand_in(2, Origin("default", why="Accelerate's default"), "accelerate")
-        config.set(_GATHER_ON_SAVE, Sourced(False, config.whole))
+        config.set(GATHER_ON_SAVE, Sourced(False, config.whole))
     elif stage:
         config = _stand_in(stage.value, Origin("default", why="DeepSpeed's default"))
     else:
