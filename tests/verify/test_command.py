@@ -57,8 +57,14 @@ def wait_for(condition):
 
 
 def ranks_of(command):
-    wait_for(lambda: len(psutil.Process(command.pid).children()) == 2)
-    return psutil.Process(command.pid).children()
+    """Once they run their own program. To suspend one before that would block the command."""
+
+    def ranks():
+        children = psutil.Process(command.pid).children()
+        return [child for child in children if "minimoment.verify.rank" in child.cmdline()]
+
+    wait_for(lambda: len(ranks()) == 2)
+    return ranks()
 
 
 def alive(process):
