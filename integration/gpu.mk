@@ -18,4 +18,4 @@ gpu-report:
 
 # Every case under Triton's interpreter and compiler, where CI takes a subset.
 test-triton: $(READY)
-	$(BIN)/pytest --all-triton -k "triton or gpu" $(GPU_TESTS) tests/kernels/gpu/test_compiled.py
+	$(BIN)/pytest --all-cases -k "triton or gpu" $(GPU_TESTS) tests/kernels/gpu/test_compiled.py

@@ -17,15 +17,24 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run the contract suite on a real GPU.")
     parser.addoption(
-        "--all-triton",
+        "--simulate",
+        metavar="device|sm_NN",
+        help="Run the contract suite on the second device: `portable`, or the PTX for this GPU.",
+    )
+    parser.addoption(
+        "--all-cases",
         action="store_true",
-        help="Interpret and compile every Triton case, not a subset that covers each value.",
+        help="Interpret, simulate and compile every case, not a subset that covers each value.",
     )
 
 
 def pytest_configure(config):
     # Triton reads this when it is imported, which torch may do at any time.
     os.environ["TRITON_INTERPRET"] = "0" if config.getoption("gpu") else "1"
+    if name := config.getoption("simulate"):
+        from tests.simulation import gpu
+
+        config.simulated_driver = gpu.install(name)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,9 +55,26 @@ def backend(request):
 
 @pytest.fixture
 def triton_device(request):
-    """Where Triton runs, as torch's default device: the GPU, or the CPU for its interpreter."""
+    """Where Triton runs, as torch's default device. Its own interpreter needs the CPU."""
     with running.placed(request.config, "triton"):
-        yield "cuda" if request.config.getoption("gpu") else "cpu"
+        yield running.device_of(request.config)
+
+
+@pytest.fixture
+def second_device():
+    """The counters of the simulated device. The test runs only under `--simulate device`."""
+    from tests.simulation.device import counters
+
+    counters.reset()
+    yield counters
+    counters.reset()
+
+
+@pytest.fixture
+def simulated_gpu(request):
+    """The interpreter's `Driver`. The test runs only under `--simulate sm_NN`."""
+    with running.placed(request.config, "triton"):
+        yield request.config.simulated_driver
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ class Oracle:
     def __init__(
         self, weight, rule, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2, ratio=None
     ):
-        self.ratio = ratio
+        self.ratio, self.sizes = ratio, [0.0, 0.0]
         self.w = np.array(weight, np.float64)
         self.rule, self.lr, self.betas, self.eps, self.decay = rule, lr, betas, eps, weight_decay
         self.t, self.m, self.v, self.r, self.c = 0, 0.0, 0.0, 0.0, 0.0
@@ -17,9 +17,12 @@ class Oracle:
     def step(self, gradient):
         g = np.array(gradient, np.float64)
         beta1, beta2 = self.betas
+        rms, recent = np.sqrt(np.mean(g**2)), min(self.sizes[-2:])
         if self.ratio and np.mean(self.v) > 0:
-            usual, rms = np.sqrt(np.mean(self.v) / (1 - beta2**self.t)), np.sqrt(np.mean(g**2))
+            usual = max(np.sqrt(np.mean(self.v) / (1 - beta2**self.t)), recent)
             g = g * self.ratio * usual / max(rms, self.ratio * usual)
+        if rms:
+            self.sizes.append(rms)
         self.t += 1
         self.m = beta1 * self.m + (1 - beta1) * g
         if isinstance(self.rule, str):
@@ -36,7 +39,7 @@ class Oracle:
     def update(self, g):
         beta1, beta2 = self.betas
         root = np.sqrt(self.v / (1 - beta2**self.t))
-        limit = 10 if isinstance(self.rule, str) else np.inf
+        limit = 10 if isinstance(self.rule, str) or not beta1 else np.inf
         return np.clip(self.m / (1 - beta1**self.t) / (root + self.eps), -limit, limit)
 
 

@@ -66,7 +66,7 @@ def test_a_toy_format_trains_resumes_and_converts(toy_format, backend):
     for pair in (toy, exact):
         train(*pair, 2)
     assert toy[1].state[toy[0].embed.weight]["exp_avg"].dtype == torch.int8
-    assert toy[1].describe()[1].state_bytes == 19 * 21 + 4 * (19 + 21) + 12
+    assert toy[1].describe()[1].state_bytes == 19 * 21 + 4 * (19 + 21) + 20
     for model, optimizer in (resumed, converted):
         model.load_state_dict(toy[0].state_dict())
         optimizer.load_state_dict(toy[1].state_dict())

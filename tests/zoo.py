@@ -129,7 +129,11 @@ def raw(value):
 
 
 def snapshot(model, optimizer):
-    return raw(dict(model.state_dict())), raw(optimizer.state_dict())
+    """The weights and the saved state, but for its version, which also counts the skipped steps."""
+    saved = optimizer.state_dict()
+    for group in saved["param_groups"]:
+        group.pop("minimoment_version", None)
+    return raw(dict(model.state_dict())), raw(saved)
 
 
 def with_beta1(cls, beta1):

@@ -80,7 +80,7 @@ def create_optimizer(folder, changes=(), **options):
 def test_a_subclass_from_before_register_takes_optim_args(tmp_path):
     optimizer = create_optimizer(tmp_path, optim="adamw_factored", optim_args="moments=fp8")
     assert type(optimizer) is mp.AdamFactored
-    assert optimizer.describe()[0].state_bytes == 50 * 32 + 4 * (50 + 32) + 12
+    assert optimizer.describe()[0].state_bytes == 50 * 32 + 4 * (50 + 32) + 20
 
 
 STAGE = import_module(f"{PACKAGE}.trainer.trainer_utils").ShardingOption

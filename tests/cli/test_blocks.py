@@ -12,7 +12,7 @@ from tests.models import TINY, tiny_llama
 CONFIG = {"model_type": "llama", **TINY}
 PARAMETERS = 2 * 257 * 64 + 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64 + 2 * 64) + 64
 BLOCKS = 2 * 257 + 2 * (4 + 2 + 32 + 64 + 2 * 96 + 64 + 2) + 1
-COUNTERS = 21 * 12
+COUNTERS = 21 * 20
 SMALL_STEPS = "step_in_backward=true,momentum=false,master_bits=20"
 
 

@@ -20,7 +20,7 @@ def moves(cls, backend, outlier, steps, size=64, **options):
             gradient[3, 5] = outlier
         before, weight.grad = weight.detach().clone(), gradient.to(weight.device)
         optimizer.step()
-        found.append(float((weight.detach() - before).abs().nanmean()) / 1e-3)
+        found.append(float((weight.detach() - before).abs().mean()) / 1e-3)
     return weight.detach(), found
 
 
@@ -43,16 +43,76 @@ def test_after_one_huge_element_the_others_go_on_as_before(outlier, moments):
         (mm.AdamMini, {"blocks": {"w": "tensor"}}),
     ],
 )
-@pytest.mark.parametrize(("outlier", "lost"), [(1e20, 0), (-3e38, 0), (float("nan"), 1)])
+@pytest.mark.parametrize("outlier", [1e20, -3e38, float("nan"), float("inf")])
 @pytest.mark.parametrize("moments", ["bf16", "fp8"])
-def test_an_overflow_hurts_no_weight_and_a_nan_only_its_own(
-    cls, options, outlier, lost, moments, backend
-):
+def test_an_overflow_or_a_nan_hurts_no_weight(cls, options, outlier, moments, backend):
     weight, found = moves(cls, backend, outlier, 4, size=24, moments=moments, **options)
-    assert int((~weight.isfinite()).sum()) == lost
     assert 0.1 < found[-1] < 1
-    assert weight.nan_to_num().abs().max() < 0.02
+    assert weight.abs().max() < 0.02
     assert weight[3].ne(0).all()
+
+
+def step_sizes(cls, backend, sizes, **options):
+    """The RMS of each step of a matrix, in lr, under gradients of these sizes."""
+    model, generator = nn.Linear(16, 16, bias=False), torch.Generator().manual_seed(0)
+    optimizer = cls([("w", model.weight)], weight_decay=0, backend=backend, **options)
+    for size in sizes:
+        model.weight.data.zero_()
+        gradient = torch.randn(16, 16, generator=generator, device="cpu") * size
+        model.weight.grad = gradient.to(model.weight.device)
+        optimizer.step()
+        yield float(model.weight.detach().square().mean().sqrt()) / 1e-3
+
+
+RISES = {
+    "from tiny": ([1e-12] * 100, [1e-3] * 40),
+    "from zero": ([1e-3] * 20 + [0] * 300, [1e-3] * 40),
+    "by 1e25": ([1e-15] * 10, [1e10] * 40),
+    "tenfold": ([1e-3] * 100, [1e-2] * 40),
+    "with gaps": ([1e-12] * 10, [1e-3, 0, 0] * 20),
+}
+
+
+@pytest.mark.parametrize("rise", RISES)
+@pytest.mark.parametrize("beta2", [0.95, 0.999])
+@pytest.mark.parametrize("cls", [mm.AdamFactored, mm.AdamMini, mm.Muon])
+@pytest.mark.parametrize(("ratio", "momentum"), [(10, True), (2, False)])
+def test_the_ratio_follows_a_lasting_rise_within_five_gradients(rise, beta2, cls, ratio, momentum):
+    before, after = RISES[rise]
+    options = {"betas": (0.9, beta2), "momentum": momentum}
+    ours, free = (
+        [*step_sizes(cls, "auto", before + after, max_grad_ratio=each, **options)][len(before) :]
+        for each in (ratio, None)
+    )
+    ratios = [a / b for a, b, size in zip(ours, free, after, strict=True) if size]
+    assert 0.5 < min(ratios[4:]) <= max(ratios[4:]) < 2
+
+
+@pytest.mark.parametrize("cls", [mm.AdamFactored, mm.AdamMini])
+def test_two_outliers_are_clipped_and_a_third_in_a_row_is_not(cls, backend):
+    sizes = [1.0, 1e6, 1.0, 1e6, 1e6, 1e6]
+    model = nn.Linear(8, 4, bias=False)
+    optimizer, found = cls(model, max_grad_ratio=2, backend=backend), []
+    for size in sizes:
+        model.weight.grad = torch.full_like(model.weight, size)
+        optimizer.step()
+        found.append(float(optimizer.state[model.weight]["shared_sq"].max()))
+    assert found[4] < 0.1
+    assert found[5] == pytest.approx(1e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_a_rare_row_without_momentum_steps_at_most_ten_rates(cls):
+    table = nn.Embedding(4, 32)
+    optimizer = cls(table, weight_decay=0, momentum=False)
+    table.weight.grad = torch.zeros(4, 32)
+    table.weight.grad[0] = 1
+    for _ in range(3000):
+        optimizer.step()
+    table.weight.data.zero_()
+    table.weight.grad[3, 5] = 1
+    optimizer.step()
+    assert float(table.weight.detach().abs().max()) == pytest.approx(10 * 1e-3)
 
 
 def test_gradients_of_any_finite_size_give_finite_weights(backend):

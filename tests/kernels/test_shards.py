@@ -109,7 +109,7 @@ def run(info, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math
 
 
 def test_the_pieces_equal_the_whole(backend, pytestconfig):
-    few = backend == "triton" and not any(map(pytestconfig.getoption, ("gpu", "all_triton")))
+    few = backend == "triton" and not any(map(pytestconfig.getoption, ("gpu", "all_cases")))
 
     @settings(max_examples=10 if few else 120)
     @given(data=st.data())

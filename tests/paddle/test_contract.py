@@ -92,7 +92,7 @@ def test_master_bits_follows_multi_precision_unless_given(options, extra):
     layer = nn.Linear(10, 10, bias_attr=False).to(dtype="bfloat16")
     optimizer = mp.AdamMini(parameters=layer, **options)
     train(layer, optimizer, [0])
-    assert optimizer.describe().state_bytes == 100 * (2 + extra) + 4 * 10 + 12
+    assert optimizer.describe().state_bytes == 100 * (2 + extra) + 4 * 10 + 20
     assert ("master_weights" in optimizer.state_dict()) == optimizer._multi_precision == (extra > 0)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from minimoment.kernels.cpu.kernel import NumbaKernel
+from tests.logs import said
 from tests.oracle import Oracle
 from tests.paddle.kit import CLASSES, mp, nn, paddle, values
 
@@ -32,20 +33,39 @@ def test_max_grad_ratio_follows_the_oracle(backend):
 
 @pytest.mark.parametrize("backend", ["numba", "portable"])
 @pytest.mark.parametrize("cls", CLASSES)
-@pytest.mark.parametrize(("outlier", "lost"), [(1e20, 0), (np.nan, 1)])
-def test_an_overflow_hurts_no_weight_and_a_nan_only_its_own(cls, outlier, lost, backend):
+@pytest.mark.parametrize("outlier", [1e20, np.nan])
+def test_an_overflow_or_a_nan_hurts_no_weight_and_is_counted(cls, outlier, backend, caplog):
     layer, all_steps = nn.Linear(16, 24, bias_attr=False), gradients(3)
     optimizer, all_steps[1, 3, 5] = cls(parameters=layer, moments="fp8", backend=backend), outlier
     for gradient in all_steps:
         step(layer, optimizer, gradient)
-    assert (~(abs(values(layer.weight)) < 1)).sum() == lost
+    assert (abs(values(layer.weight)) < 1).all()
+    assert optimizer.skipped_steps == 1
+    assert ["'weight' was not finite" in line for line in said(caplog)] == [True]
+
+
+def test_a_handler_sees_a_whole_backward_pass():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+    optimizer, seen = mp.AdamFactored(parameters=model), []
+    optimizer.step_in_backward()
+
+    def handler(*_):
+        seen.append([int(state["step"]) for state in optimizer._stepper.states.values()])
+
+    model[1].weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        model(paddle.ones([2, 8])).sum().backward()
+        assert (seen, signal.getsignal(signal.SIGUSR1)) == ([[1] * 8], handler)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_skipped_steps_are_counted_and_a_run_of_them_warns():
     layer = nn.Linear(16, 24, bias_attr=False)
     optimizer = mp.AdamMini(parameters=layer, grad_clip=nn.ClipGradByGlobalNorm(1.0))
     step(layer, optimizer, gradients(1)[0])
-    with pytest.warns(UserWarning, match="skipped the last 14 steps"):
+    with pytest.warns(UserWarning, match="skipped the last 10 steps"):
         [step(layer, optimizer, gradient * np.nan) for gradient in gradients(20)]
     assert optimizer.skipped_steps == 20
 

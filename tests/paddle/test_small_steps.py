@@ -82,7 +82,7 @@ def test_twenty_bits_without_momentum_resume_bit_for_bit(cls, backend):
     assert_same(windows(*first, [2], 2), windows(*second, [2], 2))
     if cls is mp.AdamFactored:
         embedding = first[1].describe()[0]
-        assert embedding.state_bytes == np.prod(embedding.shape) // 2 + 4 * embedding.blocks + 12
+        assert embedding.state_bytes == np.prod(embedding.shape) // 2 + 4 * embedding.blocks + 20
 
 
 def test_a_checkpoint_of_the_mode_goes_on_as_an_ordinary_one():

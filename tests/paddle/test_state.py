@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from minimoment.core.errors import InputError
 from tests.paddle import kit
 from tests.paddle.kit import assert_same, llama, mp, nn, paddle, train
-from tests.released import FOLDER, with_beta, with_flex, with_paddle
+from tests.released import FOLDER, with_a_rise, with_beta, with_flex, with_paddle
 
 
 def numbers(state):
@@ -145,6 +145,17 @@ def test_what_a_release_saved_resumes(key):
     model, optimizer = with_paddle.build(key)
     model.set_state_dict(run["weights"])
     optimizer.set_state_dict(run["state"])
+    assert_goes_on(model, optimizer, run)
+
+
+def test_a_file_of_version_3_resumes_in_the_middle_of_a_rise():
+    run, (model, optimizer) = (
+        paddle.load(str(FOLDER / "paddle-3.pdopt")),
+        with_a_rise.build_paddle(),
+    )
+    model.set_state_dict(run["weights"])
+    optimizer.set_state_dict(run["state"])
+    assert optimizer.skipped_steps == 1
     assert_goes_on(model, optimizer, run)
 
 

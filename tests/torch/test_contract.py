@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import minimoment as mm
+from tests.logs import said
 from tests.zoo import CLASSES, DTYPES, Zoo, distance, raw, set_gradients, snapshot, train, weights
 
 
@@ -100,12 +101,19 @@ def test_a_norm_that_is_not_finite_skips_the_step(build, bad):
     assert snapshot(model, optimizer) == before
 
 
-def test_a_nan_gradient_is_not_hidden(build):
-    model = Zoo(torch.bfloat16)
-    set_gradients(model.parameters(), 0)
-    model.embed.weight.grad[2, 3] = float("nan")
-    build(model, moments="fp8", master_bits=16).step()
-    assert model.embed.weight[2, 3].isnan()
+@pytest.mark.parametrize("momentum", [True, False])
+def test_a_gradient_that_is_not_finite_steps_as_zero_and_is_counted(momentum, build, caplog):
+    found = []
+    for bad in (0.0, float("nan")):
+        model = Zoo(torch.bfloat16)
+        optimizer = build(model, moments="fp8", master_bits=16, momentum=momentum)
+        train(model, optimizer, 1)
+        model.embed.weight.grad.fill_(bad)
+        optimizer.step()
+        found.append(snapshot(model, optimizer))
+    assert found[0] == found[1]
+    assert optimizer.skipped_steps == 1
+    assert ["'embed.weight' was not finite" in line for line in said(caplog)] == [True]
 
 
 def test_missing_gradients_frozen_and_empty_tensors(build):

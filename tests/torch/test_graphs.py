@@ -126,10 +126,6 @@ def load(model, optimizer):
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
 
-def scale_the_loss(model, optimizer):
-    optimizer.grad_scale, optimizer.found_inf = torch.ones(()), torch.zeros(())
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -137,7 +133,6 @@ def scale_the_loss(model, optimizer):
         (move_the_weight, "no earlier step has made"),
         (load, "no earlier step has made"),
         (stride_the_gradient, "no earlier step has made"),
-        (scale_the_loss, "no earlier step has made"),
         (lambda _, o: setattr(o, "max_grad_norm", 1.0), "no earlier step has made"),
         (lambda _, o: lr_scheduler.StepLR(o, 1), r"learning rate is not on .* lr=torch.tensor"),
         (lambda _, o: o.param_groups[0].update(eps=torch.tensor(1e-8)), "is a tensor"),

@@ -100,7 +100,7 @@ def test_a_step_that_cannot_be_taken_changes_nothing(spoil, message, stepped):
 def test_a_model_on_the_meta_device_is_described_but_not_stepped():
     model = nn.Linear(3, 2, device="meta")
     optimizer = mm.AdamMini(model)
-    assert optimizer.describe().state_bytes == (6 * 2 + 2 * 4 + 12) + (2 * 2 + 2 * 4 + 12)
+    assert optimizer.describe().state_bytes == (6 * 2 + 2 * 4 + 20) + (2 * 2 + 2 * 4 + 20)
     model(torch.ones(3, device="meta")).sum().backward()
     with pytest.raises(ValueError, match="weight is a Parameter on meta"):
         optimizer.step()

@@ -15,6 +15,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.roles import Role, Run, View, by_shape, merge_runs
 from minimoment.step.parameters import ParameterInfo
 from minimoment.step.state import State
+from minimoment.torch.checkpoints import LOW_BITS
 
 
 class Geometry:
@@ -26,7 +27,7 @@ class Geometry:
 
     def info(self, name: str, shape: tuple[int, ...], record: State) -> ParameterInfo:
         """The parameter that a saved record was kept for."""
-        role, checksum = by_shape(shape), record.get("blocks")
+        role, checksum = by_shape(shape), record.get("blocks", 0) & LOW_BITS
         if not checksum or "shared_sq" not in record:
             return ParameterInfo(name, role, blocks_for("adamw", role), 0)
         if (shape, checksum) not in self._found:

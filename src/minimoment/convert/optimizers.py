@@ -12,7 +12,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment
 from minimoment.step.state import State, has_moments, users_part
-from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints import LOW_BITS, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
 from minimoment.torch.checkpoints.loading import saved_shapes, saved_values, unpack
 from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
@@ -92,7 +92,7 @@ class Rewriter(NamedTuple):
             raise InputError("This is one rank's part of an FSDP1 or ZeRO state, not a full one.")
         if "exp_avg" in values:
             shape = tuple(values["exp_avg"].shape)
-        elif (ordinal := values["ordinal"] & 0xFFFFFFFF) in listed:
+        elif (ordinal := values["ordinal"] & LOW_BITS) in listed:
             shape = listed[ordinal]
         else:
             raise InputError(f"The saved state of {name!r} has neither an exp_avg nor a shape.")

@@ -98,8 +98,8 @@ class Arrays(Arithmetic, Protocol):
     def fetch(self, x: Array) -> Array:
         """An array from any device, on this one."""
 
-    def peek(self, x: Array) -> float:
-        """A recent value of a float32 that is updated in place, without waiting if possible."""
+    def peek(self, x: Array) -> list[float]:
+        """Recent values of a vector that is updated in place, without waiting if possible."""
 
     def address(self, x: Array) -> int:
         """Where the first element lies."""

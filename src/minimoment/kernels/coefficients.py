@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from minimoment.kernels.arrays import Array
 
-#: A factored v can be far too small for one element, so an update is at most this many times lr.
-MAX_FACTORED_UPDATE = 10.0
+#: Where an update is clamped, it is at most this many times lr.
+MAX_UPDATE = 10.0
 
 
 class Hyperparameters(NamedTuple):
@@ -26,7 +26,7 @@ class Coefficients(NamedTuple):
     lr: Array
     decay: Array  # 1 - lr * weight_decay
     step_size: Array  # lr / (1 - beta1 ** t)
-    max_update: Array  # of a factored matrix's element
+    max_update: Array  # of one element, where it is clamped
     beta1: Array
     one_minus_beta1: Array
     beta2: Array
@@ -64,7 +64,7 @@ def coefficients(
         lr=lr,
         decay=1.0 - lr * weight_decay,
         step_size=lr / ops.one_minus_power(beta1, t),
-        max_update=lr * MAX_FACTORED_UPDATE,
+        max_update=lr * MAX_UPDATE,
         beta1=beta1,
         one_minus_beta1=1.0 - beta1,
         beta2=beta2,

@@ -21,7 +21,7 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None, gain: fl
     if new.shared is not None:
         shared: Array = old.shared if sums is None else means(arrays, new.blocks, sums)
         arrays.write(new.shared, 0, shared * gain)
-    correction = new.correction.reshape([1])
+    correction = arrays.read(new.history, 0, 1)
     # A negative step gives bits that no training step uses.
     key = noise.step_key(new.stream, arrays.cast(-new.step.reshape([1]), "int32"))
     old_lines, new_lines = (
@@ -58,7 +58,7 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None, gain: fl
 
 def decode_moments(arrays: Arrays, entry: Entry, momentum: Array, variance: Array) -> None:
     """Fill two float32 buffers, from their start, with AdamW's m and v for each element."""
-    correction = entry.correction.reshape([1])
+    correction = arrays.read(entry.history, 0, 1)
     lines = None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, 1.0)
     for chunk in chunks(arrays, entry):
         words = chunk.read(entry.momentum, entry.offset)

@@ -11,8 +11,8 @@ from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import FLOATS, MOMENTS, Codec
 from minimoment.kernels.codecs.remainder import PACKED, REMAINDERS, Remainder
 
-#: Every tensor also keeps an int64 step count and its last bias correction in fp32.
-COUNTER_BYTES = 12
+#: Every tensor also keeps an int64 step count and the three fp32 of `Entry.history`.
+COUNTER_BYTES = 20
 #: A relative momentum is in units of the root of v plus this, so that a unit is never zero.
 UNIT_FLOOR = 2.0**-64
 

@@ -50,11 +50,14 @@ class Formula(NamedTuple):
         roots: Roots | None,
         draws: Draws,
     ) -> Stored:
-        """Decode, step in fp32, and encode. Without `roots`, v is the element's own."""
+        """Decode, step in fp32, and encode. Without `roots`, v is the element's own.
+
+        A gradient that is not finite, or whose square is not, counts as zero.
+        """
         form, scale, variance = self.form, c.unscale * c.clip, None
         if roots is None:
-            # Multiplied by zero, not replaced by it, so that a NaN still shows in its own weight.
-            scaled = gradient * ops.where(abs(gradient) < MAX_GRADIENT / scale, scale, 0.0)
+            scaled = gradient * scale
+            scaled = ops.where(abs(scaled) < MAX_GRADIENT, scaled, 0.0)
             last = form.variance.decode(ops, old.variance)
             v = ops.multiply_add(scaled * c.one_minus_beta2, scaled, last * c.beta2)
             variance = form.variance.encode(ops, v, draws.variance)
@@ -65,15 +68,18 @@ class Formula(NamedTuple):
                 roots = roots._replace(now=ops.sqrt(kept), last=ops.sqrt(last), excess=v - kept)
             gradient, scale = scaled, 1.0
         else:
+            # The mask has all bits set or none. Multiplying by zero would keep a NaN.
+            mask = (ops.bits(c.clip) * -1) >> 31  # see `second_moment.tensor_clip`
             if self.sharing != "factored":  # see `second_moment.flag_overflow`
-                scale = ops.where(ops.bits(roots.now) < 0, 0.0, scale)
+                mask = ((ops.bits(roots.now) >> 31) ^ -1) & mask
                 roots = roots._replace(now=abs(roots.now))
+            gradient = ops.real(ops.bits(gradient) & mask)
             scaled, root = gradient * scale, roots.now * roots.gain
 
         m = advance_momentum(ops, c, form, self.sharing, old.momentum, gradient, scale, roots)
         momentum = form.momentum and form.momentum.encode(ops, m.in_units, draws.momentum)
-        factored = self.sharing == "factored"
-        update = self.rule(ops, c, Moments(scaled, m.value, root, m.normalized, factored))
+        factored, averaged = self.sharing == "factored", form.momentum is not None
+        update = self.rule(ops, c, Moments(scaled, m.value, root, m.normalized, factored, averaged))
         weight = form.decode_weight(ops, old.weight, old.remainder)
         if form.weight == "float32" or form.remainder:
             value = weight * c.decay - update  # two roundings, as in torch and on every back end

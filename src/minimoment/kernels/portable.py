@@ -31,8 +31,6 @@ class PortableKernel:
             if step.gradients[entry.source] is None:
                 continue
             self.sums[index : index + 1] = 1.0
-            if not (entry.blocks.shared or step.totals):
-                continue
 
             def squares(chunk: Chunk) -> Array:
                 values = _gradient(chunk, step) * unscale
@@ -45,6 +43,9 @@ class PortableKernel:
 
     def apply(self, step: Step) -> None:
         for index, entry in enumerate(self._entries):
+            if entry.alone and step.gradients[entry.source] is None:
+                continue  # Storing its old values would spoil a backward pass that still needs it.
+            self._report(entry, step, self.sums[len(self._entries) + index])
             active = self.sums[index : index + 1] > 0
             if step.skip is not None:
                 active = active & (step.skip == 0)
@@ -54,6 +55,13 @@ class PortableKernel:
                 self._apply(index, entry, step, active)
             elif bool(active):
                 self._apply(index, entry, step, None)
+
+    def _report(self, entry: Entry, step: Step, total: Array) -> None:
+        if step.nonfinite is not None:
+            label = self._arrays.where(
+                total < second_moment.OVERFLOW, step.nonfinite, float(entry.label)
+            )
+            self._arrays.write(step.nonfinite, 0, label)
 
     def _apply(self, index: int, entry: Entry, step: Step, active: Array | None) -> None:
         """Step one tensor. Where the flag `active` is given and false, old values are stored."""
@@ -66,6 +74,8 @@ class PortableKernel:
         c = _coefficients(arrays, entry, step, arrays.cast(taken + 1, "float32"))
         key = noise.step_key(entry.stream, arrays.cast(taken + 1, "int32"))
         now = last = None
+        history = arrays.read(entry.history, 0, 3)
+        recent = history[1:]
         if entry.shared is not None:
             sums = self.sums[self._offsets[index] : self._offsets[index + 1]]
             sizes, ratio = block_sizes(arrays, blocks), step.groups[entry.group].max_grad_ratio
@@ -73,8 +83,14 @@ class PortableKernel:
                 total, size = self.sums[len(self._entries) + index], float(math.prod(blocks.view))
                 # A factored v's rows cover the tensor, and so do its columns.
                 mean_v = (entry.shared * (sizes / sizes.sum(0))).sum(0)
-                inputs = total, size, mean_v, c.last_correction, c.clip, ratio
-                c = c._replace(clip=second_moment.tensor_clip(arrays, *inputs))
+                rms = second_moment.gradient_rms(arrays, total, size, c.clip)
+                usual = second_moment.usual_rms(
+                    arrays, mean_v, c.last_correction, recent[:1], recent[1:]
+                )
+                c = c._replace(
+                    clip=second_moment.tensor_clip(arrays, total, rms, usual, c.clip, ratio)
+                )
+                recent = arrays.where(rms > 0.0, arrays.concat([rms, recent[:1]]), recent)
             shared = second_moment.advance(
                 arrays, entry.shared, sums, sizes, c.clip, c.beta2, c.one_minus_beta2
             )
@@ -96,7 +112,7 @@ class PortableKernel:
                 if buffer is not None:
                     words = chosen(new[index], old[index])
                     chunk.write(buffer, offsets[index], words, packing[index])
-        arrays.write(entry.correction, 0, chosen(c.correction, c.last_correction))
+        arrays.write(entry.history, 0, chosen(arrays.concat([c.correction, recent]), history))
         arrays.write(entry.step, 0, chosen(taken + 1, taken))
 
 
@@ -124,7 +140,7 @@ def _coefficients(arrays: Arrays, entry: Entry, step: Step, t: Array) -> Coeffic
     return coefficients(
         SimpleNamespace(sqrt=arrays.sqrt, one_minus_power=one_minus_power),
         *(lr, beta1, beta2, eps, weight_decay * entry.decays, t),
-        last_correction=entry.correction.reshape([1]),
+        last_correction=arrays.read(entry.history, 0, 1),
         unscale=1.0 if step.loss_scale is None else 1.0 / step.loss_scale,
-        clip=arrays.zeros(1, "float32") + 1.0 if step.clip is None else step.clip,
+        clip=arrays.zeros(1, "float32") + 1.0 if step.clip is None else step.clip.reshape([1]),
     )

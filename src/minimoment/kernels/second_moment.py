@@ -41,21 +41,30 @@ def flag_overflow(ops: Arithmetic, root: Array, total: Array) -> Array:
     return ops.where(total < OVERFLOW, root, ops.real(ops.bits(root) | SIGN))
 
 
-def tensor_clip(
-    ops: Arithmetic,
-    total: Array,
-    size: Array,
-    mean_v: Array,
-    last_correction: Array,
-    clip: Array,
-    max_grad_ratio: Array,
-) -> Array:
-    """The global `clip`, lowered until the gradient's RMS is `max_grad_ratio` times the usual.
+def gradient_rms(ops: Arithmetic, total: Array, size: Array, clip: Array) -> Array:
+    """The RMS of a tensor's gradient after the global clip, or 0 if that is not finite."""
+    return ops.where(total < OVERFLOW, ops.sqrt(total / size) * clip, 0.0)
 
-    The usual is the root of the tensor's mean v before this step. A total that is not finite gives
-    0. It applies wherever a ratio is set, and to every factored matrix.
+
+def usual_rms(
+    ops: Arithmetic, mean_v: Array, last_correction: Array, last_rms: Array, earlier_rms: Array
+) -> Array:
+    """What a tensor's gradient is compared with: the root of its mean v before this step.
+
+    v sees only clipped gradients, and would take thousands of steps to follow a lasting rise. So a
+    size that both of the last two gradients had, before they were clipped, is usual too.
     """
-    rms = ops.sqrt(total / size) * clip
-    limit = root(ops, mean_v, last_correction) * max_grad_ratio
+    return ops.maximum(root(ops, mean_v, last_correction), ops.minimum(last_rms, earlier_rms))
+
+
+def tensor_clip(
+    ops: Arithmetic, total: Array, rms: Array, usual: Array, clip: Array, max_grad_ratio: Array
+) -> Array:
+    """The global `clip`, lowered until the gradient's `rms` is `max_grad_ratio` times the usual.
+
+    A total that is not finite gives 0. It applies wherever a ratio is set, and to every factored
+    matrix.
+    """
+    limit = usual * max_grad_ratio
     limited = ops.where(limit > 0.0, ops.minimum(limit / rms, 1.0), 1.0)
     return ops.where(total < OVERFLOW, limited * clip, 0.0)

@@ -33,7 +33,9 @@ class Entry:
         variance: The per-element v, from element `variance_offset`, if the blocks have one.
         shared: The whole shared v in float32, if the blocks have one.
         step: The number of steps taken, as an int64 scalar.
-        correction: The last step's 1 / sqrt(1 - beta2 ** step), as a float32 scalar.
+        history: Three float32: the last step's 1 / sqrt(1 - beta2 ** step), then the RMS of the
+            last gradient and of the one before it. Those that were zero or not finite are left out.
+        label: What the kernels write to `Step.nonfinite` for this tensor. It is not 0.
         alone: No other rank adds to its sums, so it never steps without a gradient here.
     """
 
@@ -51,11 +53,12 @@ class Entry:
     variance: Array | None
     shared: Array | None
     step: Array
-    correction: Array
+    history: Array
     group: int = 0
     source: int = 0
     update_rule: UpdateRule = adam
     alone: bool = False
+    label: int = 1
 
     @property
     def formula(self) -> Formula:
@@ -73,6 +76,7 @@ class Step(NamedTuple):
         guarding: A tensor whose total is not finite is left alone. It needs `measuring`.
         skip: Unless it is zero, the step changes nothing.
         clip: What the gradients must be multiplied by. Known only to `apply`.
+        nonfinite: Takes the `label` of any one tensor whose gradient is not finite.
     """
 
     groups: Sequence[Hyperparameters]
@@ -83,6 +87,7 @@ class Step(NamedTuple):
     clip: Array | None = None
     measuring: bool = False
     guarding: bool = False
+    nonfinite: Array | None = None
 
     @property
     def totals(self) -> bool:

@@ -128,8 +128,8 @@ class PaddleArrays:
     def fetch(self, x: Tensor) -> Tensor:
         return x if x.place == self.place else x._copy_to(self.place, True)
 
-    def peek(self, x: Tensor) -> float:
-        return x.item()
+    def peek(self, x: Tensor) -> list[float]:
+        return x.tolist()
 
     def cast(self, x: Tensor, dtype: str) -> Array:
         return _wrap(x.astype(dtype))

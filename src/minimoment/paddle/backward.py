@@ -1,5 +1,6 @@
 """Paddle's side of `step.backward`. The private API of its autograd is used only here."""
 
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -14,6 +15,8 @@ from minimoment.paddle import gradients
 from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
 
 _ANCHOR = "_minimoment_steps"
+#: The homes of `Tensor.backward` and `paddle.autograd.backward`.
+_BACKWARD_MODULES = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
 
 
 def stepper_of(parameter: Tensor) -> "PaddleBackwardSteps | None":
@@ -42,7 +45,8 @@ class PaddleBackwardSteps(BackwardSteps):
             raise InputError(
                 f"scaler must be a paddle.amp.GradScaler, not a {type(scaler).__name__}."
             )
-        super().__init__(accumulate, scaler if scaler is not None and scaler.is_enable() else None)
+        scaler = scaler if scaler is not None and scaler.is_enable() else None
+        super().__init__(accumulate, scaler, optimizer._stepper.skips)
         self._optimizer, self._members = optimizer, optimizer._registry.members
         self._error: Exception | None = None
         self._check_set_up()
@@ -58,7 +62,8 @@ class PaddleBackwardSteps(BackwardSteps):
         )
 
     def remove(self) -> None:
-        self._flush()
+        self._flush(*self._queues.values())
+        self._signals.release()
         if self._optimizer._backward_steps is self:
             self._optimizer._backward_steps = None
         for parameter, _, _ in self._members.values():
@@ -104,9 +109,17 @@ class PaddleBackwardSteps(BackwardSteps):
             self._check_set_up()
         gradient = gradients.of(self._members[name].parameter)
         if gradients.is_present(gradient):
-            if not self._waiting:
-                paddle.base.core.eager._add_backward_final_hook(lambda: self._in_hook(self._flush))
+            if not self._queues[None].gradients:
+                paddle.base.core.eager._add_backward_final_hook(self._on_final_hook)
             self._add(name, gradient)
+
+    def _on_final_hook(self) -> None:
+        self._in_hook(self._flush, self._queues[None])
+        if _running_passes() <= 1:
+            self._signals.release()
+
+    def _is_in_pass(self) -> bool:
+        return _running_passes() > 0
 
     def _step(self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
         scale = None if self._scaler is None else self._scaler._scale
@@ -119,6 +132,7 @@ class PaddleBackwardSteps(BackwardSteps):
     def _on_pass_end(self) -> None:
         if (norm := self._end_pass()) is not None:
             self._optimizer.grad_norm = norm
+        self._signals.release()
 
     def _on_step(self, scaled: bool) -> bool:
         """Returns whether the scaler must lower its scale."""
@@ -126,12 +140,21 @@ class PaddleBackwardSteps(BackwardSteps):
             self._error = None
             self._begin_pass()
             self._passes.clear()
+            self._signals.release()
             raise error
         if scaled and self._scaler is None:
             raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
         self._on_pass_end()
         overflows = self._end_window()
         return overflows is not None and overflows.item() > 0
+
+
+def _running_passes() -> int:
+    """More than one inside `recompute`. Only the call stack shows them."""
+    callers = (
+        (f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in traceback.walk_stack(None)
+    )
+    return sum(module in _BACKWARD_MODULES and name == "backward" for module, name in callers)
 
 
 def _hook(parameter: Tensor) -> Any:

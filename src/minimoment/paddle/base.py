@@ -228,7 +228,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 }
                 steps = [step._replace(measuring=True, **flags) for step in steps]
                 ready.append(ReadyStep(plan, steps, None))
-            self._stepper.run(ready)
+            self._stepper.run(ready, whole=False)
             plan = [kernel for each in ready for kernel in each.plan]
             return plan[0].arrays, self._stepper.squared_norm(plan)
 
@@ -331,12 +331,12 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state of what this rank holds, under the keys of Paddle's AdamW."""
         self._take_back()
-        saved, masters = dict[str, Any](), {}
+        saved, masters, skipped = dict[str, Any](), {}, self.skipped_steps
         for name in (tensor.name for tensor in self._tensors()):
             state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
             if state is not None and state["shard"].numel:
                 path = self._registry.members[name].info.name
-                saved |= checkpoints.export(name, state, self._seed, path)
+                saved |= checkpoints.export(name, state, self._seed, path, skipped)
                 if master is None and (spec := self._stepper.stepped.get(name)):
                     master = master_weight(spec.entries(state)[0], spec.layout.shape)
             if master is not None:
@@ -368,6 +368,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
         self._lent = None
+        stepper.skips.restart(checkpoints.read_skips({name: found[name] for name in loaded}))
         stepper.load(loaded, masters, set(trained) - set(found) if found else set())
         if self._backward_steps:
             self._settle()

@@ -25,37 +25,45 @@ from minimoment.paddle.registry import Member
 from minimoment.paddle.stepper import ShardState
 from minimoment.paddle.tensors import TENSORS
 from minimoment.step.parameters import ParameterInfo
-from minimoment.step.state import State, StateSpec, stream_of
+from minimoment.step.state import State, StateSpec, rms_bits, rms_values, stream_of
 from minimoment.step.stepper import Storage
 
 #: Version 2 has a checksum of the parameter's name in its model, above that of its blocks.
-VERSION, LATEST_VERSION = 1, 2
+#: Version 3 has the last two gradients' sizes, and the skipped steps.
+VERSION, LATEST_VERSION = 1, 3
 MASTERS, SCHEDULER = "master_weights", "LR_Scheduler"
 KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
 #: Paddle and the Trainers put this after the name of a 16-bit parameter.
 _INFIX = "_fp32_master_0"
 _RECORD = ("version", "step", "stream", "blocks", "start", "stop")
 _LOW = 0xFFFFFFFF
+#: The skipped steps lie above so many bits of `start`.
+_START_BITS = 40
 _NO_MOMENTUM = "bool"
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def export(name: str, state: State, seed: int, path: str | None = None) -> dict[str, Tensor]:
+def export(
+    name: str, state: State, seed: int, path: str | None = None, skipped: int = 0
+) -> dict[str, Tensor]:
     """One parameter's four tensors. The moments are the live ones, as Paddle's are.
 
     `path` is the parameter's name in its model, which does not depend on the order of making.
     """
     version, label = (VERSION, 0) if path in (None, name) else (2, _label(str(path)))
-    numbers = [stream_of(state, seed), label << 32 | state["blocks"], *astuple(state["shard"])]
-    if passes := state.get("passes", 1) - 1:
+    stream, passes = stream_of(state, seed), state.get("passes", 1) - 1
+    (last, earlier), (start, stop) = rms_bits(state), astuple(state["shard"])
+    if last or skipped:
+        version, stream = last << 32 | passes << 8 | 3, earlier << 32 | stream & _LOW
+        start |= min(skipped, (1 << 63 - _START_BITS) - 1) << _START_BITS
+    elif passes:
         version = passes << 32 | 2
-    record = paddle.to_tensor(
-        [version, state["step"].item(), *numbers], "int64", state["step"].place
-    )
+    numbers = [version, state["step"].item(), stream, label << 32 | state["blocks"], start, stop]
+    record = paddle.to_tensor(numbers, "int64", state["step"].place)
     v = state["shared_sq"] if "shared_sq" in state else state["exp_avg_sq"]
     # Every parameter needs all four keys, so a missing momentum is a single byte.
     momentum = state.get("exp_avg", paddle.zeros([1], _NO_MOMENTUM, device=v.place))
-    tensors = (momentum, v, record, state["correction"].reshape([1]).clone())
+    tensors = (momentum, v, record, state["correction"][:1].clone())
     saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
     for key, tensor in saved.items():
         tensor.name = key
@@ -120,10 +128,19 @@ def read_state(saved: Mapping[str, Any], member: Member, storage: Storage, beta2
     old = _read_ours(info, *tensors) if ours else _read_adamw(info, beta2, *tensors)
     layout = layout_of(info, old.values["shard"])
     _check_tensors(info, old, layout.shape)
+    history = [old.values["correction"].item(), *old.values.pop("sizes", (0.0, 0.0))]
+    old.values["correction"] = paddle.to_tensor(history, "float32")
     form = Format(moments=storage.moments, has_momentum=storage.momentum)
     if dtype_name(parameter.dtype) in WEIGHT_DTYPES:
         form = storage.format_of(parameter, layout)
     return old.fitted(StateSpec(TENSORS, parameter, layout, form, storage.seed))
+
+
+def read_skips(found: Mapping[str, Mapping[str, Any]]) -> int:
+    """`skipped_steps`, from the records of parameters that `read_state` has checked."""
+    records = (as_tensor(name, saved[KEYS[2]]).reshape([-1]) for name, saved in found.items())
+    words = (record[4].item() for record in records if dtype_name(record.dtype) == "int64")
+    return max((word >> _START_BITS for word in words), default=0)
 
 
 def read_masters(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, Tensor]:
@@ -150,12 +167,17 @@ def _read_ours(
     info: ParameterInfo, m: Tensor, v: Tensor, record: Tensor, correction: Tensor
 ) -> ShardState:
     numbers = record.reshape([-1]).tolist()
-    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] & _LOW <= LATEST_VERSION:
+    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] & 0xFF <= LATEST_VERSION:
         raise InputError(
             f"The state of {info.name} has the record {numbers}, and this release reads version "
-            f"1 or 2: {', '.join(_RECORD)}. If the version is later, upgrade minimoment."
+            f"1 to {LATEST_VERSION}: {', '.join(_RECORD)}. If the version is later, upgrade "
+            "minimoment."
         )
-    _, step, stream, fingerprint, start, stop = numbers
+    version, step, stream, fingerprint, start, stop = numbers
+    passes, sizes = version >> 32, (0.0, 0.0)
+    if version & 0xFF >= 3:
+        passes, sizes = (version & _LOW) >> 8, rms_values(version >> 32, stream >> 32)
+        stream, start = noise.wrap(stream), start & (1 << _START_BITS) - 1
     shard, blocks, fingerprint = FlatShard(start, stop), info.blocks, fingerprint & _LOW
     if step < 0 or not 0 <= start <= stop <= info.role.numel or stream != noise.wrap(stream):
         raise InputError(f"The record {numbers} does not fit {info.name}.")
@@ -172,10 +194,11 @@ def _read_ours(
     has_momentum = dtype_name(m.dtype) != _NO_MOMENTUM
     if has_momentum and moments_of(m.dtype) is None:
         raise InputError(f"The momentum of {info.name} has been cast to {dtype_name(m.dtype)}.")
-    values = {"step": record.reshape([-1])[1], "correction": correction, "noise_stream": stream}
+    values: State = {"step": record.reshape([-1])[1], "correction": correction, "sizes": sizes}
+    values |= {"noise_stream": stream}
     values |= {"shard": shard, "shared_sq" if blocks.shared else "exp_avg_sq": v}
     values |= {"exp_avg": m} if has_momentum else {}
-    values |= {"passes": (numbers[0] >> 32) + 1} if numbers[0] >> 32 > 0 else {}
+    values |= {"passes": passes + 1} if passes > 0 else {}
     return ShardState(values, blocks)
 
 

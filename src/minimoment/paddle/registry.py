@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.paddle import engines
 from minimoment.paddle.roles import parameter_without_model, read_parameters
-from minimoment.step.parameters import ParameterInfo, ParameterTable
+from minimoment.step.parameters import ModelParameter, ParameterInfo, ParameterTable
 
 
 class Member(NamedTuple):
@@ -31,22 +31,26 @@ class Registry(ParameterTable):
     ) -> None:
         super().__init__(algorithm, overrides, factor_embeddings)
         self.members, self._model = dict[str, Member](), model
+        self._catalog: dict[int, ModelParameter] = {}
 
     def add(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
         """Take in (parameter, group) pairs."""
-        catalog = {} if self._model is None else read_parameters(self._model)
-        given = {name: (member.parameter, member.group) for name, member in self.members.items()}
+        if self._model is not None and not all(id(p) in self._catalog for p, _ in parameters):
+            self._catalog = read_parameters(self._model)
+        given: dict[str, tuple[Tensor, int]] = {}
         for parameter, group in parameters:
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"parameters must hold tensors, not {type(parameter).__name__}.")
-            if given.setdefault(parameter.name, (parameter, group))[0] is not parameter:
+            known = self.members.get(parameter.name)
+            if (known or given.setdefault(parameter.name, (parameter, group)))[0] is not parameter:
                 raise InputError(
                     f"Two parameters are both named {parameter.name}, and Paddle keeps an "
                     "optimizer's state by name. Build them under one unique_name generator."
                 )
-        new = [pair for name, pair in given.items() if name not in self.members]
-        found = [catalog.get(id(p)) or parameter_without_model(p) for p, _ in new]
+        new = [*given.values()]
+        found = [self._catalog.get(id(p)) or parameter_without_model(p) for p, _ in new]
         for each in found:
+            each.trained = not each.tensor.stop_gradient
             engines.check_whole([*each.names, each.tensor.name][0], each.tensor)
         for (parameter, group), info in zip(new, self.append(found), strict=True):
             # The copies of a weight on two pipeline stages must draw the same random bits.

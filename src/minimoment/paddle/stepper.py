@@ -26,8 +26,8 @@ class ShardState(NamedTuple):
     blocks: Blocks
 
     def fill_record(self, record: State) -> None:
-        for key in ("step", "correction"):
-            record[key].fill_(self.values[key].item())
+        record["step"].fill_(self.values["step"].item())
+        record["correction"].copy_(self.values["correction"].to(record["correction"].place), True)
         if "passes" in self.values:
             record["passes"] = self.values["passes"]
 

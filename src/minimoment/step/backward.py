@@ -1,12 +1,14 @@
 """Step the parameters as their gradients become complete, and free the gradients."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.second_moment import OVERFLOW
+from minimoment.step.signals import DeferredSignals
+from minimoment.step.skips import SkipCounter
 
 #: Gradients wait until they make up this share of the model, and then step together. That costs
 #: little memory, and spares the host all but a few dozen rounds of launches.
@@ -43,6 +45,20 @@ class Bucket:
         self.cache: Any = None
 
 
+class Queue:
+    """One device's gradients that have yet to step. They all belong to one bucket.
+
+    Each device's part of a backward pass runs on a thread of its own, in no order with the others.
+
+    Attributes:
+        newest: The bucket that takes a parameter at its first gradient.
+    """
+
+    def __init__(self) -> None:
+        self.newest = self.bucket = Bucket()
+        self.gradients: dict[Hashable, Array] = {}
+
+
 class BackwardSteps:
     """The handle that `step_in_backward()` returns. A framework's subclass feeds it gradients.
 
@@ -50,14 +66,14 @@ class BackwardSteps:
     than `accumulate` backward passes between two of them are then known to be a mistake.
     """
 
-    def __init__(self, accumulate: int, scaler: Any) -> None:
+    def __init__(self, accumulate: int, scaler: Any, skips: SkipCounter) -> None:
         if isinstance(accumulate, bool) or not hasattr(accumulate, "__index__") or accumulate < 1:
             raise InputError(f"accumulate must be a whole number of 1 or more, not {accumulate!r}.")
-        self._accumulate, self._scaler = int(accumulate), scaler
+        self._accumulate, self._scaler, self._skips = int(accumulate), scaler, skips
+        self._signals = DeferredSignals(self._is_in_pass)
         self._sizes: dict[Hashable, int] = {}
         self._buckets: dict[Hashable, Bucket] = {}
-        self._newest = self._waiting_in = Bucket()
-        self._waiting: dict[Hashable, Array] = {}
+        self._queues: dict[Hashable, Queue] = defaultdict(Queue)
         self._in_pass: set[Hashable] = set()
         self._passes: Counter[Hashable] = Counter()
         self._squares: list[tuple[Arrays, Array]] = []
@@ -72,29 +88,36 @@ class BackwardSteps:
         """Take one small step. Returns the sum of the gradients' squares, and its device."""
         raise NotImplementedError
 
+    def _is_in_pass(self) -> bool:
+        """Whether a backward pass that has changed weights is running."""
+        raise NotImplementedError
+
     def _begin_pass(self) -> None:
         """Forget what is left of a pass that failed."""
         self._in_pass.clear()
-        self._waiting, self._squares = {}, []
+        self._squares = []
+        for queue in self._queues.values():
+            queue.gradients = {}
 
-    def _add(self, key: Hashable, gradient: Array) -> None:
+    def _add(self, key: Hashable, gradient: Array, device: Hashable = None) -> None:
         """Take a gradient over."""
         if self._passes[key] >= self._accumulate:
             if self._loop_steps:
                 raise self._accumulation()
             self._too_many = True
-        bucket = self._buckets.get(key) or self._place(key)
-        if bucket is not self._waiting_in:
-            self._flush()
+        queue = self._queues[device]
+        bucket = self._buckets.get(key) or self._place(key, queue)
+        if bucket is not queue.bucket:
+            self._flush(queue)
         self._in_pass.add(key)
-        self._waiting_in, self._waiting[key] = bucket, gradient
-        if not bucket.open and len(self._waiting) == len(bucket.keys):
-            self._flush()
+        queue.bucket, queue.gradients[key] = bucket, gradient
+        if not bucket.open and len(queue.gradients) == len(bucket.keys):
+            self._flush(queue)
 
-    def _place(self, key: Hashable) -> Bucket:
-        if not self._newest.open:
-            self._newest = Bucket()
-        bucket = self._buckets[key] = self._newest
+    def _place(self, key: Hashable, queue: Queue) -> Bucket:
+        if not queue.newest.open:
+            queue.newest = Bucket()
+        bucket = self._buckets[key] = queue.newest
         bucket.keys.append(key)
         bucket.size, bucket.cache = bucket.size + self._sizes[key], None
         bucket.open = bucket.size < BUCKET_SHARE * self._model_size
@@ -104,15 +127,19 @@ class BackwardSteps:
         """Note every parameter's size, and which are trained now."""
         self._sizes, self._model_size = dict(sizes), sum(sizes[key] for key in trained)
 
-    def _flush(self) -> None:
-        gradients, self._waiting = self._waiting, {}
-        if gradients:
-            self._squares.append(self._step(self._waiting_in, gradients))
+    def _flush(self, *queues: Queue) -> None:
+        for queue in queues:
+            gradients, queue.gradients = queue.gradients, {}
+            if gradients:
+                self._signals.hold()
+                self._squares.append(self._step(queue.bucket, gradients))
 
     def _end_pass(self) -> Array | None:
         """Step what still waits, and return the norm of the pass's gradients."""
-        self._flush()
-        self._newest.open = False
+        self._flush(*self._queues.values())
+        for queue in self._queues.values():
+            queue.newest.open = False
+        self._skips.end_step()
         self._passes.update(self._in_pass)
         self._in_pass.clear()
         squares, self._squares = self._squares, []

@@ -38,5 +38,5 @@ class CommonOptimizer:
 
     @property
     def skipped_steps(self) -> int:
-        """The steps that a loss scaler, or a global norm that was not finite, has skipped."""
+        """The steps that left out a gradient, or all of them, because it was not finite."""
         return int(self._stepper.skips)

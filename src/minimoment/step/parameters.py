@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from minimoment.core.blocks import Blocks, check_patterns, choose_blocks
@@ -104,13 +105,19 @@ class ParameterTable:
         self.algorithm, self.overrides = algorithm, dict(overrides or {})
         self.factor_embeddings, self.parameters = factor_embeddings, list[ParameterInfo]()
 
+    @cached_property
+    def _names(self) -> set[str]:
+        return {info.name for info in self.parameters}
+
     def append(self, found: Sequence[ModelParameter]) -> list[ParameterInfo]:
         """Nothing changes if one is refused."""
-        taken, called = {info.name for info in self.parameters}, []
+        taken, called = set[str](), []
         for ordinal, each in enumerate(found, len(self.parameters)):
             names = [*each.names, *filter(None, [each.alias])]
             name = names[0] if names else f"parameter {ordinal}"
-            called.append([f"{name} ({ordinal})" if name in taken else name, *names])
+            called.append(
+                [f"{name} ({ordinal})" if name in taken or name in self._names else name, *names]
+            )
             taken.add(called[-1][0])
             if each.trained:
                 check_dtype(name, each.tensor)
@@ -124,6 +131,7 @@ class ParameterTable:
             self.algorithm, named, self.overrides, len(self.parameters), self.factor_embeddings
         )
         self.parameters += new
+        self._names.update(taken)
         return new
 
     def _check_guesses(self, roles: Sequence[Role]) -> None:

@@ -5,8 +5,12 @@ small record that is the same on every rank: `step`, `correction`, `ordinal`, `b
 fingerprint) and, if v is shared, `shared_sq`. A flat buffer lists its parameters' records under
 `records`; for any other tensor the record is the state itself. A record also has `passes` if its
 steps are small ones, so many to a step of the optimizer.
+
+`correction` holds all of `Entry.history`. `torch.distributed.checkpoint` looks for each key of a
+live state in the checkpoint, so a new key would shut out the checkpoints that lack it.
 """
 
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -34,6 +38,8 @@ OWN_KEYS = frozenset(
     {*TENSOR_KEYS, "ordinal", "blocks", "passes", "records", "pieces", "partition_size", "dtypes"}
 )
 
+_INFINITY_BITS = 0x7F800000
+
 
 def users_part(state: State) -> State:
     return {key: value for key, value in state.items() if key not in OWN_KEYS}
@@ -57,6 +63,17 @@ def with_records(states: Iterable[State | None]) -> list[State]:
 def stream_of(record: State, seed: int) -> int:
     """What seeds a parameter's rounding. Paddle's checkpoints have it in place of the seed."""
     return record.get("noise_stream", noise.stream(seed, record["ordinal"]))
+
+
+def rms_bits(record: State) -> tuple[int, int]:
+    """The sizes of a record's last two gradients, as the 31 bits that a checkpoint has of each."""
+    return struct.unpack("2i", struct.pack("2f", *record["correction"].tolist()[1:]))
+
+
+def rms_values(last: int, earlier: int) -> tuple[float, float]:
+    """The reverse of `rms_bits`. Damaged bits give 0, which stands for no gradient."""
+    bits = (each if 0 <= each < _INFINITY_BITS else 0 for each in (last, earlier))
+    return struct.unpack("2f", struct.pack("2i", *bits))
 
 
 def halved(shape: Sequence[int]) -> tuple[int, ...]:
@@ -182,7 +199,8 @@ class StateSpec:
                 variance=variance if each.info.blocks.rule == "element" else None,
                 shared=record.get("shared_sq"),
                 step=record["step"],
-                correction=record["correction"],
+                history=record["correction"],
+                label=each.info.ordinal + 1,
             )
             for each, record, offset in zip(fragments, records_of(state), offsets, strict=False)
         ]
@@ -234,4 +252,4 @@ class StateSpec:
 
 def _record_types(info: ParameterInfo) -> Types:
     shared = {"shared_sq": ((info.blocks.shared,), "float32")} if info.blocks.shared else {}
-    return {"step": ((), "int64"), "correction": ((), "float32"), **shared}
+    return {"step": ((), "int64"), "correction": ((3,), "float32"), **shared}

@@ -119,19 +119,23 @@ class Stepper:
         self.backends = tuple(dict.fromkeys([*self.backends, *(p.kernel.name for p in plan)]))
         return plan
 
-    def run(self, ready: Sequence[ReadyStep]) -> Array | None:
-        """Take one step of all of these, whole. Returns the last norm that was clipped."""
-        norm = skipped = None
+    def run(self, ready: Sequence[ReadyStep], *, whole: bool = True) -> Array | None:
+        """Take one step of all of these. Returns the last norm that was clipped.
+
+        If they are not the `whole` step, the caller ends it with `skips.end_step()`.
+        """
+        norm, skips = None, self.skips
         with deferred_signals():
             for plan, steps, max_grad_norm in (each for each in ready if each.plan):
-                calls = [KernelCall(*p[:3], step) for p, step in zip(plan, steps, strict=True)]
+                calls = [
+                    KernelCall(*each[:3], step._replace(nonfinite=skips.nonfinite(each.arrays)))
+                    for each, step in zip(plan, steps, strict=True)
+                ]
                 sums = [(each.kernel.sums, each.process_groups) for each in plan]
                 norm, skip = take_step(calls, partial(self.tensors.all_reduce, sums), max_grad_norm)
-                if skip is not None:
-                    arrays, scaled = plan[0].arrays, steps[0].skip is not None
-                    skipped = skip if skipped is None else arrays.fetch(skipped) + skip
-        if skipped is not None:
-            self.skips.record(arrays, skipped, expected=scaled)
+                skips.note(skip, scaled=steps[0].skip is not None or steps[0].guarding)
+            if whole:
+                skips.end_step()
         return norm
 
     def squared_norm(self, plan: Sequence[PlannedKernel]) -> Array:
@@ -177,7 +181,9 @@ class Stepper:
                 "alone": not layout.process_groups,
             }
             state = states[self.tensors.key(tensor)]
-            entries = (replace(entry, **fields) for entry in spec.entries(state))
+            entries = [replace(entry, **fields) for entry in spec.entries(state)]
+            names = (each.info.name for each in layout.fragments)
+            self.skips.names.update(zip((entry.label for entry in entries), names, strict=True))
             tables.setdefault((arrays, layout.process_groups, turn), []).extend(
                 TableRow(entry, each.info, layout)
                 for entry, each in zip(entries, layout.fragments, strict=True)

@@ -95,22 +95,31 @@ class TorchArrays:
             uploaded = torch.zeros_like(staged, device=self.device)
             torch._foreach_add_(uploaded.view(-1).unbind(), values.ravel().tolist())
             return uploaded
-        if self.kind == "cuda":
-            # Only a copy from pinned memory never waits. Torch reuses it once the copy is done.
-            with self.current():
-                staged = staged.pin_memory()
-        return staged.to(self.device, non_blocking=True)
+        return self._pinned(staged).to(self.device, non_blocking=self._pins)
+
+    @property
+    def _pins(self) -> bool:
+        """Whether torch has pinned memory for the device, which it keeps until a copy is done.
+
+        Any other copy must block, or it may read a freed temporary, as on MPS:
+        https://github.com/pytorch/pytorch/issues/139550
+        """
+        return self.kind in ("cuda", "xpu")
+
+    def _pinned(self, x: Tensor) -> Tensor:
+        with self.current():
+            return x.pin_memory() if self._pins else x
 
     def fetch(self, x: Tensor) -> Tensor:
         return x.to(self.device)
 
-    def peek(self, x: Tensor) -> float:
-        if self.kind != "cuda":
-            return x.tolist()[0]
+    def peek(self, x: Tensor) -> list[float]:
+        if self.kind == "cpu":
+            return x.tolist()
         # What an earlier call's copy has brought, or this one's if it is done.
         if "mirror" not in vars(x):
-            vars(x)["mirror"] = torch.zeros(1, dtype=x.dtype, device="cpu").pin_memory()
-        return vars(x)["mirror"].copy_(x, non_blocking=True).tolist()[0]
+            vars(x)["mirror"] = self._pinned(torch.zeros_like(x, device="cpu"))
+        return vars(x)["mirror"].copy_(x, non_blocking=self._pins).tolist()
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))

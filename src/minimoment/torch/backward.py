@@ -1,10 +1,13 @@
 """PyTorch's side of `step.backward`: hooks on the parameters, and what rules the mode out."""
 
+import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from operator import is_
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -13,7 +16,7 @@ from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusa
 from minimoment.step.parameters import TensorLayout
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
-from minimoment.torch.callers.autograd import BackwardPass
+from minimoment.torch.callers.autograd import BackwardPass, reinstall_hooks
 from minimoment.torch.callers.trainers import warn_of_idle_clipping
 from minimoment.torch.engines import dtensor, fsdp2
 from minimoment.torch.groups import as_inputs
@@ -38,11 +41,13 @@ def stepper_of(parameter: Tensor) -> "TorchBackwardSteps | None":
 
 
 class TorchBackwardSteps(BackwardSteps):
-    """Parameters are known by their ids."""
+    """Parameters are known by their ids. Each device's hooks run on a thread of their own."""
 
     def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
-        super().__init__(accumulate, scalers.active_scaler(scaler))
-        self._optimizer, self._hooks = optimizer, dict[int, Any]()
+        super().__init__(accumulate, scalers.active_scaler(scaler), optimizer._stepper.skips)
+        self._optimizer, self._lock = optimizer, threading.RLock()
+        self._hooks: dict[int, tuple[Tensor, Any]] = {}
+        self._anchors: dict[int, weakref.ref[_Anchor]] = {}
         self._units: dict[Hashable, fsdp2.Unit] = {}
         self._pass: Callable[[], BackwardPass | None] = lambda: None
         #: A trainer that has taken its own clipping out of the way sets this.
@@ -60,14 +65,26 @@ class TorchBackwardSteps(BackwardSteps):
     def remove(self) -> None:
         if self._optimizer._backward_steps is self:
             self._optimizer._backward_steps = None
-        for unit in self._units.values():
-            unit.listeners.pop(id(self), None)
-        while self._hooks:
-            key, hook = self._hooks.popitem()
+        self._leave_units()
+        self._unhook([*self._hooks])
+        self._signals.release()
+
+    def _leave_units(self) -> None:
+        while self._units:
+            self._units.popitem()[1].listeners.pop(id(self), None)
+
+    def _unhook(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            parameter, hook = self._hooks.pop(key)
             hook.remove()
-            delattr(self._homes[key][1][0], _ANCHOR)
+            del self._anchors[key]
+            vars(parameter).pop(_ANCHOR, None)
 
     def _find_parameters(self) -> None:
+        self._listed = _listing(self._optimizer.param_groups)
+        self._buckets.clear()
+        self._queues.clear()
+        self._leave_units()
         held = zip(self._optimizer.param_groups, self._optimizer._resolve(), strict=True)
         self._homes: dict[Hashable, tuple[Group, TensorLayout]] = {
             id(pair[0]): (group, pair) for group, pairs in held for pair in pairs
@@ -101,49 +118,98 @@ class TorchBackwardSteps(BackwardSteps):
             )
 
     def _watch(self) -> None:
-        """Step all from now on, also those that are frozen yet, in place of any other optimizer."""
-        self._find_parameters()
+        """Step the groups' parameters from now on, and no others."""
+        self._unhook(self._hooks.keys() - self._homes.keys())
+        self._hook(parameter for _, (parameter, _) in self._homes.values())
+        for unit in self._units.values():
+            unit.listeners[id(self)] = self
+
+    def _hook(self, parameters: Iterable[Tensor]) -> None:
+        """Take these over from any other optimizer, also those that are frozen yet."""
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
+        @torch.compiler.disable
         def hook(parameter: Tensor) -> None:
             if method := on_gradient():
                 method(parameter)
 
-        for _, (parameter, _) in self._homes.values():
+        for parameter in parameters:
             if id(parameter) in self._hooks or not parameter.is_floating_point():
                 continue
             if earlier := stepper_of(parameter):
                 earlier.remove()
             trained = parameter.requires_grad
-            self._hooks[id(parameter)] = (
-                parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-            )
-            vars(parameter.requires_grad_(trained))[_ANCHOR] = _Anchor(handle=self)
-        for unit in self._units.values():
-            unit.listeners[id(self)] = self
+            handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+            self._hooks[id(parameter)] = parameter.requires_grad_(trained), handle
+            self._anchor(parameter)
+
+    def _anchor(self, parameter: Tensor) -> None:
+        """`swap_tensors`, which `Module.to` may use, takes the anchor away with the hooks."""
+
+        def on_lost(_: object) -> None:
+            reinstall_hooks(parameter)
+            self._anchor(parameter)
+
+        anchor = vars(parameter)[_ANCHOR] = _Anchor(handle=self)
+        self._anchors[id(parameter)] = weakref.ref(anchor, on_lost)
+
+    def _follow_groups(self) -> None:
+        """The user may have replaced, removed or refilled any of `param_groups`."""
+        listed = _listing(self._optimizer.param_groups)
+        if len(listed) != len(self._listed) or not all(map(is_, listed, self._listed)):
+            self._find_parameters()
+            self._check_set_up()
+            self._check_no_sums(self._homes.keys() - self._hooks.keys())
+            self._watch()
+
+    def _check_no_sums(self, keys: Iterable[Hashable]) -> None:
+        """The summed gradients of a parameter without a hook would get one small step for all."""
+        for _, (tensor, layout) in map(
+            self._homes.__getitem__, keys if self._accumulate > 1 else ()
+        ):
+            if tensor.grad is not None:
+                raise refusal(
+                    f"the gradient of {layout.name}, which was swapped or put into param_groups "
+                    "after it was called",
+                    "Call it after whatever wraps, moves or shards the model",
+                )
+
+    def _is_in_pass(self) -> bool:
+        return (current := self._pass()) is not None and current.running
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        key, current = id(parameter), self._pass()
-        if current is None or not current.running:
-            self._check_set_up()
-            self._begin_pass()
-            self._pass = weakref.ref(BackwardPass(self._on_pass_end))
+        with self._lock:
+            if not self._is_in_pass():
+                self._follow_groups()
+                self._check_set_up()
+                self._begin_pass()
+                # A pass that fails never ends, and its signals are delivered when it is freed.
+                self._pass = weakref.ref(
+                    BackwardPass(self._on_pass_end), lambda _: self._signals.release()
+                )
+            if id(parameter) in self._homes:
+                self._take_gradient(parameter)
+
+    def _take_gradient(self, parameter: Tensor) -> None:
+        key = id(parameter)
         if key in self._in_pass:
             self._pass = lambda: None
+            self._signals.release()
             raise refusal(
                 f"a second gradient for {self._homes[key][1][1].name} in one backward pass, as "
                 "reentrant activation checkpointing gives to a shared weight",
                 "Pass use_reentrant=False",
             )
         gradient, parameter.grad = parameter.grad, None
-        self._add(key, gradient)
+        self._add(key, gradient, parameter.device)
         if key in self._units:
             self._units[key].note_gradient()
 
     def _on_reduced(self, unit: fsdp2.Unit) -> None:
-        if self._waiting_in.unit is unit:
-            with unit.behind_the_reduction(self._waiting.values()):
-                self._flush()
+        with self._lock:
+            for queue in (each for each in self._queues.values() if each.bucket.unit is unit):
+                with unit.behind_the_reduction(queue.gradients.values()):
+                    self._flush(queue)
 
     def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
         if bucket.cache is None:
@@ -158,19 +224,18 @@ class TorchBackwardSteps(BackwardSteps):
         plan, _ = optimizer._update(*bucket.cache, gradients=gradients, scaler=(scale, None))
         return plan[0].arrays, optimizer._stepper.squared_norm(plan)
 
+    @torch.compiler.disable
     def _on_pass_end(self) -> None:
         for unit in self._units.values():
             unit.wait()
         self._optimizer.grad_norm = self._end_pass()
+        self._signals.release()
 
     def _on_step(self, scaled: bool) -> None:
         if engines.is_start_up_step():
             return
-        groups = self._optimizer.param_groups if self._accumulate > 1 else ()
-        if not all(id(tensor) in self._homes for group in groups for tensor in group["params"]):
-            # Their summed gradients would get one small step in place of all.
-            fix = "Call it after whatever wraps or shards the model"
-            raise refusal("parameters that were put into param_groups after it was called", fix)
+        self._follow_groups()
+        self._check_no_sums(self._homes)
         if scaled and self._scaler is None:
             raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
         if not (self._loop_steps or self._trainer_knows):
@@ -178,3 +243,7 @@ class TorchBackwardSteps(BackwardSteps):
         self._begin_pass()
         if (overflows := self._end_window()) is not None:
             scalers.tell_scaler(self._scaler, self._optimizer, overflows)
+
+
+def _listing(groups: Iterable[Group]) -> list[object]:
+    return [each for group in groups for each in (group, *group["params"])]

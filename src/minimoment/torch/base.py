@@ -1,6 +1,8 @@
 """The `torch.optim.Optimizer` contract, common to all our optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -19,8 +21,8 @@ from minimoment.torch.callers.accelerate import AccelerateAware, report_overflow
 from minimoment.torch.callers.scalers import ScalerAware
 from minimoment.torch.catalog import decay_groups
 from minimoment.torch.checkpoints import VERSION, VERSION_KEY, pickles
-from minimoment.torch.checkpoints.loading import check_algorithm
 from minimoment.torch.checkpoints.methods import Checkpointing
+from minimoment.torch.group_options import check_group_keys
 from minimoment.torch.groups import GroupResolver
 from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
 from minimoment.torch.stepper import Gradients, StepSettings, TorchStepper
@@ -87,7 +89,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         super().__init__(given, {**defaults, VERSION_KEY: VERSION})
         self._building = False
         pairs = [pair for group in self.param_groups for pair in _named(group)]
-        _check_disjoint(self.param_groups)
+        _check_disjoint([], self.param_groups)
         self._enrol(self.param_groups, self._registry.add(pairs, whole_model=whole_model))
 
     def _rebuild(self) -> None:
@@ -102,7 +104,10 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
         check_settings(self._backend, group["seed"], self._momentum)
         Format(moments=group["moments"], master_bits=group["master_bits"])
-        _check_keys(group)
+        self._check_keys(group)
+
+    def _check_keys(self, group: Mapping[str, Any]) -> None:
+        check_group_keys(group, self._algorithm, self._momentum)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Its roles come from the model that the optimizer was built with."""
@@ -116,18 +121,21 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
             self.param_groups = others
         param_group["seed"] = int(param_group["seed"])
         if not self._building:
-            _check_disjoint([*others, param_group])
+            _check_disjoint(others, [param_group])
             self._enrol([param_group], self._registry.add(_named(param_group)))
         others.append(param_group)
         if self._backward_steps:
-            self._backward_steps._watch()
+            self._backward_steps._hook(param_group["params"])
 
     def _enrol(self, groups: Sequence[Group], members: Iterable[TensorRecord]) -> None:
         members = iter(members)
         for group in groups:
             own = [next(members) for _ in group["params"]]
             self._registry.groups.append(GroupRecord(group, group["params"], own))
-        for record in self._registry.groups if self._registry.named else ():
+        # The earlier groups lack names only if these groups are the first to bring any.
+        records = self._registry.groups
+        records = records[-len(groups) :] if "param_names" in records[0].group else records
+        for record in records if self._registry.named else ():
             if "param_names" not in record.group:
                 record.group["param_names"] = [m.parameters[0].name for m in record.members]
 
@@ -162,7 +170,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         limit, ratio = self.max_grad_norm, self.max_grad_ratio
         check_clipping(self._algorithm, limit, ratio)
         for group in groups:
-            _check_keys(group)
+            self._check_keys(group)
         inputs = self._stepper.inputs(held, self.state, gradients)
         if not any(inputs.present):
             self._check_not_preempted(held)
@@ -241,18 +249,11 @@ def _check_switches(switches: Mapping[str, Any]) -> None:
             raise InputError(f"minimoment has no {name}=True. Use torch.optim.AdamW for it.")
 
 
-def _check_keys(group: Mapping[str, Any]) -> None:
-    check_algorithm(group)
-    for key in ("max_grad_norm", "max_grad_ratio", "backend", "blocks", "factor_embeddings"):
-        if key in group:
-            raise InputError(f"{key} is an argument of the optimizer, not of one group.")
-
-
-def _check_disjoint(groups: Sequence[Group]) -> None:
-    homes: dict[int, int] = {}
-    for index, group in enumerate(groups):
-        if any(homes.setdefault(id(tensor), index) != index for tensor in group["params"]):
-            raise InputError("Some parameters appear in more than one parameter group.")
+def _check_disjoint(old: Sequence[Group], new: Sequence[Group]) -> None:
+    each = [set(map(id, group["params"])) for group in new]
+    ids, earlier = set().union(*each), chain.from_iterable(map(itemgetter("params"), old))
+    if len(ids) < sum(map(len, each)) or not ids.isdisjoint(map(id, earlier)):
+        raise InputError("Some parameters appear in more than one parameter group.")
 
 
 def _named(group: Group) -> list[tuple[str | None, Tensor]]:

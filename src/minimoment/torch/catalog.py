@@ -1,6 +1,8 @@
 """The names and roles of a model's parameters, found by the tensors that an optimizer is given."""
 
-from dataclasses import dataclass
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ class TorchParameter(ModelParameter):
 
     order: int = 0
     flattened: Flattened | None = None
+    #: Its first module, and its name there.
+    place: tuple[weakref.ref[nn.Module], str] | None = None
 
 
 #: The parameters that each tensor stands for, by its id. That is one, unless it is flattened.
@@ -41,13 +45,38 @@ def read_catalog(model: nn.Module) -> Catalog:
 
     found: dict[tuple[int, int], TorchParameter] = {}
     roles = read_roles(model, [slot for _, slot, _, _ in uses])
-    for (name, _, tensor, flat), role in zip(uses, roles, strict=True):
+    for (name, slot, tensor, flat), role in zip(uses, roles, strict=True):
         first = TorchParameter(tensor, role, tensor.requires_grad, order=len(found), flattened=flat)
+        first.place = weakref.ref(slot.module), slot.attribute
         found.setdefault((id(tensor), flat.position if flat else 0), first).names.append(name)
     catalog = Catalog()
     for each in found.values():
         catalog.setdefault(id(each.tensor), []).append(each)
     return catalog
+
+
+class KeptCatalog:
+    """A catalog for the groups that are added later, each of which would read the model again.
+
+    It holds none of the tensors, because an engine may replace them in order to free them.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        single = ((key, each[0]) for key, each in catalog.items() if not each[0].flattened)
+        self._found = {key: replace(each, tensor=None) for key, each in single}
+
+    def of(self, tensors: Sequence[Tensor]) -> Catalog | None:
+        """That of these tensors alone, or None unless all are where they were."""
+        catalog = Catalog()
+        for tensor in tensors:
+            known = self._found.get(id(tensor))
+            if not (known and known.place and known.role.shape == engines.whole_shape(tensor)):
+                return None
+            module, attribute = known.place
+            if getattr(module(), attribute, None) is not tensor:
+                return None
+            catalog[id(tensor)] = [replace(known, tensor=tensor, trained=tensor.requires_grad)]
+        return catalog
 
 
 def unlisted(name: str | None, tensor: Tensor) -> TorchParameter:

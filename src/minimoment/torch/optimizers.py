@@ -9,6 +9,7 @@ from minimoment.core.errors import InputError
 from minimoment.step.options import check_muon_beta
 from minimoment.torch.base import Optimizer, Parameters
 from minimoment.torch.checkpoints import torch_muon
+from minimoment.torch.group_options import muon_beta_of
 from minimoment.torch.muon.stepper import MuonStepper
 
 
@@ -108,6 +109,7 @@ class Muon(Optimizer):
 
     Args:
         muon_beta: The decay of the hidden matrices' momentum. `betas[0]` is that of the rest.
+            A group may call it `momentum`, as torch does.
         options: The keyword arguments of `AdamFactored`, and `blocks`: shell patterns over
             names, each to "muon" or "factored". The first that matches wins.
     """
@@ -135,9 +137,15 @@ class Muon(Optimizer):
     def _new_stepper(self) -> MuonStepper:
         return MuonStepper(self._registry, self._backend, self._momentum)
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
-        super()._check_group(group)
-        check_muon_beta(group.get("muon_beta", 0))
+    def _check_keys(self, group: Mapping[str, Any]) -> None:
+        super()._check_keys(group)
+        beta = check_muon_beta(muon_beta_of(group))
+        default = vars(self).get("defaults", {}).get("muon_beta")
+        if group.get("muon_beta", beta) not in (beta, default):
+            raise InputError(
+                f"A group has momentum={beta} and muon_beta={group['muon_beta']}, which are two "
+                "names for one option. Set only one of them."
+            )
 
     def load_state_dict(self, state_dict: Any) -> None:
         """As for the other optimizers. It also takes the moments, and no options, from a state dict

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.step.parameters import Layout, ParameterInfo, ParameterTable
 from minimoment.torch import engines
-from minimoment.torch.catalog import Catalog, TorchParameter, read_catalog, unlisted
+from minimoment.torch.catalog import Catalog, KeptCatalog, TorchParameter, read_catalog, unlisted
 from minimoment.torch.engines.base import Originals
 
 Group = dict[str, Any]
@@ -54,6 +54,8 @@ class Registry(ParameterTable):
         model_order: The ordinal at each place of the model's `parameters()`, if it is trained.
     """
 
+    _kept = KeptCatalog({})
+
     def __init__(
         self,
         algorithm: str,
@@ -67,7 +69,9 @@ class Registry(ParameterTable):
         self._model = None if model is None else weakref.ref(model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": None}
+        return {key: value for key, value in vars(self).items() if key != "_kept"} | {
+            "_model": None
+        }
 
     @property
     def flattened(self) -> bool:
@@ -81,7 +85,9 @@ class Registry(ParameterTable):
         self, tensors: Sequence[tuple[str | None, Tensor]], *, whole_model: bool = False
     ) -> list[TensorRecord]:
         """Take in (name or None, tensor) pairs. Nothing changes if one is refused."""
-        catalog = self._catalog([tensor for _, tensor in tensors])
+        given = [tensor for _, tensor in tensors]
+        kept = self._kept.of(given)
+        catalog = self._catalog(given) if kept is None else kept
         by_tensor = {id(t): catalog.get(id(t)) or [unlisted(name, t)] for name, t in tensors}
         found = [parameter for each in by_tensor.values() for parameter in each]
         if whole_model or any(len(each) > 1 for each in by_tensor.values()):
@@ -91,10 +97,16 @@ class Registry(ParameterTable):
             shares_a_tensor = len(by_tensor[id(each.tensor)]) > 1
             info.decays = each.role.decays or not (whole_model and shares_a_tensor)
         self.named = self.named or any(each.names for each in found)
-        if listed := sorted((x for each in catalog.values() for x in each), key=lambda x: x.order):
+        if kept is not None:
+            for each, info in infos.items():
+                self.model_order[each.order] = info.ordinal
+        elif listed := sorted(
+            (x for each in catalog.values() for x in each), key=lambda x: x.order
+        ):
             known = {info.name: info for info in self.parameters}
             in_order = [infos.get(x) or known.get(x.names[0]) for x in listed]
             self.model_order = [info.ordinal if info else None for info in in_order]
+            self._kept = KeptCatalog({} if len(catalog) < len(listed) else catalog)
         records = {key: _record(key, each, infos) for key, each in by_tensor.items()}
         return [records[id(tensor)] for _, tensor in tensors]
 

@@ -118,7 +118,7 @@ class TorchStepper(Stepper):
             steps.append(Step(numbers, gradients, False, scale, skip, None, measuring, guarding))
         # Autograd must learn of writes through raw addresses, to refuse a stale backward pass.
         torch.autograd.graph.increment_version([*compress(inputs.tensors, inputs.present)])
-        norm = self.run([ReadyStep(plan, steps, max_grad_norm)])
+        norm = self.run([ReadyStep(plan, steps, max_grad_norm)], whole=not settings.in_backward)
         for observer in self.observers if plan else ():
             observer(plan, inputs)
         return plan, norm

@@ -36,6 +36,9 @@ def check_arguments(args: Any, recipe: Recipe) -> None:
     if "max_grad_norm" in recipe.options:
         fix = "Take it out of optim_args, and use max_grad_ratio=2"
         raise backward.refusal("max_grad_norm, which needs all gradients at once", fix)
+    if getattr(args, "auto_find_batch_size", False):
+        cause = "auto_find_batch_size, whose failed tries would already have changed the weights"
+        raise backward.refusal(cause, "Turn it off, and set per_device_train_batch_size")
     if getattr(args, "deepspeed_plugin", None) is not None:
         raise backward.refusal("DeepSpeed", _WORKS)
     if (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
@@ -68,12 +71,12 @@ def train(
     """Run `Trainer.train`. However it ends, the model is left without our hooks."""
     from transformers import TrainerCallback
 
+    check_arguments(trainer.args, recipe)
     _check_engine(trainer)
 
     class StepInBackward(TrainerCallback):
         # By now the model is wrapped, and a checkpoint is loaded.
         def on_train_begin(self, *_: Any, **given: Any) -> None:
-            undo.close()  # `auto_find_batch_size` begins again after a failure.
             _begin(trainer, recipe, backward.innermost(given["optimizer"]), undo)
 
     trainer.add_callback(StepInBackward)

@@ -11,14 +11,18 @@ from types import SimpleNamespace
 import pytest
 
 
+def device_of(config):
+    return "cuda" if config.getoption("gpu") else "sim" if config.getoption("simulate") else "cpu"
+
+
 def placed(config, backend):
-    """The context of a test of this back end: with `--gpu`, CUDA as the default device."""
-    if config.getoption("gpu"):
+    """The context of a test of this back end, which sets torch's default device."""
+    if (device := device_of(config)) != "cpu":
         import torch
 
-        if not torch.cuda.is_available():
+        if device == "cuda" and not torch.cuda.is_available():
             pytest.skip(f"no GPU: torch {torch.__version__} sees no CUDA or ROCm device")
-        return torch.device("cuda")
+        return torch.device(device)
     if backend == "triton":
         if find_spec("triton") is None:
             pytest.skip("Triton is not installed")
@@ -26,31 +30,41 @@ def placed(config, backend):
     return nullcontext()
 
 
+def _needs(item):
+    """The back end of a test of the contract suite, or the fixture that says where a test runs."""
+    fixtures = getattr(item, "fixturenames", ())
+    if "backend" in fixtures and hasattr(item, "callspec"):
+        return item.callspec.params.get("backend")
+    return next(
+        (x for x in ("second_device", "simulated_gpu", "triton_device") if x in fixtures), None
+    )
+
+
 def uses_triton(item):
-    backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-    return backend == "triton" or "triton_device" in getattr(item, "fixturenames", ())
+    return _needs(item) in ("triton", "triton_device")
 
 
 def left_out(config, items):
-    """With `--gpu`, the tests that would not use it. Else the cases beyond a covering subset.
+    """The tests that do not belong on this device, and the slow cases beyond a covering subset.
 
     That subset has every test of a file, and every value that the file gives to a parameter.
     """
-    backends = {
-        item: item.callspec.params.get("backend")
-        for item in items
-        if "backend" in getattr(item, "fixturenames", ()) and hasattr(item, "callspec")
-    }
+    simulated, slow = config.getoption("simulate"), "triton"
     if config.getoption("gpu"):
-        used = (item for item in items if "triton_device" in getattr(item, "fixturenames", ()))
-        return set(items) - {*used, *(item for item in backends if backends[item] != "numba")}
-    if config.getoption("all_triton") or config.getoption("keyword"):
-        return set()
+        wanted, slow = {"portable", "triton", "triton_device"}, None
+    elif simulated == "device":
+        wanted, slow = {"portable", "second_device"}, "portable"
+    elif simulated:
+        wanted = {"triton", "triton_device", "simulated_gpu"}
+    else:
+        wanted = {*map(_needs, items)} - {"second_device", "simulated_gpu"}
+    surplus = {item for item in items if _needs(item) not in wanted}
+    if not slow or config.getoption("all_cases") or config.getoption("keyword"):
+        return surplus
     by_file = defaultdict(dict)
-    for item in (item for item, backend in backends.items() if backend == "triton"):
+    for item in (item for item in items if _needs(item) == slow):
         values = {(key, repr(value)) for key, value in item.callspec.params.items()}
         by_file[item.path.name][item] = {item.originalname, *values}
-    surplus = set()
     for name, cases in by_file.items():
         surplus |= set(cases) - set(covering(cases, name))
     return surplus

@@ -17,7 +17,7 @@ TARGETS = ["sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "gfx942"]
 @pytest.fixture(scope="module")
 def report(pytestconfig, tmp_path_factory):
     command = [sys.executable, "-m", "tests.kernels.gpu.compiling"]
-    command += ["--all"] if pytestconfig.getoption("all_triton") else []
+    command += ["--all"] if pytestconfig.getoption("all_cases") else []
     cache = str(tmp_path_factory.mktemp("triton"))
     environment = {"TRITON_CACHE_DIR": cache, **os.environ, "TRITON_INTERPRET": "0"}
     result = subprocess.run(

@@ -78,7 +78,7 @@ class Table:
     def assert_agrees_with(self, other):
         """Sums in another order may flip the last place of a rare element in a narrow format."""
         for ours, theirs in zip(self.entries, other.entries, strict=True):
-            for name in ("weight", "momentum", "variance", "shared", "step", "correction"):
+            for name in ("weight", "momentum", "variance", "shared", "step", "history"):
                 found, expected = getattr(ours, name), getattr(theirs, name)
                 if expected is not None:
                     found, expected = found.cpu().double(), expected.double()
@@ -393,7 +393,7 @@ def lose_a_kernel(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (uninstall, r"not installed \(pip install triton\)"),
+        (uninstall, r"not installed \(pip install .triton[=~]=3"),
         (leave_the_interpreter_on, "TRITON_INTERPRET is set"),
         (break_the_compiler, "RuntimeError: Failed to find C compiler.*apt install gcc"),
         (lose_a_kernel, "of the weight differs from the portable"),

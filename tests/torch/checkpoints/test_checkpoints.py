@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import minimoment as mm
 from minimoment.torch.checkpoints import LATEST_VERSION
-from tests.released import FOLDER, with_objects, with_small_steps, with_torch
+from tests.released import FOLDER, with_a_rise, with_objects, with_small_steps, with_torch
 from tests.zoo import (
     CLASSES,
     SOME_FORMATS,
@@ -47,9 +47,37 @@ def test_a_resumed_run_is_bit_identical(cls, dtype, moments, bits, backend):
     train(resumed, fresh, 2, 2)
     assert snapshot(resumed, fresh) == snapshot(model, optimizer)
     assert raw(saved) == before
-    assert saved["param_groups"][0]["minimoment_version"] == 1 + (
-        cls is mm.AdamW and moments == "fp8"
-    )
+    version = {mm.AdamW: 1 + (moments == "fp8"), mm.AdamMini: 1}.get(cls, 3)
+    assert saved["param_groups"][0]["minimoment_version"] == version
+
+
+@pytest.mark.parametrize("cls", [mm.AdamFactored, mm.Muon])
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_keeps_a_rise_and_the_skipped_steps(cls, flatten, tmp_path):
+    """It is read by the keys and shapes of an optimizer that has seen neither."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    def steps(model, optimizer, scales):
+        for scale in scales:
+            set_gradients(model.parameters(), 0, scale)
+            optimizer.step()
+
+    options = {"options": state_dict.StateDictOptions(flatten_optimizer_state_dict=flatten)}
+    optimizer = cls(model := Zoo())
+    steps(model, optimizer, [1e-6, torch.nan, 1, 1])
+    saved = state_dict.get_optimizer_state_dict(model, optimizer, **options)
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    fresh = cls(resumed := copy.deepcopy(model))
+    resumed.zero_grad()
+    loaded = state_dict.get_optimizer_state_dict(resumed, fresh, **options)
+    checkpoint.load(loaded, checkpoint_id=tmp_path)
+    state_dict.set_optimizer_state_dict(resumed, fresh, loaded, **options)
+    for pair in ((model, optimizer), (resumed, fresh)):
+        steps(*pair, [1, torch.nan])
+    assert snapshot(resumed, fresh) == snapshot(model, optimizer)
+    assert fresh.skipped_steps == 2
 
 
 def test_fp8_momentum_survives_a_change_of_beta2():
@@ -92,7 +120,10 @@ def test_torchs_state_becomes_what_ours_would_have_been(cls, given):
     del model.parameters
     ours = cls(model, moments="fp32")
     ours.load_state_dict(through_a_file(theirs.state_dict()))
-    torch.testing.assert_close(ours.state_dict()["state"], reference.state_dict()["state"])
+    expected = reference.state_dict()["state"]
+    for state in expected.values():
+        state["blocks"] &= 0xFFFFFFFF  # torch does not keep the last gradients' sizes
+    torch.testing.assert_close(ours.state_dict()["state"], expected)
     assert [(g["lr"], g["betas"]) for g in ours.param_groups] == [(3e-3, (0.8, 0.9))] * 2
 
 
@@ -241,6 +272,15 @@ def test_a_file_of_version_2_resumes(key):
     torch.testing.assert_close(model.state_dict(), run["next"])
 
 
+def test_a_file_of_version_3_resumes_in_the_middle_of_a_rise():
+    run, (model, optimizer) = torch.load(FOLDER / "torch-3.pt"), with_a_rise.build_torch()
+    model.load_state_dict(run["weights"])
+    optimizer.load_state_dict(run["state"])
+    assert raw(optimizer.state_dict()) == raw(run["state"])
+    assert optimizer.skipped_steps == 1
+    with_objects.assert_goes_on(model, optimizer, run)
+
+
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize("moments", ["fp32", "fp8"])
 def test_a_load_drops_a_momentum_or_starts_one_at_zero_and_keeps_the_rest(cls, moments):
@@ -267,8 +307,11 @@ def test_the_start_up_step_of_a_distributed_checkpoint_ends_no_window():
 
 def test_small_steps_refuse_parameters_that_were_swapped_in():
     model, optimizer = with_small_steps.build("AdamMini", "float32", False, 3)
-    optimizer.param_groups[0]["params"][0] = nn.Parameter(model[0].weight.detach().clone())
-    with pytest.raises(ValueError, match="after whatever wraps or shards"):
+    swapped = optimizer.param_groups[0]["params"][0] = nn.Parameter(
+        model[0].weight.detach().clone()
+    )
+    swapped.sum().backward()
+    with pytest.raises(ValueError, match="after whatever wraps, moves or shards"):
         optimizer.step()
 
 

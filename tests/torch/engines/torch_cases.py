@@ -232,7 +232,7 @@ def any_placement_on_any_mesh():
         assert_matches(found, dict(named(whole)), before, 5e-3)
         held = sum(p.to_local().numel() for p in parts) * (3 if cls is mm.AdamW else 1)
         shared = 0 if cls is mm.AdamW else 4 * sum(row.blocks for row in optimizers[0].describe())
-        assert tensor_bytes(optimizers[1]) == held + shared + 12 * len(parts)
+        assert tensor_bytes(optimizers[1]) == held + shared + 20 * len(parts)
 
 
 @case(2, 3)
@@ -380,7 +380,7 @@ def saves_for_other_ranks(wrap):
     whole = checkpoint(model, optimizer, full_state_dict=True)
     if dist.get_rank() == 0:
         torch.save(whole, harness.folder / f"{wrap.__name__}.pt")
-    assert whole["optimizer"]["param_groups"][0]["minimoment_version"] == 1
+    assert whole["optimizer"]["param_groups"][0]["minimoment_version"] in (1, 3)
 
 
 def resumes_on_other_ranks(source, wrap):

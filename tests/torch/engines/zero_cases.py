@@ -385,6 +385,6 @@ def zero_holds_its_share_and_peaks_below_fused_adamw(stage):
     optimizer.register_step_post_hook(lambda *_: meter.__exit__(None, None, None))
     step(engine)
     assert meter.added_bytes < 1 << 20
-    assert tensor_bytes(optimizer) == 2 * share + 8 * (4 * 1024 + 12)
+    assert tensor_bytes(optimizer) == 2 * share + 8 * (4 * 1024 + 20)
     # Both start from the same memory. Ours peaks in another phase, so not all 6 bytes are saved.
     assert peaks[0] - peaks[1] > 3 * share, [peak / share for peak in peaks]

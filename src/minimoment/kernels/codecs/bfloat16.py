@@ -13,11 +13,10 @@ class BFloat16(HalfCodec):
         return ops.real(stored << 16)
 
     def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        """Without the care for a NaN, which shows in the weight anyway."""
-        return (ops.bits(value) + draw) >> 16
+        # NVIDIA's NaN has a full mantissa, and would carry into the sign.
+        return (ops.bits(value) + ops.where(value != value, 0, draw)) >> 16
 
-    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        return self.encode(ops, value, ops.where(value != value, 0, draw))
+    encode_weight = encode
 
     def to_fixed(self, ops: Arithmetic, value: Array) -> Array:
         # A NaN with a full mantissa would carry into the sign when it is rounded.

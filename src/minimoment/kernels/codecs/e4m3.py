@@ -16,6 +16,6 @@ class E4M3(Codec):
         return ops.half((stored << 7) & ~0x4000)
 
     def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        """A NaN gives some finite code. It shows in the weight anyway."""
+        """A NaN gives some finite code. No gradient can bring one."""
         places = to_places(ops, ops.minimum(abs(value), _LARGEST), _NORMAL)
         return (((places << 4) + (draw << 8)) | (ops.bits(value) & SIGN)) >> 24

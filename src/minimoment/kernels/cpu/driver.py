@@ -38,7 +38,7 @@ from minimoment.kernels.cpu.records import (
     TENSOR,
     TILE,
 )
-from minimoment.kernels.cpu.spans import run_rows
+from minimoment.kernels.cpu.spans import report, run_rows
 from minimoment.kernels.second_moment import OVERFLOW
 
 TENSOR_BYTES, TILE_BYTES = TENSOR.itemsize, TILE.itemsize
@@ -159,15 +159,17 @@ def _collect(call: Any, tensor: Any, index: int) -> None:
 
 @internal
 def _scale(call: Any, tensor: Any, index: int) -> None:
-    tensor.active = floats(call.sums)[index] > 0 and not _skipped(call)
-    if call.guarding and not floats(call.sums)[call.tensor_count + index] < OVERFLOW:
-        tensor.active = False
+    present, total = floats(call.sums)[index] > 0, floats(call.sums)[call.tensor_count + index]
+    tensor.active = present and not _skipped(call) and (total < OVERFLOW or not call.guarding)
+    tensor.nonfinite = call.nonfinite
+    if present:
+        report(tensor, total + add_up(tensor.sums, tensor.stacks * tensor.per_matrix))
     if tensor.active:
         factors.set_coefficients(call, tensor)
         if tensor.sharing != ELEMENT:
             factors.update_shared(tensor)
         longs(tensor.step)[0] += 1
-        floats(tensor.correction_at)[0] = tensor.correction
+        floats(tensor.history)[0] = tensor.correction
 
 
 @internal

@@ -17,6 +17,7 @@ _coefficients = traced(coefficients, types.UniTuple(types.float32, len(Coefficie
 _step_key = traced(lambda ops, stream, step: noise.step_key(stream, step), types.int32)
 _advance, _root = mapped(second_moment.advance), mapped(second_moment.root)
 _column_root, _flag = mapped(second_moment.column_root), mapped(second_moment.flag_overflow)
+_gradient_rms, _usual_rms = traced(second_moment.gradient_rms), traced(second_moment.usual_rms)
 _tensor_clip = traced(second_moment.tensor_clip)
 
 
@@ -26,7 +27,7 @@ def set_coefficients(call: Any, tensor: Any) -> None:
     group, t = doubles(call.groups + GROUP_BYTES * tensor.group), longs(tensor.step)[0] + 1
     values = _coefficients(
         group[0], group[1], group[2], group[3], group[4] * tensor.decays, float(t),
-        floats(tensor.correction_at)[0],
+        floats(tensor.history)[0],
         1.0 / floats(call.loss_scale)[0] if call.loss_scale else 1.0,
         floats(call.clip)[0] if call.clip else np.float32(1),
     )  # fmt: skip
@@ -56,14 +57,13 @@ def _clip_tensor(tensor: Any) -> None:
         for i in range(count):
             total += floats(tensor.sums)[start + i]
             v += floats(tensor.shared)[start + i] * (edge(tensor, i + 1) - edge(tensor, i))
-    tensor.clip = _tensor_clip(
-        np.float32(total),
-        np.float32(tensor.stacks * tensor.rows * tensor.columns),
-        np.float32(v / (tensor.stacks * lines)),
-        tensor.last_correction,
-        tensor.clip,
-        tensor.max_grad_ratio,
-    )
+    history, size = floats(tensor.history), tensor.stacks * tensor.rows * tensor.columns
+    rms = _gradient_rms(np.float32(total), np.float32(size), tensor.clip)
+    mean_v = np.float32(v / (tensor.stacks * lines))
+    usual = _usual_rms(mean_v, tensor.last_correction, history[1], history[2])
+    tensor.clip = _tensor_clip(np.float32(total), rms, usual, tensor.clip, tensor.max_grad_ratio)
+    if rms > 0:
+        history[1], history[2] = rms, history[1]
 
 
 @internal

@@ -85,7 +85,7 @@ class NumbaKernel:
             step.fuses,
             step.totals,
             step.guarding,
-            *map(self._address, (step.loss_scale, step.skip, step.clip)),
+            *map(self._address, (step.loss_scale, step.skip, step.clip, step.nonfinite)),
         )
 
     def _run(self, phase: int, elements: int) -> None:
@@ -130,7 +130,8 @@ class NumbaKernel:
             "variance_bytes": variance_bytes,
             "shared": self._address(entry.shared),
             "step": self._address(entry.step),
-            "correction_at": self._address(entry.correction),
+            "history": self._address(entry.history),
+            "label": entry.label,
             "roots": self._floats(lines),
             "last_roots": self._floats(lines) if form.relative else 0,
         }

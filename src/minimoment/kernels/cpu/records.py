@@ -25,7 +25,7 @@ def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
 #: `claimed` counts the items taken, and `joined` the threads.
 CALL = _record(
     "phase claimed joined scratches tensors tensor_count tiles tile_count groups gradients sums "
-    "clipping fuses totals guarding loss_scale skip clip"
+    "clipping fuses totals guarding loss_scale skip clip nonfinite"
 )
 
 #: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a
@@ -37,7 +37,7 @@ TENSOR = _record(
     "sharing stacks rows columns per_matrix width edges group source decays stream "
     "offset weight weight_strides gradient gradient_strides remainder momentum variance "
     "weight_bytes gradient_bytes remainder_bits momentum_bytes variance_bytes "
-    "shared step correction_at sums roots last_roots square_loop update_loop "
+    "shared step history label nonfinite sums roots last_roots square_loop update_loop "
     "first_tile tile_count all_whole small active fused early key coefficients",
     ("max_grad_ratio", "f4"),
     *((name, "f4") for name in Coefficients._fields),

@@ -2,8 +2,25 @@
 
 from typing import Any
 
-from minimoment.kernels.cpu.pointers import internal, invoke, longs, shorts, span_at, words
-from minimoment.kernels.cpu.records import SCRATCH_GRADIENT, SCRATCH_SUMS, SCRATCH_WEIGHT
+from minimoment.kernels.cpu.pointers import (
+    add_up,
+    floats,
+    internal,
+    invoke,
+    longs,
+    shorts,
+    span_at,
+    words,
+)
+from minimoment.kernels.cpu.records import ELEMENT, SCRATCH_GRADIENT, SCRATCH_SUMS, SCRATCH_WEIGHT
+from minimoment.kernels.second_moment import OVERFLOW
+
+
+@internal
+def report(tensor: Any, total: float) -> None:
+    """Name the tensor in `Step.nonfinite` if a sum of its g² is not finite."""
+    if tensor.nonfinite and not total < OVERFLOW:
+        floats(tensor.nonfinite)[0] = tensor.label
 
 
 @internal
@@ -73,6 +90,8 @@ def run_rows(
             span.weight = scratch + SCRATCH_WEIGHT
             _copy(tensor.weight, strides, size, start, tile.columns, span.weight, False)
         invoke(tensor.update_loop if update else tensor.square_loop, scratch)
+        if update and tensor.sharing == ELEMENT:
+            report(tensor, add_up(span.ahead_sums, span.rows))
         if move_weight:
             _copy(tensor.weight, strides, size, start, tile.columns, span.weight, True)
         span.row_values += 4

@@ -1,7 +1,8 @@
 """The instructions that step a span in place.
 
 Where rows share a v, they also sum the g² of the rows at `span.ahead`, without unscaling them.
-Memory would lie idle if summing and updating took turns.
+Memory would lie idle if summing and updating took turns. Where each element has its own v, those
+are the span's own rows, and the sums tell whether the gradient was finite.
 """
 
 import operator
@@ -37,6 +38,7 @@ class Update:
         self.stages = 1 if narrow or bound_by_memory else ops.processor.stages
         if formula.sharing == "element":  # it has too many values in flight for more
             self.stages = min(self.stages, 2)
+        self.sums_ahead = formula.sharing in ("rows", "element")
         kinds = 1 + formula.form.relative
         by_row, by_column = (formula.sharing in (axis, "factored") for axis in ("rows", "columns"))
         self.row_roots = [span.row_values, span.last_row_values][: kinds * by_row]
@@ -62,7 +64,7 @@ class Update:
                 width = min(run, ops.processor.width)
                 with self.ahead.stretch(width, self._parts(width)):
                     self._write_loop(width, start, stop)
-            if self.formula.sharing == "rows":
+            if self.sums_ahead:
                 ops.store(span.ahead_sums, self.row, "float32", self.ahead.total.get())
 
     def _parts(self, width: int) -> int:
@@ -94,7 +96,7 @@ class Update:
 
         if main:
             body.do(self._prefetch, body.column, width)
-        if formula.sharing == "rows":
+        if self.sums_ahead:
             body.do(self._sum_ahead, body.column, width)
         c = Coefficients(*(getattr(self.span.tensor, name) for name in Coefficients._fields))
         olds = map(Stored, *(loaded(*buffer) for buffer in self.buffers))

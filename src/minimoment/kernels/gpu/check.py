@@ -1,5 +1,6 @@
 """Before a kernel variant touches a model, hold it against the portable back end."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from math import prod
 
@@ -12,6 +13,7 @@ from minimoment.core.shards import FlatShard, Slab
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.chunks import Chunk
 from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.gpu import compiler, failures
 from minimoment.kernels.gpu.kernel import Case, TritonKernel
 from minimoment.kernels.gpu.records import ACCESSES, STRIDED, WIDE
 from minimoment.kernels.portable import PortableKernel
@@ -34,8 +36,25 @@ def check(cases: Iterable[Case], arrays: Arrays) -> None:
     """Try each kind of tensor, once on each GPU. The host waits."""
     for case in cases if arrays.kind == "cuda" else ():
         if (arrays.device_index, case) not in _passed:
-            _compare(case, arrays)
+            _compare_either_way(case, arrays)
             _passed.add((arrays.device_index, case))
+
+
+def _compare_either_way(case: Case, arrays: Arrays) -> None:
+    """Plain Triton takes more instructions than our inline PTX, and far fewer than `portable`."""
+    try:
+        _compare(case, arrays)
+    except Exception as error:
+        hopeless = failures.lacks_memory(error) or failures.is_device_fault(error)
+        if hopeless or not compiler.give_up_inline_ptx(case.formula, arrays):
+            raise
+        _passed.difference_update({each for each in _passed if each[0] == arrays.device_index})
+        _compare(case, arrays)
+        warnings.warn(
+            f"minimoment steps with plain Triton on GPU {arrays.device_index}, which may be "
+            f"slower, because its inline PTX failed: {failures.cause(error)}.",
+            stacklevel=2,
+        )
 
 
 def _compare(case: Case, arrays: Arrays) -> None:
@@ -58,8 +77,8 @@ def _compare(case: Case, arrays: Arrays) -> None:
         if wrong > (0 if name == "shared v" else _FLIPS):
             raise InputError(
                 f"{wrong:.0%} of the {name} differs from the portable back end's, for "
-                f"{case.formula.form} with {ACCESSES[case.access]} accesses. Try another release "
-                'of Triton, or backend="portable"'
+                f"{case.formula.form} with {ACCESSES[case.access]} accesses. Another release of "
+                "Triton may mend that"
             )
 
 
@@ -90,7 +109,7 @@ def _entry(case: Case, shape: tuple[int, int], weight: Array, arrays: Arrays) ->
         variance=None if blocks.shared else arrays.zeros(role.numel, form.variance.dtype),
         shared=arrays.zeros(blocks.shared, "float32") if blocks.shared else None,
         step=arrays.zeros(1, "int64"),
-        correction=arrays.zeros(1, "float32"),
+        history=arrays.zeros(3, "float32"),
         update_rule=rule,
     )
 

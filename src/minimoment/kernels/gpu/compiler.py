@@ -15,6 +15,7 @@ import triton
 
 from minimoment.core.blocks import Sharing
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.core.errors import InputError
 from minimoment.kernels import second_moment
 from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.formula import Formula
@@ -33,6 +34,9 @@ OPTIONS = {
     "sanitize_overflow": False,
     "num_stages": 1,
 }
+
+#: ptxas rejects the kernels' cache hints before this compute capability.
+OLDEST_CARD = 70
 
 #: The registers of a thread at which an NVIDIA multiprocessor holds 16, 12 and 8 warps.
 _REGISTER_LIMITS = (128, 168, 255)
@@ -57,14 +61,16 @@ class Variant(NamedTuple):
 PREPARE, COLLECT, SCALE = Variant("prepare"), Variant("collect"), Variant("scale")
 
 
-def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> Any:
+def compile_for(
+    variant: Variant, target: Any, spills: Callable[[Any], int], inline_ptx: bool = True
+) -> Any:
     """The compiled kernel for a `GPUTarget`, which need not be present.
 
     Left to itself, ptxas now and then spills a register to make room for more warps. Such a
     kernel is compiled again with the least limit under which it `spills` none. Any limit makes
     ptxas take more registers, so the other kernels get none.
     """
-    function = _entry_point(variant, on_nvidia=target.backend == "cuda")
+    function = _entry_point(variant, inline_ptx and _takes_inline_ptx(variant.formula, target))
     signature = dict.fromkeys(function.arg_names, "i64")
     # Without vector accesses each element needs its own addresses, so a thread gets fewer.
     threads = 128 if variant.sharing and variant.access == records.WIDE else 256
@@ -77,6 +83,33 @@ def compile_for(variant: Variant, target: Any, spills: Callable[[Any], int]) -> 
             if not spills(limited):
                 return limited
     return compiled
+
+
+def _takes_inline_ptx(formula: Formula | None, target: Any) -> bool:
+    return target.backend == "cuda" and formula is not None and formula.form.moments != "fp32"
+
+
+def _target(arrays: Arrays) -> Any:
+    with arrays.current():
+        return _driver().get_current_target()
+
+
+def check_card(arrays: Arrays) -> None:
+    target = None if INTERPRETED else _target(arrays)
+    if target and target.backend == "cuda" and target.arch < OLDEST_CARD:
+        raise InputError(
+            f"its kernels need a card of compute capability {OLDEST_CARD / 10} or more, and this "
+            f"one has {target.arch / 10}"
+        )
+
+
+def give_up_inline_ptx(formula: Formula, arrays: Arrays) -> bool:
+    """Compile plain Triton for this GPU from now on. Returns whether that changes the formula."""
+    index = arrays.device_index
+    if INTERPRETED or index in _plain or not _takes_inline_ptx(formula, _target(arrays)):
+        return False
+    _plain.add(index)
+    return True
 
 
 def _driver() -> Any:
@@ -96,18 +129,23 @@ def _load(compiled: Any) -> Any:
     return compiled
 
 
-_loaded: dict[tuple[int, Variant], Any] = {}
+_loaded: dict[tuple[int, Variant, bool], Any] = {}
+#: The GPUs on which our inline PTX has failed.
+_plain: set[int] = set()
 
 
 def launcher(variant: Variant, arrays: Arrays) -> Launch:
     """A function of (programs, stream, *arguments), for use while the device is current."""
     if INTERPRETED:
         return lambda programs, stream, *arguments: _interpret(variant, programs, arguments)
-    key = arrays.device_index, variant
+    inline_ptx = arrays.device_index not in _plain
+    key = arrays.device_index, variant, inline_ptx
     if key not in _loaded:
         with arrays.current():
-            target = _driver().get_current_target()
-            _loaded[key] = _load(compile_for(variant, target, lambda each: _load(each).n_spills))
+            compiled = compile_for(
+                variant, _target(arrays), lambda x: _load(x).n_spills, inline_ptx
+            )
+            _loaded[key] = _load(compiled)
     kernel = _loaded[key]
     return lambda programs, stream, *arguments: kernel[programs, 1, 1](*arguments, stream=stream)
 
@@ -118,14 +156,14 @@ def _interpret(variant: Variant, programs: int, arguments: tuple[int, ...]) -> N
 
 
 @cache
-def _entry_point(variant: Variant, on_nvidia: bool = False) -> Any:
+def _entry_point(variant: Variant, inline_ptx: bool = False) -> Any:
     kernel = getattr(tiles if variant.sharing else factors, variant.kernel)
     scope, constants, label = {"kernel": kernel}, [], ["minimoment", variant.kernel]
     if variant.sharing:
         constants += [repr(variant.sharing), str(variant.access), _GRADIENTS[variant.gradient]]
         label += [variant.sharing, records.ACCESSES[variant.access]]
     if variant.formula:
-        scope["update"] = tracing.traced_step(variant.formula, str(variant.gradient), on_nvidia)
+        scope["update"] = tracing.traced_step(variant.formula, str(variant.gradient), inline_ptx)
         constants += [*(_WORDS[dtype] for dtype in variant.formula.dtypes), "update"]
         constants.append(str(variant.formula.form.relative))
     arguments = kernel.arg_names[: len(kernel.arg_names) - len(constants)]

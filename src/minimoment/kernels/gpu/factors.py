@@ -17,11 +17,13 @@ from minimoment.kernels.gpu.common import (
     block_roots,
     floats,
     real,
+    report,
     words,
 )
 from minimoment.kernels.gpu.tracing import traced, traced_coefficients
 
 _store_coefficients, _step_key = traced_coefficients(), traced(noise.step_key)
+_gradient_rms, _usual_rms = traced(second_moment.gradient_rms), traced(second_moment.usual_rms)
 _tensor_clip, _column_root = traced(second_moment.tensor_clip), traced(second_moment.column_root)
 
 
@@ -45,12 +47,13 @@ def prepare(
     loss_scale: tl.tensor,
     skip: tl.tensor,
     clip: tl.tensor,
+    nonfinite: tl.tensor,
     guarding: tl.tensor,
     shared: tl.tensor,
 ) -> None:
     """Work out each tensor's scalars; once the sums are `shared`, also count the step.
 
-    The other kernels read these copies, never a step count or a correction of the state.
+    The other kernels read these copies, never a step count or a history of the state.
     """
     index = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
     live = index < count
@@ -68,13 +71,15 @@ def prepare(
     active = active & (tl.full(index.shape, _scalar(skip, 0.0), tl.float32) == 0)
     tl.store(tensor + records.TENSOR.active, active.to(tl.int64), live)
     tl.store(tensor + records.TENSOR.gradient, gradient, live)
+    tl.store(tensor + records.TENSOR.nonfinite, nonfinite, live)
     # The host gives strides by their distance from `gradients`, before it knows that address.
     strides = tl.where(strides == 0, 0, gradients.to(tl.int64) + strides)
     tl.store(tensor + records.TENSOR.gradient_strides, strides, live)
 
     step_at = words(tl.load(tensor + records.TENSOR.step))
-    correction_at = floats(tl.load(tensor + records.TENSOR.correction_at))
-    step, last_correction = tl.load(step_at) + 1, tl.load(correction_at)
+    history = floats(tl.load(tensor + records.TENSOR.history))
+    step, last_correction = tl.load(step_at) + 1, tl.load(history)
+    last_rms, earlier_rms = tl.load(history + 1), tl.load(history + 2)
     stream = tl.load(tensor + records.TENSOR.stream).to(tl.int32)
     tl.store(tensor + records.TENSOR.key, _step_key(stream, step.to(tl.int32)), live)
 
@@ -83,6 +88,7 @@ def prepare(
     lr += _scalar(tl.load(group + records.OPTIONS.lr_at), 0.0).to(tl.float64)
     decays = tl.load(tensor + records.TENSOR.decays).to(tl.float64)
     factor = tl.full(index.shape, _scalar(clip, 1.0), tl.float32)
+    total, rms = tl.full(index.shape, 0, tl.float32), tl.full(index.shape, 0, tl.float32)
     if shared != 0:
         ratio = _option(group, records.OPTIONS.max_grad_ratio).to(tl.float32)
         mean_at = tl.load(tensor + records.TENSOR.mean_v)
@@ -91,8 +97,9 @@ def prepare(
         total = tl.load(floats(sums) + count + index)
         size = tl.load(tensor + records.TENSOR.size).to(tl.float32)
         mean_v = tl.load(floats(mean_at), limited, 0.0)
-        own = _tensor_clip(total, size, mean_v, last_correction, factor, ratio)
-        factor = tl.where(limited, own, factor)
+        rms = tl.where(limited, _gradient_rms(total, size, factor), 0.0)
+        usual = _usual_rms(mean_v, last_correction, last_rms, earlier_rms)
+        factor = tl.where(limited, _tensor_clip(total, rms, usual, factor, ratio), factor)
     correction = _store_coefficients(
         tensor.to(tl.pointer_type(tl.float32)),
         live,
@@ -109,7 +116,10 @@ def prepare(
     tl.debug_barrier()
     if shared != 0:
         tl.store(step_at, step, live & active)
-        tl.store(correction_at, correction, live & active)
+        tl.store(history, correction, live & active)
+        tl.store(history + 1, rms, live & active & (rms > 0))
+        tl.store(history + 2, last_rms, live & active & (rms > 0))
+        report(tensor, total)
 
 
 @triton.jit
@@ -171,6 +181,7 @@ def _store_roots(
 def _scale_blocks(tensor: tl.tensor, segment: tl.tensor, piece: tl.tensor) -> None:
     block, live, inner, shift = _lanes(segment, piece)
     old, new, total = _advanced(tensor, segment, block, live)
+    report(tensor, total)
     # A factored matrix overflows as a whole, through its clip factor.
     total = tl.where(tl.load(tensor + records.TENSOR.factored) != 0, 0.0, total)
     now, last = block_roots(tensor, old, new, total)

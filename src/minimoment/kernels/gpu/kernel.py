@@ -125,7 +125,7 @@ class TritonKernel:
         arrays, tensors = self._arrays, self.tables.tensors
         options = arrays.address(self._call)
         gradients = options + 8 * records.OPTIONS.words * len(step.groups)
-        scalars = (step.loss_scale, step.skip, step.clip)
+        scalars = (step.loss_scale, step.skip, step.clip, step.nonfinite)
         arguments = [tensors, self._count, arrays.address(self.sums), gradients, options]
         arguments += [0 if scalar is None else arrays.address(scalar) for scalar in scalars]
         with arrays.current():

@@ -30,8 +30,8 @@ def _record(fields: str) -> SimpleNamespace:
 #: `collect` leaves the mean of a shared v over the `size` elements. `prepare` writes the fields
 #: from `gradient` on at every step, and the coefficients are floats.
 TENSOR = _record(
-    "weight weight_strides remainder momentum variance step correction_at group source decays "
-    "stream size factored mean_v gradient gradient_strides active key "
+    "weight weight_strides remainder momentum variance step history label group source decays "
+    "stream size factored mean_v gradient gradient_strides active key nonfinite "
     + " ".join(Coefficients._fields)
 )
 

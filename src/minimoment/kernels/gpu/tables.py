@@ -88,7 +88,8 @@ class Tables:
         fields = {
             "weight": address(entry.weight),
             "step": address(entry.step),
-            "correction_at": address(entry.correction),
+            "history": address(entry.history),
+            "label": entry.label,
             "group": entry.group,
             "decays": entry.decays,
             "stream": entry.stream,

@@ -22,6 +22,7 @@ from minimoment.kernels.gpu.common import (
     block_roots,
     floats,
     real,
+    report,
     words,
 )
 from minimoment.kernels.gpu.tracing import traced
@@ -153,6 +154,13 @@ def _gradient(
 
 
 @triton.jit
+def _decoded(gradient: tl.tensor) -> tl.tensor:
+    if gradient.dtype == tl.int16:
+        gradient = (gradient.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return gradient.to(tl.float32)
+
+
+@triton.jit
 def _row_roots(field: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The roots of a chunk's rows, as `scale` left them."""
     return tl.load(floats(tl.load(field)) + rows, live, 1.0)[:, None]
@@ -217,6 +225,7 @@ def _update_rows(
         if relative:
             field = region + records.REGION.last_column_roots
             column_last = _column_roots(field, left, right, columns, access)
+    squares = tl.full((VECTORS,), 0, tl.float32)
     for first_row in range(top, bottom, height):
         live = rows < bottom - first_row
         row_now, row_last = key, key
@@ -272,6 +281,9 @@ def _update_rows(
                 tl.store(remainder_at, remainder, mask)
             if sharing == "element":
                 tl.store(variance_at, variance, mask)
+                squares += tl.sum(_decoded(gradient) * _decoded(gradient), 1)
+    if sharing == "element":  # No other kernel need have read this gradient.
+        report(tensor, squares)
 
 
 @triton.jit
@@ -297,9 +309,7 @@ def _squares(
         stored = _gradient(
             tensor, gradients, start + first_column, offsets, mask, dtype, access, eviction
         )
-        if dtype == tl.int16:
-            stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        gradient = unscale * stored.to(tl.float32)
+        gradient = unscale * _decoded(stored)
         squares = tl.fma(gradient, gradient, squares)
     return squares
 

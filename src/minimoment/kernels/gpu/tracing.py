@@ -204,9 +204,9 @@ def traced_coefficients() -> Any:
     return trace.function("store", ["scalars", "live", *names], [rounded.correction], stores)
 
 
-def traced_step(formula: Formula, gradient_dtype: str, on_nvidia: bool) -> Any:
+def traced_step(formula: Formula, gradient_dtype: str, inline_ptx: bool) -> Any:
     """A function from stored words to stored words. A buffer that is not kept passes through."""
-    trace = _FastTrace() if on_nvidia and formula.form.moments != "fp32" else _Trace()
+    trace = _FastTrace() if inline_ptx else _Trace()
     names = ("scalars", "gradient", "counter", *Stored._fields, *_ROOTS)
     scalars, gradient, counter, *given = (_Value(trace, name) for name in names[: -len(_ROOTS)])
     row_now, row_last, column_now, column_last = (_Value(trace, name) for name in _ROOTS)

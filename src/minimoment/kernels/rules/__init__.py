@@ -21,6 +21,7 @@ class Moments(NamedTuple):
         normalized: The function that gives `factor * momentum / (root + eps)` for a scalar factor.
             It is faster than that expression, because it shares a division with the codec.
         factored: Whether v is a product of a row's and a column's. A Python bool.
+        averaged: Whether a momentum is kept. If not, `momentum` is the gradient. A Python bool.
     """
 
     gradient: Array
@@ -28,6 +29,7 @@ class Moments(NamedTuple):
     root: Array
     normalized: Callable[[Array], Array]
     factored: bool
+    averaged: bool
 
 
 UpdateRule = Callable[[Arithmetic, Coefficients, Moments], Array]

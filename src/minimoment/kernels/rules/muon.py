@@ -12,9 +12,7 @@ def nesterov(ops: Arithmetic, c: Coefficients, moments: Moments) -> Array:
 
 def nesterov_in_bfloat16(ops: Arithmetic, c: Coefficients, moments: Moments) -> Array:
     """The same, rounded to the nearest. Newton-Schulz would magnify a stochastic store's noise."""
-    exact = nesterov(ops, c, moments)
-    # Rounding may carry out of a NaN's bits, so the product brings it back.
-    return ops.real((ops.bits(exact) + 0x8000) & -0x10000) + exact * 0.0
+    return ops.real((ops.bits(nesterov(ops, c, moments)) + 0x8000) & -0x10000)
 
 
 def descend(ops: Arithmetic, c: Coefficients, moments: Moments) -> Array:

@@ -19,13 +19,14 @@ from minimoment.step import state as states
 from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.state import State
 from minimoment.torch.arrays import TorchArrays
-from minimoment.torch.checkpoints import RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints import NO_MOMENTUM_KEY, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.sources import SavedFragment
 from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
 from minimoment.torch.tensors import TENSORS
 
-_ONLY_OURS = {"params", "moments", "master_bits", "seed", "muon_beta", VERSION_KEY, RECORDS_KEY}
+_ONLY_OURS = {"params", "moments", "master_bits", "seed", "muon_beta"}
+_ONLY_OURS |= {VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY}
 _SWITCHES = {
     **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
     **dict.fromkeys(("foreach", "fused")),

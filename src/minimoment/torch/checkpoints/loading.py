@@ -14,7 +14,14 @@ from minimoment.core.errors import InputError
 from minimoment.step.options import check_rates
 from minimoment.step.parameters import Fragment, Layout, TensorLayout
 from minimoment.step.state import OWN_KEYS, PER_ELEMENT, State, has_moments, users_part
-from minimoment.torch.checkpoints import LATEST_VERSION, RECORDS_KEY, VERSION_KEY, bitsandbytes
+from minimoment.torch.checkpoints import (
+    LATEST_VERSION,
+    LOW_BITS,
+    NO_MOMENTUM_KEY,
+    RECORDS_KEY,
+    VERSION_KEY,
+    bitsandbytes,
+)
 from minimoment.torch.checkpoints.matching import match_parameters
 from minimoment.torch.checkpoints.saving import fragments_of
 from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
@@ -23,7 +30,7 @@ from minimoment.torch.roles import clean_name
 
 #: What a load leaves as this optimizer has it, and the switches of torch's own implementations.
 _NOT_LOADED = {
-    *("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY),
+    *("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY),
     *("amsgrad", "maximize", "decoupled_weight_decay"),
     *("foreach", "fused", "capturable", "differentiable"),
     *("alpha", "t_alpha", "t_beta3"),  # bitsandbytes puts AdEMAMix's in every optimizer's groups
@@ -78,6 +85,11 @@ def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
     return {row[0]: tuple(row[1:]) for notes in listed for rows in notes for row in rows}
 
 
+def saved_skips(groups: Sequence[Group]) -> int:
+    """`skipped_steps`, which lies above the version of each unpacked group."""
+    return max((group.get(VERSION_KEY, 1) >> 32 for group in groups), default=0)
+
+
 def _unpack_group(group: Any) -> Group:
     if not (
         isinstance(group, Mapping)
@@ -86,14 +98,15 @@ def _unpack_group(group: Any) -> Group:
     ):
         raise InputError("Each saved group must list its 'params' by number or by name.")
     version = group.get(VERSION_KEY, 1)
-    if not isinstance(version, int) or version not in range(1, LATEST_VERSION + 1):
+    if not isinstance(version, int) or version < 0 or not 1 <= version & LOW_BITS <= LATEST_VERSION:
         raise InputError(
             f"This state has format version {version!r}, and this release reads up to "
             f"{LATEST_VERSION}. Upgrade minimoment."
         )
     check_algorithm(group)
     if version > 1 and isinstance(group.get("betas"), Sequence):
-        return {**group, "betas": group["betas"][:2]}
+        marks = {NO_MOMENTUM_KEY: True} if group["betas"][3:] else {}
+        return {**group, **marks, "betas": group["betas"][:2]}
     return dict(group)
 
 
@@ -119,8 +132,7 @@ def read_checkpoint(
     momentum: bool,
 ) -> list[Loaded]:
     """Read what `unpack` has returned, for an optimizer with or without momentum."""
-    # Version 1 always has a momentum, so one that is missing there has been lost.
-    due = momentum and all(group.get(VERSION_KEY, 1) == 1 for group in saved)
+    due = momentum and not any(NO_MOMENTUM_KEY in group for group in saved)
     read = _by_buffer if _is_of_buffers(saved, state, held) else _by_parameter
     loaded = read(saved, state, groups, held, registry)
     for group, pairs, (options, sources) in zip(groups, held, loaded, strict=True):

@@ -9,7 +9,7 @@ import torch
 from minimoment.step.parameters import TensorLayout
 from minimoment.step.state import Source, State, has_moments
 from minimoment.torch.checkpoints.exporting import for_adamw
-from minimoment.torch.checkpoints.loading import read_checkpoint, unpack
+from minimoment.torch.checkpoints.loading import read_checkpoint, saved_skips, unpack
 from minimoment.torch.checkpoints.saving import export
 from minimoment.torch.groups import GroupResolver
 from minimoment.torch.registry import Group, Registry
@@ -53,7 +53,7 @@ class Checkpointing(torch.optim.Optimizer):
                     )
 
         def finish(optimizer: Any, packed: dict[str, Any]) -> None:
-            export(packed, held)
+            export(packed, held, int(self._stepper.skips))
 
         # As a hook, so that the user's own hooks see the finished form.
         with self.register_state_dict_post_hook(finish, prepend=True):
@@ -98,6 +98,7 @@ class Checkpointing(torch.optim.Optimizer):
             if any(found)
         ]
         self._stepper.forget_plans()
+        self._stepper.skips.restart(saved_skips(saved))
         self.state.clear()
         self.state.update(others)
         for group, (options, _) in zip(self.param_groups, loaded, strict=True):

@@ -10,7 +10,14 @@ from minimoment.core.dtypes import dtype_name
 from minimoment.core.shards import FlatShard
 from minimoment.kernels.formats import Format
 from minimoment.step.parameters import Layout, TensorLayout
-from minimoment.step.state import PER_ELEMENT, State, has_moments, records_of, variance_offsets
+from minimoment.step.state import (
+    PER_ELEMENT,
+    State,
+    has_moments,
+    records_of,
+    rms_bits,
+    variance_offsets,
+)
 from minimoment.torch.checkpoints import ONLY_A_RECORD, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.packing import as_in_one_process, unpacked
 from minimoment.torch.engines import dtensor
@@ -18,7 +25,7 @@ from minimoment.torch.engines import dtensor
 _NOT_FOR_TORCH = "minimoment's own format: use export_state_dict() or `minimoment convert`"
 
 
-def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> None:
+def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]], skipped: int) -> None:
     """Rewrite torch's packed state dict. Tensors are not copied, unless an engine needs it."""
     keys = {key for group in packed["param_groups"] for key in group["params"]}
     saved = {key: dict(state) for key, state in packed["state"].items() if key in keys and state}
@@ -30,13 +37,13 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> No
             for key, (tensor, layout) in zip(group["params"], pairs, strict=False)
             if ("records" if layout.flat else "step") in saved.get(key, ())
         ]
-        _mark_version(group, own)
+        _mark_version(group, own, skipped)
         for state, tensor, layout in own:
             if layout.flat:
                 records = _take_records(state, tensor, layout, group["moments"])
                 group.setdefault(RECORDS_KEY, {}).update(records)
             else:
-                _fold_passes(state)
+                _fold(state)
                 if group["master_bits"] == 20 and "remainder" in state:
                     state["remainder"] = as_in_one_process(state["remainder"])
             if layout.flat == "zero":
@@ -56,8 +63,10 @@ def export(packed: dict[str, Any], held: Sequence[Sequence[TensorLayout]]) -> No
             state["remainder"] = dtensor.sharded_like(remainder, bits)
 
 
-def _mark_version(group: dict[str, Any], own: Sequence[tuple[State, Tensor, Layout]]) -> None:
-    """What version 2 adds goes under the keys of version 1.
+def _mark_version(
+    group: dict[str, Any], own: Sequence[tuple[State, Tensor, Layout]], skipped: int
+) -> None:
+    """What later versions add goes under the keys of version 1.
 
     A distributed checkpoint is read by the keys that the loading optimizer has, whatever saved it.
     """
@@ -75,6 +84,9 @@ def _mark_version(group: dict[str, Any], own: Sequence[tuple[State, Tensor, Layo
         notes = (_NOT_FOR_TORCH, shapes) if shapes else (_NOT_FOR_TORCH,)
         group["betas"] = type(group["betas"])([*group["betas"], *notes])
         group[VERSION_KEY] = 2
+    records = (record for state, _, _ in own for record in records_of(state))
+    if skipped or any(rms_bits(record)[0] for record in records if _has_sizes(record)):
+        group[VERSION_KEY] = skipped << 32 | 3
 
 
 def _misleads_torch(state: State) -> bool:
@@ -84,10 +96,20 @@ def _misleads_torch(state: State) -> bool:
     return {"step", "exp_avg_sq"} <= state.keys() and not state["exp_avg"].is_floating_point()
 
 
-def _fold_passes(record: State) -> State:
-    """They go above the ordinal, since the loading optimizer may have no key for them."""
+def _has_sizes(record: State) -> bool:
+    """One that an earlier release pickled has none until its next step."""
+    return "shared_sq" in record and record["correction"].ndim == 1
+
+
+def _fold(record: State) -> State:
+    """Put the passes above the ordinal, and the last gradients' sizes above the blocks."""
     if "passes" in record:
         record["ordinal"] |= record.pop("passes") - 1 << 32
+    if _has_sizes(record):
+        last, earlier = rms_bits(record)
+        record["blocks"] |= last << 32 | earlier << 64
+    if "correction" in record:
+        record["correction"] = record["correction"].reshape(-1)[0]
     return record
 
 
@@ -117,7 +139,7 @@ def _take_records(state: State, tensor: Tensor, layout: Layout, moments: str) ->
         state["remainder"] = unpacked(state["remainder"])
     dtypes = {key: dtype_name(state[key].dtype) for key in PER_ELEMENT if key in state}
     return {
-        fragment.info.name: _fold_passes({**record, "dtypes": dtypes})
+        fragment.info.name: _fold({**record, "dtypes": dtypes})
         for fragment, record in zip(layout.fragments, state.pop("records"), strict=True)
     }
 

@@ -21,9 +21,11 @@ from minimoment.step.state import (
     earlier_entry,
     halved,
     has_moments,
+    rms_values,
     users_part,
     variance_offsets,
 )
+from minimoment.torch.checkpoints import LOW_BITS
 from minimoment.torch.checkpoints.packing import is_packed, unpacked
 from minimoment.torch.engines import dtensor
 
@@ -60,6 +62,17 @@ class SavedFragment:
     local: bool
     beta2: float
 
+    def __post_init__(self) -> None:
+        """Take the gradients' sizes out of `blocks`, where `saving._fold` has put them."""
+        blocks, correction = self.values.get("blocks"), self.values.get("correction")
+        if isinstance(blocks, int) and blocks > LOW_BITS and _count(correction) == 1:
+            sizes = rms_values(blocks >> 32 & LOW_BITS, blocks >> 64)
+            history = torch.tensor(
+                [float(dtensor.local(correction)), *sizes], dtype=torch.float32, device="cpu"
+            )
+            values = {**self.values, "blocks": blocks & LOW_BITS, "correction": history}
+            object.__setattr__(self, "values", values)
+
     @property
     def per_element(self) -> bool:
         """Whether the saved v is one for each element."""
@@ -85,8 +98,8 @@ class SavedFragment:
             )
         for key in ("step", "correction", "ordinal", "blocks"):
             number = dtensor.local(values.get(key, 0))
-            single = isinstance(number, Tensor) and number.numel() == 1
-            if not (single or isinstance(number, int | float)) or not 0 <= float(number) < 2**63:
+            number = number[0] if key == "correction" and _count(number) == 3 else number
+            if _count(number) != 1 or not 0 <= float(number) < 2**63:
                 raise InputError(f"The saved {key} of {name} is {number!r:.80}, not a count.")
         shape = (self.fragment.shard.numel,) if self.local else info.role.shape
         for key in (key for key in PER_ELEMENT if key in values):
@@ -157,12 +170,12 @@ class SavedFragment:
     def fill_record(self, record: State) -> None:
         step = int(dtensor.local(self.values["step"]))
         record["step"].fill_(step)
-        if "correction" in self.values and float(self.values["correction"]):
-            record["correction"].fill_(float(self.values["correction"]))
-        elif step:
-            record["correction"].fill_((1 - self.beta2**step) ** -0.5)
+        history = torch.as_tensor(dtensor.local(self.values.get("correction", 0.0))).reshape(-1)
+        record["correction"][: len(history)] = history.to(record["correction"].device)
+        if step and not history[0]:
+            record["correction"][0] = (1 - self.beta2**step) ** -0.5
         if "ordinal" in self.values:
-            record["ordinal"] = int(self.values["ordinal"]) & 0xFFFFFFFF
+            record["ordinal"] = int(self.values["ordinal"]) & LOW_BITS
         if self.passes > 1:
             record["passes"] = self.passes
 
@@ -204,6 +217,10 @@ class SavedFragment:
             return value.between(shard.start, shard.stop)
         whole = shard == FlatShard(0, value.numel())
         return value.detach() if whole else value.detach().reshape(-1)[shard.start : shard.stop]
+
+
+def _count(numbers: Any) -> int:
+    return numbers.numel() if isinstance(numbers, Tensor) else isinstance(numbers, int | float)
 
 
 def _are_integers(value: Tensor, largest: int) -> bool:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.shards import Slab
+from minimoment.torch.arrays import TorchArrays
 from minimoment.torch.muon import newton_schulz
 from minimoment.torch.muon.schedule import Round, Shape, batch_limit, schedule
 from minimoment.torch.tensors import accepted_device
@@ -32,18 +33,20 @@ class Team(NamedTuple):
         """From a group for each dimension of the mesh. All their ranks call it together."""
         for group in (*shards, *replicas):
             device = accepted_device(device, dist.get_backend_config(group))
-        return cls(_joined(shards), _joined(replicas), device)
+        return cls(_joined(shards, device), _joined(replicas, device), device)
 
     def working_dtype(self) -> torch.dtype:
         """bfloat16 if it is fast on every rank."""
         dtypes = {newton_schulz.working_dtype(self.device)}
         for group in (self.shards, self.replicas):
-            dtypes = dtypes.union(*_gathered(dtypes, group))
+            dtypes = dtypes.union(*_gathered(dtypes, group, self.device))
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def exchanges(self, shapes: Sequence[Shape], slabs: Sequence[Slabs]) -> list["Exchange"]:
         """One for each round. All ranks call it together, each with what it holds."""
-        everyone = _gathered({at: own for at, own in enumerate(slabs) if own}, self.shards)
+        everyone = _gathered(
+            {at: own for at, own in enumerate(slabs) if own}, self.shards, self.device
+        )
         held: list[dict[int, int]] = [{} for _ in shapes]
         for rank, own in enumerate(everyone):
             for at, each in own.items():
@@ -127,19 +130,21 @@ def rank(group: Any) -> int:
     return 0 if group is None else dist.get_rank(group)
 
 
-def _gathered(value: Any, group: Any) -> list[Any]:
+def _gathered(value: Any, group: Any, device: torch.device) -> list[Any]:
+    """NCCL sends objects from the current device, which a DDP script may have left at GPU 0."""
     values = [value] * size(group)
     if group is not None:
-        dist.all_gather_object(values, value, group)
+        with TorchArrays(device).current():
+            dist.all_gather_object(values, value, group)
     return values
 
 
-def _joined(groups: Sequence[Any]) -> Any:
+def _joined(groups: Sequence[Any], device: torch.device) -> Any:
     """One group with the ranks that these span together."""
     if len(groups) < 2:
         return groups[0] if groups else None
     ranks = [dist.get_rank()]
     for group in groups:
-        ranks = sorted(each for theirs in _gathered(ranks, group) for each in theirs)
+        ranks = sorted(each for theirs in _gathered(ranks, group, device) for each in theirs)
     backend = dist.get_backend_config(groups[0])
     return dist.new_group(ranks, backend=backend, use_local_synchronization=True)

@@ -45,12 +45,18 @@ class Round:
         self._held = torch.tensor([m.parent for m in held], dtype=torch.long, device=scratch.device)
         # A fused kernel keeps only addresses.
         self._unread = [entry.shared for entry in updating]
-        #: Each entry's own step count and correction, and the parameter's, which they must follow.
+        #: Each entry's own step count and history, and the parameter's, which they must follow.
         self.counters = [
             (getattr(entry, key), getattr(matrix.whole, key))
             for entry, matrix in zip([*directing, *updating], [*own, *held], strict=True)
-            for key in ("step", "correction")
+            for key in ("step", "history")
             if entry.step is not matrix.whole.step
+        ]
+        #: The recent gradients' sizes of each expert but the first, and of its parameter.
+        self.sizes = [
+            (entry.history[1:], matrix.whole.history[1:])
+            for entry, matrix in zip(directing, own, strict=True)
+            if matrix.stack
         ]
 
     def has_gradient(self, step: Step) -> bool:
@@ -70,7 +76,7 @@ class Round:
         if kernel := self._updating:
             step = Step(step.groups, self._updates, clipping=True, skip=step.skip)
             kernel.reduce(step)
-            # Without its sums, a NaN in the update reaches only its own weight.
+            # With sums of zero, nothing clips the update.
             kernel.sums.zero_()[: len(self._held)] = active[self._held]
             kernel.apply(step)
 
@@ -145,6 +151,9 @@ class MuonKernel:
             replicas = size(team.replicas)
             for start in range(0, len(due), replicas):
                 _take_turn(team, due[start : start + replicas], hidden, active)
+        # A stack keeps the sizes of its largest gradients, so a rise in any expert is followed.
+        for own, whole in (pair for each in self._rounds for pair in each.sizes):
+            whole.clamp_(min=own)
 
 
 def _numbered(entries: Sequence[Entry]) -> list[Entry]:

@@ -70,7 +70,7 @@ class Matrix:
             weight=narrowed(whole.weight, self.cut),
             remainder=narrowed(whole.remainder, self.cut),
             momentum=None,
-            shared=whole.correction.new_zeros(1),
+            shared=whole.history.new_zeros(1),
             update_rule=descend,
         )
         return _with_own_counters(entry)
@@ -101,4 +101,4 @@ def narrowed(tensor: Tensor | None, cut: Cut) -> Tensor | None:
 
 
 def _with_own_counters(entry: Entry) -> Entry:
-    return replace(entry, step=entry.step.clone(), correction=entry.correction.clone())
+    return replace(entry, step=entry.step.clone(), history=entry.history.clone())

@@ -13,9 +13,9 @@ from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.backends import build_kernel
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.table import Kernel
-from minimoment.step.options import check_muon_beta
 from minimoment.step.stepper import TableRow
 from minimoment.torch.engines import ddp
+from minimoment.torch.group_options import muon_beta_of
 from minimoment.torch.muon.exchange import Exchange, Team
 from minimoment.torch.muon.kernel import MuonKernel, Round, Shift
 from minimoment.torch.muon.matrices import Matrix, matrices_of
@@ -43,7 +43,7 @@ class MuonStepper(TorchStepper):
     def _numbers(
         self, groups: Sequence[Group], device: torch.device, settings: StepSettings
     ) -> list[Hyperparameters]:
-        hidden = [{**g, "betas": (check_muon_beta(g["muon_beta"]), g["betas"][1])} for g in groups]
+        hidden = [{**g, "betas": (muon_beta_of(g), g["betas"][1])} for g in groups]
         return [
             *super()._numbers(groups, device, settings),
             *super()._numbers(hidden, device, settings),

@@ -46,7 +46,8 @@ def _add_rows(table: Tensor, rows: Sequence[int], values: Tensor) -> None:
 
 
 def _moved(values: Tensor, beside: Tensor) -> Tensor:
-    return values.to(beside.device, beside.dtype, non_blocking=not beside.is_cpu)
+    """Only on CUDA may a copy of a temporary be left to finish later."""
+    return values.to(beside.device, beside.dtype, non_blocking=beside.is_cuda)
 
 
 class Meter:

@@ -1,0 +1,98 @@
+"""Register the device with torch. All of torch's private API that it needs is in this package.
+
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/backend_registration.py
+"""
+
+from contextlib import nullcontext
+from functools import cache, partial
+from types import ModuleType
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.simulation.device import memory, operations, streams
+from tests.simulation.device.memory import NAME, counters
+from tests.simulation.device.operations import aten
+
+DEVICE = f"{NAME}:0"
+
+
+@cache
+def install():
+    """From now on `torch.sim` is to the device what `torch.cuda` is to a GPU."""
+    _setup_privateuseone_for_python_backend(NAME, _module())
+    streams.Stream()
+    for name in ("current_stream", "set_stream", "synchronize"):
+        setattr(torch.accelerator, name, getattr(streams, name))
+    _serve_storages()
+    fallback, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    fallback.fallback(operations.run, "PrivateUse1")
+    own = {
+        aten.empty.memory_format: operations.empty(aten.empty.memory_format),
+        aten.empty_strided.default: operations.empty(aten.empty_strided.default),
+        aten.resize_.default: operations.resize,
+        aten._to_copy.default: operations.to_copy,
+        aten._copy_from.default: lambda source, target, *more: operations.copy(
+            target, source, *more
+        ),
+        aten.record_stream.default: operations.record_stream,
+    }
+    # On a device that torch does not know, these two raise, and the others take twice as long.
+    for operation in (aten.convolution.default, aten.convolution_backward.default, *_structured()):
+        own[operation] = partial(operations.run, operation)
+    for operation, function in own.items():
+        library.impl(operation, function, "PrivateUse1")
+    library.impl(aten._pin_memory.default, operations.pin_memory, "CPU")
+    library.impl(aten.is_pinned.default, operations.is_pinned, "CPU")
+    return fallback, library  # The cache keeps them, and so what they have registered.
+
+
+def _structured():
+    """The operations that torch would split into an allocation and their `out=` form."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key
+    for name in set(names("CompositeExplicitAutogradNonFunctional")) & set(names("CPU")):
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        yield getattr(getattr(aten, packet), overload or "default")
+
+
+def _module():
+    module = ModuleType(f"torch.{NAME}")
+    shared = ("Stream", "Event", "stream", "current_stream", "set_stream", "synchronize")
+    vars(module).update(
+        {name: getattr(streams, name) for name in shared},
+        default_stream=lambda device=None: streams.streams[0],
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device=lambda device: nullcontext(),
+        empty_cache=lambda: None,
+        memory_allocated=lambda device=None: counters.allocated,
+        max_memory_allocated=lambda device=None: counters.peak,
+        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
+        # Its random numbers are the CPU's.
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        manual_seed_all=lambda seed: None,
+        _is_in_bad_fork=lambda: False,
+    )
+    return module
+
+
+def _serve_storages():
+    """`torch.load` and `copy.deepcopy` make storages without tensors, through a C++ allocator."""
+
+    def uploaded(storage):
+        values = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return values.to(DEVICE, copy=True).untyped_storage()
+
+    def clone(storage, original=torch.UntypedStorage.clone):
+        return uploaded(storage) if storage.device.type == memory.NAME else original(storage)
+
+    torch.UntypedStorage.clone = clone
+    torch.serialization.register_package(
+        5,
+        lambda storage: None,
+        lambda storage, place: uploaded(storage) if place.startswith(NAME) else None,
+    )
