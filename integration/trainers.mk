@@ -11,7 +11,8 @@ $(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
 TRAINER_TESTS_llamafactory := $(wildcard integration/trainers/test_llamafactory*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
-TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py
+TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py \
+	tests/trainers/test_run_options.py
 
 # Bytes a parameter, in the project's own environment.
 .PHONY: test-trainers-memory

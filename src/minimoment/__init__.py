@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from minimoment.trainers.registration import register
     from minimoment.watching.handle import watch
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "AdamFactored",
     "AdamMini",

@@ -111,6 +111,9 @@ class Adam_mini(AdamMini):
         # Not an override of `step`: torch would run the user's hooks around each of the two.
         self.register_step_pre_hook(Adam_mini._before_step)
 
+    def _check_keys(self, group: Mapping[str, Any]) -> None:
+        super()._check_keys({key: group[key] for key in group.keys() - {"beta1", "beta2"}})
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as that package takes it: `{"name": ..., "params": ...}`."""
         name, given = param_group.get("name"), param_group["params"]

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import pickle
@@ -138,6 +139,23 @@ def test_a_refusal_names_the_cause_and_leaves_nothing(message, tmp_path):
     before = contents(tmp_path)
     with pytest.raises(InputError, match=message):
         convert_checkpoint(tmp_path / "in", tmp_path / "out")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="no way to reserve a file's blocks")
+def test_a_disk_with_room_for_the_tensors_alone_gives_a_message(tmp_path, monkeypatch):
+    saved(tmp_path / "in")
+    convert_checkpoint(tmp_path / "in", tmp_path / "fits")
+    before, asked = contents(tmp_path), []
+
+    def full(descriptor, start, size):
+        asked.append(size)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(InputError, match="No space left"):
+        convert_checkpoint(tmp_path / "in", tmp_path / "out")
+    assert asked == [(tmp_path / "fits/optimizer.pt").stat().st_size]
     assert contents(tmp_path) == before
 
 

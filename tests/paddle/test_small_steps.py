@@ -93,7 +93,8 @@ def test_a_checkpoint_of_the_mode_goes_on_as_an_ordinary_one():
     ordinary = mp.AdamFactored(parameters=other)
     ordinary.set_state_dict(small.state_dict())
     windows(other, ordinary, [4])
-    assert ordinary.state_dict()["linear_0.w_0_beta1_pow_acc_0"].tolist()[:2] == [2, 3]
+    first, step = ordinary.state_dict()["linear_0.w_0_beta1_pow_acc_0"].tolist()[:2]
+    assert (first & 0xFFFFFFFF, step) == (3, 3)  # version 3, and steps of one pass
 
 
 def test_a_tensor_that_overflows_is_left_alone_and_the_scaler_is_told():

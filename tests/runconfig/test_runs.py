@@ -169,3 +169,23 @@ def test_a_recipes_folder_tells_its_objective():
 def test_what_the_framework_would_refuse_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         reading(text)
+
+
+RUN = "minimoment run --watch runs/a --optim adamw_factored --optim_args moments=fp8 --dtype bf16"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{RUN} train.py",
+        f"{RUN} torchrun --nproc_per_node 2 train.py --optim adafactor --torch_dtype float32",
+        f"torchrun --nproc_per_node 2 -m {RUN} -m package.train --optim adafactor",
+        f"{RUN} axolotl train axolotl.yaml",
+        f"{RUN} swift sft --model m --tuner_type full --torch_dtype float16",
+    ],
+)
+def test_the_options_of_minimoment_run_win_over_all_but_our_flags(command):
+    setup = reading(command, "train.sh")
+    assert_settings(setup, optim="adamw_factored", optim_args="moments=fp8", dtype="bfloat16")
+    assert not doubts(setup)
+    assert_settings(setup.with_flags(["--optim", "adamw_mini"]), optim="adamw_mini")

@@ -185,6 +185,12 @@ def test_fp32_weights_get_a_warning(tmp_path, caplog):
 def test_what_cannot_work_is_refused_before_a_step(tmp_path):
     with pytest.raises(InputError, match="use max_grad_ratio=2"):
         arguments(tmp_path, optim_args="step_in_backward=true,max_grad_norm=1")
+    with pytest.raises(InputError, match="auto_find_batch_size, whose failed tries"):
+        build(tmp_path, auto_find_batch_size=True)
+    trainer = build(tmp_path)
+    trainer.args.auto_find_batch_size = True
+    with pytest.raises(InputError, match="auto_find_batch_size"):
+        trainer.train()
     trainer = build(tmp_path)
     trainer.args._n_gpu = 2
     with pytest.raises(InputError, match=r"nn\.DataParallel.*CUDA_VISIBLE_DEVICES=0"):

@@ -25,8 +25,9 @@ def command() -> None:
     _print_planned(plans)
     say("\nIn your own Trainer script, with no edit:", style="bold")
     for each in demo.CONTENDERS[1:]:
-        flags = " ".join(each.flags).replace(" --optim_args", " \\\n      --optim_args")
-        say(f"  # {each.label}\n  minimoment run train.py {flags}")
+        flags = " ".join(("--dtype", "bfloat16", *each.flags))
+        flags = flags.replace(" --optim_args", " \\\n      --optim_args")
+        say(f"  # {each.label}\n  minimoment run {flags} train.py")
 
 
 def _print_measured(results: "list[TrainingResult]") -> None:

@@ -1,4 +1,4 @@
-"""`minimoment run`: an unchanged training script, with our `--optim` names known."""
+"""`minimoment run`: an unchanged training script, with one of our optimizers."""
 
 from typing import Annotated
 
@@ -20,6 +20,31 @@ def command(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARGS]...", help="The program's own arguments.")
     ] = None,
+    optim: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The Trainer's optimizer, whatever the program sets. We recommend adamw_factored. "
+            "Others: adamw_16bit_moment, adamw_mini, muon_factored, and the Trainer's own.",
+        ),
+    ] = None,
+    optim_args: Annotated[
+        str | None,
+        typer.Option(
+            "--optim_args",
+            "--optim-args",
+            metavar="OPTIONS",
+            help="Its options, such as moments=fp8,master_bits=24.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            "--dtype",
+            metavar="DTYPE",
+            help="That of the weights that from_pretrained loads: bfloat16, float16 or float32.",
+        ),
+    ] = None,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="PROGRAM is a module, as with python -m.")
     ] = False,
@@ -38,9 +63,19 @@ def command(
         int | None, typer.Option("--local_rank", "--local-rank", hidden=True)
     ] = None,
 ) -> None:
-    """Run a training script so that it, and every rank that it starts, takes --optim adamw_mini."""
+    """Run your own training script with one of our optimizers, on every rank that it starts.
+
+    minimoment run --optim adamw_factored --dtype bfloat16 train.py
+
+    Options before PROGRAM override what it sets. All that follows PROGRAM is its own.
+    """
+    from minimoment.trainers import request
     from minimoment.trainers.running import run_module, run_program
 
+    watching = {"--watch": watch, "--every": every}
+    words = [str(word) for pair in watching.items() if pair[1] is not None for word in pair]
+    words += [*(["-m"] if module else []), program, *(arguments or [])]
+    request.make(request.Request(optim, optim_args, dtype, words))
     if watch is not None:
         from minimoment.watching.request import request_watch
 

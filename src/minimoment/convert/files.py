@@ -1,6 +1,7 @@
 """Read and write torch's files through memory maps, and run none of the code in their pickles."""
 
 import mmap
+import os
 import pickle
 import pickletools
 import pkgutil
@@ -51,8 +52,11 @@ def write(value: Any, blanks: Collection[Tensor], file: Path) -> Any:
     needed = sum({t.untyped_storage().data_ptr(): t.nbytes for t in tensors}.values())
     if needed > (free := shutil.disk_usage(file.parent).free):
         raise InputError(f"{file.name} needs {needed:,} bytes, and the disk has {free:,} free.")
-    with serialization.skip_data():
-        torch.save(value, file)
+    with serialization.skip_data(), file.open("wb") as stream:
+        torch.save(value, stream)
+        # The file is sparse. Written through a map, it would meet a full disk with a bus error.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(stream.fileno(), 0, stream.tell())
     with serialization.set_default_mmap_options(mmap.MAP_SHARED):
         mapped = read(file)
     for tensor, place in zip(tensors, _tensors(mapped), strict=True):

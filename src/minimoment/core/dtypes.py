@@ -5,6 +5,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 
 WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
+SPELLINGS = dict(zip(("fp32", "bf16", "fp16", *WEIGHT_DTYPES), WEIGHT_DTYPES * 2, strict=True))
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1, "uint8": 1}
 
 

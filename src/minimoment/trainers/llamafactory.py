@@ -8,7 +8,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import parse_recipe
-from minimoment.trainers import backward, trainer
+from minimoment.trainers import backward, request, trainer
 from minimoment.trainers.patching import wrap
 
 Original = Callable[..., Any]
@@ -28,7 +28,8 @@ def patch_parser(module: ModuleType) -> None:
 
 
 def _choose(tuning: Any, args: Any) -> None:
-    if tuning.use_adam_mini:
+    asked = request.current()
+    if tuning.use_adam_mini and not (asked and asked.optim):
         name = trainer.optim_name(args)
         if NAMES.get(name, "mini") != "mini":
             raise InputError(f"use_adam_mini and optim: {name} are two optimizers. Keep one.")

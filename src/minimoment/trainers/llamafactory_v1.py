@@ -6,8 +6,8 @@ from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
-from minimoment.step.recipes import Recipe, parse_recipe
-from minimoment.trainers import backward
+from minimoment.step.recipes import Recipe, parse_options, parse_recipe
+from minimoment.trainers import backward, first_step, request
 from minimoment.trainers.patching import need, wrap
 
 _ADAM_KEYS = ("lr", "betas", "eps", "weight_decay")
@@ -27,6 +27,7 @@ def patch_arguments(module: ModuleType) -> None:
 
     def post_init(original: Callable[..., None], args: Any) -> None:
         original(args)
+        _override(args)
         config = args.optim_config
         if config and config["name"] in NAMES:
             _recipe(config)
@@ -37,9 +38,25 @@ def patch_arguments(module: ModuleType) -> None:
     wrap(need(module, "TrainingArguments"), "__post_init__", post_init)
 
 
-def _recipe(config: Mapping[str, Any]) -> Recipe:
+def _override(args: Any) -> None:
+    """Put the optimizer that `minimoment run` was given into `optim_config`."""
+    config = args.optim_config or {"name": "adamw"}
+    own = config["name"], _optim_args(config)
+    name, optim_args = request.optimizer(*own)
+    if name in NAMES and (name, optim_args) != own:
+        from llamafactory.v1.config.arg_utils import get_plugin_config
+
+        adam = {key: config[key] for key in _ADAM_KEYS if key in config}
+        args.optim_config = get_plugin_config({"name": name, **adam, **parse_options(optim_args)})
+
+
+def _optim_args(config: Mapping[str, Any]) -> str:
     ours = (f"{key}={value}" for key, value in config.items() if key not in ("name", *_ADAM_KEYS))
-    recipe = parse_recipe(config["name"], ",".join(ours))
+    return ",".join(ours)
+
+
+def _recipe(config: Mapping[str, Any]) -> Recipe:
+    recipe = parse_recipe(config["name"], _optim_args(config))
     if recipe.in_backward:
         raise backward.refusal("LLaMA-Factory's v1 trainer", "Run without USE_V1")
     return recipe
@@ -52,4 +69,6 @@ def _build(model: Any, config: Mapping[str, Any]) -> Any:
     recipe = _recipe(config)
     adam = {key: config[key] for key in _ADAM_KEYS if key in config}
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    return optimizer_class(recipe.algorithm)(trained, model=model, **adam, **recipe.arguments())
+    built = optimizer_class(recipe.algorithm)(trained, model=model, **adam, **recipe.arguments())
+    first_step.in_trainer(built, config["name"], _optim_args(config), model.parameters())
+    return built

@@ -9,7 +9,7 @@ from typing import Any, Optional
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.step.recipes import Recipe, parse_recipe
-from minimoment.trainers import paddle_backward
+from minimoment.trainers import first_step, paddle_backward, request
 from minimoment.trainers.patching import extend_enum, need, replaced, wrap
 
 #: The model of the Trainer that is now choosing its optimizer, which it does without the model.
@@ -33,6 +33,18 @@ class _Added:
     )
 
 
+def patch_optimizers(module: ModuleType) -> None:
+    """Under `minimoment run`, look at an optimizer that no Trainer has built."""
+
+    def step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        first_step.outside_trainer(optimizer, ())
+        return original(optimizer, *args, **kwargs)
+
+    if request.current():
+        for name in ("Optimizer", "Adam", "AdamW"):
+            wrap(need(module, name), "step", step)
+
+
 def patch_arguments(module: ModuleType) -> None:
     """Accept our names, and an `optim_args` like that of Transformers."""
     extend_enum(need(module, "OptimizerNames"), NAMES)
@@ -52,6 +64,7 @@ def patch_trainer(module: ModuleType) -> None:
         wrap(trainer, name, _with_model)
 
     def train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        request.override(self.args)
         if recipe := _in_backward(self.args):
             base = need(module, "TrainerCallback")
             return paddle_backward.train(recipe, base, original, self, *args, **kwargs)
@@ -79,14 +92,32 @@ def _keep_optim_args(original: Callable[..., None], self: Any, *args: Any, **kwa
 
 
 def _with_model(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    first_step.seen.trainer = True
+    request.override(trainer.args)
     token = _model.set(trainer.model)
     # In the backward pass there is no global norm, so the optimizer must get no `grad_clip`.
     max_norm = 0 if _in_backward(trainer.args) else trainer.args.max_grad_norm
     try:
         with replaced(trainer.args, "max_grad_norm", max_norm):
-            return original(trainer, *args, **kwargs)
+            result = original(trainer, *args, **kwargs)
     finally:
         _model.reset(token)
+    if asked := request.current():
+        _check_built(trainer, asked)
+    return result
+
+
+def _check_built(trainer: Any, asked: request.Request) -> None:
+    args, built = trainer.args, trainer.optimizer
+    while hasattr(built, "_inner_opt"):  # the wrappers for sharding and main gradients
+        built = built._inner_opt
+    name = getattr(args.optim, "value", args.optim)
+    if asked.optim and NAMES.get(name) != getattr(built, "_algorithm", None):
+        raise InputError(
+            f"{name} was asked for, but the Trainer has {first_step.describe(built)}. Remove the "
+            "optimizers= or the override of create_optimizer that builds it."
+        )
+    first_step.in_trainer(built, name, args.optim_args, trainer.model.parameters())
 
 
 def _choose(original: Callable[[Any], Any], args: Any) -> Any:

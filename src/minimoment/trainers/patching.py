@@ -12,14 +12,14 @@ from minimoment.core.errors import InputError
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function of a module or class by `wrapper(original, *args, **kwargs)`."""
-    original = need(owner, name)
+    original, kind = need(owner, name), type(vars(owner).get(name))
+    original = original.__func__ if kind is classmethod else original
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    static = isinstance(vars(owner).get(name), staticmethod)
-    setattr(owner, name, staticmethod(wrapped) if static else wrapped)
+    setattr(owner, name, kind(wrapped) if kind in (staticmethod, classmethod) else wrapped)
 
 
 @contextmanager

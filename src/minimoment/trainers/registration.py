@@ -10,8 +10,9 @@ import wrapt
 #: A framework's module, and the function of this package that is called with it, once, as soon as
 #: its body has run. The module's parents may be only partly imported at that time.
 PATCHES: dict[str, str] = {
-    "torch.optim.optimizer": "torch_optim:patch_loading",
+    "torch.optim.optimizer": "torch_optim:patch_optimizers",
     "transformers.training_args": "transformers:patch_arguments",
+    "transformers.modeling_utils": "transformers:patch_models",
     "transformers.hf_argparser": "transformers:patch_parser",
     "transformers.trainer_callback": "transformers:patch_callbacks",
     "transformers.trainer": "transformers:patch_trainer",
@@ -24,6 +25,7 @@ PATCHES: dict[str, str] = {
     "swift.cli": "children:register_in_children",
     "swift.optimizers.mapping": "swift:add_optimizers",
     "swift.trainers.arguments": "swift:patch_arguments",
+    "paddle.optimizer": "paddle:patch_optimizers",
     "paddlenlp.trainer.training_args": "paddle:patch_arguments",
     "paddlenlp.trainer.trainer": "paddle:patch_trainer",
     "paddleformers.trainer.training_args": "paddle:patch_arguments",

@@ -1,15 +1,28 @@
-"""The patch for `torch.optim`, whose optimizers load any state without looking at it."""
+"""The patches for `torch.optim`. torch is only partly imported when they are made."""
 
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 from minimoment.core.errors import InputError
+from minimoment.trainers import first_step, request
 from minimoment.trainers.patching import need, wrap
 
 
-def patch_loading(module: ModuleType) -> None:
-    """Our own optimizers never reach this method. torch is only partly imported at this time."""
+def patch_optimizers(module: ModuleType) -> None:
+    _check_loading(module)
+    if request.current():
+        need(module, "register_optimizer_step_pre_hook")(_before_step)
+
+
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not first_step.seen.optimizer:
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        first_step.outside_trainer(optimizer, weights)
+
+
+def _check_loading(module: ModuleType) -> None:
+    """torch's optimizers load any state without looking at it. Ours never reach this method."""
 
     def load(original: Callable[..., Any], optimizer: Any, state_dict: Any) -> Any:
         if isinstance(state_dict, Mapping) and not _is_plain(state_dict):

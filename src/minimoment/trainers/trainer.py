@@ -9,7 +9,7 @@ from typing import Any
 from minimoment.core.errors import InputError
 from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import Recipe, parse_recipe
-from minimoment.trainers import trainer_backward
+from minimoment.trainers import first_step, request, trainer_backward
 from minimoment.trainers.backward import innermost
 from minimoment.trainers.deepspeed_config import admit_our_optimizer
 
@@ -33,7 +33,13 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
     """
     from transformers import TrainerCallback
 
-    recipe = parse_recipe(optim, trainer.args.optim_args if optim_args is None else optim_args)
+    optim_args = trainer.args.optim_args if optim_args is None else optim_args
+    recipe = parse_recipe(optim, optim_args)
+    if request.current():
+        # Our names are registered, and the command line may override this choice.
+        trainer.args.optim, trainer.args.optim_args = optim, optim_args
+        request.override(trainer.args)
+        return
     if trainer.optimizer is not None:
         raise InputError(
             f"The Trainer already has an optimizer ({type(trainer.optimizer).__name__}). Leave "
@@ -125,18 +131,29 @@ def is_ours(optimizer: Any) -> bool:
     return base is not None and isinstance(optimizer, base.Optimizer)
 
 
+def check_optimizer(optimizer: Any, args: Any, model: Any) -> None:
+    """The last look at a registered Trainer's optimizer, before its first step."""
+    found, name, asked = innermost(optimizer), optim_name(args), request.current()
+    if name in NAMES:
+        check_not_replaced(found, name)
+    elif asked and asked.optim and is_ours(found):
+        raise _replaced(found, name)
+    first_step.in_trainer(found, name, args.optim_args, model.parameters() if model else ())
+
+
 def check_not_replaced(optimizer: Any, optim: str) -> None:
     """Refuse to train with another optimizer than the one that was named."""
     found = innermost(optimizer)
     if not is_ours(found) or found._algorithm != NAMES[optim]:
-        raise InputError(
-            f"{optim} was asked for, but the Trainer is about to step with "
-            f"{type(found).__module__}.{type(found).__name__}. Remove what builds that one "
-            "(optimizers=, optimizer_cls_and_kwargs=, an override of create_optimizer, or the "
-            f'DeepSpeed config\'s "optimizer" section), or do not ask for {optim}.'
-        )
-    group = found.param_groups[0]
-    _logger.info(
-        "Optimizer: minimoment.%s, moments=%s, master_bits=%s",
-        *(type(found).__name__, group["moments"], group["master_bits"]),
+        raise _replaced(found, optim)
+    if not request.current():  # `minimoment run` says it at the default level.
+        _logger.info("Optimizer: %s", first_step.describe(found))
+
+
+def _replaced(found: Any, optim: str) -> InputError:
+    return InputError(
+        f"{optim} was asked for, but the Trainer is about to step with "
+        f"{type(found).__module__}.{type(found).__name__}. Remove what builds that one "
+        "(optimizers=, optimizer_cls_and_kwargs=, an override of create_optimizer, or the "
+        f'DeepSpeed config\'s "optimizer" section), or do not ask for {optim}.'
     )

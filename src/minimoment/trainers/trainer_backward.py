@@ -24,8 +24,8 @@ _FIXES = {
         "Set precompute_ref_log_probs=True, and pass no ref_model",
     ),
     "transformers": (
-        "Load the model with dtype=torch.bfloat16 (torch_dtype in transformers 4): --bf16 alone "
-        "does not cast it",
+        "Give minimoment run --dtype bfloat16, or load the model with dtype=torch.bfloat16: --bf16 "
+        "alone does not cast it",
         "Compute its log-probabilities beforehand",
     ),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from minimoment.core.errors import InputError, nearest
 from minimoment.core.optimizers import NAMES
-from minimoment.trainers import backward, trainer, trainer_backward
+from minimoment.trainers import backward, first_step, request, trainer, trainer_backward
 from minimoment.trainers.patching import extend_enum, need, wrap
 
 Original = Callable[..., Any]
@@ -18,6 +18,7 @@ def patch_arguments(module: ModuleType) -> None:
     extend_enum(need(module, "OptimizerNames"), NAMES)
 
     def post_init(original: Original, args: Any, *rest: Any, **more: Any) -> None:
+        request.override(args)
         # Looked up again, because other libraries put an enum of their own in its place.
         known = module.OptimizerNames
         try:
@@ -31,6 +32,25 @@ def patch_arguments(module: ModuleType) -> None:
             trainer.prepare_arguments(args, recipe)
 
     wrap(need(module, "TrainingArguments"), "__post_init__", post_init)
+
+
+def patch_models(module: ModuleType) -> None:
+    """Load weights in the dtype that `minimoment run` was given. The auto classes end here too."""
+    if not (asked := request.current()) or not asked.dtype:
+        return
+    dtype = asked.dtype
+
+    def load(original: Original, *args: Any, **more: Any) -> Any:
+        import torch
+        from packaging.version import Version
+        from transformers import __version__
+
+        keyword = "dtype" if Version(__version__).release >= (4, 56) else "torch_dtype"
+        more = {key: value for key, value in more.items() if key not in ("dtype", "torch_dtype")}
+        first_step.seen.loading = True
+        return original(*args, **more, **{keyword: getattr(torch, dtype)})
+
+    wrap(need(module, "PreTrainedModel"), "from_pretrained", load)
 
 
 def patch_parser(module: ModuleType) -> None:
@@ -53,6 +73,7 @@ def patch_trainer(module: ModuleType) -> None:
     """Build our optimizers. LLaMA-Factory and ms-swift call this method for their own groups."""
 
     def choose(original: Original, args: Any, model: Any = None) -> Any:
+        _take_charge(args)
         recipe = trainer.recipe_of(args)
         if recipe is None:
             return original(args, model)
@@ -61,6 +82,7 @@ def patch_trainer(module: ModuleType) -> None:
         return trainer.class_and_options(recipe, args, model)
 
     def train(original: Original, self: Any, *args: Any, **more: Any) -> Any:
+        _take_charge(self.args)
         recipe = trainer.recipe_of(self.args)
         if recipe and recipe.in_backward and not trainer_backward.is_on(self.callback_handler):
             return trainer_backward.train(recipe, original, self, *args, **more)
@@ -70,13 +92,19 @@ def patch_trainer(module: ModuleType) -> None:
     wrap(module.Trainer, "train", train)
 
 
+def _take_charge(args: Any) -> None:
+    """The script may have assigned another optimizer since its arguments were made."""
+    first_step.seen.trainer = True
+    request.override(args)
+
+
 def patch_callbacks(module: ModuleType) -> None:
     """Look at the optimizer last of all, when nothing can replace it any more."""
 
     def on_train_begin(original: Original, handler: Any, args: Any, *rest: Any, **more: Any) -> Any:
         # TRL's trainers with a loop of their own may not tell the handler of their optimizer.
-        if trainer.optim_name(args) in NAMES and handler.optimizer is not None:
-            trainer.check_not_replaced(handler.optimizer, trainer.optim_name(args))
+        if handler.optimizer is not None:
+            trainer.check_optimizer(handler.optimizer, args, handler.model)
         recipe = trainer.recipe_of(args)
         if recipe and recipe.in_backward and not trainer_backward.is_on(handler):
             fix = "Take it out of optim_args, and call optimizer.step_in_backward() there"

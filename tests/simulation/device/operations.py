@@ -143,7 +143,8 @@ def _for_later(tensor):
     torch keeps pinned memory for a copy that is under way. It does not keep any other.
     """
     if is_pinned(tensor):
-        return lambda kept=tensor.detach(): kept
+        kept = tensor.detach()
+        return lambda: kept
     storage, dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
     offset, shape, strides = tensor.storage_offset(), tensor.shape, tensor.stride()
 

@@ -16,6 +16,7 @@ from tests.zoo import (
     Zoo,
     distance,
     raw,
+    set_gradients,
     snapshot,
     train,
     weights,

@@ -18,7 +18,7 @@ _OLD_DRIVER = (
 _REMEDIES = {
     "C compiler": _BUILD_TOOLS,
     "returned non-zero exit status": _BUILD_TOOLS,
-    "0 active drivers": 'Without a GPU build of torch it needs release 3.8: pip install "triton==3.8.*"',
+    "0 active drivers": "Without a GPU build of torch, use release 3.8: pip install triton~=3.8.0",
     "libcuda.so": "Set TRITON_LIBCUDA_PATH to the folder that holds the driver's libcuda.so.1",
     "kernel image is invalid": _OLD_DRIVER,
     "unsupported toolchain": _OLD_DRIVER,

@@ -35,7 +35,10 @@ class Resolution:
         )
         #: What the files hold and the framework does not take, although another might.
         self.ignored: Layer = {}
-        self.arguments = Arguments([self._as_it_reads(layer) for layer in sources.arguments])
+        layers = [self._as_it_reads(layer) for layer in sources.arguments]
+        flagged = {n for layer in layers for n, e in layer.items() if e.origin.kind == "flag"}
+        overrides = {name: e for name, e in sources.overrides.items() if name not in flagged}
+        self.arguments = Arguments([*layers, overrides])
         self.launcher = Arguments([named_launcher(self.arguments), *sources.launcher])
         #: The FSDP options, without their prefix, if the run uses FSDP.
         self.fsdp: Arguments | None = None

@@ -37,6 +37,8 @@ _TOOLS = {
 _TOOL_NAMES = {tool for tool, _ in _TOOLS}
 _NOT_TRAINING = ("echo", "printf", "pip", "pip3", "cat", "cp", "mv", "rm", "source", "[", "[[")
 _COUNT_NODES = {"nnodes", "NNODES", "num_nodes", "num_machines", "num_processes", "config_file"}
+#: The options of `minimoment run`.
+_OVERRIDES, _WATCHING = ("optim", "optim_args", "dtype"), ("watch", "every")
 _SETS_PATHS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")
 _WATCHED = [name for name in KNOWN if name.isupper()]
 
@@ -53,6 +55,7 @@ class Launch:
         task: The tool's subcommand, or else the name of the script.
         launched_by: What starts the program, such as "torchrun". Empty for a tool on its own.
         launcher: The flags that come before the program, and what Slurm gives it.
+        overrides: The options of `minimoment run`, which win over all that the program is given.
         environment: The variables that it gets and that a framework reads.
         files: The configs that it names.
     """
@@ -63,6 +66,7 @@ class Launch:
     launched_by: str = ""
     framework: str | None = None
     launcher: Layer = field(default_factory=dict)
+    overrides: Layer = field(default_factory=dict)
     environment: Layer = field(default_factory=dict)
     arguments: Layer = field(default_factory=dict)
     files: list[Sourced] = field(default_factory=list)
@@ -73,7 +77,8 @@ class Launch:
     def weight(self) -> int:
         """How much it says about training."""
         configs = len(self.files) + ("config_file" in self.launcher)
-        return sum(name in KNOWN for name in self.arguments) + 2 * configs + self.uses_hydra
+        known = sum(name in KNOWN for name in self.arguments | self.overrides)
+        return known + 2 * configs + self.uses_hydra
 
     @property
     def uses_hydra(self) -> bool:
@@ -85,7 +90,7 @@ class Launch:
     @property
     def sizes(self) -> tuple[object, ...]:
         """All in it that can change memory."""
-        written = self.launcher | self.environment | self.arguments
+        written = self.launcher | self.environment | self.arguments | self.overrides
         given = {name: entry.value for name, entry in written.items() if can_change_memory(name)}
         return self.task, given, [reference.value for reference in self.files]
 
@@ -185,6 +190,11 @@ def _launch(command: ShellCommand, origin: Locator) -> Launch | None:
         start = next(starts, at if "srun" in names[:at] else 0)
         launch.program = launch.task = names[at].replace(UNKNOWN, "")
         launch.launcher = read_flags(words[start:at], origin)[0]
+        if "minimoment" in names[start:at]:
+            launch.overrides = {
+                n: launch.launcher.pop(n) for n in _OVERRIDES if n in launch.launcher
+            }
+            launch.launcher = {n: e for n, e in launch.launcher.items() if n not in _WATCHING}
         launch.launched_by = _launched_by(names[start:at])
         launch.framework = _framework(" ".join(word.text for word in words[: at + 1]))
         if launch.program in _TOOL_NAMES:

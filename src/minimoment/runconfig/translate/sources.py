@@ -40,6 +40,7 @@ class Sources:
         complete: Whether a file or script gave the run's arguments, so that one which is missing
             has its default. Lone flags say nothing about the arguments that they leave out.
         launcher: Accelerate's config and the launcher's flags, with their sections flattened.
+        overrides: The options of `minimoment run`. Only flags typed for `plan` win over them.
         deepspeed: A JSON that was passed as a file, which stands for any path to one.
         documents: The JSON and YAML files, by name.
         missing: The configs that a script names and that were not found.
@@ -53,6 +54,7 @@ class Sources:
     complete: bool = False
     arguments: list[Layer] = field(default_factory=list)
     launcher: list[Layer] = field(default_factory=list)
+    overrides: Layer = field(default_factory=dict)
     deepspeed: Document | None = None
     documents: dict[str, Document] = field(default_factory=dict)
     missing: list[Sourced] = field(default_factory=list)
@@ -191,6 +193,7 @@ def _add_script(sources: Sources, text: str, file: str, depth: int) -> None:
         sources.launcher.append(launch.launcher)
         _add_arguments(sources, launch.arguments, file, "script")
         sources.arguments.append(launch.environment)
+        sources.overrides = launch.overrides
         return
     # Files and flags in one pair of quotes, or flags alone in a file.
     if not os.path.exists(file):

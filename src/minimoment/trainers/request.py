@@ -1,0 +1,72 @@
+"""The options of `minimoment run` that override what a script or its config sets.
+
+They travel in the environment, so that every rank gets them.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+from minimoment.core.dtypes import SPELLINGS
+from minimoment.core.errors import check_choice
+from minimoment.core.optimizers import NAMES
+from minimoment.step.recipes import parse_recipe
+
+VARIABLE = "MINIMOMENT_RUN"
+#: A script's `optim_args` mean the same under any of these. torch's AdamW takes none.
+_SAME_OPTIONS = {*NAMES, "adamw", "adamw_torch", "adamw_torch_fused"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """An option that was not given is None.
+
+    Attributes:
+        words: The program and its arguments, with any `-m` and `--watch` before them.
+    """
+
+    optim: str | None = None
+    optim_args: str | None = None
+    dtype: str | None = None
+    words: list[str] = field(default_factory=list)
+
+
+def current() -> Request | None:
+    """None if this process is not under `minimoment run`."""
+    return Request(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
+
+
+def make(request: Request) -> None:
+    """Check the options and hand them on. Those of a `run` around this one override them too."""
+    options = asdict(request)
+    if outer := current():
+        options |= {key: value for key, value in asdict(outer).items() if value is not None}
+    if options["dtype"] is not None:
+        check_choice("--dtype", options["dtype"].lower(), SPELLINGS)
+        options["dtype"] = SPELLINGS[options["dtype"].lower()]
+    if options["optim"] in NAMES:
+        parse_recipe(options["optim"], options["optim_args"])
+    elif options["optim"] and get_close_matches(options["optim"], NAMES, cutoff=0.85):
+        # Any other name is for the Trainer to know.
+        check_choice("--optim", options["optim"], NAMES)
+    os.environ[VARIABLE] = json.dumps(options)
+
+
+def optimizer(optim: str, optim_args: str | None) -> tuple[str, str | None]:
+    """What a script's `optim` and `optim_args` become."""
+    request = current() or Request()
+    name = optim if request.optim is None else request.optim
+    if request.optim_args is not None:
+        return name, request.optim_args or None
+    return name, optim_args if name == optim or {name, optim} <= _SAME_OPTIONS else None
+
+
+def override(args: Any) -> None:
+    """Put the requested optimizer into a Trainer's arguments."""
+    own = getattr(args.optim, "value", args.optim), getattr(args, "optim_args", None)
+    if (chosen := optimizer(*own)) != own:
+        # `optim` is a string at first, and later a member of the framework's enum.
+        members = getattr(type(args.optim), "_value2member_map_", {})
+        args.optim, args.optim_args = members.get(chosen[0], chosen[0]), chosen[1]
