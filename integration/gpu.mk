@@ -6,7 +6,7 @@ GPU_TESTS := $(addprefix tests/,$(addsuffix .py,kernels/test_oracle kernels/test
 	torch/test_small_steps kernels/test_outliers torch/test_graphs \
 	torch/checkpoints/test_checkpoints benchmark/test_gpu_bench))
 
-.PHONY: gpu-report test-gpu test-triton
+.PHONY: gpu-report test-gpu test-triton test-simulated test-simulated-model
 
 test-gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest --gpu $(GPU_TESTS)
@@ -19,3 +19,14 @@ gpu-report:
 # Every case under Triton's interpreter and compiler, where CI takes a subset.
 test-triton: $(READY)
 	$(BIN)/pytest --all-cases -k "triton or gpu" $(GPU_TESTS) tests/kernels/gpu/test_compiled.py
+
+# The contract suite on the simulated GPU, where CI takes a subset. FLAGS=--all-cases takes all.
+test-simulated: $(READY)
+	for name in device sm_75 sm_90; do \
+		$(BIN)/pytest -n 2 --simulate $$name $(FLAGS) tests/simulation tests/kernels tests/torch \
+			|| exit; \
+	done
+
+# It downloads DistilGPT2. DATA is a text file to train on.
+test-simulated-model: $(READY)
+	$(BIN)/pytest -s integration/test_simulated_model.py

@@ -81,7 +81,7 @@ def follow(cls, rule, gradients, backend, **options):
         optimizer.step()
         oracle.step(as_matrix(gradient))
     np.testing.assert_allclose(as_matrix(parameter), oracle.w, rtol=1e-4, atol=1e-8)
-    return parameter.detach()
+    return parameter.detach().cpu()
 
 
 def test_factored_clamps_an_element_that_the_factors_miss(backend):

@@ -46,6 +46,8 @@ def captured(device):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             yield graph
         return
+    if device == "sim":
+        pytest.skip("the simulated GPU has no graphs")
     from minimoment.kernels.gpu import compiler
 
     graph, launch = RecordedGraph(), compiler._interpret

@@ -66,7 +66,7 @@ def test_replays_are_ordinary_steps_bit_for_bit(cls, options, triton_device):
 
 
 def test_a_whole_training_step_with_a_loss_scaler(triton_device):
-    if triton_device == "cpu":
+    if triton_device != "cuda":
         pytest.skip("only a GPU can capture a backward pass")
     found = []
     for in_graph in (True, False):

@@ -214,7 +214,7 @@ def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
 
 @pytest.mark.parametrize("cls", ADAMS)
 def test_a_matrix_of_more_than_2_to_the_31_elements(cls, triton_device):
-    if triton_device == "cpu" or torch.cuda.mem_get_info()[0] < 20 << 30:
+    if triton_device != "cuda" or torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs a GPU with 20 GiB free")
     weight = nn.Parameter(torch.zeros(2**15 + 8, 2**16, dtype=torch.bfloat16))
     weight.grad = torch.ones_like(weight)
@@ -285,7 +285,7 @@ def test_the_host_does_not_wait_with_clipping_or_a_scaler(max_grad_norm, triton_
 
 
 def test_a_step_is_queued_on_the_current_stream_of_its_own_device(triton_device):
-    if triton_device == "cpu":
+    if triton_device != "cuda":
         pytest.skip("needs a GPU")
     device, found = torch.device("cuda", torch.cuda.device_count() - 1), []
     for stream in (torch.cuda.default_stream(device), torch.cuda.Stream(device)):
@@ -326,6 +326,7 @@ def first_use(triton_device, monkeypatch):
     """Builds a table on a GPU that has not been used before."""
     monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setattr(check, "_passed", set())
+    monkeypatch.setattr(compiler, "_plain", set())
     monkeypatch.setattr(compiler, "DEVICE_KIND", "cuda")
     arrays = PretendGpu(torch.device("cpu")) if triton_device == "cpu" else None
     return lambda backend: Table(backend, "mini", Format(), [ROLES[4]], arrays)
@@ -353,7 +354,7 @@ def test_each_variant_is_checked_on_several_tiles_before_its_first_use(
     before = raw([table.weights, table.states])
     with pytest.raises(ValueError, match=r"differs from the portable.*(plain|strided) accesses"):
         table.step(0, place=place)
-    assert grids == [3]
+    assert set(grids) == {3}
     assert raw([table.weights, table.states]) == before
     monkeypatch.setattr(compiler, "launcher", real)
     table.step(0, place=place)

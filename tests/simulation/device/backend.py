@@ -10,20 +10,26 @@ from types import ModuleType
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.simulation.device import memory, operations, streams
+from tests.simulation.device import errors, memory, operations, streams
 from tests.simulation.device.memory import NAME, counters
 from tests.simulation.device.operations import aten
 
 DEVICE = f"{NAME}:0"
+_OF_ANY_ACCELERATOR = (
+    *("current_stream", "set_stream", "synchronize"),
+    *("empty_cache", "memory_allocated", "max_memory_allocated"),
+)
 
 
 @cache
 def install():
     """From now on `torch.sim` is to the device what `torch.cuda` is to a GPU."""
-    _setup_privateuseone_for_python_backend(NAME, _module())
+    module, guard = _module(), errors.Guard()
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard)
+    errors.raise_in_the_caller()
     streams.Stream()
-    for name in ("current_stream", "set_stream", "synchronize"):
-        setattr(torch.accelerator, name, getattr(streams, name))
+    for name in _OF_ANY_ACCELERATOR:
+        setattr(torch.accelerator, name, getattr(module, name))
     _serve_storages()
     fallback, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     fallback.fallback(operations.run, "PrivateUse1")
@@ -42,9 +48,10 @@ def install():
         own[operation] = partial(operations.run, operation)
     for operation, function in own.items():
         library.impl(operation, function, "PrivateUse1")
+    library.impl(aten._copy_from.default, torch.library.fallthrough_kernel, "Negative")
     library.impl(aten._pin_memory.default, operations.pin_memory, "CPU")
     library.impl(aten.is_pinned.default, operations.is_pinned, "CPU")
-    return fallback, library  # The cache keeps them, and so what they have registered.
+    return guard, fallback, library  # The cache keeps them, and so what they have registered.
 
 
 def _structured():

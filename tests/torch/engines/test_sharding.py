@@ -6,7 +6,7 @@
 import functools
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
@@ -16,6 +16,7 @@ import torch.testing._internal.distributed.fake_pg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minimoment as mm
+from minimoment.torch.muon import exchange
 from minimoment.torch.tensors import accepted_device
 from tests.ranks import launch
 from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
@@ -58,6 +59,23 @@ def test_sums_go_to_a_device_that_the_backend_accepts():
     assert accepted_device(cpu, "cuda:nccl").type == "cuda"
     assert accepted_device(cpu, "cpu:gloo,cuda:nccl") == cpu
     assert accepted_device(gpu, "cpu:gloo,cuda:nccl") == gpu
+
+
+def test_muon_gathers_objects_on_its_own_gpu(monkeypatch, exact_muon):
+    """NCCL takes the current device, which is GPU 0 on every rank unless the script sets it."""
+    current, seen = [torch.device("cuda", 0)], []
+
+    @contextmanager
+    def device(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(exchange.dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(exchange.dist, "all_gather_object", lambda *_: seen.append(current[-1]))
+    exchange.Team(None, "replicas", own := torch.device("cuda", 1)).working_dtype()
+    assert seen == [own]
 
 
 class Operations(TorchDispatchMode):
