@@ -65,3 +65,4 @@ nav:
       - docs/quality.md
       - docs/gpu-report.md
   - docs/architecture.md
+  - CHANGELOG.md

@@ -6,7 +6,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-_LINKED = ("LICENSE", "examples/*.py", "benchmarks/*/published/*")
+_LINKED = ("LICENSE", "CHANGELOG.md", "examples/*.py", "benchmarks/*/published/*")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

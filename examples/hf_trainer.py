@@ -1,7 +1,7 @@
 """An ordinary Trainer script, which knows nothing of minimoment.
 
-minimoment run examples/hf_trainer.py --output_dir out --max_steps 20 --learning_rate 3e-3 \
-    --optim adamw_factored --optim_args "moments=fp8,master_bits=24"
+minimoment run --optim adamw_factored --optim_args moments=fp8 \
+    examples/hf_trainer.py --output_dir out --max_steps 20 --learning_rate 3e-3
 """
 
 import torch

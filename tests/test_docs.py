@@ -11,9 +11,10 @@ from benchmarks.performance.__main__ import PARTS
 from benchmarks.quality import muon
 from benchmarks.quality.results import Results
 from benchmarks.quality.tables import sweep_table
+from minimoment import __version__
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -27,7 +28,13 @@ def test_every_link_leads_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
-    assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text("utf-8")
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text("utf-8")
+
+
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    assert versions[0] == __version__
+    assert len(set(versions)) == len(versions)
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -25,6 +25,15 @@ def test_it_computes_real_values_and_refuses_mixed_devices():
     assert torch.empty(4, device=DEVICE).isnan().all()
 
 
+def test_a_model_that_moves_keeps_its_parameters_and_their_ties():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = tied = model[0].weight
+    for device in (DEVICE, "cpu"):
+        model.to(device)(VALUES.to(device)).sum().backward()
+        assert model[0].weight is model[1].weight is tied
+        assert tied.device == tied.grad.device == torch.device(device)
+
+
 def test_it_counts_its_peak_its_copies_and_the_hosts_waits(second_device):
     before = second_device.allocated
     there = torch.zeros(100).pin_memory().to(DEVICE, non_blocking=True)

@@ -3,6 +3,7 @@
 https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/backend_registration.py
 """
 
+import os
 from contextlib import nullcontext
 from functools import cache, partial
 from types import ModuleType
@@ -28,6 +29,7 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard)
     errors.raise_in_the_caller()
     streams.Stream()
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers has none for this device, and would raise.
     for name in _OF_ANY_ACCELERATOR:
         setattr(torch.accelerator, name, getattr(module, name))
     _serve_storages()
@@ -48,6 +50,9 @@ def install():
         own[operation] = partial(operations.run, operation)
     for operation, function in own.items():
         library.impl(operation, function, "PrivateUse1")
+    # As on a GPU, `.data` may cross devices. Otherwise `Module.to` would untie tied weights.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        library.impl(aten._has_compatible_shallow_copy_type.default, lambda old, new: True, key)
     library.impl(aten._copy_from.default, torch.library.fallthrough_kernel, "Negative")
     library.impl(aten._pin_memory.default, operations.pin_memory, "CPU")
     library.impl(aten.is_pinned.default, operations.is_pinned, "CPU")

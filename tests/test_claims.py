@@ -1,0 +1,77 @@
+"""Each command of the README and the guides gives, as written, the figure beside it."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from minimoment.cli import app
+from minimoment.planner.job import job_of
+from minimoment.planner.planner import make_plan
+from minimoment.runconfig import read_setup
+from tests.planner.known import known_model
+
+pytestmark = pytest.mark.slow
+ROOT, GIB = Path(__file__).parents[1], 2**30
+KEPT = ("weights", "gradients", "master_weights", "optimizer_state")
+
+
+@pytest.fixture(autouse=True)
+def _beside_the_model(tmp_path, monkeypatch):
+    known_model(tmp_path, "Llama-3-8B")
+    monkeypatch.chdir(tmp_path)
+
+
+def page(name):
+    return (ROOT / name).read_text("utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)
+
+
+def planned(command, script):
+    """`script` has what train.py sets by itself. All else keeps the Trainer's default."""
+    text = command.replace("train.py", f"train.py --model_name_or_path Llama-3-8B {script}")
+    Path("train.sh").write_text(text)
+    plan = make_plan(job_of(read_setup(["train.sh"])))
+    assert not plan.not_understood
+    return plan
+
+
+@pytest.mark.parametrize(("column", "dtype"), [(1, "float32"), (2, "bfloat16")])
+def test_the_readmes_first_table(column, dtype):
+    rows = re.findall(r"^\| `(.*train\.py)` \| (\d+) GiB \| (\d+) GiB", page("README.md"), re.M)
+    assert len(rows) == 3
+    assert f"\n{rows[1][0]}  " in blocks("README.md", "sh")[0]
+    for row in rows:
+        plan = planned(row[0], f"--torch_dtype {dtype} --bf16 --max_length 8")
+        assert round(sum(plan.lines[line] for line in KEPT) / GIB) == int(row[column])
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/one-card.md"])
+def test_the_one_card_command(name):
+    (command,) = (x for x in blocks(name, "sh") if re.match(r"(?s)minimoment run.*backward", x))
+    ours, theirs = re.findall(r"\*\*([\d.]+) GiB\*\*", page(name))
+    plan = planned(command, "--torch_dtype float32 --max_length 1024")
+    assert (f"{plan.needed / GIB:.1f}", plan.host_peak) == (ours, 0)
+    without = planned(f"python {command[command.index('train.py') :]}", "--max_length 1024")
+    assert f"{without.needed / GIB:.1f}" == theirs
+
+
+@pytest.mark.parametrize("name", ["docs/one-card.md", "docs/fitting.md"])
+def test_a_guide_shows_what_its_commands_print(name):
+    for block in blocks(name, "(?:sh|yaml)"):
+        if file := re.match(r"# (train\.\w+)\n", block):
+            Path(file[1]).write_text(block)
+    for block in blocks(name, "json"):
+        Path("zero2.json").write_text(block)
+    shown = "".join(blocks(name, "(?:console|text)")).split("$ minimoment ")[1:]
+    assert shown
+    for command, _, output in (each.partition("\n") for each in shown):
+        printed = " ".join(CliRunner().invoke(app, shlex.split(command)).stdout.split())
+        for line in output.splitlines():
+            words = " ".join(re.sub("[█░─]|^\\.\\.\\.$", "", line).split())
+            assert words in re.sub(" ?[█░─]+", "", printed)
