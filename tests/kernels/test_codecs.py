@@ -46,6 +46,11 @@ def test_weights_round_without_bias_and_keep_special_values(dtype, bits):
     torch.testing.assert_close(weight, special.to(kind), rtol=0, atol=0, equal_nan=True)
 
 
+def test_nvidias_nan_stays_one_in_a_bf16_moment():
+    nan, codec = torch.tensor([0x7FFFFFFF], dtype=torch.int32), Format().variance
+    assert codec.decode(OPS, codec.encode(OPS, nan.view(torch.float32), 0xFFFF)).isnan()
+
+
 def test_every_float16_decodes_with_integers_alone():
     codes = DRAWS - (1 << 15)
     found = FLOATS["float16"].from_fixed(OPS, codes << 16)

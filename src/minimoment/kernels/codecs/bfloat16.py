@@ -13,10 +13,12 @@ class BFloat16(HalfCodec):
         return ops.real(stored << 16)
 
     def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        # NVIDIA's NaN has a full mantissa, and would carry into the sign.
-        return (ops.bits(value) + ops.where(value != value, 0, draw)) >> 16
+        # NVIDIA's NaN is 0x7FFFFFFF, and would carry into the sign.
+        return (ops.minimum(ops.bits(value), _QUIET_NAN) + draw) >> 16
 
-    encode_weight = encode
+    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
+        """A user's weight may also bring a NaN with all bits set."""
+        return (ops.bits(value) + ops.where(value != value, 0, draw)) >> 16
 
     def to_fixed(self, ops: Arithmetic, value: Array) -> Array:
         # A NaN with a full mantissa would carry into the sign when it is rounded.

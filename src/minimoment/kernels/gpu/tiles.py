@@ -154,13 +154,6 @@ def _gradient(
 
 
 @triton.jit
-def _decoded(gradient: tl.tensor) -> tl.tensor:
-    if gradient.dtype == tl.int16:
-        gradient = (gradient.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    return gradient.to(tl.float32)
-
-
-@triton.jit
 def _row_roots(field: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The roots of a chunk's rows, as `scale` left them."""
     return tl.load(floats(tl.load(field)) + rows, live, 1.0)[:, None]
@@ -225,7 +218,7 @@ def _update_rows(
         if relative:
             field = region + records.REGION.last_column_roots
             column_last = _column_roots(field, left, right, columns, access)
-    squares = tl.full((VECTORS,), 0, tl.float32)
+    squares = tl.full((VECTORS, LANES), 0, tl.float32)
     for first_row in range(top, bottom, height):
         live = rows < bottom - first_row
         row_now, row_last = key, key
@@ -267,7 +260,7 @@ def _update_rows(
                 variance_at = _pointers(variances, variance_type, start, at, access)
                 variance = tl.load(variance_at, mask, eviction_policy="evict_first")
             counters = _counter(first_counters, first_row * index_pitch + first_column)
-            weight, remainder, momentum, variance = update(
+            weight, remainder, momentum, variance, gradient = update(
                 tensor.to(tl.pointer_type(tl.float32)), gradient, counters,
                 weight, remainder, momentum, variance, row_now, row_last, column_now, column_last,
             )  # fmt: skip
@@ -281,9 +274,9 @@ def _update_rows(
                 tl.store(remainder_at, remainder, mask)
             if sharing == "element":
                 tl.store(variance_at, variance, mask)
-                squares += tl.sum(_decoded(gradient) * _decoded(gradient), 1)
+                squares = tl.fma(gradient, gradient, squares)
     if sharing == "element":  # No other kernel need have read this gradient.
-        report(tensor, squares)
+        report(tensor, tl.sum(squares, 1))
 
 
 @triton.jit
@@ -309,7 +302,9 @@ def _squares(
         stored = _gradient(
             tensor, gradients, start + first_column, offsets, mask, dtype, access, eviction
         )
-        gradient = unscale * _decoded(stored)
+        if dtype == tl.int16:
+            stored = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        gradient = unscale * stored.to(tl.float32)
         squares = tl.fma(gradient, gradient, squares)
     return squares
 

@@ -205,7 +205,10 @@ def traced_coefficients() -> Any:
 
 
 def traced_step(formula: Formula, gradient_dtype: str, inline_ptx: bool) -> Any:
-    """A function from stored words to stored words. A buffer that is not kept passes through."""
+    """A function from stored words to stored words, and the gradient in float32.
+
+    A buffer that is not kept passes through.
+    """
     trace = _FastTrace() if inline_ptx else _Trace()
     names = ("scalars", "gradient", "counter", *Stored._fields, *_ROOTS)
     scalars, gradient, counter, *given = (_Value(trace, name) for name in names[: -len(_ROOTS)])
@@ -225,4 +228,4 @@ def traced_step(formula: Formula, gradient_dtype: str, inline_ptx: bool) -> Any:
         trace.narrowed(after, dtype) if dtype else before
         for before, after, dtype in zip(given, new, formula.dtypes, strict=True)
     ]
-    return trace.function("update", names, kept)
+    return trace.function("update", names, [*kept, gradient])
