@@ -72,8 +72,9 @@ def write_cases(folder, cases):
     return folder / "cases.json"
 
 
-def run_cases(folder, cases):
-    command = [sys.executable, "-m", "minimoment", "run", SCRIPT, write_cases(folder, cases)]
+def run_cases(folder, cases, *options):
+    command = [sys.executable, "-m", "minimoment", "run", *options, SCRIPT]
+    command.append(write_cases(folder, cases))
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr[-4000:]
     (folder / "log.txt").write_text(done.stderr)
@@ -93,6 +94,14 @@ def check_learnt_and_resumed(result):
     assert result["losses"][-1] < result["losses"][0] - 0.02
     assert result["resumed losses"] == result["losses"][4:]
     assert result["differ"] == []
+
+
+def test_runs_options_override_the_file(tmp_path):
+    options = "--optim", "adamw_factored", "--optim_args", "moments=fp8"
+    result = result_of(run_cases(tmp_path, {"a": CASES["untouched"]}, *options), "a")
+    assert result["class"] == "minimoment.paddle.optimizers.AdamFactored"
+    assert result["momentum"] == ["paddle.uint8"]
+    assert (tmp_path / "log.txt").read_text().count("Optimizer: minimoment.AdamFactored") == 1
 
 
 def test_there_is_no_torch():

@@ -79,3 +79,12 @@ def assert_ours_trained(checkpoint, momentum, ranks=1):
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
     losses = [line["loss"] for line in history if "loss" in line]
     assert losses[-1] < losses[0]
+
+
+#: These override the optimizer of any framework's files.
+RUN = ("minimoment", "run", "--optim", "adamw_factored", "--optim_args", "moments=fp8")
+
+
+def assert_overridden(output, checkpoint):
+    assert output.count("Optimizer: minimoment.AdamFactored, moments=fp8") == 1
+    assert_ours_trained(checkpoint, torch.uint8)

@@ -8,8 +8,10 @@ import yaml
 from safetensors.torch import load_file
 
 from integration.trainers.commands import (
+    RUN,
     STEPS,
     assert_ours_trained,
+    assert_overridden,
     assert_stepped_in_backward,
     run,
 )
@@ -62,3 +64,8 @@ def test_a_full_fine_tune_in_the_backward_pass_without_the_plugin(train, tmp_pat
 
 def test_relora_is_refused(train):
     assert "Take out relora" in train({"relora": True}, succeeds=False)
+
+
+def test_runs_options_override_the_yaml(train, tmp_path):
+    output = train({"plugins": None, "optimizer": "adamw_torch"}, (*RUN, "axolotl"))
+    assert_overridden(output, tmp_path / f"out/checkpoint-{STEPS}")

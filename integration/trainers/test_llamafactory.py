@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from integration.trainers.commands import (
+    RUN,
     STEPS,
     assert_ours_trained,
+    assert_overridden,
     assert_stepped_in_backward,
     run,
 )
@@ -121,3 +123,9 @@ def test_a_run_of_the_adam_mini_package_goes_on(train, tmp_path):
 )
 def test_mistakes_fail_before_the_model_loads(train, settings, message):
     assert message in train({**settings, "model_name_or_path": "missing"}, succeeds=False)
+
+
+def test_runs_options_override_the_yaml(train, tmp_path):
+    output = train({"use_adam_mini": True}, (*RUN, "--dtype", "bfloat16"))
+    assert_overridden(output, tmp_path / f"out/checkpoint-{STEPS}")
+    assert "has cast most of them to float32" in output  # It does so without pure_bf16.

@@ -7,7 +7,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from integration.trainers.commands import STEPS, run
+from integration.trainers.commands import RUN, STEPS, run
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def train(tmp_path, model_folder, sums):
     data = {"sums": {"path": "sums.json", "source": "local", "converter": "alpaca"}}
     (tmp_path / "data.yaml").write_text(yaml.safe_dump(data))
 
-    def train(optim_config, settings=(), **options):
+    def train(optim_config, settings=(), start=RUN[:2], **options):
         config = {
             "model": str(model_folder),
             "train_dataset": "data.yaml",
@@ -30,8 +30,7 @@ def train(tmp_path, model_folder, sums):
             **dict(settings),
         }
         (tmp_path / "train.yaml").write_text(yaml.safe_dump(config))
-        command = ("run", "llamafactory-cli", "sft", "train.yaml")
-        return run(tmp_path, "minimoment", *command, USE_V1="1", **options)
+        return run(tmp_path, *start, "llamafactory-cli", "sft", "train.yaml", USE_V1="1", **options)
 
     return train
 
@@ -68,3 +67,7 @@ def test_our_adamw_follows_the_trainers_own(train, tmp_path):
 )
 def test_a_bad_option_is_refused(train, options, message):
     assert message in train({"name": "adamw_factored", **options}, succeeds=False)
+
+
+def test_runs_options_override_the_yaml(train):
+    assert "Optimizer: minimoment.AdamFactored, moments=fp8" in train(None, start=RUN)

@@ -4,10 +4,13 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from integration.trainers.commands import (
+    RUN,
     STEPS,
     assert_ours_trained,
+    assert_overridden,
     assert_stepped_in_backward,
     run,
 )
@@ -49,3 +52,12 @@ def test_it_steps_in_backward(sft, tmp_path):
     assert output.count("minimoment steps in the backward pass") == 1
     assert "undoes" not in output
     assert_stepped_in_backward(tmp_path / f"out/checkpoint-{STEPS}")
+
+
+def test_runs_options_override_its_flags(sft, tmp_path):
+    flags = ["--tuner_type", "full", "--optim", "adafactor"]
+    output = run(tmp_path, *RUN, "--dtype", "bfloat16", *sft, *flags)
+    assert_overridden(output, checkpoint := tmp_path / f"out/checkpoint-{STEPS}")
+    assert {w.dtype for w in load_file(checkpoint / "model.safetensors").values()} == {
+        torch.bfloat16
+    }

@@ -4,10 +4,18 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from safetensors.torch import load_file
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import minimoment as mm
-from integration.trainers.commands import STEPS, assert_ours_trained, assert_stepped_in_backward
+from integration.trainers.commands import (
+    RUN,
+    STEPS,
+    assert_ours_trained,
+    assert_overridden,
+    assert_stepped_in_backward,
+    run,
+)
 from minimoment.trainers import use_optimizer
 from tests.logs import said
 from tests.trainers.common import IN_BACKWARD, train
@@ -74,3 +82,17 @@ def test_dpo_steps_in_backward(tmp_path, model_folder, sums, caplog, precompute)
     assert_stepped_in_backward(tmp_path / f"checkpoint-{STEPS}")
     _, *costs = said(caplog)
     assert ["precompute_ref_log_probs" in cost for cost in costs] == [True] * (not precompute)
+
+
+def test_runs_options_override_its_command(tmp_path, model_folder, sums):
+    (tmp_path / "data").mkdir()
+    Dataset.from_list([{"text": row["output"]} for row in sums]).to_json(tmp_path / "data/a.jsonl")
+    flags = f"""
+        --model_name_or_path {model_folder} --dataset_name data --output_dir out --use_cpu
+        --bf16 false --max_steps {STEPS} --learning_rate 0.005 --logging_steps 1 --report_to none
+    """
+    output = run(tmp_path, *RUN, "--dtype", "bfloat16", "trl", "sft", *flags.split())
+    assert_overridden(output, checkpoint := tmp_path / f"out/checkpoint-{STEPS}")
+    assert {w.dtype for w in load_file(checkpoint / "model.safetensors").values()} == {
+        torch.bfloat16
+    }
