@@ -8,7 +8,8 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 tokenizer = AutoTokenizer.from_pretrained(os.environ["MODEL"])
-model = AutoModelForCausalLM.from_pretrained(os.environ["MODEL"])
+# torch's fused attention rounds otherwise on the CPU than on the simulated device.
+model = AutoModelForCausalLM.from_pretrained(os.environ["MODEL"], attn_implementation="eager")
 tokens = tokenizer(Path(os.environ["TEXT"]).read_text("utf-8")[:20_000]).input_ids
 rows = [dict.fromkeys(("input_ids", "labels"), tokens[at : at + 32]) for at in range(0, 1024, 32)]
 

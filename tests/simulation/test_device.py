@@ -25,6 +25,11 @@ def test_it_computes_real_values_and_refuses_mixed_devices():
     assert torch.empty(4, device=DEVICE).isnan().all()
 
 
+def test_its_norms_round_as_the_cpus():
+    norm, values = nn.LayerNorm(64).bfloat16(), torch.linspace(0, 9, 64).bfloat16()
+    assert torch.equal(norm(values), norm.to(DEVICE)(values.to(DEVICE)).cpu())
+
+
 def test_a_model_that_moves_keeps_its_parameters_and_their_ties():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = tied = model[0].weight

@@ -45,8 +45,10 @@ def install():
         ),
         aten.record_stream.default: operations.record_stream,
     }
-    # On a device that torch does not know, these two raise, and the others take twice as long.
-    for operation in (aten.convolution.default, aten.convolution_backward.default, *_structured()):
+    # On a device that torch does not know, convolutions raise, norms round more often in bf16, and
+    # the others take twice as long.
+    whole = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
+    for operation in (*(getattr(aten, name).default for name in whole), *_structured()):
         own[operation] = partial(operations.run, operation)
     for operation, function in own.items():
         library.impl(operation, function, "PrivateUse1")
