@@ -100,8 +100,8 @@ def test_any_run_says_once_which_optimizer_steps(rank, lines, under_run, tmp_pat
     assert said(caplog) == lines
 
 
-def test_use_optimizer_keeps_its_choice_without_an_option(under_run, tmp_path, caplog):
-    under_run()
+def test_a_script_may_hand_the_flag_to_use_optimizer(under_run, tmp_path, caplog):
+    under_run("train.py --optim adamw_factored")
     use_optimizer(trainer := script(tmp_path), "adamw_factored")
     assert type(train(trainer)) is mm.AdamFactored
     assert said(caplog) == [OURS]

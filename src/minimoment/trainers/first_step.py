@@ -122,7 +122,7 @@ def _check_typed(asked: request.Request, optimizer: Any, optim: str, used: str |
     """Refuse a run that has ignored our name, or our options, after the program."""
     name = _typed(asked, "optim") if asked.optim is None else None
     options = _typed(asked, "optim_args") if asked.optim_args is None else None
-    if name in NAMES and NAMES[name] != NAMES.get(optim):
+    if name in NAMES and NAMES[name] != getattr(optimizer, "_algorithm", None):
         ignored = f"--optim {name}, and is about to step with {describe(optimizer)}"
     elif options and optim in NAMES and not _within(options, used):
         ignored = f"--optim_args {options}"

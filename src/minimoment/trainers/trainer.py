@@ -35,8 +35,8 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
 
     optim_args = trainer.args.optim_args if optim_args is None else optim_args
     recipe = parse_recipe(optim, optim_args)
-    if request.current():
-        # Our names are registered, and the command line may override this choice.
+    if (asked := request.current()) and (asked.optim, asked.optim_args) != (None, None):
+        # The options of `minimoment run` override this choice, as they do any other.
         trainer.args.optim, trainer.args.optim_args = optim, optim_args
         request.override(trainer.args)
         return
