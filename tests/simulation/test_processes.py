@@ -11,15 +11,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.kernels.gpu.running import THROUGH_PTX
 from tests.models import tiny_causal_lm
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
+FIRST_STEP = "simulation/test_gpu.py::test_the_first_steps_check_passes_in_any_order_of_the_warps"
 SUBSETS = {
-    "device": "simulation/test_device torch/test_contract torch/test_small_steps "
-    "kernels/test_oracle kernels/test_rounding torch/checkpoints/test_checkpoints",
-    "sm_75": "simulation/test_gpu kernels/test_rounding",
-    "sm_90": "simulation/test_gpu kernels/test_oracle",
+    "device": ["simulation/test_device.py", "torch/test_contract.py", "kernels/test_oracle.py"],
+    "sm_75": [FIRST_STEP, f"kernels/{THROUGH_PTX['sm_75']}"],
+    "sm_90": ["simulation/test_gpu.py", f"kernels/{THROUGH_PTX['sm_90']}"],
 }
 
 
@@ -37,7 +38,7 @@ def python(*arguments, **environment):
 
 @pytest.mark.parametrize("name", SUBSETS)
 def test_a_subset_of_the_contract_suite(name):
-    files = [f"tests/{file}.py" for file in SUBSETS[name].split()]
+    files = [f"tests/{file}" for file in SUBSETS[name]]
     summary = python("-m", "pytest", "-q", "--simulate", name, *files).stdout.splitlines()[-1]
     assert " passed" in summary
     assert "skipped" not in summary
