@@ -108,6 +108,7 @@ def test_the_seed_alone_decides_the_rounding():
     assert (run(1) != run(2)).double().mean() > 0.2
 
 
+@pytest.mark.usefixtures("exact_muon")
 @pytest.mark.parametrize("cls", CLASSES)
 @pytest.mark.parametrize(("dtype", "moments", "bits"), SOME_FORMATS[1:])
 def test_all_back_ends_draw_the_same_bits(cls, dtype, moments, bits, backend):
