@@ -25,5 +25,7 @@ with tempfile.TemporaryDirectory() as folder:
     trainer = Trainer(model, args, train_dataset=rows[8:], eval_dataset=rows[:8])
     losses = [trainer.evaluate()["eval_loss"]]
     trainer.train()
+    # In bf16, the evaluation's own rounding moves GPT-2's loss by 0.01 and would hide the step's.
+    model.float()
     losses.append(trainer.evaluate()["eval_loss"])
 print(json.dumps({"losses": losses, "backends": trainer.optimizer.optimizer.backends}))
