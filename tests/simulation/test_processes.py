@@ -44,7 +44,7 @@ def test_a_subset_of_the_contract_suite(name):
     assert "skipped" not in summary
 
 
-def assert_fine_tunes_alike(model, text, steps, *options, within):
+def assert_fine_tunes_alike(model, text, steps, *options, within, fall):
     """Once on the CPU kernels, and once through the PTX. The held-out loss must fall alike."""
     command = "run", "--optim", "adamw_factored", *options, "tests/simulation/finetune.py"
     losses = []
@@ -55,7 +55,7 @@ def assert_fine_tunes_alike(model, text, steps, *options, within):
         assert result["backends"] == [backend]
         losses.append(result["losses"])
     assert losses[1] == pytest.approx(losses[0], abs=within)
-    assert losses[0][0] - losses[0][1] > 10 * within
+    assert losses[0][0] - losses[0][1] > fall
 
 
 def test_a_script_without_flags_fine_tunes_alike_on_the_cpu_and_through_the_ptx(tmp_path):
@@ -63,4 +63,4 @@ def test_a_script_without_flags_fine_tunes_alike_on_the_cpu_and_through_the_ptx(
 
     ByT5Tokenizer().save_pretrained(tmp_path)
     tiny_causal_lm("llama", num_hidden_layers=1, vocab_size=384).save_pretrained(tmp_path)
-    assert_fine_tunes_alike(tmp_path, ROOT / "LICENSE", 3, within=1e-4)
+    assert_fine_tunes_alike(tmp_path, ROOT / "LICENSE", 3, within=1e-4, fall=1e-3)
