@@ -18,8 +18,8 @@ import transformers
 
 import minimoment as mm
 from benchmarks.markdown import table
-from minimoment.profiling.memory import PeakMeter
-from minimoment.watching.handle import Watch
+from minimoment.tools.profiling.memory import PeakMeter
+from minimoment.tools.watch.handle import Watch
 
 MODEL, TOKENS, EVERY = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 10
 OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {

@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from minimoment.cli import app
-from minimoment.planner.job import job_of
-from minimoment.planner.planner import make_plan
-from minimoment.runconfig import read_setup
-from tests.planner.known import known_model
+from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.runconfig import read_setup
+from tests.tools.plan.known import known_model
 
 pytestmark = pytest.mark.slow
 ROOT, GIB = Path(__file__).parents[1], 2**30

@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 import minimoment as mm
 from minimoment.compat import Adam_mini
 from minimoment.core.errors import InputError
-from minimoment.profiling.memory import tensor_bytes
+from minimoment.tools.profiling.memory import tensor_bytes
 from tests.models import seeded, tiny_causal_lm, tiny_qwen2
 
 NAME_SETS = [

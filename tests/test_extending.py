@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from minimoment.core.optimizers import OPTIMIZERS, Algorithm
+from minimoment.core.algorithms import OPTIMIZERS, Algorithm
 from minimoment.core.shards import FlatShard
 from minimoment.kernels.codecs.base import MOMENTS, Codec
 from minimoment.step.parameters import Fragment, Layout

@@ -23,12 +23,12 @@ from benchmarks.quality.sweep import (
     llama,
 )
 from benchmarks.quality.tables import gap_table, sweep_table
-from minimoment.benchmark.batches import Batch, Batches
-from minimoment.benchmark.data import builtin_documents
-from minimoment.benchmark.models import ModelSource, find_model
-from minimoment.benchmark.optimizers import BASELINE
-from minimoment.benchmark.training import TrainingConfig, train
 from minimoment.core.errors import InputError
+from minimoment.tools.bench.batches import Batch, Batches
+from minimoment.tools.bench.contenders import BASELINE
+from minimoment.tools.bench.data import builtin_documents
+from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.training import TrainingConfig, train
 from tests.heap import frozen_heap  # noqa: F401
 
 ROOT = Path(__file__).parent.parent

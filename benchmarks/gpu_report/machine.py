@@ -8,8 +8,8 @@ from importlib import metadata
 
 import torch
 
-from minimoment.benchmark.devices import describe_machine, parse_device
 from minimoment.core.errors import InputError
+from minimoment.tools.bench.devices import describe_machine, parse_device
 
 _LIBRARIES = ("triton", "numba", "transformers", "accelerate", "peft")
 

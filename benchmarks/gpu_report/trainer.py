@@ -13,11 +13,11 @@ import torch
 import transformers
 
 from minimoment.cli._output import print_json, stdout_to_stderr
-from minimoment.core.optimizers import NAMES
-from minimoment.planner.job import TrainingJob, job_of
-from minimoment.planner.planner import make_plan
-from minimoment.profiling.memory import PeakMeter
-from minimoment.runconfig import read_setup
+from minimoment.core.algorithms import NAMES
+from minimoment.tools.plan.job import TrainingJob, job_of
+from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.profiling.memory import PeakMeter
+from minimoment.tools.runconfig import read_setup
 from minimoment.trainers import use_optimizer
 
 #: The first step creates the optimizer's state, so the peak comes after it.

@@ -24,13 +24,13 @@ import psutil
 import torch
 
 from benchmarks.one_card import train
-from minimoment.benchmark.devices import describe_machine
 from minimoment.cli import app
 from minimoment.cli._output import format_bytes, print_json, stdout_to_stderr
-from minimoment.planner.job import job_of
-from minimoment.planner.planner import make_plan
-from minimoment.profiling.memory import PeakMeter
-from minimoment.runconfig import read_setup
+from minimoment.tools.bench.devices import describe_machine
+from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.profiling.memory import PeakMeter
+from minimoment.tools.runconfig import read_setup
 
 PUBLISHED = Path(__file__).with_name("published") / "large.json"
 #: The shape of Llama-3-8B, and a tiny one.

@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from benchmarks.quality.sweep import SMOLLM, llama
-from minimoment.benchmark.batches import Tokenizer, make_batches
-from minimoment.benchmark.data import builtin_documents, read_documents
-from minimoment.benchmark.models import ModelSource, find_model
-from minimoment.benchmark.optimizers import BASELINE, choose_optimizers
-from minimoment.benchmark.training import TrainingConfig, train
+from minimoment.tools.bench.batches import Tokenizer, make_batches
+from minimoment.tools.bench.contenders import BASELINE, choose_optimizers
+from minimoment.tools.bench.data import builtin_documents, read_documents
+from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.training import TrainingConfig, train
 
 ACCUMULATION, TOKENS = 8, 32
 STEPS = {"smollm": 300, "small": 3000}

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.markdown import table
-from minimoment.core.optimizers import CLASS_NAMES
+from minimoment.core.algorithms import CLASS_NAMES
 
 #: For each case, each optimizer's milliseconds.
 Figures = dict[str, dict[str, float]]
@@ -57,8 +57,8 @@ def _time(shapes: str, size: int | None, missing: float) -> dict[str, float]:
     import torch
 
     import minimoment as mm
-    from minimoment.benchmark.shapes import fill, outline
     from minimoment.kernels.gpu import compiler
+    from minimoment.tools.bench.shapes import fill, outline
 
     def launch(*arguments: object, **options: object) -> None:
         pass

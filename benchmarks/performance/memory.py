@@ -9,7 +9,7 @@ import transformers
 
 import minimoment as mm
 from benchmarks.markdown import table
-from minimoment.profiling.memory import PeakMeter
+from minimoment.tools.profiling.memory import PeakMeter
 
 _SIZES = {
     "vocab_size": 4096,

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks.markdown import table
-from minimoment.benchmark.optimizers import choose_optimizers
+from minimoment.tools.bench.contenders import choose_optimizers
 from minimoment.torch.muon.newton_schulz import working_dtype
 
 

@@ -15,11 +15,11 @@ from unittest import mock
 import torch
 
 from benchmarks.performance import release
-from minimoment.benchmark.bench import bench
-from minimoment.benchmark.third_party import THIRD_PARTY, ThirdPartyOptimizer
 from minimoment.cli._output import stdout_to_stderr
-from minimoment.core.optimizers import CLASS_NAMES, NAMES, OUR_NAMES
+from minimoment.core.algorithms import CLASS_NAMES, NAMES, OUR_NAMES
 from minimoment.step.recipes import parse_options
+from minimoment.tools.bench.bench import bench
+from minimoment.tools.bench.third_party import THIRD_PARTY, ThirdPartyOptimizer
 
 _TYPES = {"rounds": int, "max_grad_norm": float, "optim": str.split, "peers": str.split}
 

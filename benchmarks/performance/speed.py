@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.markdown import table
-from minimoment.core.optimizers import CLASS_NAMES, NAMES
+from minimoment.core.algorithms import CLASS_NAMES, NAMES
 
 Reports = dict[str, dict[str, Any]]
 

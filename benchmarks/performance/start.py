@@ -12,7 +12,7 @@ from benchmarks.markdown import table
 # Any optimizer makes torch import its compiler, which takes longer than all of ours.
 _PROGRAM = """
 import time, torch, torch._dynamo
-from minimoment.benchmark.shapes import fill, outline
+from minimoment.tools.bench.shapes import fill, outline
 model = outline("llama", 10**6)
 fill(model, torch.bfloat16, torch.device("cpu"))
 began = time.perf_counter()

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.quality.sweep import TORCH, Entrant, Run, Task
 from minimoment.core.errors import InputError
-from minimoment.core.text import read_text
+from minimoment.tools.text import read_text
 
 Record = dict[str, Any]
 _MOST_RATES = 8

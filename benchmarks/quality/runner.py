@@ -17,15 +17,15 @@ import transformers
 
 from benchmarks.quality.results import Record, Results
 from benchmarks.quality.sweep import BITSANDBYTES, FORMATS, Entrant, Run, Task, llama
-from minimoment.benchmark.batches import Batches, Tokenizer, make_batches
-from minimoment.benchmark.data import read_documents
-from minimoment.benchmark.devices import describe_machine, parse_device
-from minimoment.benchmark.models import ModelSource, find_model
-from minimoment.benchmark.optimizers import OptimizerChoice, clip_then_step
-from minimoment.benchmark.training import TrainingConfig, held_out_loss, train
+from minimoment.core.algorithms import CLASS_NAMES
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import CLASS_NAMES
 from minimoment.step.recipes import Recipe
+from minimoment.tools.bench.batches import Batches, Tokenizer, make_batches
+from minimoment.tools.bench.contenders import OptimizerChoice, clip_then_step
+from minimoment.tools.bench.data import read_documents
+from minimoment.tools.bench.devices import describe_machine, parse_device
+from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.training import TrainingConfig, held_out_loss, train
 from minimoment.torch.catalog import decay_groups
 
 _documents = cache(read_documents)

@@ -3,8 +3,8 @@
 import sys
 from contextlib import redirect_stdout
 
-from tests.planner.cases import ONE_PROCESS, RANKS
-from tests.planner.measure import measure, measure_on_ranks
+from tests.tools.plan.cases import ONE_PROCESS, RANKS
+from tests.tools.plan.measure import measure, measure_on_ranks
 
 
 def print_table(cases, results):

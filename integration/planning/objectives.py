@@ -20,10 +20,10 @@ from trl.experimental import orpo
 
 from benchmarks.gpu_report.trainer import build_model
 from integration.planning.measured import print_table
-from minimoment.planner.job import TILING_TRL, installed_before
-from tests.planner.cases import TRL_ONE_PROCESS, TRL_PEAKS, TRL_RANKS
-from tests.planner.measure import STEPS, measure, run_rank, training_arguments
+from minimoment.tools.plan.job import TILING_TRL, installed_before
 from tests.ranks import launch
+from tests.tools.plan.cases import TRL_ONE_PROCESS, TRL_PEAKS, TRL_RANKS
+from tests.tools.plan.measure import STEPS, measure, run_rank, training_arguments
 
 _TRAINERS = {
     "sft": (trl.SFTTrainer, trl.SFTConfig),

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 
-from tests.planner.published import peak, process, qwen_rows, rows
+from tests.tools.plan.published import peak, process, qwen_rows, rows
 
 
 def print_table(table, folder):

@@ -5,9 +5,9 @@ import torch
 import transformers
 from torchao.optim import AdamWFp8
 
-from tests.planner.cases import plan_of, write_model
-from tests.planner.measure import build_model
-from tests.planner.test_planner import stepped
+from tests.tools.plan.cases import plan_of, write_model
+from tests.tools.plan.measure import build_model
+from tests.tools.plan.test_planner import stepped
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

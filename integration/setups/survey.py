@@ -19,8 +19,8 @@ from typing import get_args
 from integration.setups.commands import Command, commands_of
 from integration.setups.examples import REPOSITORIES, Example
 from minimoment.core.errors import InputError
-from minimoment.runconfig import Setup, read_setup
-from minimoment.runconfig.settings import Objective
+from minimoment.tools.runconfig import Setup, read_setup
+from minimoment.tools.runconfig.settings import Objective
 
 COLUMNS = ("Examples", "Read", "Megatron", "With a doubt", "Compared", "Settings", "Differ")
 _TRAINS = re.compile(r"(swift|megatron) (sft|pt|rlhf)|llamafactory-cli train|(?!swift).*\.py( |$)")

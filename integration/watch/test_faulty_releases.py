@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from tests.ranks import ROOT
+from tests.tools.watch import kit
 from tests.trainers.common import free_port, zero
-from tests.watching import kit
 
 FOLDER = ROOT / "build/watch"
 FLAGS = (

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.watching import on_ranks
+from tests.tools.watch import on_ranks
 
 ENGINES = (
     *("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3"),
@@ -17,7 +17,7 @@ SETTINGS = (
     *("bf16,moe,accumulate,clip,ours", "bf16,qwen2,twice"),
     *("fp16,qwen2,accumulate,clip", "fp16,lora,ours"),
 )
-#: In DeepSpeed 0.20.3, stage 0 in fp16 is not sound: see tests/watching/test_engines.py.
+#: In DeepSpeed 0.20.3, stage 0 in fp16 is not sound: see tests/tools/watch/test_engines.py.
 EVERY_PAIR = [f"{a},{b}" for a in ENGINES for b in SETTINGS if a != "zero0" or "fp16" not in b]
 #: Those of one launch, and its ranks.
 LAUNCHES = {

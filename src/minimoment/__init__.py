@@ -6,15 +6,15 @@ Importing the package imports no framework and patches nothing: each name loads 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.algorithms import OPTIMIZERS
 
 if TYPE_CHECKING:
-    from minimoment.planner.callback import MemoryCallback
-    from minimoment.planner.live import memory_breakdown
+    from minimoment.tools.plan.callback import MemoryCallback
+    from minimoment.tools.plan.live import memory_breakdown
+    from minimoment.tools.watch.handle import watch
     from minimoment.torch.checkpoints.resharding import load_zero_checkpoint
     from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW, Muon
     from minimoment.trainers.registration import register
-    from minimoment.watching.handle import watch
 
 __version__ = "0.3.0"
 __all__ = [
@@ -30,11 +30,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "MemoryCallback": "minimoment.planner.callback",
+    "MemoryCallback": "minimoment.tools.plan.callback",
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
-    "memory_breakdown": "minimoment.planner.live",
+    "memory_breakdown": "minimoment.tools.plan.live",
     "register": "minimoment.trainers.registration",
-    "watch": "minimoment.watching.handle",
+    "watch": "minimoment.tools.watch.handle",
 }
 
 

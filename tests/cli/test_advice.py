@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from minimoment.doctor import stoppers
-from minimoment.planner.job import job_of
-from minimoment.planner.planner import make_plan
-from minimoment.runconfig import Edit, read_setup
-from tests.planner.cases import MODELS, write_model
-from tests.runconfig.pasting import paste
+from minimoment.tools.doctor import blocking_errors
+from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.runconfig import Edit, read_setup
+from tests.tools.plan.cases import MODELS, write_model
+from tests.tools.runconfig.pasting import paste
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +61,7 @@ RUNS = {
 def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, monkeypatch):
     name, content, flags, part = RUNS[framework]
     for table in ("ranked", "full_training") if "--gpu" not in flags else ():  # They are slow.
-        monkeypatch.setattr(f"minimoment.planner.changes.Changes.{table}", lambda _: [])
+        monkeypatch.setattr(f"minimoment.tools.plan.changes.Changes.{table}", lambda _: [])
     Path(name).write_text(content)
     Path("ds.json").write_text(json.dumps(DEEPSPEED, indent=2))
     model = write_model(folder, "wide", **WIDE, dtype="bfloat16").name
@@ -92,4 +92,4 @@ def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, monk
     setup = read_setup([name], flags)
     after = make_plan(job_of(setup))
     assert (after.needed, after.fits) == (change["needed"], True)
-    assert (stoppers(setup), after.not_understood) == ([], ())
+    assert (blocking_errors(setup), after.not_understood) == ([], ())

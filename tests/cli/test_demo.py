@@ -5,8 +5,8 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from minimoment import demo
 from minimoment.cli import app
+from minimoment.tools import demo
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.planner.cases import MODELS, write_model
+from tests.tools.plan.cases import MODELS, write_model
 
 SMALL = MODELS["llama"] | {"num_hidden_layers": 2, "torch_dtype": "bfloat16"}
 AUTO = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.planner.cases import write_model
+from tests.tools.plan.cases import write_model
 
 pytestmark = pytest.mark.slow
 A = "--seq_len 64"

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import minimoment as mm
-from minimoment.profiling.memory import PeakMeter
+from minimoment.tools.profiling.memory import PeakMeter
 from tests.models import tiny_llama
 from tests.zoo import CLASSES, snapshot, weights
 

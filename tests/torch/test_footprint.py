@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from minimoment.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 from tests.zoo import ADAMS, CLASSES, Zoo, train
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import Trainer, TrainingArguments
 
-from minimoment.profiling.memory import PeakMeter
+from minimoment.tools.profiling.memory import PeakMeter
 from minimoment.trainers import use_optimizer
 from tests.models import tiny_qwen2
 

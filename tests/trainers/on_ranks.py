@@ -25,9 +25,9 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import minimoment as mm
 from minimoment.compat import Adam_mini
-from minimoment.convert.folder import convert_checkpoint
 from minimoment.core.errors import InputError
-from minimoment.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.tools.convert.folder import convert_checkpoint
+from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 from minimoment.torch.roles import clean_name
 from minimoment.trainers import use_optimizer
 from tests.models import tiny_qwen2

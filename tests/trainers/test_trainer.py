@@ -12,7 +12,7 @@ from transformers import HfArgumentParser, Seq2SeqTrainingArguments, Trainer, Tr
 
 import minimoment as mm
 from minimoment.core.errors import InputError
-from minimoment.profiling.memory import tensor_bytes
+from minimoment.tools.profiling.memory import tensor_bytes
 from minimoment.trainers import use_optimizer
 from tests.models import seeded, tiny_qwen2
 from tests.trainers.common import arguments, dataset, train, trainer_for, weights

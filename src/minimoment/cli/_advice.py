@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from minimoment.cli._output import fill, format_bytes, say, say_wrapped
-from minimoment.core.optimizers import NAMES
+from minimoment.core.algorithms import NAMES
 
 if TYPE_CHECKING:
-    from minimoment.planner.changes import Change
-    from minimoment.planner.planner import MemoryPlan
-    from minimoment.runconfig import Edit, Setup
+    from minimoment.tools.plan.changes import Change
+    from minimoment.tools.plan.planner import MemoryPlan
+    from minimoment.tools.runconfig import Edit, Setup
 
 
 def print_verdict(plan: "MemoryPlan") -> None:
-    from minimoment.runconfig.hardware import lacks
+    from minimoment.tools.runconfig.hardware import lacks
 
     job, needed = plan.job, format_bytes(plan.needed)
     unknown = [entry for entry in plan.not_understood if entry.could_change_memory]
@@ -54,13 +54,13 @@ def print_last_resort(setup: "Setup", change: "Change") -> None:
 
 
 def edits_of(setup: "Setup", change: "Change") -> "list[Edit]":
-    from minimoment.runconfig import spell
+    from minimoment.tools.runconfig import spell
 
     return spell(setup, change.flags.split())
 
 
 def _print_change(setup: "Setup", change: "Change") -> None:
-    from minimoment.planner.small_steps import differences
+    from minimoment.tools.plan.small_steps import differences
 
     places: dict[tuple[str, str, str, bool], list[Edit]] = {}
     for edit in edits_of(setup, change):

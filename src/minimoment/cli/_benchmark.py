@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from minimoment.core.optimizers import OUR_NAMES
+from minimoment.core.algorithms import OUR_NAMES
 
 Optim = Annotated[
     list[str] | None,

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from minimoment.cli._output import say, say_wrapped
 
 if TYPE_CHECKING:
-    from minimoment import doctor
-    from minimoment.watching.findings import Finding
+    from minimoment.tools import doctor
+    from minimoment.tools.watch.findings import Finding
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from minimoment.cli._output import say, say_wrapped
 
 if TYPE_CHECKING:
-    from minimoment.planner.planner import MemoryPlan
-    from minimoment.runconfig import Setup
+    from minimoment.tools.plan.planner import MemoryPlan
+    from minimoment.tools.runconfig import Setup
 
 _LABELS = {"cuda_context": "CUDA context", "allocator_slack": "allocator's slack"}
 _LABELS |= {"nccl": "NCCL", "vllm": "vLLM"}
@@ -25,7 +25,7 @@ def shown(value: Any) -> str:
 
 def verdict(plan: "MemoryPlan") -> bool | None:
     """A run does not fit a card by its size alone."""
-    from minimoment.runconfig.hardware import lacks
+    from minimoment.tools.runconfig.hardware import lacks
 
     return None if plan.fits and lacks(plan.job) else plan.fits
 
@@ -52,8 +52,8 @@ def print_remarks(report: dict[str, Any], prefix: str = "", said: bool = False) 
 
 
 def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
-    from minimoment.planner.difference import SETTINGS
-    from minimoment.runconfig.hardware import lacks
+    from minimoment.tools.plan.difference import SETTINGS
+    from minimoment.tools.runconfig.hardware import lacks
 
     return {
         "model": plan.job.model,

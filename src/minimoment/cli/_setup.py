@@ -13,7 +13,7 @@ from minimoment.cli._output import say_wrapped
 from minimoment.core.errors import InputError
 
 if TYPE_CHECKING:
-    from minimoment.runconfig import Setup
+    from minimoment.tools.runconfig import Setup
 
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
 
@@ -32,7 +32,7 @@ Words = Annotated[
 
 def read_words(words: Sequence[str] | None) -> "Setup":
     """The set-up that a command's files and flags describe."""
-    from minimoment.runconfig import read_setup, split_words
+    from minimoment.tools.runconfig import read_setup, split_words
 
     return unless_saved(read_setup(*split_words(words or ())))
 

@@ -44,7 +44,7 @@ def command(
     """Time the optimizer step beside torch's fused AdamW and the others that are installed."""
     require("torch", extra="torch")
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
-        from minimoment.benchmark.bench import bench
+        from minimoment.tools.bench.bench import bench
 
         timings = bench(**shared.flags_of(context), report=report)
     (_output.print_json if as_json else _print)(timings)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from minimoment.cli._output import format_bytes, print_json, print_table, say, stdout_to_stderr
+from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import check_choice, some_of
 from minimoment.core.extras import require
-from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.step.recipes import Recipe, parse_recipe
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def command(
         check_choice("dtype", dtype, [*_SHORT_DTYPES, *WEIGHT_DTYPES])
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.hf.models import build_on_meta, load_config, weight_dtype
+        from minimoment.tools.hf.models import build_on_meta, load_config, weight_dtype
         from minimoment.torch.roles.partition import partition
 
         config = load_config(model)

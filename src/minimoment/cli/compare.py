@@ -68,12 +68,12 @@ def command(
     optional = ["peft"] * bool(lora_rank) + ["matplotlib"] * bool(plot)
     require("torch", "transformers", *optional, extra="hf")
     if plot:
-        from minimoment.benchmark.plot import check_plot_path, plot_curves
+        from minimoment.tools.bench.plot import check_plot_path, plot_curves
 
         check_plot_path(plot)
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
         report("preparing", 0, 1)
-        from minimoment.benchmark.compare import compare
+        from minimoment.tools.bench.compare import compare
 
         comparison = compare(**shared.flags_of(context), report=report)
     (_output.print_json if as_json else _print)(comparison)

@@ -19,7 +19,7 @@ def command(
     """Rewrite a checkpoint so that a Trainer resumes it with torch's AdamW, without minimoment."""
     require("torch", extra="torch")
     with stdout_to_stderr(), progress_bar() as report:
-        from minimoment.convert.folder import convert_checkpoint
+        from minimoment.tools.convert.folder import convert_checkpoint
 
         remainders = convert_checkpoint(checkpoint.expanduser(), output.expanduser(), to, report)
     say(f"Wrote {output}. Resume from it with --optim {to} and no --optim_args.")

@@ -7,8 +7,8 @@ from minimoment.cli._output import format_bytes, print_table, progress_bar, say,
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.benchmark.training import TrainingResult
-    from minimoment.planner.planner import MemoryPlan
+    from minimoment.tools.bench.training import TrainingResult
+    from minimoment.tools.plan.planner import MemoryPlan
 
 
 def command() -> None:
@@ -16,7 +16,7 @@ def command() -> None:
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr(), progress_bar() as report:
         report("preparing", 0, 1)
-        from minimoment import demo
+        from minimoment.tools import demo
 
         results = demo.train_small(report)
     _print_measured(results)
@@ -31,7 +31,7 @@ def command() -> None:
 
 
 def _print_measured(results: "list[TrainingResult]") -> None:
-    from minimoment.demo import BATCH_SIZE, CONTENDERS, LENGTH, STEPS
+    from minimoment.tools.demo import BATCH_SIZE, CONTENDERS, LENGTH, STEPS
 
     first = results[0]
     job = f"{STEPS} steps of {BATCH_SIZE * LENGTH} tokens, fp32 weights"
@@ -52,7 +52,7 @@ def _print_measured(results: "list[TrainingResult]") -> None:
 
 
 def _print_planned(plans: "list[MemoryPlan]") -> None:
-    from minimoment.demo import CARD_GIB, CONTENDERS, LARGE_LENGTH
+    from minimoment.tools.demo import CARD_GIB, CONTENDERS, LARGE_LENGTH
 
     job = f"{LARGE_LENGTH:,} tokens, with checkpointing"
     say(f"\nPlanned: all of Llama-3-8B on one GPU, {job}", style="bold")

@@ -23,7 +23,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.planner.planner import MemoryPlan
+    from minimoment.tools.plan.planner import MemoryPlan
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -55,7 +55,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
 ) -> None:
     """Show which lines of two memory plans differ, by how much, and which setting causes each."""
-    from minimoment.runconfig import split_words
+    from minimoment.tools.runconfig import split_words
 
     # A quoted set-up may begin with a flag. One flag with its value, as in --a="b c", is none.
     quoted = [
@@ -84,11 +84,11 @@ def command(
 
 
 def _read_sides(files: Sequence[str], flags: Sequence[str]) -> list[_Side]:
-    from minimoment.planner.difference import figures
-    from minimoment.planner.job import job_of
-    from minimoment.planner.planner import make_plan
-    from minimoment.planner.saved import read_saved
-    from minimoment.runconfig import read_setup
+    from minimoment.tools.plan.difference import figures
+    from minimoment.tools.plan.job import job_of
+    from minimoment.tools.plan.planner import make_plan
+    from minimoment.tools.plan.saved import read_saved
+    from minimoment.tools.runconfig import read_setup
 
     saved_plans = [read_saved(file) for file in files]
     if flags and all(saved_plans):
@@ -119,7 +119,7 @@ def _read_sides(files: Sequence[str], flags: Sequence[str]) -> list[_Side]:
 
 
 def _compare(a: _Side, b: _Side) -> dict[str, Any]:
-    from minimoment.planner.difference import Cause, change_of, explain, with_the_rest
+    from minimoment.tools.plan.difference import Cause, change_of, explain, with_the_rest
 
     difference = change_of(a.figures, b.figures)
     if a.plan and b.plan:

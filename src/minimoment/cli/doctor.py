@@ -13,8 +13,8 @@ from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_wor
 from minimoment.core.errors import InputError
 
 if TYPE_CHECKING:
-    from minimoment.doctor import Report
-    from minimoment.runconfig import NotUnderstood
+    from minimoment.tools.doctor import Report
+    from minimoment.tools.runconfig import NotUnderstood
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -35,7 +35,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Find known faults in a run's configs. Exits with 1 if any finding is an error."""
-    from minimoment.doctor import examine
+    from minimoment.tools.doctor import examine
 
     if not words:
         raise InputError(

@@ -23,10 +23,10 @@ from minimoment.cli._setup import CONTEXT_SETTINGS, Words, read_words
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.planner.changes import Change, Changes
-    from minimoment.planner.job import TrainingJob
-    from minimoment.planner.planner import MemoryPlan
-    from minimoment.runconfig import Setup
+    from minimoment.tools.plan.changes import Change, Changes
+    from minimoment.tools.plan.job import TrainingJob
+    from minimoment.tools.plan.planner import MemoryPlan
+    from minimoment.tools.runconfig import Setup
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -43,16 +43,16 @@ def command(
     setup = read_words(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.doctor import stoppers
-        from minimoment.planner.changes import Changes
-        from minimoment.planner.job import job_of
-        from minimoment.planner.planner import make_plan
+        from minimoment.tools.doctor import blocking_errors
+        from minimoment.tools.plan.changes import Changes
+        from minimoment.tools.plan.job import job_of
+        from minimoment.tools.plan.planner import make_plan
 
         plan = make_plan(job_of(setup))
-        report = plan_json(setup, plan) | {"doctor_errors": stoppers(setup)}
+        report = plan_json(setup, plan) | {"doctor_errors": blocking_errors(setup)}
         # The edits of a change bring along the values that a DeepSpeed JSON repeats.
         allowed = {*report["doctor_errors"], "json-disagrees-with-arguments", "two-precisions"}
-        search = Changes(setup, plan, lambda changed: allowed.issuperset(stoppers(changed)))
+        search = Changes(setup, plan, lambda changed: allowed.issuperset(blocking_errors(changed)))
         if as_json:
             report |= _changes_json(setup, search)
     if as_json:
@@ -132,7 +132,7 @@ def _engine(job: "TrainingJob") -> list[str]:
 
 
 def _print_heading(plan: "MemoryPlan") -> None:
-    from minimoment.runconfig.settings import ON_PAIRS
+    from minimoment.tools.runconfig.settings import ON_PAIRS
 
     job = plan.job
     dtype = job.dtype if job.lora_rank else job.trained_dtype

@@ -19,8 +19,8 @@ from minimoment.cli._output import (
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.watching.findings import Finding
-    from minimoment.watching.reporting.reader import RecordedRun
+    from minimoment.tools.watch.findings import Finding
+    from minimoment.tools.watch.reporting.reader import RecordedRun
 
 
 def command(
@@ -37,14 +37,14 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what went wrong in a watched run. Exits with 1 if any finding is an error."""
-    from minimoment.watching.reporting.causes import explain
-    from minimoment.watching.reporting.parting import differing_settings, find_parting
-    from minimoment.watching.reporting.reader import read_run
-    from minimoment.watching.reporting.summary import summarise
+    from minimoment.tools.watch.reporting.causes import explain
+    from minimoment.tools.watch.reporting.divergence import differing_settings, find_parting
+    from minimoment.tools.watch.reporting.reader import read_run
+    from minimoment.tools.watch.reporting.summary import summarise
 
     if plot:
         require("matplotlib", extra="hf")
-        from minimoment.benchmark.plot import check_plot_path
+        from minimoment.tools.bench.plot import check_plot_path
 
         check_plot_path(plot)
     runs = [read_run(name) for name in (folder, other) if name is not None]
@@ -70,7 +70,7 @@ def command(
             _print_comparison(runs, bool(parting), settings)
         _print_summaries(findings, summaries)
     if plot:
-        from minimoment.watching.reporting.plot import plot_runs
+        from minimoment.tools.watch.reporting.plot import plot_runs
 
         plot_runs(runs, findings, plot)
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))

@@ -77,7 +77,7 @@ def command(
     words += [*(["-m"] if module else []), program, *(arguments or [])]
     request.make(request.Request(optim, optim_args, dtype, words))
     if watch is not None:
-        from minimoment.watching.request import request_watch
+        from minimoment.tools.watch.request import request_watch
 
         request_watch(watch, 10 if every is None else every)
     elif every is not None:

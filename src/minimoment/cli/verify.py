@@ -39,9 +39,9 @@ def command(
 
     Exit status: 0 if they agree, 1 on a mismatch, 2 if it could not run.
     """
-    from minimoment.verify.job import CouldNotRun
-    from minimoment.verify.launch import launch, launcher_rank
-    from minimoment.verify.prepare import prepare
+    from minimoment.tools.verify.job import CouldNotRun
+    from minimoment.tools.verify.launch import launch, launcher_rank
+    from minimoment.tools.verify.prepare import prepare
 
     setup = read_words(words)
     job = prepare(setup, compile_ops=compile_ops)

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError, check_choice, some_of
-from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.core.roles import Role, Run, View
 
 Sharing = Literal["element", "rows", "columns", "factored"]

@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 
 from minimoment.core import names
 from minimoment.core.attention import Owner, number, setting
-from minimoment.core.reading import LayerPath, NamedLayer, Place, RoleReader
+from minimoment.core.role_reader import LayerPath, NamedLayer, Place, RoleReader
 from minimoment.core.roles import (
     Axis,
     Role,

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, ClassVar
 
-from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.step.options import check_clipping
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError, check_choice
-from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.kernels.coefficients import Hyperparameters
 
 BACKENDS = ("auto", "numba", "triton", "portable")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.blocks import Blocks, check_patterns, choose_blocks
 from minimoment.core.dtypes import check_dtype
 from minimoment.core.errors import InputError, some_of
-from minimoment.core.hidden import choose_hidden
-from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.hidden_matrices import choose_hidden
 from minimoment.core.roles import Role
 from minimoment.core.shards import Shard
 from minimoment.kernels.arrays import Array

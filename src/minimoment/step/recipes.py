@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.errors import InputError, check_choice, nearest
-from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.kernels.formats import Format

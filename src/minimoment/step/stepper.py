@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.dtypes import check_dtype, dtype_name
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.core.shards import BoxShard
 from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.backends import build_kernel

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import OPTIMIZERS
 from minimoment.torch.checkpoints.loading import check_algorithm
 
 _OF_THE_OPTIMIZER = ("max_grad_norm", "max_grad_ratio", "backend", "blocks", "factor_embeddings")

@@ -4,8 +4,8 @@ from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
 from minimoment.trainers.registration import register
 
 

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import OPTIONS, parse_options
 from minimoment.trainers import request
 

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from minimoment.core.optimizers import OPTIMIZERS
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.step.recipes import Recipe
 from minimoment.trainers import backward
 from minimoment.trainers.patching import replaced

@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import parse_recipe
 from minimoment.trainers import backward, request, trainer
 from minimoment.trainers.patching import wrap

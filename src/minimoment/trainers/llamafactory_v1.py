@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import Recipe, parse_options, parse_recipe
 from minimoment.trainers import backward, first_step, request
 from minimoment.trainers.patching import need, wrap

@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Optional
 
+from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES, OPTIMIZERS
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, paddle_backward, request
 from minimoment.trainers.patching import extend_enum, need, replaced, wrap

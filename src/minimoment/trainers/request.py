@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.dtypes import SPELLINGS
 from minimoment.core.errors import check_choice
-from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import parse_recipe
 
 VARIABLE = "MINIMOMENT_RUN"

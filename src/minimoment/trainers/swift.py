@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.optimizers import NAMES
+from minimoment.core.algorithms import NAMES
 from minimoment.trainers.patching import need, wrap
 
 

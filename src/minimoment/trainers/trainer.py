@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError
-from minimoment.core.optimizers import NAMES
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, request, trainer_backward
 from minimoment.trainers.backward import innermost

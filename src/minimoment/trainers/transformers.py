@@ -5,8 +5,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError, nearest
-from minimoment.core.optimizers import NAMES
 from minimoment.trainers import backward, first_step, request, trainer, trainer_backward
 from minimoment.trainers.patching import extend_enum, need, wrap
 

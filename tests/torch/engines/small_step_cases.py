@@ -15,7 +15,7 @@ from torch.distributed import fsdp
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import minimoment as mm
-from minimoment.convert.folder import convert_checkpoint
+from minimoment.tools.convert.folder import convert_checkpoint
 from tests.torch.engines import harness, torch_cases, zero_cases
 from tests.torch.engines.harness import assert_same_on_all_ranks, case, needs, place
 from tests.torch.engines.subjects import (

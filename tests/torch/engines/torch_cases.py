@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
 import minimoment as mm
-from minimoment.profiling.memory import tensor_bytes
+from minimoment.tools.profiling.memory import tensor_bytes
 from tests.torch.engines import harness, old_torch
 from tests.torch.engines.harness import (
     assert_same_on_all_ranks,

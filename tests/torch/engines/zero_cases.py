@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import nn
 
 import minimoment as mm
-from minimoment.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 from tests.models import tiny_llama
 from tests.released import FOLDER, with_zero
 from tests.torch.engines import harness
@@ -43,7 +43,7 @@ def deepspeed():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
     if Version(deepspeed.__version__) < Version("0.20.3"):
-        from minimoment.verify.engine import finish_gathers_in_order
+        from minimoment.tools.verify.engine import finish_gathers_in_order
 
         finish_gathers_in_order()
     deepspeed.init_distributed("gloo")

@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 import minimoment as mm
-from minimoment.hf.models import build_on_meta
-from minimoment.profiling.memory import PeakMeter, tensor_bytes
 from minimoment.step.recipes import parse_recipe
+from minimoment.tools.hf.models import build_on_meta
+from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 from tests.models import tiny_causal_lm, tiny_llama
 from tests.oracle import MuonOracle
 from tests.zoo import Zoo, as_matrix, distance, set_gradients, snapshot, train, weights

@@ -8,7 +8,7 @@ from torch import nn
 
 from minimoment.core import names
 from minimoment.core.attention import number
-from minimoment.core.reading import WEIGHT, LayerPath, NamedLayer, Place, RoleReader
+from minimoment.core.role_reader import WEIGHT, LayerPath, NamedLayer, Place, RoleReader
 from minimoment.core.roles import (
     Role,
     View,

@@ -3,7 +3,7 @@
 from torch import nn
 
 from minimoment.core.names import class_names
-from minimoment.core.reading import LayerPath, NamedLayer
+from minimoment.core.role_reader import LayerPath, NamedLayer
 
 #: The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 _TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")

@@ -18,9 +18,7 @@ def _start() -> None:
         sys.modules.setdefault(__name__, this)
         # A tool of another environment may be among the children.
         if find_spec("minimoment"):
-            import_module("minimoment").register()
-            if "MINIMOMENT_WATCH" in os.environ:
-                import_module("minimoment.watching.request").honour_request()
+            import_module("minimoment.trainers.children").start_child()
 
 
 if __name__ == "sitecustomize":

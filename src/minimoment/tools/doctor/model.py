@@ -1,0 +1,92 @@
+"""The few sizes of a model that rules need, without a framework or the network where possible."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minimoment.core.errors import InputError
+from minimoment.core.extras import require
+from minimoment.tools.hf.config_file import read_config
+from minimoment.tools.runconfig import Setup, values
+from minimoment.tools.runconfig.parse.documents import parse_json
+from minimoment.tools.runconfig.read import read_file
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    hidden: int
+    intermediate: int
+    layers: int
+    vocabulary: int
+    dtype: str | None
+    #: The method, such as "gptq", if the checkpoint was saved quantised.
+    quantization: str | None = None
+
+    @property
+    def parameters(self) -> int:
+        """Roughly, as if it were a dense Llama with tied embeddings."""
+        layer = self.hidden * (4 * self.hidden + 3 * self.intermediate)
+        return self.layers * layer + self.vocabulary * self.hidden
+
+    def lora_parameters(self, rank: int) -> int:
+        """Roughly, with adapters on every linear layer."""
+        return rank * self.layers * (11 * self.hidden + 3 * self.intermediate)
+
+
+def find_shape(setup: Setup) -> ModelSizes | None:
+    """Only `--model` may download or fail. A model that a config names is used if it is at hand."""
+    model = setup.settings.model
+    if not model:
+        return None
+    shape = file = None
+    with suppress(ValueError, OSError, RuntimeError):
+        file = _local_config(model)
+        shape = _shape(parse_json(read_file(str(file)), str(file)).values) if file else None
+    origin = setup.origins["model"]
+    named = (origin.kind, origin.key) == ("flag", "--model")
+    if shape and named and file:
+        read_config(file)  # It refuses a config with which nothing could train.
+    if shape or not named:
+        return shape
+    require("torch", "transformers", extra="hf")
+    from minimoment.tools.hf.models import load_config
+
+    try:
+        return _shape(load_config(model).to_dict())
+    except InputError:
+        raise
+    except ValueError:
+        return None
+
+
+def _local_config(model: str) -> Path | None:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path if path.is_file() else None
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", cache), "hub")
+    repository = Path(hub).expanduser() / f"models--{model.replace('/', '--')}"
+    return repository / "snapshots" / (repository / "refs/main").read_text().strip() / "config.json"
+
+
+def _shape(config: dict[str, Any]) -> ModelSizes:
+    """Raises ValueError if it is not the config of a language model."""
+    if isinstance(config.get("text_config"), dict):
+        config = config | {key: value for key, value in config["text_config"].items() if value}
+
+    def size(*keys: str, otherwise: int | None = None) -> int:
+        return values.whole(1)(next((config[key] for key in keys if config.get(key)), otherwise))
+
+    quantized = config.get("quantization_config")
+    method = quantized.get("quant_method") if isinstance(quantized, dict) else None
+    hidden = size("hidden_size", "n_embd", "d_model")
+    return ModelSizes(
+        hidden,
+        size("intermediate_size", "ffn_hidden_size", "n_inner", "d_ff", otherwise=4 * hidden),
+        size("num_hidden_layers", "n_layer", "num_layers"),
+        size("vocab_size", "padded_vocab_size"),
+        values.dtype(config.get("dtype") or config.get("torch_dtype") or "float32"),
+        str(method).lower()[:40] if method else None,
+    )

@@ -1,0 +1,143 @@
+"""Keys, values and arguments that do not exist."""
+
+from collections import Counter
+from collections.abc import Iterator
+from difflib import get_close_matches
+from itertools import islice
+
+from minimoment.tools.doctor.evidence import source
+from minimoment.tools.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
+from minimoment.tools.doctor.validation import find_refusals, worth_asking
+from minimoment.tools.runconfig.frameworks import FRAMEWORKS
+from minimoment.tools.runconfig.translate.deepspeed import get
+from minimoment.tools.runconfig.translate.deepspeed_keys import (
+    COMMENT,
+    NEWER,
+    REFUSING_FROM,
+    dotted,
+    keys_of,
+    unknown_keys,
+)
+
+_MOST_REPORTED = 40
+
+#: The first release of transformers without an argument, and what to write instead.
+_REMOVED = {
+    "evaluation_strategy": ("4.51.0", "Rename it to eval_strategy."),
+    "overwrite_output_dir": ("5.0.0", "Remove it."),
+    "save_safetensors": ("5.0.0", "Remove it."),
+    "no_cuda": ("5.0.0", "Rename it to use_cpu."),
+    "group_by_length": ("5.2.0", "Write train_sampling_strategy group_by_length."),
+    "warmup_ratio": ("5.15.0", "Give the same fraction to warmup_steps."),
+    "logging_dir": ("5.15.0", "Remove it."),
+}
+_REDEFINED = {
+    "llamafactory": ("overwrite_output_dir",),
+    "swift": ("warmup_ratio", "logging_dir", "group_by_length"),
+    "paddlenlp": tuple(_REMOVED),
+}
+
+
+@rule(
+    "A key of the DeepSpeed JSON is misspelt or misplaced, at any depth. DeepSpeed refuses one in "
+    "`zero_optimization`, `params` and the monitors' sections, and from 0.17.1 in `fp16` and "
+    "`bf16`. It ignores any other in silence.",
+    "Correct the key, or remove it.",
+    source("deepspeed", "config.py"),
+    source("deepspeed", "config_utils.py"),
+)
+def unknown_key(case: RunCase) -> Problems:
+    config = case.setup.deepspeed
+    if not config or config.source != "json":
+        return
+    found = unknown_keys(config.written)
+    for section, key, known in islice(found, _MOST_REPORTED):
+        first = REFUSING_FROM.get(section) or REFUSING_FROM.get(section.partition(".")[0])
+        # Its config classes drop every "auto" before they look at the keys.
+        dropped = get(config.written, dotted(section, key)) == "auto" and "params" not in section
+        if first is None or dropped or case.deepspeed.within(fixed=first):
+            if COMMENT.match(key):
+                continue
+            refused, message = None, "DeepSpeed does not read this key here, and will not say so."
+        else:
+            refused = case.deepspeed.within(first, NEWER)
+            releases = "0.20 and earlier" if first == "0" else f"{first} to 0.20"
+            message = f"DeepSpeed {releases} do not know this key here, and will refuse it."
+        fix, where = _mend(key, section, known), config.origin(dotted(section, key))
+        yield Problem(certain(bool(fix) or refused), where, message, fix)
+
+
+def _mend(key: str, section: str, known: list[str]) -> str:
+    """The nearest key of this section, of the one around it or of one inside it."""
+    places = dict(_neighbours(section, known)) | dict.fromkeys(known, section)
+    close = get_close_matches(key.lower()[:100], list(places), n=1, cutoff=0.8)
+    if not close:
+        return ""
+    if (place := places[close[0]]) == section:
+        return f'Did you mean "{close[0]}"?'
+    where = f'inside "{place}"' if place else "to the top level"
+    return f"Move it {where}" + ("." if close[0] == key else f', as "{close[0]}".')
+
+
+def _neighbours(section: str, known: list[str]) -> Iterator[tuple[str, str]]:
+    """Each key that only one neighbouring section has, with that section."""
+    sections = [dotted(section, key) for key in known]
+    sections += [section.rpartition(".")[0]] if section else []
+    pairs = [(key, other) for other in sections for key in keys_of(other)]
+    counts = Counter(key for key, _ in pairs)
+    return (pair for pair in pairs if counts[pair[0]] == 1)
+
+
+@rule(
+    "DeepSpeed's own config classes refuse a value, or a key that this release does not have. "
+    "They are asked if the run's release is the one installed here.",
+    "Correct the value, or remove the key.",
+    source("deepspeed", "config.py"),
+    source("deepspeed", "zero/config.py"),
+)
+def deepspeed_refuses(case: RunCase) -> Problems:
+    config, release = case.setup.deepspeed, case.deepspeed
+    if not config or config.source != "json" or not (unusual := worth_asking(config.resolved)):
+        return
+    if not release.is_here:
+        raise Needs(f"{release if release.text else 'DeepSpeed'} installed")
+    try:
+        refusals = find_refusals(unusual)
+    except OSError as error:
+        raise Needs(f"a DeepSpeed that starts ({error})") from None
+    unknown = {dotted(section, key) for section, key, _ in unknown_keys(config.written)}
+    both = all(get(config.resolved, f"{name}.enabled") is True for name in ("fp16", "bf16"))
+    for key, kind, message in refusals:
+        # unknown-key, fractional-bucket and two-precisions say more about these.
+        if key in unknown or kind == "int_from_float" or (both and "simultaneously" in message):
+            continue
+        message = "It has no such key" if kind.endswith("extra_forbidden") else message[:300]
+        where = config.origin(key) if key else config.whole
+        yield Problem("error", where, f"{release} refuses this: {message.strip().rstrip('.')}.")
+
+
+@rule(
+    "This release of transformers no longer has an argument, such as `evaluation_strategy` or "
+    "`warmup_ratio`, and the framework does not redefine it.",
+    "Use the argument that replaced it.",
+    source("transformers", "training_args.py"),
+)
+def argument_removed(case: RunCase) -> Problems:
+    framework, release = case.setup.framework, case.transformers
+    if not FRAMEWORKS[framework].extends_trainer:  # Its keys are its own, whatever their names.
+        return
+    for name, (gone, fix) in _REMOVED.items():
+        if name not in case.arguments or name in _REDEFINED.get(framework, ()):
+            continue
+        if (affected := release.within(gone)) is False:
+            continue
+        here = f"{release} will refuse" if affected else "Later releases refuse"
+        message = f"transformers removed this argument in {gone}. {here} it"
+        if framework == "trainer":
+            message += ", unless the script defines it."
+        elif not release.given:
+            # These pin their own transformers, which need not be the one that is installed here.
+            affected, message = None, f"{message}. Give the run's own release with --versions."
+        else:
+            message += "."
+        yield Problem(certain(affected), case.arguments[name].origin, message, fix)

@@ -1,0 +1,91 @@
+"""The jobs that get no plan: those that could not run, and those that a plan cannot count."""
+
+from minimoment.core.algorithms import NAMES, OPTIMIZERS
+from minimoment.core.dtypes import WEIGHT_DTYPES
+from minimoment.core.errors import InputError
+from minimoment.step.backward import refusal
+from minimoment.tools.plan.job import TrainingJob
+from minimoment.tools.plan.optimizer_memory import optimizer_of
+from minimoment.tools.runconfig.backward import find_obstacle
+from minimoment.tools.runconfig.hardware import card_of
+
+
+def check_job(job: TrainingJob) -> None:
+    card_of(job)  # A saved plan may name one that is not known here.
+    _check_parallelism(job)
+    if job.dtype not in WEIGHT_DTYPES:
+        raise InputError(
+            f"A plan cannot count the {job.dtype} weights of {job.model}. Add --dtype."
+        )
+    if job.quantization_bit and not job.lora_rank:
+        raise InputError(
+            f"A {job.quantization_bit}-bit base cannot be trained itself. Add --lora_rank."
+        )
+    if job.vllm_share >= 1:
+        raise InputError("vLLM's share is the whole GPU, which leaves none to train. Lower it.")
+    _check_optimizer(job)
+
+
+def _check_parallelism(job: TrainingJob) -> None:
+    if job.pipeline_parallel > 1:
+        raise InputError(
+            f"A plan does not cover pipeline parallelism, Megatron's or another's, and "
+            f"pipeline_parallel is {job.pipeline_parallel}. Measure a step instead."
+        )
+    if job.engine == "megatron":
+        raise InputError(
+            "A plan does not cover Megatron, which has its own layers and its own optimizer. "
+            "Measure a step instead."
+        )
+    group = job.tensor_parallel * job.context_parallel
+    if job.gpus % group:
+        raise InputError(
+            f"tensor_parallel x context_parallel is {group}, which does not divide the "
+            f"{job.gpus} GPUs. Give --gpus a multiple of {group}."
+        )
+    if job.device_map and job.gpus > 1 and (job.engine != "single" or group > 1):
+        raise InputError(
+            "A device_map splits the layers within one process, and does not go with DeepSpeed, "
+            "FSDP, or tensor or context parallelism. Remove one of them."
+        )
+    if job.context_parallel > 1 and job.attn_implementation == "eager":
+        raise InputError("Context parallelism needs fused attention. Use sdpa or FlashAttention.")
+    if job.tensor_parallel == 1:
+        return
+    others = {
+        "a quantised base": job.quantization_bit,
+        "FSDP1": job.fsdp_version == 1,
+        "ZeRO-3": job.engine == "deepspeed" and job.zero_stage == 3,
+        "DDP over its groups": job.engine == "ddp" and job.gpus > job.tensor_parallel,
+        "GRPO": job.objective == "grpo",
+        "a loss in chunks": job.logits.startswith("chunked"),
+    }
+    if other := next((name for name, present in others.items() if present), None):
+        raise InputError(
+            f"A plan does not cover tensor parallelism with {other}. It covers it alone, on "
+            f"--gpus {job.tensor_parallel}, and under FSDP2."
+        )
+
+
+def _check_optimizer(job: TrainingJob) -> None:
+    optimizer_of(job)
+    if job.optim == "muon" and (job.fsdp_version == 1 or (job.zero_stage and job.engine != "fsdp")):
+        raise InputError(
+            "torch.optim.Muon needs the shapes of the weights, which ZeRO and FSDP1 take away. "
+            "Use FSDP2, or --optim muon_factored."
+        )
+    if job.paddle and job.optim in NAMES and OPTIMIZERS[NAMES[job.optim]].muon:
+        raise InputError(f"{job.optim} is for PyTorch only. Under Paddle, use adamw_factored.")
+    if obstacle := find_obstacle(job, job.framework):
+        raise refusal(obstacle.cause, obstacle.fix)
+    if job.step_in_backward and job.optim not in NAMES:
+        obstacles = {
+            "--gpus 1 and no FSDP or Paddle": job.engine != "single" or job.paddle,
+            "--gradient_accumulation_steps 1": job.gradient_accumulation_steps > 1,
+            "--bf16 in place of --fp16 and its loss scaler": job.mixed_precision == "float16",
+        }
+        if needs := [need for need, stands in obstacles.items() if stands]:
+            raise InputError(
+                f"With {job.optim}, step_in_backward needs {'; '.join(needs)}. "
+                "--optim adamw_factored does not."
+            )

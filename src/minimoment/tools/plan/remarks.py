@@ -1,0 +1,140 @@
+"""What a plan says beside its figures: how it counted, and what it could not count."""
+
+from collections.abc import Iterator
+
+from minimoment.core.algorithms import NAMES
+from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.tools.hf.models import nearest_config
+from minimoment.tools.plan.job import IN_PLACE_LIGER, TILING_TRL, TrainingJob
+from minimoment.tools.plan.small_steps import small_step_notes
+from minimoment.tools.plan.trace import Trace
+from minimoment.tools.plan.trained import part_of
+from minimoment.tools.runconfig import NotUnderstood, Origin
+
+
+def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
+    """The parts of a run that its plan leaves out or only approaches, so that it has no verdict."""
+
+    def setting(name: str, why: str, only_saves: bool = False) -> NotUnderstood:
+        return NotUnderstood(Origin("flag", key=name), why, only_saves=only_saves)
+
+    if any(weight.trains and part_of(weight.name) == "tower" for weight in trace.weights):
+        yield setting(
+            "freeze_vision_tower",
+            "is off, and the activations of a tower that trains depend on the images",
+        )
+    quantized = getattr(nearest_config(job.model)[0], "quantization_config", None)
+    if quantized and not job.quantization_bit:
+        why = "is not given, so the quantised checkpoint is planned as if it were not quantised"
+        yield setting("quantization_bit", why, only_saves=True)
+    if job.tensor_parallel > 1 and (job.paddle or job.engine == "deepspeed"):
+        library = "Paddle" if job.paddle else "DeepSpeed"
+        yield setting(
+            "tensor_parallel", f"is planned as transformers splits, not as {library} does"
+        )
+    if job.tensor_parallel > 1 and job.optim == "muon":
+        yield setting("optim", "is planned without the matrices that Muon gathers")
+    copy = sum(weight.numel for weight in trace.weights) * 2 / job.vllm_ranks
+    if job.gpu_memory and 0 < job.vllm_share * job.gpu_memory < copy:
+        yield setting("vllm_share", f"is too small for vLLM's {_gib(copy)} of 16-bit weights")
+    if (
+        job.through_trl
+        and job.objective == "sft"
+        and job.logits == "whole"
+        and not job.logits_dtype
+    ):
+        why = f"can be chunked_nll before TRL {TILING_TRL}, whose saving is not counted"
+        yield setting("loss_type", why, only_saves=True)
+    if job.chunked_loss and job.logits == "selective" and job.objective != "reward":
+        yield setting("chunked_loss", f"is not counted under {job.objective.upper()}", True)
+
+
+def notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    yield from _on_the_model(job, trace)
+    yield from _on_the_loss(job, trace)
+    yield from _on_the_engine(job)
+    yield from _on_the_optimizer(job)
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _on_the_model(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    config, remote = nearest_config(job.model)
+    if remote:
+        yield (
+            f"The model type {remote!r} needs code from its repository, which is never run. It is "
+            f"planned as the nearest built-in architecture, {trace.architecture}."
+        )
+    if hasattr(config, "vision_config") or hasattr(config, "audio_config"):
+        yield "The activations are those of text alone. Images and audio add their own."
+    stacked = sum(w.numel for w in trace.weights if "expert" in w.name and len(w.role.shape) == 3)
+    if job.quantization_bit and stacked:
+        yield (
+            "bitsandbytes quantises only linear layers, and this model's experts are stacked "
+            f"tensors. They stay in {job.dtype}, and take {_gib(stacked * ITEM_BYTES[job.dtype])}."
+        )
+    if job.attn_implementation != "eager" and not trace.fused_attention:
+        yield f"{trace.architecture} has no {job.attn_implementation} attention: eager is counted."
+    if job.fp32_embeddings and job.trained_dtype != "float32":
+        yield (
+            "axolotl keeps the embeddings, the output head and the norms in float32. With "
+            "FlashAttention or cut_cross_entropy, it keeps them in 16 bits."
+        )
+    if job.paddle:
+        yield "The activations are traced on transformers' version of the model, not on Paddle's."
+
+
+def _on_the_loss(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    if job.logits == "tiled":
+        yield (
+            f"The logits are counted in tiles, as TRL makes them since {TILING_TRL}. An older TRL "
+            "holds them whole: add --logits_dtype float32 to plan that."
+        )
+    elif job.logits.startswith("chunked"):
+        yield "Only the chunked loss is counted. Liger's other kernels save some activations too."
+        if trace.head and trace.head.trains:
+            counted = "is" if job.logits == "chunked_by_copy" else "is not"
+            yield (
+                f"Before {IN_PLACE_LIGER}, and on cards without bf16, Liger's chunked loss adds to "
+                f"the output head's gradient through copies of {_gib(6 * trace.head.numel)}, which "
+                f"can be more than the logits that it saves. That {counted} counted."
+            )
+    elif job.chunked_loss and job.logits == "whole":
+        yield f"LLaMA-Factory makes whole logits under {job.objective.upper()}, also with Liger."
+    if job.objective == "grpo":
+        yield "Rewards are taken to be functions. A reward model would add its own weights."
+        if job.use_vllm and not job.vllm_share:
+            yield "vLLM runs as a server, whose GPUs are not in this plan."
+
+
+def _on_the_engine(job: TrainingJob) -> Iterator[str]:
+    accumulates = job.gradient_accumulation_steps > 1 and not job.step_in_backward
+    if job.engine == "fsdp" and accumulates and job.zero_stage:
+        yield "While gradients accumulate, the Trainer has FSDP keep them whole on every device."
+    if job.zero_stage == 3 and job.engine == "deepspeed" and not job.sharded_loading:
+        yield "zero.Init is not active, so every device loads the whole model before it is sharded."
+    if "nvme" in (job.offload_optimizer, job.offload_param):
+        yield "What goes to NVMe is counted under host memory."
+    if job.device_map and job.gpus > 1:
+        yield 'The layers are dealt out as device_map="auto" does. This is the fullest GPU.'
+
+
+def _on_the_optimizer(job: TrainingJob) -> Iterator[str]:
+    if job.optim != job.requested_optim and job.requested_optim != "adamw_torch_fused":
+        yield f"DeepSpeed replaces {job.requested_optim} by {job.optim}, which is what is counted."
+    if job.optim == "adam_mini_package" and job.engine == "deepspeed" and job.zero_stage:
+        yield (
+            "The adam-mini package needs the shapes of the weights. ZeRO hands it a flat float32 "
+            "partition instead, and its arithmetic makes temporaries of that size. "
+            "--optim adamw_mini finds its blocks inside the partition and updates in place."
+        )
+    if job.optim.startswith("paged_"):
+        yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
+    if job.step_in_backward and job.optim in NAMES:
+        yield from small_step_notes(job)
+    elif job.step_in_backward:
+        yield f"{job.optim} has no step_in_backward(): it is counted as one optimizer a weight."
+        if job.max_grad_norm:
+            yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."

@@ -1,1 +1,0 @@
-from tests.runconfig.reading import _among_the_samples  # noqa: F401

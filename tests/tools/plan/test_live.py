@@ -1,0 +1,59 @@
+"""The measured breakdown of a live run, against the plan of the same run."""
+
+import pytest
+import torch
+
+import minimoment as mm
+from minimoment.core.errors import InputError
+from minimoment.tools.plan.planner import make_plan
+from tests.heap import frozen_heap  # noqa: F401
+from tests.tools.plan.cases import Case, job_for
+from tests.tools.plan.measure import build_model, build_trainer, tokens
+
+
+def check(measured, plan):
+    for line in ("weights", "gradients", "master_weights", "optimizer_state"):
+        assert measured[line] == plan.lines[line], line
+    for line in ("activations", "logits"):
+        assert measured[line] == pytest.approx(plan.lines[line], rel=0.1), line
+    assert measured["peak"] == pytest.approx(plan.peak, rel=0.02)
+
+
+@pytest.mark.slow
+def test_the_function_measures_a_step(tmp_path):
+    job, _ = job_for(Case("llama", "--seq_len 128 --optim adamw_torch"), tmp_path, 1)
+    model, batch, plan = build_model(job), tokens(job, 1), make_plan(job)
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
+    optimizer = torch.optim.AdamW(groups)  # the Trainer's, which the plan assumes
+
+    def step():
+        model(input_ids=batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    measured = mm.memory_breakdown(model, optimizer, step)
+    check(measured, plan)
+    temporaries = plan.lines["optimizer_temporaries"]
+    assert measured["optimizer_temporaries"] == pytest.approx(temporaries, rel=0.01)
+    assert not model._forward_pre_hooks
+    assert mm.memory_breakdown(model, optimizer)["gradients"] == 0
+
+
+@pytest.mark.slow
+def test_the_callback_measures_a_trainers_step(tmp_path, capsys):
+    job, _ = job_for(Case("llama", "--seq_len 128 --optim adamw_mini"), tmp_path, 1)
+    callback = mm.MemoryCallback()
+    build_trainer(job, tmp_path, callbacks=[callback]).train()
+    check(callback.breakdown, make_plan(job))
+    assert f"Tensor memory in step 2:\n{callback.breakdown}" in capsys.readouterr().out
+
+
+def test_a_step_that_fails_leaves_nothing_behind():
+    model = torch.nn.Linear(4, 2)
+    with pytest.raises(ZeroDivisionError):
+        mm.memory_breakdown(model, None, lambda: 1 / 0)
+    assert not model._forward_pre_hooks
+    assert mm.memory_breakdown(model, None, lambda: torch.zeros(100))["peak"] == 440
+    with pytest.raises(InputError, match="must be a torch optimizer"):
+        mm.memory_breakdown(model, model)
