@@ -139,13 +139,13 @@ class Adam_mini(AdamMini):
             if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
                 print(self.describe())
 
-    def _update(self, groups: Sequence[Group], *held: Any, **more: Any) -> Any:
+    def _check_options(self, groups: Sequence[Group]) -> None:
         self._follow_betas(groups)
-        return super()._update(groups, *held, **more)
+        super()._check_options(groups)
 
-    def _resolve(self) -> list[list[TensorLayout]]:
+    def _layouts(self) -> list[list[TensorLayout]]:
         self._follow_name_sets()
-        return super()._resolve()
+        return super()._layouts()
 
     def _follow_betas(self, groups: Sequence[Group]) -> None:
         """The user may set `beta1` and `beta2`, and a scheduler `betas`: whichever changed wins."""
@@ -178,7 +178,7 @@ class Adam_mini(AdamMini):
                 self.state.clear()  # DeepSpeed may have had it made at start-up
             for info in changed:
                 info.blocks = chosen[info]
-            self._stepper.forget_plans()
+            self._drop_kernels()
 
     def _blocks(self, info: ParameterInfo) -> Blocks:
         name, role = info.name.lower(), by_shape(info.role.shape)

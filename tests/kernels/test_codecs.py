@@ -6,9 +6,9 @@ import torch
 from minimoment.kernels import noise
 from minimoment.kernels.codecs.base import FLOATS
 from minimoment.kernels.formats import Format
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 
-OPS = TorchArrays(torch.device("cpu"))
+OPS = TorchOps(torch.device("cpu"))
 DRAWS = torch.arange(1 << 16, dtype=torch.int32)
 FP8, ONE = Format(moments="fp8"), torch.tensor(1.0)
 

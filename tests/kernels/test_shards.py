@@ -16,12 +16,13 @@ from minimoment.core.shards import BoxShard, FlatShard, chunk
 from minimoment.kernels.backends import build_kernel
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formats import Format
-from minimoment.kernels.stepping import KernelCall, take_step
-from minimoment.kernels.table import Step
 from minimoment.step import state as states
+from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
-from minimoment.torch.arrays import TorchArrays
-from minimoment.torch.tensors import TENSORS
+from minimoment.step.skips import SkipCounter
+from minimoment.step.update import update_parameters
+from minimoment.torch.adapter import ADAPTER
+from minimoment.torch.device_ops import TorchOps
 from tests.zoo import SOME_FORMATS, raw
 
 QKV = [("q", 3), ("k", 1), ("v", 1)]
@@ -74,29 +75,39 @@ def run(info, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math
     )
     for gradient in gradients:
         gradient[silent] = 0
-    arrays = TorchArrays(device)
+    ops = TorchOps(device)
     for shard, index in shards:
         weight = torch.cat([start[:offset], start[index]]).to(device, dtype) / 64
         layout = Layout((Fragment(info, shard, offset=offset),), flat="zero")
-        spec = states.StateSpec(TENSORS, weight, layout, form, seed=1)
+        spec = states.StateSpec(ADAPTER, weight, layout, form, seed=1)
         state = spec.new()
-        entries = spec.entries(state)
-        ranks.append((weight, state, index, build_kernel(backend, entries, arrays)))
+        entries = [replace(entry, source=len(ranks)) for entry in spec.entries(state)]
+        ranks.append((weight, state, index, build_kernel(backend, entries, ops)))
 
-    def share():
+    def all_reduce(buffers):
         total = sum(kernel.sums for *_, kernel in ranks)
         for *_, kernel in ranks:
             kernel.sums.copy_(total)
 
+    # Every rank holds the total after the all-reduce, so only the first counts toward the norm.
+    kernels = [
+        CachedKernel(kernel, ops, (), () if rank else (info,))
+        for rank, (*_, kernel) in enumerate(ranks)
+    ]
     for gradient in gradients:
-        jobs = []
-        for _, _, index, kernel in ranks:
-            local = torch.cat([start[:offset], gradient[index]]).to(device, dtype)
-            group = Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1, ratio)
-            step = Step([group], [None if index is silent else local])
-            # Every rank holds the total after sharing, so only the first counts toward the norm.
-            jobs.append(KernelCall(kernel, arrays, 0 if jobs else 1, step))
-        take_step(jobs, share, max_grad_norm)
+        update_parameters(
+            kernels,
+            gradients=[
+                None
+                if index is silent
+                else torch.cat([start[:offset], gradient[index]]).to(device, dtype)
+                for _, _, index, _ in ranks
+            ],
+            hyperparameters=[Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1, ratio)],
+            all_reduce=all_reduce,
+            skips=SkipCounter([info]),
+            max_grad_norm=max_grad_norm,
+        )
 
     order = torch.cat([index for _, index in shards]).argsort()
     joined = {"weight": torch.cat([weight[offset:] for weight, *_ in ranks]).cpu()[order]}

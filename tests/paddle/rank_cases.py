@@ -15,7 +15,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import mix_precision_utils as mixed
 
 from minimoment.core.errors import InputError
-from minimoment.paddle.tensors import PaddleTensors
+from minimoment.paddle.adapter import PaddleAdapter
 from tests.paddle import kit
 from tests.paddle.kit import assert_same, llama, mp, nn, paddle
 
@@ -161,7 +161,7 @@ def tensor_parallelism_is_refused():
 def a_missing_collective_is_noticed():
     """The comparison with one process must fail if slices keep their sums to themselves."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PaddleTensors, "all_reduce", lambda *_: None)
+        patch.setattr(PaddleAdapter, "all_reduce", lambda *_: None)
         with pytest.raises(AssertionError):
             matches_one_process(True)
 

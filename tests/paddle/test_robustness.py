@@ -50,7 +50,7 @@ def test_a_handler_sees_a_whole_backward_pass():
     optimizer.step_in_backward()
 
     def handler(*_):
-        seen.append([int(state["step"]) for state in optimizer._stepper.states.values()])
+        seen.append([int(state["step"]) for state in optimizer._states.states.values()])
 
     model[1].weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, handler)

@@ -232,7 +232,7 @@ def test_other_devices_get_portable_operations(monkeypatch):
     """Off the CPU nothing is read back, so a step that changes nothing stores the old values."""
     results = []
     for kind in ("cpu", "xpu"):
-        monkeypatch.setattr(mp.arrays.PaddleArrays, "kind", kind)
+        monkeypatch.setattr(mp.device_ops.PaddleOps, "kind", kind)
         paddle.seed(0)
         model = nn.Linear(6, 5).to(dtype="float16")
         model.scalar = model.create_parameter([], dtype="float32", is_bias=True)

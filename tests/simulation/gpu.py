@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 from tests.simulation import device
 from tests.simulation.device import operations, streams
 from tests.simulation.ptx.memory import GlobalMemory
@@ -26,7 +26,7 @@ def install(name):
     driver = Driver(int(name.removeprefix("sm_")), submit)
     triton.runtime.driver.set_active(driver)
     # These three are all that minimoment asks of `torch.cuda` outside a CUDA graph.
-    TorchArrays.kind = property(lambda self: self.device.type.replace("sim", "cuda"))
-    TorchArrays.current = lambda self: torch.sim.device(self.device)
-    TorchArrays.stream = lambda self: streams.current_stream().stream_id
+    TorchOps.kind = property(lambda self: self.device.type.replace("sim", "cuda"))
+    TorchOps.current = lambda self: torch.sim.device(self.device)
+    TorchOps.stream = lambda self: streams.current_stream().stream_id
     return driver

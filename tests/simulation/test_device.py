@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import minimoment as mm
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 from tests.models import tiny_qwen2
 from tests.simulation.device import DEVICE
 from tests.trainers import common
@@ -139,7 +139,7 @@ def test_a_missing_wait_gives_a_wrong_number(program, second_device):
 
 
 def test_our_uploads_outlive_their_temporary_as_mps_needs():
-    assert TorchArrays(torch.device(DEVICE)).upload(VALUES.numpy()).tolist() == VALUES.tolist()
+    assert TorchOps(torch.device(DEVICE)).upload(VALUES.numpy()).tolist() == VALUES.tolist()
 
 
 @pytest.mark.parametrize("cls", [mm.AdamW, mm.AdamFactored])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -52,6 +52,6 @@ def captured(device):
 
     graph, launch = RecordedGraph(), compiler._interpret
     with pytest.MonkeyPatch.context() as patch, graph:
-        patch.setattr(TorchArrays, "is_capturing", staticmethod(lambda: True))
+        patch.setattr(TorchOps, "is_capturing", staticmethod(lambda: True))
         patch.setattr(compiler, "_interpret", lambda *x: graph.work.append(partial(launch, *x)))
         yield graph

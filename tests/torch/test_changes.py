@@ -1,24 +1,15 @@
 """A step keeps its kernels while nothing moves, and notices whatever does."""
 
 import copy
-import sys
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import minimoment as mm
 from minimoment.step.state import TENSOR_KEYS
-from minimoment.torch import arrays, survey, tensors
 from tests.zoo import Zoo, raw, set_gradients, train
-
-
-@pytest.fixture(params=["surveyed", "asked from Python"])
-def _either_way(request, monkeypatch):
-    for module in (arrays, tensors) if request.param != "surveyed" else ():
-        monkeypatch.setattr(module, "surveyor", lambda: lambda *_, **__: None)
 
 
 def new_data(x, how=torch.clone):
@@ -100,7 +91,6 @@ def build(cls):
     return model, cls(model, lr=0.1)
 
 
-@pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_between_steps_is_noticed(name):
     """The second optimizer remembers nothing from one step to the next."""
@@ -114,37 +104,22 @@ def test_a_change_between_steps_is_noticed(name):
             CHANGES[name](optimizer, model[0].weight),
         )
         if forgets:
-            optimizer._rebuild()
+            optimizer._init_unsaved_parts()
         optimizer.step()
         found.append(raw([[p, optimizer.state.get(p)] for p in model.parameters()]))
     assert found[0] == found[1]
 
 
-@pytest.mark.usefixtures("_either_way")
 def test_new_gradients_rates_and_keys_of_the_users_build_nothing(monkeypatch):
     model = Zoo()
     train(model, optimizer := mm.AdamMini(model), 1)
-    monkeypatch.setattr(optimizer._stepper, "_build", None)
+    monkeypatch.setattr(optimizer._kernels, "build", None)
     for step, missing in enumerate(model.parameters()):
         set_gradients(model.parameters(), step)
         missing.grad, optimizer.state[missing]["average"] = None, missing.detach().clone()
         optimizer.param_groups[0]["lr"] /= 2
         optimizer.step()
     assert {int(state["step"]) for state in optimizer.state.values()} == {step + 1}
-
-
-def test_a_step_makes_no_python_call_for_each_tensor():
-    calls = []
-    for count in (10, 30):
-        model = nn.ParameterList(torch.zeros(4, 4) for _ in range(count))
-        train(model, optimizer := mm.AdamW(model), 2)
-        calls.append(events := [])
-        sys.setprofile(lambda frame, event, _, events=events: events.append(event))
-        try:
-            optimizer.step()
-        finally:
-            sys.setprofile(None)
-    assert len(calls[0]) == len(calls[1])
 
 
 def test_state_and_gradients_that_are_let_go_are_freed():
@@ -154,17 +129,3 @@ def test_state_and_gradients_that_are_let_go_are_freed():
     references = [*map(weakref.ref, (weight.grad, optimizer.state[weight]["exp_avg"]))]
     optimizer.zero_grad(), optimizer.state.clear()
     assert [each() for each in references] == [None, None]
-
-
-def test_the_survey_agrees_with_torch():
-    whole, read = torch.zeros(2, 3, 4, 1, 2, 2), survey._build()
-    views = [whole, whole[1], whole[:, 1], whole.mT, whole[0, 0, 0, 0, 0, 1], whole.transpose(2, 3)]
-    for view in views:
-        found = read([None, view], addresses=(addresses := np.full(4, -1)))
-        assert addresses.tolist() == [-1, -1, view.data_ptr(), -1]
-        assert found.contiguous == view.is_contiguous()
-    assert len({read([view]).places for view in views}) == len(views)
-    assert read([whole]).kinds == read([whole.mT.clone()]).kinds != read([whole.int()]).kinds
-    assert read([whole]).kinds != read([whole.to("meta")]).kinds
-    for other in (3, whole.as_subclass(type("Subclass", (torch.Tensor,), {}))):
-        assert read([whole, other]) is read([{"x": other}], ["x"]) is None

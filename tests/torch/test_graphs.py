@@ -103,8 +103,8 @@ def test_a_graph_keeps_its_tables_through_an_ordinary_step_of_another_kind(trito
         if in_graph:
             with captured(triton_device) as graph:
                 optimizer.step()
-            ((_, (planned,)),) = optimizer._stepper._plans.values()
-            step, table = graph.replay, weakref.ref(planned.kernel._applying[0].programs)
+            ((_, (cached,)),) = optimizer._kernels._cached_kernels.values()
+            step, table = graph.replay, weakref.ref(cached.kernel._applying[0].programs)
         stride_the_gradient(model, optimizer)
         optimizer.step()
         model.weight.grad = gradient
@@ -136,7 +136,7 @@ def load(model, optimizer):
         (lambda _, o: setattr(o, "max_grad_norm", 1.0), "no earlier step has made"),
         (lambda _, o: lr_scheduler.StepLR(o, 1), r"learning rate is not on .* lr=torch.tensor"),
         (lambda _, o: o.param_groups[0].update(eps=torch.tensor(1e-8)), "is a tensor"),
-        (lambda _, o: o._stepper.observers.append(print), r"watch\(\) reads"),
+        (lambda _, o: o.register_update_hook(print), r"watch\(\) reads"),
         (
             lambda _, o: (
                 [group.update(lr=torch.tensor(0.1)) for group in o.param_groups],

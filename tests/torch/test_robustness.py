@@ -75,16 +75,16 @@ def test_torchs_switches_are_accepted_where_they_change_nothing(cls):
 
 
 @pytest.mark.parametrize("cls", CLASSES)
-def test_an_observer_sees_each_sum_of_squares_and_changes_no_bit(cls):
+def test_an_update_hook_sees_each_sum_of_squares_and_changes_no_bit(cls):
     (model, optimizer), (steady, reference) = ((m, cls(m)) for m in (Zoo(), Zoo()))
     seen = {}
 
-    def observe(plan, inputs):
-        for each in plan:
-            totals = each.kernel.sums[each.size : 2 * each.size].tolist()
-            seen.update(zip((info.name for info in each.infos), totals, strict=True))
+    def observe(inputs, norms):
+        for each in norms:
+            names = (info.name for info in each.parameters)
+            seen.update(zip(names, each.values.tolist(), strict=True))
 
-    optimizer._stepper.observers.append(observe)
+    optimizer.register_update_hook(observe)
     train(model, optimizer, 2), train(steady, reference, 2)
     squares = {name: float(p.grad.square().sum()) for name, p in model.named_parameters()}
     assert seen == pytest.approx(squares, rel=1e-5)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from minimoment.core.errors import InputError
-from minimoment.kernels.arrays import Arrays
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.kernels.gpu import failures
 from minimoment.kernels.portable import PortableKernel
 from minimoment.kernels.table import Entry, Kernel
@@ -14,27 +14,27 @@ from minimoment.kernels.table import Entry, Kernel
 _warned: set[int] = set()
 
 
-def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kernel:
+def build_kernel(backend: str, entries: Sequence[Entry], ops: DeviceOps) -> Kernel:
     """The kernel that `backend` names for this table, or a refusal that names the fix."""
-    if backend == "numba" or (backend == "auto" and arrays.kind == "cpu"):
-        if arrays.kind != "cpu":
+    if backend == "numba" or (backend == "auto" and ops.kind == "cpu"):
+        if ops.kind != "cpu":
             raise InputError(
-                f'backend="numba" steps tensors on the CPU, and these are on {arrays.kind}. '
+                f'backend="numba" steps tensors on the CPU, and these are on {ops.kind}. '
                 'Use backend="auto".'
             )
         from minimoment.kernels.cpu.kernel import NumbaKernel
 
-        return NumbaKernel(entries, arrays)
-    usable = arrays.kind == "cuda" and arrays.device_index not in _warned
+        return NumbaKernel(entries, ops)
+    usable = ops.kind == "cuda" and ops.device_index not in _warned
     if backend == "triton" or (backend == "auto" and usable):
         try:
-            return _build_triton(entries, arrays)
+            return _build_triton(entries, ops)
         except Exception as error:  # Triton, its compilers and the driver may fail in any way.
             if failures.lacks_memory(error):
                 raise
             if failures.is_device_fault(error):
                 raise RuntimeError(
-                    f"GPU {arrays.device_index} faulted before minimoment's first step: "
+                    f"GPU {ops.device_index} faulted before minimoment's first step: "
                     f"{failures.cause(error)}. This process cannot use it again. Start anew with "
                     "CUDA_LAUNCH_BLOCKING=1 to see which kernel it was, and if that is one of "
                     'minimoment\'s, use backend="portable".'
@@ -44,26 +44,26 @@ def build_kernel(backend: str, entries: Sequence[Entry], arrays: Arrays) -> Kern
                     f'backend="triton" cannot be used: {failures.cause(error)}. Mend that, or use '
                     'backend="auto".'
                 ) from error
-            _warned.add(arrays.device_index)
+            _warned.add(ops.device_index)
             warnings.warn(
-                f"minimoment steps with its portable back end on GPU {arrays.device_index}, "
+                f"minimoment steps with its portable back end on GPU {ops.device_index}, "
                 f"which is slow, in place of its Triton kernels: {failures.cause(error)}. Pass "
                 'backend="portable" to accept this, or backend="triton" for the full error.',
                 stacklevel=2,
             )
-    return PortableKernel(entries, arrays)
+    return PortableKernel(entries, ops)
 
 
-def _build_triton(entries: Sequence[Entry], arrays: Arrays) -> Kernel:
+def _build_triton(entries: Sequence[Entry], ops: DeviceOps) -> Kernel:
     if find_spec("triton") is None:
         raise InputError(f"Triton is not installed ({failures.install_command()})")
     from minimoment.kernels.gpu.check import check
     from minimoment.kernels.gpu.compiler import DEVICE_KIND, check_card
     from minimoment.kernels.gpu.kernel import TritonKernel
 
-    if (arrays.kind, DEVICE_KIND) == ("cuda", "cpu"):
+    if (ops.kind, DEVICE_KIND) == ("cuda", "cpu"):
         raise InputError("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory")
-    if arrays.kind != DEVICE_KIND:
-        raise InputError(f"it steps tensors on CUDA and ROCm GPUs, and these are on {arrays.kind}")
-    check_card(arrays)
-    return TritonKernel(entries, arrays, check)
+    if ops.kind != DEVICE_KIND:
+        raise InputError(f"it steps tensors on CUDA and ROCm GPUs, and these are on {ops.kind}")
+    check_card(ops)
+    return TritonKernel(entries, ops, check)

@@ -11,8 +11,8 @@ from minimoment.core.blocks import Blocks
 from minimoment.core.roles import Run
 from minimoment.core.shards import Slab
 from minimoment.kernels import noise, second_moment
-from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.codecs.base import Codec
+from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.table import Entry, first_index, split
 
 #: Elements in a chunk. A CPU keeps a small one in its cache; a device needs few, large launches.
@@ -22,7 +22,7 @@ CPU_CHUNK, DEVICE_CHUNK = 1 << 16, 1 << 21
 class Chunk(NamedTuple):
     """A rectangle whose elements are consecutive in the local buffers."""
 
-    arrays: Arrays
+    ops: DeviceOps
     entry: Entry
     slab: Slab
 
@@ -32,26 +32,26 @@ class Chunk(NamedTuple):
             return None
         start, shape = offset + self.slab.offset, [self.slab.rows, self.slab.columns]
         if not packed:
-            return self.arrays.read(buffer, start, prod(shape)).reshape(shape)
+            return self.ops.read(buffer, start, prod(shape)).reshape(shape)
         odd = start % 2
-        pairs = self.arrays.read(buffer, start // 2, (odd + prod(shape) + 1) // 2).reshape([-1, 1])
-        halves = self.arrays.concat([(pairs << 28) >> 28, pairs >> 4]).reshape([-1])
+        pairs = self.ops.read(buffer, start // 2, (odd + prod(shape) + 1) // 2).reshape([-1, 1])
+        halves = self.ops.concat([(pairs << 28) >> 28, pairs >> 4]).reshape([-1])
         return halves[odd : odd + prod(shape)].reshape(shape)
 
     def values(self, buffer: Array, offset: int, codec: Codec) -> Array:
-        return codec.decode(self.arrays, self.read(buffer, offset))
+        return codec.decode(self.ops, self.read(buffer, offset))
 
     def write(self, buffer: Array, offset: int, words: Array, packed: bool = False) -> None:
         if packed:
             pairs = words.reshape([-1, 2])
             words = (pairs[:, 0] & 15) | (pairs[:, 1] << 4)
-        self.arrays.write(buffer, offset + self.slab.offset >> packed, words.reshape([-1]))
+        self.ops.write(buffer, offset + self.slab.offset >> packed, words.reshape([-1]))
 
     def draws(self, key: Array) -> noise.Draws:
         blocks, slab = self.entry.blocks, self.slab
         starts = first_index(blocks, slab) + np.arange(slab.rows) * blocks.view.columns
-        rows = self.arrays.upload(starts.astype(np.int32).reshape(-1, 1))
-        columns = self.arrays.upload(np.arange(slab.columns, dtype=np.int32))
+        rows = self.ops.upload(starts.astype(np.int32).reshape(-1, 1))
+        columns = self.ops.upload(np.arange(slab.columns, dtype=np.int32))
         return noise.draws(noise.counter(key, rows + columns))
 
     def factor(self, lines: "Lines") -> Array:
@@ -72,39 +72,39 @@ class Lines(NamedTuple):
     columns: Array | None
 
 
-def chunks(arrays: Arrays, entry: Entry) -> Iterator[Chunk]:
-    size = CPU_CHUNK if arrays.kind == "cpu" else DEVICE_CHUNK
+def chunks(ops: DeviceOps, entry: Entry) -> Iterator[Chunk]:
+    size = CPU_CHUNK if ops.kind == "cpu" else DEVICE_CHUNK
     for slab in entry.slabs:
         for part in split(slab, max(1, size // slab.columns), size):
-            yield Chunk(arrays, entry, part)
+            yield Chunk(ops, entry, part)
 
 
-def add_up(arrays: Arrays, entry: Entry, values: Callable[[Chunk], Array]) -> tuple[Array, Array]:
+def add_up(ops: DeviceOps, entry: Entry, values: Callable[[Chunk], Array]) -> tuple[Array, Array]:
     """Sum per-element values over what the entry holds: the total, and one for each shared v."""
     blocks = entry.blocks
     stacks, rows, columns = blocks.view
     by_row = by_column = None
     if blocks.rule in ("rows", "factored"):
-        by_row = arrays.zeros(stacks * rows, "float32")
+        by_row = ops.zeros(stacks * rows, "float32")
     if blocks.rule in ("columns", "factored"):
-        by_column = arrays.zeros(stacks * columns, "float32")
-    totals = [arrays.zeros(1, "float32")]
-    for chunk in chunks(arrays, entry):
+        by_column = ops.zeros(stacks * columns, "float32")
+    totals = [ops.zeros(1, "float32")]
+    for chunk in chunks(ops, entry):
         each, slab = values(chunk), chunk.slab
         row_sums = each.sum(1)
         totals.append(row_sums.sum(0).reshape([1]))
         if by_row is not None:
-            _add(arrays, by_row, slab.stack * rows + slab.row, row_sums)
+            _add(ops, by_row, slab.stack * rows + slab.row, row_sums)
         if by_column is not None:
-            _add(arrays, by_column, slab.stack * columns + slab.column, each.sum(0))
-    total = arrays.concat(totals).sum(0).reshape([1])
+            _add(ops, by_column, slab.stack * columns + slab.column, each.sum(0))
+    total = ops.concat(totals).sum(0).reshape([1])
     parts = [lines.reshape([stacks, -1]) for lines in (by_row, by_column) if lines is not None]
     if blocks.runs:
         parts = list(_fold(parts[0], blocks))
-    return total, arrays.concat(parts).reshape([-1]) if parts else None
+    return total, ops.concat(parts).reshape([-1]) if parts else None
 
 
-def block_sizes(arrays: Arrays, blocks: Blocks) -> Array:
+def block_sizes(ops: DeviceOps, blocks: Blocks) -> Array:
     """The number of elements that each value of a shared v stands for."""
     stacks, rows, columns = blocks.view
     if blocks.rule == "factored":
@@ -112,17 +112,17 @@ def block_sizes(arrays: Arrays, blocks: Blocks) -> Array:
     else:
         across = columns if blocks.rule == "rows" else rows
         sizes = [(run.number, run.width * across) for run in blocks.runs]
-    parts = [arrays.zeros(stacks * number, "float32") + float(size) for number, size in sizes]
-    return arrays.concat([part.reshape([stacks, -1]) for part in parts]).reshape([-1])
+    parts = [ops.zeros(stacks * number, "float32") + float(size) for number, size in sizes]
+    return ops.concat([part.reshape([stacks, -1]) for part in parts]).reshape([-1])
 
 
-def means(arrays: Arrays, blocks: Blocks, sums: Array) -> Array:
+def means(ops: DeviceOps, blocks: Blocks, sums: Array) -> Array:
     """Sums over blocks, divided by the number of elements in each."""
-    return sums / block_sizes(arrays, blocks)
+    return sums / block_sizes(ops, blocks)
 
 
 def line_roots(
-    arrays: Arrays, blocks: Blocks, shared: Array, correction: Array, sums: Array | None = None
+    ops: DeviceOps, blocks: Blocks, shared: Array, correction: Array, sums: Array | None = None
 ) -> Lines:
     """The factors whose product is each element's bias-corrected root of a shared v.
 
@@ -134,14 +134,14 @@ def line_roots(
         by_row, by_column = shared[:, :rows], shared[:, rows:]
         mean = (by_column / float(columns)).sum(1).reshape([stacks, 1])
         return Lines(
-            second_moment.root(arrays, by_row, correction),
-            second_moment.column_root(arrays, by_column, mean),
+            second_moment.root(ops, by_row, correction),
+            second_moment.column_root(ops, by_column, mean),
         )
-    roots = second_moment.root(arrays, shared, correction)
+    roots = second_moment.root(ops, shared, correction)
     if sums is not None:
-        roots = second_moment.flag_overflow(arrays, roots, sums.reshape([stacks, -1]))
+        roots = second_moment.flag_overflow(ops, roots, sums.reshape([stacks, -1]))
     if any(run.width > 1 for run in blocks.runs):
-        roots = arrays.concat(list(_unfold(arrays, roots, blocks)))
+        roots = ops.concat(list(_unfold(ops, roots, blocks)))
     return Lines(roots, None) if blocks.rule == "rows" else Lines(None, roots)
 
 
@@ -152,8 +152,8 @@ def block_edges(runs: tuple[Run, ...]) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(widths)]).astype(np.int64)
 
 
-def _add(arrays: Arrays, sums: Array, start: int, values: Array) -> None:
-    arrays.write(sums, start, arrays.read(sums, start, values.shape[0]) + values)
+def _add(ops: DeviceOps, sums: Array, start: int, values: Array) -> None:
+    ops.write(sums, start, ops.read(sums, start, values.shape[0]) + values)
 
 
 def _fold(lines: Array, blocks: Blocks) -> Iterator[Array]:
@@ -164,9 +164,9 @@ def _fold(lines: Array, blocks: Blocks) -> Iterator[Array]:
         start = stop
 
 
-def _unfold(arrays: Arrays, values: Array, blocks: Blocks) -> Iterator[Array]:
+def _unfold(ops: DeviceOps, values: Array, blocks: Blocks) -> Iterator[Array]:
     start = 0
     for number, width in blocks.runs:
         each = values[:, start : start + number].reshape([-1, number, 1])
-        yield (each * (arrays.zeros(width, "float32") + 1.0)).reshape([-1, number * width])
+        yield (each * (ops.zeros(width, "float32") + 1.0)).reshape([-1, number * width])
         start += number

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Protocol
 
-from minimoment.kernels.arrays import Array
+from minimoment.kernels.device_ops import Array
 
 #: Where an update is clamped, it is at most this many times lr.
 MAX_UPDATE = 10.0

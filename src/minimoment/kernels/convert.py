@@ -1,17 +1,17 @@
 """Move a tensor's state to another format, or between a per-element v and a shared one."""
 
 from minimoment.kernels import noise
-from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
+from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.table import Entry
 
 
-def variance_sums(arrays: Arrays, old: Entry, new: Entry) -> Array:
+def variance_sums(ops: DeviceOps, old: Entry, new: Entry) -> Array:
     """The sums of `old`'s per-element v over `new`'s blocks, as far as this rank holds them."""
-    return add_up(arrays, new, lambda chunk: _variance(chunk, old))[1]
+    return add_up(ops, new, lambda chunk: _variance(chunk, old))[1]
 
 
-def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None, gain: float = 1.0) -> None:
+def convert(ops: DeviceOps, old: Entry, new: Entry, sums: Array | None, gain: float = 1.0) -> None:
     """Fill `new`'s per-element buffers and shared v from `old`, a bounded chunk at a time.
 
     Both hold the same slabs and have their step count and correction already. `sums` is the result
@@ -19,69 +19,69 @@ def convert(arrays: Arrays, old: Entry, new: Entry, sums: Array | None, gain: fl
     and the momentum by its root. A buffer that `old` lacks is left as it is.
     """
     if new.shared is not None:
-        shared: Array = old.shared if sums is None else means(arrays, new.blocks, sums)
-        arrays.write(new.shared, 0, shared * gain)
-    correction = arrays.read(new.history, 0, 1)
+        shared: Array = old.shared if sums is None else means(ops, new.blocks, sums)
+        ops.write(new.shared, 0, shared * gain)
+    correction = ops.read(new.history, 0, 1)
     # A negative step gives bits that no training step uses.
-    key = noise.step_key(new.stream, arrays.cast(-new.step.reshape([1]), "int32"))
+    key = noise.step_key(new.stream, ops.cast(-new.step.reshape([1]), "int32"))
     old_lines, new_lines = (
-        None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, correction)
+        None if entry.shared is None else line_roots(ops, entry.blocks, entry.shared, correction)
         for entry in (old, new)
     )
     same_values = sums is None and gain == 1
-    for chunk in chunks(arrays, new):
+    for chunk in chunks(ops, new):
         if new.variance is not None:
             words = chunk.read(old.variance, old.variance_offset)
             if not same_values or old.format.variance != new.format.variance:
                 v, draw = _variance(chunk, old) * gain, chunk.draws(key).variance
-                words = new.format.variance.encode(arrays, v, draw)
+                words = new.format.variance.encode(ops, v, draw)
             chunk.write(new.variance, new.variance_offset, words)
         if old.format.momentum and (codec := new.format.momentum):
             words = chunk.read(old.momentum, old.offset)
             if not same_values or old.format.momentum != codec:
                 old_root, new_root = (
-                    chunk.factor(lines) if lines else arrays.sqrt(_variance(chunk, e)) * correction
+                    chunk.factor(lines) if lines else ops.sqrt(_variance(chunk, e)) * correction
                     for lines, e in ((old_lines, old), (new_lines, new))
                 )
-                m = old.format.decode_momentum(arrays, words, old_root, gain**0.5)
+                m = old.format.decode_momentum(ops, words, old_root, gain**0.5)
                 draw = chunk.draws(key).momentum
-                words = codec.encode(arrays, new.format.in_units(m, new_root), draw)
+                words = codec.encode(ops, new.format.in_units(m, new_root), draw)
             chunk.write(new.momentum, new.offset, words)
         if (before := old.format.remainder) and (after := new.format.remainder):
             words = chunk.read(old.remainder, old.offset, old.format.packed)
             if before != after:
                 draw = chunk.draws(key).weight >> after.bits if after.bits < before.bits else 0
                 # Rounding up may not carry into the weight, which is not ours to change here.
-                _, words = after.encode(arrays.minimum(before.decode(words) + draw, 0x7FFF), 0)
+                _, words = after.encode(ops.minimum(before.decode(words) + draw, 0x7FFF), 0)
             chunk.write(new.remainder, new.offset, words, new.format.packed)
 
 
-def decode_moments(arrays: Arrays, entry: Entry, momentum: Array, variance: Array) -> None:
+def decode_moments(ops: DeviceOps, entry: Entry, momentum: Array, variance: Array) -> None:
     """Fill two float32 buffers, from their start, with AdamW's m and v for each element."""
-    correction = arrays.read(entry.history, 0, 1)
-    lines = None if entry.shared is None else line_roots(arrays, entry.blocks, entry.shared, 1.0)
-    for chunk in chunks(arrays, entry):
+    correction = ops.read(entry.history, 0, 1)
+    lines = None if entry.shared is None else line_roots(ops, entry.blocks, entry.shared, 1.0)
+    for chunk in chunks(ops, entry):
         words = chunk.read(entry.momentum, entry.offset)
         if lines:
-            root = chunk.factor(lines) + arrays.zeros(chunk.slab.rows, "float32").reshape([-1, 1])
-            root = root + arrays.zeros(chunk.slab.columns, "float32")
+            root = chunk.factor(lines) + ops.zeros(chunk.slab.rows, "float32").reshape([-1, 1])
+            root = root + ops.zeros(chunk.slab.columns, "float32")
             v = root * root
         else:
             v = _variance(chunk, entry)
-            root = arrays.sqrt(v)
+            root = ops.sqrt(v)
         m = v * 0.0
         if words is not None:
-            m = entry.format.decode_momentum(arrays, words, root * correction, 1.0)
+            m = entry.format.decode_momentum(ops, words, root * correction, 1.0)
         chunk.write(momentum, 0, m)
         chunk.write(variance, 0, v)
 
 
-def decode_weights(arrays: Arrays, entry: Entry, master: Array) -> None:
+def decode_weights(ops: DeviceOps, entry: Entry, master: Array) -> None:
     """Fill a float32 buffer, from its start, with each weight plus its remainder."""
-    for chunk in chunks(arrays, entry):
+    for chunk in chunks(ops, entry):
         weight = chunk.read(entry.weight, entry.offset)
         remainder = chunk.read(entry.remainder, entry.offset, entry.format.packed)
-        chunk.write(master, 0, entry.format.decode_weight(arrays, weight, remainder))
+        chunk.write(master, 0, entry.format.decode_weight(ops, weight, remainder))
 
 
 def _variance(chunk: Chunk, entry: Entry) -> Array:

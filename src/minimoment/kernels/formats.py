@@ -7,9 +7,9 @@ from typing import Any
 from minimoment.core.blocks import Blocks
 from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import check_choice
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import FLOATS, MOMENTS, Codec
 from minimoment.kernels.codecs.remainder import PACKED, REMAINDERS, Remainder
+from minimoment.kernels.device_ops import Arithmetic, Array
 
 #: Every tensor also keeps an int64 step count and the three fp32 of `Entry.history`.
 COUNTER_BYTES = 20

@@ -7,8 +7,8 @@ instructions, and the GPU back end into Triton source.
 from typing import NamedTuple
 
 from minimoment.core.blocks import Sharing
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.device_ops import Arithmetic, Array
 from minimoment.kernels.formats import Format
 from minimoment.kernels.momentum import Roots, advance_momentum
 from minimoment.kernels.noise import Draws
@@ -62,19 +62,21 @@ class Formula(NamedTuple):
             v = ops.multiply_add(scaled * c.one_minus_beta2, scaled, last * c.beta2)
             variance = form.variance.encode(ops, v, draws.variance)
             roots = Roots(ops.sqrt(v), last, c.correction, c.last_correction)
-            root = roots.now * c.correction
+            root = roots.sqrt_v * c.correction
             if form.relative:  # The momentum's unit is the root of v as stored.
                 kept = form.variance.decode(ops, variance)
-                roots = roots._replace(now=ops.sqrt(kept), last=ops.sqrt(last), excess=v - kept)
+                roots = roots._replace(
+                    sqrt_v=ops.sqrt(kept), prev_sqrt_v=ops.sqrt(last), excess=v - kept
+                )
             gradient, scale = scaled, 1.0
         else:
             # The mask has all bits set or none. Multiplying by zero would keep a NaN.
             mask = (ops.bits(c.clip) * -1) >> 31  # see `second_moment.tensor_clip`
             if self.sharing != "factored":  # see `second_moment.flag_overflow`
-                mask = ((ops.bits(roots.now) >> 31) ^ -1) & mask
-                roots = roots._replace(now=abs(roots.now))
+                mask = ((ops.bits(roots.sqrt_v) >> 31) ^ -1) & mask
+                roots = roots._replace(sqrt_v=abs(roots.sqrt_v))
             gradient = ops.real(ops.bits(gradient) & mask)
-            scaled, root = gradient * scale, roots.now * roots.gain
+            scaled, root = gradient * scale, roots.sqrt_v * roots.gain
 
         m = advance_momentum(ops, c, form, self.sharing, old.momentum, gradient, scale, roots)
         momentum = form.momentum and form.momentum.encode(ops, m.in_units, draws.momentum)

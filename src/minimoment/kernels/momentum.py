@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from minimoment.core.blocks import Sharing
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import Codec
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.device_ops import Arithmetic, Array
 from minimoment.kernels.formats import UNIT_FLOOR, Format
 
 #: Added to eps beside a relative momentum, so that a product of the two divisors cannot underflow.
@@ -20,14 +20,14 @@ EPS_FLOOR = 2.0**-62
 class Roots(NamedTuple):
     """The bias-corrected root of v, now and (for a relative momentum) one step ago.
 
-    They are `now * gain` and `last * last_gain`. A gain, such as a factored row's part, is the
-    same along a row. It is given apart, so that it meets the other scalars once for each row.
-    `inverse` is `inverse_unit(now)`, from a back end that works it out once for each column.
-    `excess` is what rounding took from an element's own v before `now` became its root.
+    They are `sqrt_v * gain` and `prev_sqrt_v * last_gain`. A gain, such as a factored row's part,
+    is the same along a row. It is given apart, so that it meets the other scalars once a row.
+    `inverse` is `inverse_unit(sqrt_v)`, from a back end that works it out once for each column.
+    `excess` is what rounding took from an element's own v before `sqrt_v` became its root.
     """
 
-    now: Array
-    last: Array
+    sqrt_v: Array
+    prev_sqrt_v: Array
     gain: Array = 1.0
     last_gain: Array = 1.0
     inverse: Array = None
@@ -35,7 +35,7 @@ class Roots(NamedTuple):
 
     def plus(self, ops: Arithmetic, floor: Array, factor: float = 1.0) -> Array:
         """(root + floor) * factor."""
-        return ops.multiply_add(self.now, self.gain * factor, floor * factor)
+        return ops.multiply_add(self.sqrt_v, self.gain * factor, floor * factor)
 
 
 class Momentum(NamedTuple):
@@ -65,7 +65,7 @@ def advance_momentum(
     if codec and codec.relative and sharing in ("rows", "factored"):
         return _in_units_of_rows(ops, c, codec, sharing, stored, gradient, share, roots)
     if codec:
-        decayed = form.decode_momentum(ops, stored, roots.last, c.beta1, roots.last_gain)
+        decayed = form.decode_momentum(ops, stored, roots.prev_sqrt_v, c.beta1, roots.last_gain)
         m = ops.multiply_add(gradient, share, decayed)
     if not (codec and codec.relative):
         return Momentum(m, m, lambda factor: m * (factor / roots.plus(ops, c.eps)))
@@ -96,13 +96,13 @@ def _in_units_of_rows(
     roots: Roots,
 ) -> Momentum:
     """Average m over its row's unit. A factored unit is that times its column's."""
-    old, row, last_row = codec.decode(ops, stored), roots.now, roots.last
+    old, row, last_row = codec.decode(ops, stored), roots.sqrt_v, roots.prev_sqrt_v
     if sharing == "factored":
-        old, row, last_row = old * roots.last, roots.gain, roots.last_gain
+        old, row, last_row = old * roots.prev_sqrt_v, roots.gain, roots.last_gain
     inverse, unit = inverse_unit(row) * codec.gain, (row + UNIT_FLOOR) * (1 / codec.gain)
     kept = (last_row + UNIT_FLOOR) * inverse * (c.beta1 * codec.unit)
     in_units = m = ops.multiply_add(gradient, share * inverse, old * kept)
     if sharing == "factored":
-        in_units = m * (inverse_unit(roots.now) if roots.inverse is None else roots.inverse)
+        in_units = m * (inverse_unit(roots.sqrt_v) if roots.inverse is None else roots.inverse)
     divisor = roots.plus(ops, c.eps + EPS_FLOOR)
     return Momentum(m * unit, in_units, lambda factor: m * (factor * unit / divisor))

@@ -7,7 +7,7 @@ independent over time. One round of mixing is then enough to decorrelate neighbo
 import zlib
 from typing import NamedTuple
 
-from minimoment.kernels.arrays import Array
+from minimoment.kernels.device_ops import Array
 
 # Odd multipliers, written as the int32 values that they wrap to.
 STRIDE = 0x9E3779B1 - (1 << 32)

@@ -3,7 +3,7 @@
 A `total` is a sum of the unscaled gradient's squares, over one block or one tensor.
 """
 
-from minimoment.kernels.arrays import SIGN, Arithmetic, Array
+from minimoment.kernels.device_ops import SIGN, Arithmetic, Array
 
 #: A total from here on counts as not finite. Below it, no moving average can round to infinity.
 OVERFLOW = 3.3e38

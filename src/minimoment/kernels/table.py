@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from minimoment.core.blocks import Blocks
 from minimoment.core.shards import Slab
-from minimoment.kernels.arrays import Array
 from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.device_ops import Array, DeviceOps, pack_strides
 from minimoment.kernels.formats import Format
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.rules import UpdateRule
@@ -26,8 +28,8 @@ class Entry:
 
     Attributes:
         slabs: The elements held. There may be none: the shared v is still updated.
-        group: The index of the tensor's options in `Step.groups`.
-        source: The index of its gradient in `Step.gradients`.
+        group: The index of the tensor's options in `KernelArgs.groups`.
+        source: The index of its gradient in `KernelArgs.gradients`.
         decays: False for a bias or norm that lies in a flat buffer of a decayed group.
         stream: `noise.stream` of its seed and ordinal.
         variance: The per-element v, from element `variance_offset`, if the blocks have one.
@@ -35,8 +37,8 @@ class Entry:
         step: The number of steps taken, as an int64 scalar.
         history: Three float32: the last step's 1 / sqrt(1 - beta2 ** step), then the RMS of the
             last gradient and of the one before it. Those that were zero or not finite are left out.
-        label: What the kernels write to `Step.nonfinite` for this tensor. It is not 0.
-        alone: No other rank adds to its sums, so it never steps without a gradient here.
+        label: What the kernels write to `KernelArgs.nonfinite` for this tensor. It is not 0.
+        unsharded: No other rank adds to its sums, so it never steps without a gradient here.
     """
 
     blocks: Blocks
@@ -57,7 +59,7 @@ class Entry:
     group: int = 0
     source: int = 0
     update_rule: UpdateRule = adam
-    alone: bool = False
+    unsharded: bool = False
     label: int = 1
 
     @property
@@ -65,15 +67,15 @@ class Entry:
         return Formula(self.format, self.blocks.rule, self.update_rule)
 
 
-class Step(NamedTuple):
+class KernelArgs(NamedTuple):
     """What changes from step to step. The scalars are float32 arrays on the kernel's device.
 
     Attributes:
         gradients: None where this rank has no gradient.
         clipping: The norm is needed, so nothing may be applied before the sums are known.
         loss_scale: What the gradients must be divided by.
-        measuring: Each tensor's total is needed, though nothing waits for it.
-        guarding: A tensor whose total is not finite is left alone. It needs `measuring`.
+        need_norm: Each tensor's total is needed, though nothing waits for it.
+        skip_nonfinite: A tensor whose total is not finite is left alone. It needs `need_norm`.
         skip: Unless it is zero, the step changes nothing.
         clip: What the gradients must be multiplied by. Known only to `apply`.
         nonfinite: Takes the `label` of any one tensor whose gradient is not finite.
@@ -85,13 +87,13 @@ class Step(NamedTuple):
     loss_scale: Array | None = None
     skip: Array | None = None
     clip: Array | None = None
-    measuring: bool = False
-    guarding: bool = False
+    need_norm: bool = False
+    skip_nonfinite: bool = False
     nonfinite: Array | None = None
 
     @property
     def totals(self) -> bool:
-        return self.clipping or self.measuring
+        return self.clipping or self.need_norm
 
     @property
     def fuses(self) -> bool:
@@ -100,7 +102,7 @@ class Step(NamedTuple):
 
 
 class Kernel(Protocol):
-    """A back end, built as `Kernel(entries, arrays)` for one table on one device.
+    """A back end, built as `Kernel(entries, ops)` for one table on one device.
 
     `sums` is a float32 array, laid out as `sum_offsets` says. Between `reduce` and `apply` the
     caller adds it up over the ranks that hold other shards. A tensor then steps if any rank had
@@ -113,10 +115,10 @@ class Kernel(Protocol):
     name: str
     sums: Array
 
-    def reduce(self, step: Step) -> None:
+    def reduce(self, step: KernelArgs) -> None:
         """Fill `sums`. Unless clipping, it may also apply the update to blocks that it holds."""
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: KernelArgs) -> None:
         """Update each shared v and step count from `sums`, and all that `reduce` left."""
 
 
@@ -128,6 +130,24 @@ def sum_offsets(shared: Sequence[int]) -> list[int]:
     Returns where each tensor's sums begin and, last, the length of the whole.
     """
     return list(accumulate(shared, initial=2 * len(shared)))
+
+
+def gradient_addresses(
+    gradients: Sequence[Array | None], ops: DeviceOps, missing: int
+) -> np.ndarray:
+    """Where a step's gradients lie, for the back ends that read them through raw addresses.
+
+    Each gradient gets two int64 words. The first is its address, or `missing`. The second is 0 if
+    it is contiguous, and otherwise the byte offset of its `pack_strides`, which follow the words.
+    """
+    words, packed = [missing, 0] * len(gradients), list[int]()
+    for index, gradient in enumerate(gradients):
+        if gradient is not None:
+            words[2 * index] = ops.address(gradient)
+            if strides := ops.strides(gradient):
+                words[2 * index + 1] = 8 * (len(words) + len(packed))
+                packed += pack_strides(strides)
+    return np.array(words + packed, np.int64)
 
 
 def split(slab: Slab, rows: int, columns: int) -> Iterator[Slab]:

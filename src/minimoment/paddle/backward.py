@@ -1,6 +1,5 @@
 """Paddle's side of `step.backward`. The private API of its autograd is used only here."""
 
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -10,7 +9,8 @@ import paddle
 from paddle import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.kernels.arrays import Arrays
+from minimoment.core.introspection import frames
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.paddle import gradients
 from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
 
@@ -19,7 +19,7 @@ _ANCHOR = "_minimoment_steps"
 _BACKWARD_MODULES = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
 
 
-def stepper_of(parameter: Tensor) -> "PaddleBackwardSteps | None":
+def handle_of(parameter: Tensor) -> "PaddleBackwardSteps | None":
     return getattr(parameter, _ANCHOR, {}).get("handle", lambda: None)()
 
 
@@ -46,7 +46,7 @@ class PaddleBackwardSteps(BackwardSteps):
                 f"scaler must be a paddle.amp.GradScaler, not a {type(scaler).__name__}."
             )
         scaler = scaler if scaler is not None and scaler.is_enable() else None
-        super().__init__(accumulate, scaler, optimizer._stepper.skips)
+        super().__init__(accumulate, scaler, optimizer._skips)
         self._optimizer, self._members = optimizer, optimizer._registry.members
         self._error: Exception | None = None
         self._check_set_up()
@@ -67,7 +67,7 @@ class PaddleBackwardSteps(BackwardSteps):
         if self._optimizer._backward_steps is self:
             self._optimizer._backward_steps = None
         for parameter, _, _ in self._members.values():
-            if stepper_of(parameter) is self:
+            if handle_of(parameter) is self:
                 getattr(parameter, _ANCHOR).clear()
 
     def _check_set_up(self) -> None:
@@ -77,13 +77,13 @@ class PaddleBackwardSteps(BackwardSteps):
         if paddle.distributed.get_world_size() > 1:
             raise refusal("several ranks, which reduce gradients later", "Run one process")
 
-    def _watch(self) -> None:
+    def _install(self) -> None:
         """Step all from now on, also those that are frozen yet, in place of any other optimizer."""
         parameters = {name: member.parameter for name, member in self._members.items()}
         trained = (name for name, parameter in parameters.items() if not parameter.stop_gradient)
         self._measure({name: int(p.size) for name, p in parameters.items()}, trained)
         for parameter in filter(paddle.is_floating_point, parameters.values()):
-            if (earlier := stepper_of(parameter)) not in (None, self):
+            if (earlier := handle_of(parameter)) not in (None, self):
                 earlier.remove()
             if not isinstance(getattr(parameter, _ANCHOR, None), _Anchor):
                 setattr(parameter, _ANCHOR, _Anchor())
@@ -121,7 +121,7 @@ class PaddleBackwardSteps(BackwardSteps):
     def _is_in_pass(self) -> bool:
         return _running_passes() > 0
 
-    def _step(self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
+    def _step(self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]) -> tuple[DeviceOps, Tensor]:
         scale = None if self._scaler is None else self._scaler._scale
         try:
             return self._optimizer._step_bucket(bucket, waiting, scale)
@@ -151,9 +151,7 @@ class PaddleBackwardSteps(BackwardSteps):
 
 def _running_passes() -> int:
     """More than one inside `recompute`. Only the call stack shows them."""
-    callers = (
-        (f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in traceback.walk_stack(None)
-    )
+    callers = ((module, frame.f_code.co_name) for module, frame in frames())
     return sum(module in _BACKWARD_MODULES and name == "backward" for module, name in callers)
 
 

@@ -1,35 +1,41 @@
 """The `paddle.optimizer.Optimizer` contract, common to the three optimizers."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any, Literal, NoReturn
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
 from minimoment.core.errors import InputError, uncapturable
-from minimoment.kernels.arrays import Arrays
+from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.kernels.formats import Format
-from minimoment.kernels.table import Step
 from minimoment.paddle import backward, checkpoints, engines, flex, gradients
-from minimoment.paddle.arrays import as_number
+from minimoment.paddle.adapter import ADAPTER
+from minimoment.paddle.device_ops import as_number
 from minimoment.paddle.gradients import Pairs
 from minimoment.paddle.masters import master_weight
 from minimoment.paddle.registry import Registry
-from minimoment.paddle.stepper import PaddleStepper
+from minimoment.paddle.state import StateManager
+from minimoment.step.adapter import check_inputs
 from minimoment.step.backward import BackwardSteps, Bucket
 from minimoment.step.description import Description, describe_parameter
+from minimoment.step.inputs import StepInput, StepInputs
+from minimoment.step.kernel_cache import CachedKernel, KernelCache
 from minimoment.step.optimizer import CommonOptimizer
 from minimoment.step.options import (
     check_clipping,
     check_rates,
     check_settings,
-    hyperparameters,
-    of_one_pass,
+    checked_hyperparameters,
+    per_backward_pass,
 )
-from minimoment.step.stepper import ReadyStep, Storage
-from minimoment.step.tensors import StepInput, StepInputs
+from minimoment.step.signals import deferred_signals
+from minimoment.step.skips import SkipCounter
+from minimoment.step.state import StateOptions
+from minimoment.step.update import total_squared_norm, update_parameters
 
 Group = Mapping[str, Any]
 
@@ -42,6 +48,15 @@ _NOT_OF_GROUPS = (
     *("momentum", "moments", "master_bits", "multi_precision", "max_grad_ratio"),
     *("backend", "seed", "blocks", "factor_embeddings"),
 )
+
+
+class GroupUpdate(NamedTuple):
+    """One parameter group's arguments for `update_parameters`."""
+
+    kernels: Sequence[CachedKernel]
+    gradients: Sequence[Tensor | None]
+    hyperparameters: Sequence[Hyperparameters]
+    max_grad_norm: float | None
 
 
 class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
@@ -86,7 +101,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         _check_group({**self._defaults(), **flags})
         check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
         check_settings(backend, seed, momentum)
-        self._set_ratio(max_grad_ratio)
+        self._set_max_grad_ratio(max_grad_ratio)
         self._momentum, self._moments, self._seed = momentum, moments, int(seed)
         self._grouped, self.grad_norm = set[int](), None
         self._backward_steps: backward.PaddleBackwardSteps | None = None
@@ -99,7 +114,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             model = parameters if model is None else model
             parameters = [p for p in parameters.parameters() if not p.stop_gradient]
         self._registry = Registry(self._algorithm, model, blocks, factor_embeddings)
-        self._stepper = PaddleStepper(self._registry, backend)
+        self._states = StateManager(self._registry)
+        self._kernels = KernelCache(ADAPTER, self._algorithm, backend)
+        self._skips = SkipCounter(self._registry.parameters)
         self._lent: flex.Saved | None = None
         super().__init__(learning_rate, parameters, None, grad_clip, name)
         if not self._parameter_list:
@@ -141,7 +158,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             parameter.optimize_attr["learning_rate"] = param_group.get("learning_rate", 1.0)
         self._param_groups.append({**self._default_dict, **param_group, "params": members})
         if self._backward_steps:
-            self._backward_steps._watch()
+            self._backward_steps._install()
 
     @property
     def _bits(self) -> int:
@@ -150,8 +167,8 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         return self._master_bits
 
     @property
-    def _storage(self) -> Storage:
-        return Storage(self._moments, self._bits, self._seed, self._momentum, None)
+    def _state_options(self) -> StateOptions:
+        return StateOptions(self._moments, self._bits, self._seed, self._momentum, None)
 
     @property
     def _multi_precision(self) -> bool:
@@ -168,9 +185,11 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
         rows = []
         for name, (parameter, info, _) in self._registry.members.items():
-            trained = not parameter.stop_gradient or name in self._stepper.states
+            trained = not parameter.stop_gradient or name in self._states.states
             rows.append(
-                describe_parameter(info, self._storage.format_of(parameter) if trained else None)
+                describe_parameter(
+                    info, self._state_options.format_of(parameter) if trained else None
+                )
             )
         return Description(rows)
 
@@ -195,7 +214,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
             return old
         self._settle()
-        new._watch()
+        new._install()
         self._backward_steps = new
         return new
 
@@ -203,34 +222,28 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def _settle(self) -> None:
         """Take in a loaded state, and put its master weights in place before a forward pass."""
         self._take_back()
-        members = [self._registry.members[name] for name in self._stepper.masters]
+        members = [self._registry.members[name] for name in self._states.masters]
         held = (engines.locate(parameter, parameter, info) for parameter, info, _ in members)
-        self._stepper.prepare([self._stepper.spec(*pair, self._storage) for pair in held])
+        self._states.ensure([self._state_options.spec(ADAPTER, *pair) for pair in held])
 
     @paddle.no_grad()
     def _step_bucket(
         self, bucket: Bucket, waiting: Mapping[Any, Tensor], loss_scale: Tensor | None
-    ) -> tuple[Arrays, Tensor]:
+    ) -> tuple[DeviceOps, Tensor]:
         self._take_back()
         check_clipping(self._algorithm, None, self.max_grad_ratio)
         by_group: dict[int, list[Tensor]] = {}
         for parameter, _, index in map(self._registry.members.__getitem__, bucket.keys):
             by_group.setdefault(index, []).append(parameter)
-        ready, groups = [], self._groups()
-        with paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext():
+        updates, groups = [], self._groups()
+        with _without_autocast():
             for index, own in by_group.items():
                 pairs = [(p, waiting[p.name]) for p in own if p.name in waiting]
                 group = {**groups[index], "params": own}
-                plan, steps, _ = self._prepare((bucket, index), group, pairs, clip=True)
-                flags: dict[str, Any] = {
-                    "loss_scale": loss_scale,
-                    "guarding": loss_scale is not None,
-                }
-                steps = [step._replace(measuring=True, **flags) for step in steps]
-                ready.append(ReadyStep(plan, steps, None))
-            self._stepper.run(ready, whole=False)
-            plan = [kernel for each in ready for kernel in each.plan]
-            return plan[0].arrays, self._stepper.squared_norm(plan)
+                updates.append(self._prepare((bucket, index), group, pairs, clip=True))
+            self._update(updates, loss_scale=loss_scale, in_backward=True)
+            kernels = [kernel for update in updates for kernel in update.kernels]
+            return kernels[0].ops, total_squared_norm(kernels)
 
     def apply_gradients(self, params_grads: Pairs) -> None:
         """Step with these (parameter, gradient) pairs."""
@@ -267,7 +280,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             overflowed = self._backward_steps._on_step(scaled=isinstance(found_inf, Tensor))
             self._set_auxiliary_var("found_inf", overflowed)
             return
-        if not any(by_group.values()) and any(map(backward.stepper_of, self._tensors())):
+        if not any(by_group.values()) and any(map(backward.handle_of, self._tensors())):
             raise InputError(
                 "Another optimizer steps these parameters in the backward pass, and leaves no "
                 "gradient for this one. Call remove() on its handle, or take over with "
@@ -276,48 +289,94 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if isinstance(found_inf, Tensor):  # the scaler reads its verdict back from here
             found_inf = bool(found_inf)
             self._set_auxiliary_var("found_inf", found_inf)
-        with paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext():
-            # A skipped step still creates the state, so that a checkpoint has all its keys.
-            ready = [
+        with _without_autocast():
+            # Every group is checked before the first one changes. A skipped step still creates the
+            # state, so that a checkpoint has all its keys.
+            updates = [
                 self._prepare(index, groups[index], pairs, clip=not found_inf)
                 for index, pairs in by_group.items()
             ]
-            self._stepper.skips.earlier += bool(found_inf)
-            self._stepper.run([] if found_inf else ready)
+            if found_inf:
+                self._skips.host_count += 1
+            else:
+                self._update(updates)
 
-    def _prepare(self, key: Hashable, group: Group, pairs: Pairs, *, clip: bool) -> ReadyStep:
-        """One group's step, checked and ready to be taken. As in Paddle, it is clipped alone."""
+    def _update(
+        self,
+        updates: Sequence[GroupUpdate],
+        *,
+        loss_scale: Tensor | None = None,
+        in_backward: bool = False,
+    ) -> None:
+        """Update one group after the other. As in Paddle, each is clipped by its own norm."""
+        with deferred_signals():
+            for update in (update for update in updates if update.kernels):
+                update_parameters(
+                    update.kernels,
+                    gradients=update.gradients,
+                    hyperparameters=update.hyperparameters,
+                    all_reduce=ADAPTER.all_reduce,
+                    skips=self._skips,
+                    max_grad_norm=update.max_grad_norm,
+                    loss_scale=loss_scale,
+                    need_norm=in_backward,
+                    skip_nonfinite=loss_scale is not None,
+                    ends_step=False,
+                )
+            if not in_backward:
+                self._skips.end_step()
+
+    def _prepare(self, key: Hashable, group: Group, pairs: Pairs, *, clip: bool) -> GroupUpdate:
+        """Check one group, and gather its gradients, its hyperparameters and its kernels."""
         _check_group(group)
         if paddle.is_compiled_with_cuda() and paddle.cuda.is_current_stream_capturing():
             raise uncapturable("only the torch optimizers can be")
-        stepper, limit = self._stepper, None
         members = [self._registry.member(tensor) for tensor in group["params"]]
-        held = [engines.locate(t, *m[:2]) for t, m in zip(group["params"], members, strict=True)]
+        params = [
+            engines.locate(tensor, member.parameter, member.info)
+            for tensor, member in zip(group["params"], members, strict=True)
+        ]
+        max_grad_norm = None
         if clip:
-            sliced = any(layout.process_groups for _, layout in held)
-            pairs, limit = gradients.prepare(self, pairs, group["grad_clip"], sliced=sliced)
-        present = {tensor.name: gradient for tensor, gradient in pairs}
-        kinds: dict[tuple[float, bool], int] = {}
-        inputs = {}
-        for (parameter, _, _), (tensor, layout) in zip(members, held, strict=True):
+            sliced = any(layout.process_groups for _, layout in params)
+            pairs, max_grad_norm = gradients.prepare(self, pairs, group["grad_clip"], sliced=sliced)
+        by_name = {tensor.name: gradient for tensor, gradient in pairs}
+        # Paddle sets the rate and the decay for each parameter. To the kernels, the parameters
+        # that agree in both form a group.
+        subgroups: dict[tuple[float, bool], int] = {}
+        rows = {}
+        for member, (tensor, layout) in zip(members, params, strict=True):
+            name = member.parameter.name
             # The ranks that share slices need the same table, whatever each of them holds.
-            if (
-                (name := parameter.name) in present
-                or name in stepper.states
-                or layout.process_groups
-            ):
-                kind = kinds.setdefault(self._kind(parameter, name), len(kinds))
-                inputs[name] = StepInput(tensor, layout, kind, present.get(name))
-        lr, (*betas, eps, decay) = float(as_number(self.get_lr())), _rates(group)
-        passes = self._backward_steps._accumulate if self._backward_steps else 1
-        storages = [self._storage._replace(passes=passes)] * len(kinds)
-        rates = [(lr * x, betas, eps, decay * on, self.max_grad_ratio) for x, on in kinds]
-        numbers = [of_one_pass(hyperparameters(*r, momentum=self._momentum), passes) for r in rates]
-        columns = StepInputs.of(inputs.values())
-        plan = stepper.plan(key, columns, storages, stepper.states, stepper.prepare)
-        return ReadyStep(plan, [Step(numbers, columns.gradients)] * len(plan), limit)
+            if name in by_name or name in self._states.states or layout.process_groups:
+                subgroup = self._lr_ratio_and_decay(member.parameter, name)
+                index = subgroups.setdefault(subgroup, len(subgroups))
+                rows[name] = StepInput(tensor, layout, index, by_name.get(name))
+        inputs = StepInputs.from_rows(rows.values())
 
-    def _kind(self, parameter: Tensor, name: str) -> tuple[float, bool]:
+        lr, (beta1, beta2, eps, weight_decay) = float(as_number(self.get_lr())), _rates(group)
+        passes = self._backward_steps._accumulate if self._backward_steps else 1
+        hyperparameters = []
+        for lr_ratio, decays in subgroups:
+            numbers = checked_hyperparameters(
+                lr=lr * lr_ratio,
+                betas=(beta1, beta2),
+                eps=eps,
+                weight_decay=weight_decay if decays else 0.0,
+                max_grad_ratio=self.max_grad_ratio,
+                momentum=self._momentum,
+            )
+            hyperparameters.append(per_backward_pass(numbers, passes))
+
+        options = [self._state_options._replace(passes=passes)] * len(subgroups)
+        kernels = self._kernels.get(key, inputs, options, self._states.states)
+        if kernels is None:
+            check_inputs(ADAPTER, inputs)
+            self._states.ensure([options[0].spec(ADAPTER, x.tensor, x.layout) for x in inputs])
+            kernels = self._kernels.build(key, inputs, options, self._states.states)
+        return GroupUpdate(kernels, inputs.gradients, hyperparameters, max_grad_norm)
+
+    def _lr_ratio_and_decay(self, parameter: Tensor, name: str) -> tuple[float, bool]:
         """What a parameter's learning rate is multiplied by, and whether it decays."""
         own = getattr(parameter, "optimize_attr", None) or {}
         ratio = float(as_number(own.get("learning_rate", 1.0)))
@@ -333,11 +392,11 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         self._take_back()
         saved, masters, skipped = dict[str, Any](), {}, self.skipped_steps
         for name in (tensor.name for tensor in self._tensors()):
-            state, master = self._stepper.states.get(name), self._stepper.masters.get(name)
+            state, master = self._states.states.get(name), self._states.masters.get(name)
             if state is not None and state["shard"].numel:
                 path = self._registry.members[name].info.name
                 saved |= checkpoints.export(name, state, self._seed, path, skipped)
-                if master is None and (spec := self._stepper.stepped.get(name)):
+                if master is None and (spec := self._states.stepped.get(name)):
                     master = master_weight(spec.entries(state)[0], spec.layout.shape)
             if master is not None:
                 master.name = f"{name}_fp32_master_0"
@@ -351,7 +410,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     @paddle.no_grad()
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load our state in any format, or that of Paddle's AdamW. A refusal changes nothing."""
-        members, stepper, groups = self._registry.members, self._stepper, self._groups()
+        members, groups = self._registry.members, self._groups()
         own = {tensor.name: tensor for tensor in self._tensors()}
         trained = [name for name, tensor in own.items() if not tensor.stop_gradient]
         found, loaded = checkpoints.sort_by_parameter(state_dict, members, trained), {}
@@ -359,7 +418,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             if name in own:
                 member = members[name]
                 beta2 = float(as_number(groups[member.group]["beta2"]))
-                loaded[name] = checkpoints.read_state(saved, member, self._storage, beta2)
+                loaded[name] = checkpoints.read_state(saved, member, self._state_options, beta2)
         masters = checkpoints.read_masters(state_dict, {name: members[name] for name in own})
         schedule = state_dict.get(checkpoints.SCHEDULER)
         if isinstance(self._learning_rate, LRScheduler):
@@ -368,8 +427,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
         self._lent = None
-        stepper.skips.restart(checkpoints.read_skips({name: found[name] for name in loaded}))
-        stepper.load(loaded, masters, set(trained) - set(found) if found else set())
+        self._skips.set_total(checkpoints.read_skips({name: found[name] for name in loaded}))
+        self._kernels.clear()
+        self._states.load(loaded, masters, set(trained) - set(found) if found else set())
         if self._backward_steps:
             self._settle()
 
@@ -384,7 +444,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
         """A flex checkpoint is about to be loaded for these parameters."""
         self._refuse_slices()
-        self._lent = flex.blank(map(self._registry.member, parameters), self._storage)
+        self._lent = flex.blank(map(self._registry.member, parameters), self._state_options)
 
     def _take_back(self) -> None:
         if self._lent is not None:
@@ -421,6 +481,10 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         raise InputError(
             "minimoment.paddle's state cannot be fused. Turn off fuse_optimizer_states."
         )
+
+
+def _without_autocast() -> AbstractContextManager[object]:
+    return paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
 
 
 def _check_dynamic() -> None:

@@ -20,13 +20,12 @@ from minimoment.core.roles import vector
 from minimoment.core.shards import FlatShard
 from minimoment.kernels import noise
 from minimoment.kernels.formats import Format, moments_of
+from minimoment.paddle.adapter import ADAPTER
 from minimoment.paddle.engines import layout_of
 from minimoment.paddle.registry import Member
-from minimoment.paddle.stepper import ShardState
-from minimoment.paddle.tensors import TENSORS
+from minimoment.paddle.state import ShardState
 from minimoment.step.parameters import ParameterInfo
-from minimoment.step.state import State, StateSpec, rms_bits, rms_values, stream_of
-from minimoment.step.stepper import Storage
+from minimoment.step.state import State, StateOptions, StateSpec, rms_bits, rms_values, stream_of
 
 #: Version 2 has a checksum of the parameter's name in its model, above that of its blocks.
 #: Version 3 has the last two gradients' sizes, and the skipped steps.
@@ -118,7 +117,9 @@ def sort_by_parameter(
     return {name: tensors for name, tensors in found.items() if name in members}
 
 
-def read_state(saved: Mapping[str, Any], member: Member, storage: Storage, beta2: float) -> State:
+def read_state(
+    saved: Mapping[str, Any], member: Member, storage: StateOptions, beta2: float
+) -> State:
     """A checked copy of one parameter's saved state, with its blocks and in this format."""
     parameter, info, _ = member
     if absent := [key for key in KEYS if key not in saved]:
@@ -133,7 +134,7 @@ def read_state(saved: Mapping[str, Any], member: Member, storage: Storage, beta2
     form = Format(moments=storage.moments, has_momentum=storage.momentum)
     if dtype_name(parameter.dtype) in WEIGHT_DTYPES:
         form = storage.format_of(parameter, layout)
-    return old.fitted(StateSpec(TENSORS, parameter, layout, form, storage.seed))
+    return old.fitted(StateSpec(ADAPTER, parameter, layout, form, storage.seed))
 
 
 def read_skips(found: Mapping[str, Mapping[str, Any]]) -> int:

@@ -17,24 +17,23 @@ from paddle import Tensor
 from minimoment.core.errors import InputError
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.paddle import checkpoints, engines
+from minimoment.paddle.adapter import ADAPTER
 from minimoment.paddle.checkpoints import KEYS, MASTERS
 from minimoment.paddle.registry import Member
-from minimoment.paddle.tensors import TENSORS
-from minimoment.step.state import StateSpec
-from minimoment.step.stepper import Storage
+from minimoment.step.state import StateOptions, StateSpec
 
 Saved = dict[str, Any]
 #: The loader casts what it reads, so each parameter also saves a number for its `moments`.
 _FORMAT, _CODES = "moments", {"fp32": 0, "bf16": 1, "fp8": 2}
 
 
-def blank(members: Iterable[Member], storage: Storage) -> Saved:
+def blank(members: Iterable[Member], storage: StateOptions) -> Saved:
     """A state dict from before the first step. Its master weights are NaN until they are loaded."""
     saved: Saved = {MASTERS: {}}
     for parameter, info, _ in members:
         layout, form = engines.locate(parameter, parameter, info)[1], storage.format_of(parameter)
         state = StateSpec(
-            TENSORS, parameter, layout, replace(form, master_bits=16, packed=False)
+            ADAPTER, parameter, layout, replace(form, master_bits=16, packed=False)
         ).new()
         state["shard"] = layout.fragments[0].shard
         saved |= checkpoints.export(parameter.name, state, storage.seed)

@@ -31,7 +31,7 @@ def _arithmetic(
 
 
 class Int32Array:
-    """The integers of `kernels.arrays`. A comparison gives a plain tensor of booleans."""
+    """The integers of `kernels.ops`. A comparison gives a plain tensor of booleans."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

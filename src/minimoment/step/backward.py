@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from minimoment.core.errors import InputError
-from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.second_moment import OVERFLOW
 from minimoment.step.signals import DeferredSignals
 from minimoment.step.skips import SkipCounter
@@ -76,7 +76,7 @@ class BackwardSteps:
         self._queues: dict[Hashable, Queue] = defaultdict(Queue)
         self._in_pass: set[Hashable] = set()
         self._passes: Counter[Hashable] = Counter()
-        self._squares: list[tuple[Arrays, Array]] = []
+        self._squares: list[tuple[DeviceOps, Array]] = []
         self._overflows: Array = None
         self._too_many = self._loop_steps = False
 
@@ -84,7 +84,7 @@ class BackwardSteps:
         """Go back to the ordinary step."""
         raise NotImplementedError
 
-    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Array]) -> tuple[Arrays, Array]:
+    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Array]) -> tuple[DeviceOps, Array]:
         """Take one small step. Returns the sum of the gradients' squares, and its device."""
         raise NotImplementedError
 
@@ -145,12 +145,12 @@ class BackwardSteps:
         squares, self._squares = self._squares, []
         if not squares:
             return None
-        arrays = squares[0][0]
-        total = arrays.concat([arrays.fetch(each).reshape([1]) for _, each in squares]).sum()
+        ops = squares[0][0]
+        total = ops.concat([ops.fetch(each).reshape([1]) for _, each in squares]).sum()
         if self._scaler is not None:
-            found = 1.0 - arrays.cast(total < OVERFLOW, "float32")
+            found = 1.0 - ops.cast(total < OVERFLOW, "float32")
             self._overflows = found if self._overflows is None else self._overflows + found
-        return arrays.sqrt(total)
+        return ops.sqrt(total)
 
     def _end_window(self) -> Array | None:
         """Returns how many of its passes overflowed, if there is a scaler to tell."""

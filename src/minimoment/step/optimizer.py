@@ -4,7 +4,9 @@ import sys
 from typing import Any, ClassVar
 
 from minimoment.core.algorithms import OPTIMIZERS
+from minimoment.step.kernel_cache import KernelCache
 from minimoment.step.options import check_clipping
+from minimoment.step.skips import SkipCounter
 
 
 class CommonOptimizer:
@@ -15,7 +17,8 @@ class CommonOptimizer:
     """
 
     _algorithm: ClassVar[str]
-    _stepper: Any
+    _kernels: KernelCache
+    _skips: SkipCounter
     max_grad_ratio: float | None
 
     @classmethod
@@ -26,7 +29,7 @@ class CommonOptimizer:
             home[name] = type(name, (cls,), {"_algorithm": algorithm, "__module__": module})
         return home[name]
 
-    def _set_ratio(self, max_grad_ratio: Any) -> None:
+    def _set_max_grad_ratio(self, max_grad_ratio: Any) -> None:
         default = OPTIMIZERS[self._algorithm].max_grad_ratio
         self.max_grad_ratio = default if max_grad_ratio == "auto" else max_grad_ratio
         check_clipping(self._algorithm, None, self.max_grad_ratio)
@@ -34,9 +37,9 @@ class CommonOptimizer:
     @property
     def backends(self) -> tuple[str, ...]:
         """The back ends that have stepped so far, such as `("numba",)`."""
-        return self._stepper.backends
+        return self._kernels.backends_used
 
     @property
     def skipped_steps(self) -> int:
         """The steps that left out a gradient, or all of them, because it was not finite."""
-        return int(self._stepper.skips)
+        return self._skips.total()

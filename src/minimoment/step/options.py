@@ -10,7 +10,7 @@ from minimoment.kernels.coefficients import Hyperparameters
 BACKENDS = ("auto", "numba", "triton", "portable")
 
 
-def hyperparameters(
+def checked_hyperparameters(
     lr: Any,
     betas: Any,
     eps: Any,
@@ -25,7 +25,7 @@ def hyperparameters(
     return Hyperparameters(lr, beta1 * momentum, beta2, eps, weight_decay, ratio)
 
 
-def of_one_pass(step: Hyperparameters, passes: int) -> Hyperparameters:
+def per_backward_pass(step: Hyperparameters, passes: int) -> Hyperparameters:
     """Those of a small step, so many of which take the place of one.
 
     Together they move a weight as far in the face of noise, forget as fast, and decay as much.

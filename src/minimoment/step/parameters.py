@@ -13,7 +13,7 @@ from minimoment.core.errors import InputError, some_of
 from minimoment.core.hidden_matrices import choose_hidden
 from minimoment.core.roles import Role
 from minimoment.core.shards import Shard
-from minimoment.kernels.arrays import Array
+from minimoment.kernels.device_ops import Array
 from minimoment.step.options import check_factoring
 
 
@@ -33,6 +33,11 @@ class ParameterInfo:
     ordinal: int
     decays: bool = True
     muon: bool = False
+
+    @property
+    def label(self) -> int:
+        """Its `Entry.label`, which must not be 0. Under Paddle's pipelines an ordinal may be -1."""
+        return self.ordinal + 2
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,16 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 
 from minimoment.core.errors import not_warmed_up
-from minimoment.kernels.arrays import Array, Arrays
+from minimoment.kernels.device_ops import Array, DeviceOps
+from minimoment.step.parameters import ParameterInfo
 
-#: So many in a row get a warning. Off the CPU, the host looks every `_PERIOD` steps.
-_LONG_RUN, _PERIOD = 10, 5
+#: The user is warned after this many skipped steps in a row.
+_STREAK_TO_WARN = 10
+#: On an accelerator, the host looks at the counters once in this many steps.
+_CHECK_EVERY = 5
 _ADVICE = (
     "Look for a NaN or an inf in the loss, the data or the weights. optimizer.skipped_steps has "
     "the count."
@@ -17,88 +21,93 @@ _logger = logging.getLogger("minimoment")
 
 
 class SkipCounter:
-    """The steps in which a gradient, or all of them, was left out because it was not finite.
+    """Counts the steps that left out one gradient, or all of them, because it was not finite.
+
+    Args:
+        parameters: The optimizer's own list, which may grow.
 
     Attributes:
-        earlier: The count that a checkpoint brought, and whatever the host has counted itself.
-        names: Each tensor's, by its `Entry.label`.
+        host_count: The part of the total that is not on the device, such as a checkpoint's count.
     """
 
-    def __init__(self) -> None:
-        self.earlier, self.names = 0, dict[int, str]()
-        self._nonfinite: dict[Arrays, Array] = {}
-        self._used: dict[Arrays, Array] = {}
-        self._skips: list[Array] = []
-        #: The total, the length of the present run, and the label of the first tensor.
-        self._counts: Array = None
-        self._steps = self._run = 0
-        self._scaled = self._logged = False
+    def __init__(self, parameters: Sequence[ParameterInfo]) -> None:
+        self.host_count, self._parameters = 0, parameters
+        self._flags: dict[DeviceOps, Array] = {}
+        # What the updates of the present step have been given: see `KernelArgs`.
+        self._step_flags: dict[DeviceOps, Array] = {}
+        self._step_skips: list[Array] = []
+        #: On the device: the total, the present streak, and the first bad tensor's `Entry.label`.
+        self._counters: Array = None
+        self._steps = self._streak = 0
+        self._has_scaler = self._logged = False
 
-    def __int__(self) -> int:
-        if self._counts is None:
-            return self.earlier
-        total, *others = self._counts.tolist()
-        self._tell(*others)
-        return self.earlier + int(total)
+    def total(self) -> int:
+        """This waits for the device."""
+        if self._counters is None:
+            return self.host_count
+        total, streak, first_label = self._counters.tolist()
+        self._tell_user(streak, first_label)
+        return self.host_count + int(total)
 
-    def restart(self, count: int) -> None:
-        """Go on from a checkpoint's count."""
-        self.earlier += count - int(self)
+    def set_total(self, count: int) -> None:
+        self.host_count += count - self.total()
 
-    def nonfinite(self, arrays: Arrays) -> Array:
-        """`Step.nonfinite` for this device."""
-        if arrays not in self._nonfinite:
-            if arrays.is_capturing():
+    def nonfinite_flag(self, ops: DeviceOps) -> Array:
+        """The `KernelArgs.nonfinite` of this device, which `end_step` reads and clears."""
+        if ops not in self._flags:
+            if ops.is_capturing():
                 raise not_warmed_up()
-            self._nonfinite[arrays] = arrays.zeros(1, "float32")
-        return self._used.setdefault(arrays, self._nonfinite[arrays])
+            self._flags[ops] = ops.zeros(1, "float32")
+        return self._step_flags.setdefault(ops, self._flags[ops])
 
-    def note(self, skip: Array | None, *, scaled: bool) -> None:
-        """Note a `Step.skip`. Under a loss scaler, overflows are expected and only counted."""
-        self._scaled = scaled
+    def record(self, skip: Array | None, *, has_scaler: bool) -> None:
+        """Record an update's `KernelArgs.skip`. A loss scaler's overflows get no warning."""
+        self._has_scaler = has_scaler
         if skip is not None:
-            self._skips.append(skip)
+            self._step_skips.append(skip)
 
     def end_step(self) -> None:
-        """Count the step if any of its kernels found a gradient that was not finite."""
-        used, skips, self._used, self._skips = self._used, self._skips, {}, []
-        if not used:
+        """Count the step if any of its updates met a gradient that was not finite."""
+        flags, self._step_flags = self._step_flags, {}
+        skips, self._step_skips = self._step_skips, []
+        if not flags:
             return
-        arrays, label = next(iter(used.items()))
-        # On the CPU, reading a number is quicker than computing with it.
-        at_hand = all(each.kind == "cpu" for each in used) and not arrays.is_capturing()
-        if self._counts is None:
-            self._counts = arrays.zeros(3, "float32")
-        if at_hand and not self._run and not any(map(_is_set, (*used.values(), *skips))):
+        (ops, label), *other_devices = flags.items()
+        if self._counters is None:
+            self._counters = ops.zeros(3, "float32")
+        # On the CPU, reading the flags is quicker than the tensor arithmetic below.
+        on_cpu = all(each.kind == "cpu" for each in flags) and not ops.is_capturing()
+        if on_cpu and not self._streak and not any(map(_is_set, (*flags.values(), *skips))):
             return
-        for other in [*used.values()][1:]:
-            label = arrays.maximum(label, arrays.fetch(other))
-        found = arrays.cast(sum(map(arrays.fetch, skips), label) != 0, "float32")
-        counts = self._counts = arrays.fetch(self._counts)
-        total, run, first = counts[:1] + found, counts[1:2], counts[2:]
-        if not self._scaled:
-            run, first = (run + 1.0) * found, arrays.where(first > 0.0, first, label)
-        arrays.write(counts, 0, arrays.concat([total, run, first]))
-        for each in used.values():
-            each.zero_()
+        for _, other_label in other_devices:
+            label = ops.maximum(label, ops.fetch(other_label))
+        skipped = ops.cast(sum(map(ops.fetch, skips), label) != 0, "float32")
+        counters = self._counters = ops.fetch(self._counters)
+        total, streak, first_label = counters[:1] + skipped, counters[1:2], counters[2:]
+        if not self._has_scaler:
+            streak = (streak + 1.0) * skipped
+            first_label = ops.where(first_label > 0.0, first_label, label)
+        ops.write(counters, 0, ops.concat([total, streak, first_label]))
+        for flag in flags.values():
+            flag.zero_()
         self._steps += 1
-        if at_hand or (self._steps % _PERIOD == 0 and not arrays.is_capturing()):
-            self._tell(*arrays.peek(counts)[1:])
+        if on_cpu or (self._steps % _CHECK_EVERY == 0 and not ops.is_capturing()):
+            self._tell_user(*ops.peek(counters)[1:])
 
-    def _tell(self, run: float, first: float) -> None:
-        if first and not self._logged:
+    def _tell_user(self, streak: float, first_label: float) -> None:
+        if first_label and not self._logged:
             self._logged = True
             _logger.warning(
                 "minimoment: the gradient of %r was not finite, and perhaps others were not. No "
                 "weight or moment took it in. %s",
-                self.names[int(first)],
+                next(info.name for info in self._parameters if info.label == first_label),
                 _ADVICE,
             )
-        before, self._run = self._run, int(run)
-        if before < _LONG_RUN <= run:
+        previous, self._streak = self._streak, int(streak)
+        if previous < _STREAK_TO_WARN <= streak:
             warnings.warn(
-                f"minimoment has skipped the last {self._run} steps, in whole or in part, because "
-                f"their gradients were not finite: the model is not learning. {_ADVICE}",
+                f"minimoment has skipped the last {self._streak} steps, in whole or in part, "
+                f"because their gradients were not finite: the model is not learning. {_ADVICE}",
                 stacklevel=2,
             )
 

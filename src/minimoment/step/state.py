@@ -14,18 +14,19 @@ import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minimoment.core.blocks import Blocks
 from minimoment.core.dtypes import dtype_name
+from minimoment.core.shards import BoxShard
 from minimoment.kernels import noise
-from minimoment.kernels.arrays import Array
 from minimoment.kernels.codecs.remainder import PACKED
 from minimoment.kernels.convert import convert, variance_sums
+from minimoment.kernels.device_ops import Array
 from minimoment.kernels.formats import Format, master_bits_of, moments_of
 from minimoment.kernels.table import Entry
+from minimoment.step.adapter import FrameworkAdapter
 from minimoment.step.parameters import Layout, ParameterInfo
-from minimoment.step.tensors import Tensors
 
 State = dict[str, Any]
 #: The shape and the dtype of some tensors of a state, by key.
@@ -41,7 +42,7 @@ OWN_KEYS = frozenset(
 _INFINITY_BITS = 0x7F800000
 
 
-def users_part(state: State) -> State:
+def user_entries(state: State) -> State:
     return {key: value for key, value in state.items() if key not in OWN_KEYS}
 
 
@@ -76,7 +77,7 @@ def rms_values(last: int, earlier: int) -> tuple[float, float]:
     return struct.unpack("2f", struct.pack("2i", *bits))
 
 
-def halved(shape: Sequence[int]) -> tuple[int, ...]:
+def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of a packed remainder."""
     return *shape[:-1], shape[-1] // 2
 
@@ -85,7 +86,7 @@ def _passes(count: int | None) -> State:
     return {"passes": count} if count and count > 1 else {}
 
 
-def retime(record: State, passes: int | None) -> float:
+def rescale_step_count(record: State, passes: int | None) -> float:
     """Count a record's steps as so many to an optimizer's step. Returns the factor for its v.
 
     The gradient of one pass in n has about 1 / n of the variance of their sum.
@@ -117,10 +118,10 @@ class Source(Protocol):
         """Give a new record the step count, the bias correction and the random stream."""
 
     def entry(self, tensor: Array, new: Entry) -> Entry:
-        """The earlier state over the same slabs as `new`. See `earlier_entry`."""
+        """The earlier state over the same slabs as `new`. See `source_entry`."""
 
 
-def earlier_entry(
+def source_entry(
     new: Entry, blocks: Blocks, momentum: Array, v: Array, remainder: Array, offset: int = 0
 ) -> Entry:
     """`new` with other buffers, whose dtypes tell their format. `v` is shared as `blocks` say."""
@@ -143,7 +144,7 @@ def earlier_entry(
 class StateSpec:
     """What the state of one tensor must be like. With `passes=None`, it keeps its own."""
 
-    tensors: Tensors
+    adapter: FrameworkAdapter
     tensor: Array
     layout: Layout
     form: Format
@@ -153,9 +154,9 @@ class StateSpec:
     def new(self) -> State:
         """The state before the first step."""
         zeros = self._zeros(self._buffer_types())
-        shapes = {"remainder": halved(self.tensor.shape)} if self.form.packed else {}
+        shapes = {"remainder": packed_shape(self.tensor.shape)} if self.form.packed else {}
         state = {
-            key: self.tensors.sharded_like(self.tensor, each, shapes.get(key))
+            key: self.adapter.sharded_like(self.tensor, each, shapes.get(key))
             for key, each in zeros.items()
         }
         records = [self.new_record(each.info) for each in self.layout.fragments]
@@ -179,8 +180,8 @@ class StateSpec:
         )
 
     def entries(self, state: State) -> list[Entry]:
-        """An entry for each fragment. The stepper fills in what depends on the step."""
-        local, fragments = self.tensors.local, self.layout.fragments
+        """An entry for each fragment. `KernelCache` fills in the group and the gradient."""
+        local, fragments = self.adapter.local, self.layout.fragments
         momentum, variance, remainder = (local(state.get(key)) for key in PER_ELEMENT)
         offsets = variance_offsets(self.layout) or [each.offset for each in fragments]
         return [
@@ -200,54 +201,82 @@ class StateSpec:
                 shared=record.get("shared_sq"),
                 step=record["step"],
                 history=record["correction"],
-                label=each.info.ordinal + 1,
+                label=each.info.label,
             )
             for each, record, offset in zip(fragments, records_of(state), offsets, strict=False)
         ]
 
-    def adopt(self, sources: Sequence[Source | None]) -> State:
+    def convert_from(self, sources: Sequence[Source | None]) -> State:
         """A new state from a checked source, or None, for each fragment."""
-        state, arrays = self.new(), self.tensors.arrays(self.tensors.local(self.tensor))
+        state, ops = self.new(), self.adapter.ops(self.adapter.local(self.tensor))
         gains = []
         for source, record in zip(sources, records_of(state), strict=True):
-            state |= users_part(source.values) if source else {}
+            state |= user_entries(source.values) if source else {}
             if source and has_moments(source.values):
                 record.pop("passes", None)
                 source.fill_record(record)
-                gains.append(retime(record, self.passes))
+                gains.append(rescale_step_count(record, self.passes))
         for source, new in zip(sources, self.entries(state), strict=True):
             if source and has_moments(source.values):
                 old, sums = source.entry(self.tensor, new), None
                 if old.shared is None and new.shared is not None:
-                    sums = variance_sums(arrays, old, new)
-                    self.tensors.all_reduce([(sums, self.layout.process_groups)])
-                convert(arrays, old, new, sums, gains.pop(0))
+                    sums = variance_sums(ops, old, new)
+                    self.adapter.all_reduce([(sums, self.layout.process_groups)])
+                convert(ops, old, new, sums, gains.pop(0))
         return state
 
     def _buffer_types(self) -> Types:
         shape, form = self.layout.shape, self.form
-        shape = tuple(self.tensors.local(self.tensor).shape) if shape is None else shape
+        shape = tuple(self.adapter.local(self.tensor).shape) if shape is None else shape
         types = {"exp_avg": (shape, form.momentum.dtype)} if form.momentum else {}
         offsets = variance_offsets(self.layout)
         if offsets is None or offsets[-1]:
             types["exp_avg_sq"] = (offsets[-1],) if offsets else shape, form.variance.dtype
         if form.remainder:
-            types["remainder"] = halved(shape) if form.packed else shape, form.remainder.dtype
+            types["remainder"] = packed_shape(shape) if form.packed else shape, form.remainder.dtype
         return types
 
     def _zeros(self, types: Types) -> State:
-        arrays = self.tensors.arrays(self.tensors.local(self.tensor))
-        return {key: arrays.zeros(*kind) for key, kind in types.items()}
+        ops = self.adapter.ops(self.adapter.local(self.tensor))
+        return {key: ops.zeros(*kind) for key, kind in types.items()}
 
     def _has(self, state: State, types: Types) -> bool:
-        tensors = self.tensors
-        arrays = tensors.arrays(tensors.local(self.tensor))
+        adapter = self.adapter
+        ops = adapter.ops(adapter.local(self.tensor))
         return all(
-            isinstance(value := tensors.local(state.get(key)), tensors.tensor_type)
+            isinstance(value := adapter.local(state.get(key)), adapter.tensor_type)
             and (tuple(value.shape), dtype_name(value.dtype)) == kind  # type: ignore[attr-defined]
-            and (tensors.arrays(value), arrays.strides(value)) == (arrays, None)
+            and (adapter.ops(value), ops.strides(value)) == (ops, None)
             for key, kind in types.items()
         )
+
+
+class StateOptions(NamedTuple):
+    """The options of a parameter group that decide what its state looks like.
+
+    Attributes:
+        passes: The backward passes in one optimizer step, if each takes a small step of its own
+            (see `options.per_backward_pass`). None leaves an existing state's number as it is.
+    """
+
+    moments: str
+    master_bits: int
+    seed: int
+    momentum: bool = True
+    passes: int | None = 1
+
+    def format_of(self, tensor: Array, layout: Layout | None = None) -> Format:
+        form = Format(dtype_name(tensor.dtype), self.moments, self.master_bits, self.momentum)
+        if layout is None:
+            return form.for_shape(tensor.shape)
+        shard = layout.fragments[0].shard
+        if isinstance(shard, BoxShard) and shard.local_shape[-1:] != shard.shape[-1:]:
+            return form  # A remainder is packed only along a last dimension that is not sharded.
+        return form.for_shape(tensor.shape if layout.shape is None else layout.shape)
+
+    def spec(self, adapter: FrameworkAdapter, tensor: Array, layout: Layout) -> StateSpec:
+        form = self.format_of(tensor, layout)
+        return StateSpec(adapter, tensor, layout, form, self.seed, self.passes)
 
 
 def _record_types(info: ParameterInfo) -> Types:

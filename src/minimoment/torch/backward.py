@@ -4,22 +4,22 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from operator import is_
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minimoment.kernels.arrays import Arrays
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
 from minimoment.step.parameters import TensorLayout
+from minimoment.step.update import total_squared_norm
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass, reinstall_hooks
 from minimoment.torch.callers.trainers import warn_of_idle_clipping
 from minimoment.torch.engines import dtensor, fsdp2
-from minimoment.torch.groups import as_inputs
+from minimoment.torch.groups import flatten_groups, same_objects
 from minimoment.torch.registry import Group
 
 _ANCHOR = "_minimoment_steps"
@@ -36,7 +36,7 @@ class _Anchor(OrderedDict[str, "TorchBackwardSteps"]):
         return OrderedDict, ()
 
 
-def stepper_of(parameter: Tensor) -> "TorchBackwardSteps | None":
+def handle_of(parameter: Tensor) -> "TorchBackwardSteps | None":
     return vars(parameter).get(_ANCHOR, {}).get("handle")
 
 
@@ -44,14 +44,14 @@ class TorchBackwardSteps(BackwardSteps):
     """Parameters are known by their ids. Each device's hooks run on a thread of their own."""
 
     def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
-        super().__init__(accumulate, scalers.active_scaler(scaler), optimizer._stepper.skips)
+        super().__init__(accumulate, scalers.active_scaler(scaler), optimizer._skips)
         self._optimizer, self._lock = optimizer, threading.RLock()
         self._hooks: dict[int, tuple[Tensor, Any]] = {}
         self._anchors: dict[int, weakref.ref[_Anchor]] = {}
         self._units: dict[Hashable, fsdp2.Unit] = {}
         self._pass: Callable[[], BackwardPass | None] = lambda: None
         #: A trainer that has taken its own clipping out of the way sets this.
-        self._trainer_knows = False
+        self._trainer_does_not_clip = False
         self._find_parameters()
         self._check_set_up()
         for _, (tensor, layout) in self._homes.values():
@@ -85,7 +85,7 @@ class TorchBackwardSteps(BackwardSteps):
         self._buckets.clear()
         self._queues.clear()
         self._leave_units()
-        held = zip(self._optimizer.param_groups, self._optimizer._resolve(), strict=True)
+        held = zip(self._optimizer.param_groups, self._optimizer._layouts(), strict=True)
         self._homes: dict[Hashable, tuple[Group, TensorLayout]] = {
             id(pair[0]): (group, pair) for group, pairs in held for pair in pairs
         }
@@ -117,14 +117,14 @@ class TorchBackwardSteps(BackwardSteps):
                 "Run one process, or shard the whole model with FSDP2 (fully_shard) first",
             )
 
-    def _watch(self) -> None:
+    def _install(self) -> None:
         """Step the groups' parameters from now on, and no others."""
         self._unhook(self._hooks.keys() - self._homes.keys())
-        self._hook(parameter for _, (parameter, _) in self._homes.values())
+        self._add_hooks(parameter for _, (parameter, _) in self._homes.values())
         for unit in self._units.values():
             unit.listeners[id(self)] = self
 
-    def _hook(self, parameters: Iterable[Tensor]) -> None:
+    def _add_hooks(self, parameters: Iterable[Tensor]) -> None:
         """Take these over from any other optimizer, also those that are frozen yet."""
         on_gradient = weakref.WeakMethod(self._on_gradient)
 
@@ -136,7 +136,7 @@ class TorchBackwardSteps(BackwardSteps):
         for parameter in parameters:
             if id(parameter) in self._hooks or not parameter.is_floating_point():
                 continue
-            if earlier := stepper_of(parameter):
+            if earlier := handle_of(parameter):
                 earlier.remove()
             trained = parameter.requires_grad
             handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
@@ -156,11 +156,11 @@ class TorchBackwardSteps(BackwardSteps):
     def _follow_groups(self) -> None:
         """The user may have replaced, removed or refilled any of `param_groups`."""
         listed = _listing(self._optimizer.param_groups)
-        if len(listed) != len(self._listed) or not all(map(is_, listed, self._listed)):
+        if not same_objects(listed, self._listed):
             self._find_parameters()
             self._check_set_up()
             self._check_no_sums(self._homes.keys() - self._hooks.keys())
-            self._watch()
+            self._install()
 
     def _check_no_sums(self, keys: Iterable[Hashable]) -> None:
         """The summed gradients of a parameter without a hook would get one small step for all."""
@@ -211,18 +211,27 @@ class TorchBackwardSteps(BackwardSteps):
                 with unit.behind_the_reduction(queue.gradients.values()):
                     self._flush(queue)
 
-    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]) -> tuple[Arrays, Tensor]:
+    def _step(
+        self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]
+    ) -> tuple[DeviceOps, Tensor]:
         if bucket.cache is None:
             by_group: dict[int, tuple[Group, list[TensorLayout]]] = {}
             for group, pair in map(self._homes.__getitem__, bucket.keys):
                 by_group.setdefault(id(group), (group, []))[1].append(pair)
             groups, held = zip(*by_group.values(), strict=True)
-            bucket.cache = groups, as_inputs(held)
+            bucket.cache = groups, flatten_groups(held)
         optimizer = self._optimizer
         optimizer._opt_called = True  # what a scheduler checks before it warns of a missing step
         scale = None if self._scaler is None else scalers.loss_scale(self._scaler)
-        plan, _ = optimizer._update(*bucket.cache, gradients=gradients, scaler=(scale, None))
-        return plan[0].arrays, optimizer._stepper.squared_norm(plan)
+        groups, params = bucket.cache
+        kernels = optimizer._update(
+            groups=groups,
+            params=params,
+            gradients=[gradients.get(id(tensor)) for tensor in params.tensors],
+            loss_scale=scale,
+            in_backward=True,
+        )
+        return kernels[0].ops, total_squared_norm(kernels)
 
     @torch.compiler.disable
     def _on_pass_end(self) -> None:
@@ -238,7 +247,7 @@ class TorchBackwardSteps(BackwardSteps):
         self._check_no_sums(self._homes)
         if scaled and self._scaler is None:
             raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
-        if not (self._loop_steps or self._trainer_knows):
+        if not (self._loop_steps or self._trainer_does_not_clip):
             warn_of_idle_clipping()
         self._begin_pass()
         if (overflows := self._end_window()) is not None:

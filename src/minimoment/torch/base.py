@@ -1,38 +1,72 @@
-"""The `torch.optim.Optimizer` contract, common to all our optimizers."""
+"""The base class of the torch optimizers: the `torch.optim.Optimizer` contract.
 
+To follow a step, read `Optimizer.step`, then `Optimizer._update`, then `step/update.py`.
+"""
+
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from minimoment.core.errors import InputError
+from minimoment.core.errors import InputError, not_warmed_up, uncapturable
+from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formats import Format
+from minimoment.step.adapter import check_inputs
 from minimoment.step.backward import BackwardSteps
 from minimoment.step.description import Description, describe_parameter
+from minimoment.step.inputs import StepInputs
+from minimoment.step.kernel_cache import CachedKernel, KernelCache
 from minimoment.step.optimizer import CommonOptimizer
-from minimoment.step.options import check_clipping, check_rates, check_settings
-from minimoment.step.stepper import PlannedKernel
-from minimoment.step.tensors import StepInputs
-from minimoment.torch import backward
-from minimoment.torch.callers.accelerate import AccelerateAware, report_overflow
-from minimoment.torch.callers.scalers import ScalerAware
+from minimoment.step.options import (
+    check_clipping,
+    check_rates,
+    check_settings,
+    checked_hyperparameters,
+    per_backward_pass,
+)
+from minimoment.step.parameters import ParameterInfo, TensorLayout
+from minimoment.step.skips import SkipCounter
+from minimoment.step.update import update_parameters
+from minimoment.torch import backward, engines
+from minimoment.torch.adapter import ADAPTER
+from minimoment.torch.callers import accelerate, scalers
 from minimoment.torch.catalog import decay_groups
 from minimoment.torch.checkpoints import VERSION, VERSION_KEY, pickles
-from minimoment.torch.checkpoints.methods import Checkpointing
-from minimoment.torch.group_options import check_group_keys
-from minimoment.torch.groups import GroupResolver
+from minimoment.torch.checkpoints import state_dict as state_dicts
+from minimoment.torch.device_ops import TorchOps
+from minimoment.torch.graphs import CapturedKernels
+from minimoment.torch.groups import ParamList, check_group_keys, with_gradients
+from minimoment.torch.layouts import LayoutResolver
 from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
-from minimoment.torch.stepper import Gradients, StepSettings, TorchStepper
+from minimoment.torch.state import StateManager
 
 Parameters = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
 _SWITCHES = ("fused", "foreach", "capturable", "differentiable", "amsgrad", "maximize")
 
 
-class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
+class SquaredNorms(NamedTuple):
+    """The sum of g² of each of some parameters, unscaled and before any clipping.
+
+    Attributes:
+        values: One float32 for each parameter, on their device. The next update overwrites them.
+        all_reduced: They are already summed over the ranks that hold the other shards.
+    """
+
+    parameters: tuple[ParameterInfo, ...]
+    values: Tensor
+    all_reduced: bool
+
+
+UpdateHook = Callable[[StepInputs, Sequence[SquaredNorms]], None]
+
+
+class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
 
     Attributes:
@@ -40,6 +74,10 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
             After `step_in_backward()`, that of the last backward pass.
     """
+
+    # Other libraries read these two attributes. `callers/` says who, and why the answer matters.
+    defaults = accelerate.guarded_defaults
+    _step_supports_amp_scaling = property(scalers.step_supports_amp_scaling)
 
     def __init__(
         self,
@@ -63,7 +101,7 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
     ) -> None:
         _check_switches(switches)
         self.max_grad_norm, self._backend, self._momentum = max_grad_norm, backend, momentum
-        self._set_ratio(max_grad_ratio)
+        self._set_max_grad_ratio(max_grad_ratio)
         check_clipping(self._algorithm, max_grad_norm, None)
         self.grad_norm: Tensor | None = None
         defaults: dict[str, Any] = {
@@ -82,23 +120,30 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         if isinstance(params, nn.Module) and model is None:
             model = params
         self._registry = Registry(self._algorithm, model, blocks, factor_embeddings)
-        self._rebuild()
+        self._init_unsaved_parts()
         given: list[Any] = decay_groups(params) if isinstance(params, nn.Module) else list(params)
-        # All the first groups are tracked together, for one warning and one order of ordinals.
+        # torch calls add_param_group for each group. The registry gets them all at once below, so
+        # that it warns once and can number the parameters in the model's order.
         self._building = True
         super().__init__(given, {**defaults, VERSION_KEY: VERSION})
         self._building = False
         pairs = [pair for group in self.param_groups for pair in _named(group)]
         _check_disjoint([], self.param_groups)
-        self._enrol(self.param_groups, self._registry.add(pairs, whole_model=whole_model))
+        self._record_groups(self.param_groups, self._registry.add(pairs, whole_model=whole_model))
 
-    def _rebuild(self) -> None:
-        self._groups = GroupResolver(self._registry)
-        self._stepper = self._new_stepper()
+    def _init_unsaved_parts(self) -> None:
+        """The caches and helpers, which a pickle or a copy of the optimizer leaves out."""
+        self._resolver = LayoutResolver(self._registry)
+        self._params = ParamList(self._resolver)
+        self._states = StateManager(self._momentum)
+        self._kernels = self._new_kernel_cache()
+        self._captured = CapturedKernels()
+        self._skips = SkipCounter(self._registry.parameters)
+        self._update_hooks: dict[int, UpdateHook] = OrderedDict()
         self._backward_steps: backward.TorchBackwardSteps | None = None
 
-    def _new_stepper(self) -> TorchStepper:
-        return TorchStepper(self._algorithm, self._backend, self._momentum)
+    def _new_kernel_cache(self) -> KernelCache:
+        return KernelCache(ADAPTER, self._algorithm, self._backend)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
@@ -113,7 +158,8 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         """Add a group. Its roles come from the model that the optimizer was built with."""
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
-        # Names are ours to keep, so torch need not insist that all groups have them or none.
+        # torch insists that all groups have names or none. We fill in the missing names ourselves,
+        # so the other groups are hidden from that check.
         others, self.param_groups = self.param_groups, []
         try:
             super().add_param_group(param_group)
@@ -122,12 +168,12 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         param_group["seed"] = int(param_group["seed"])
         if not self._building:
             _check_disjoint(others, [param_group])
-            self._enrol([param_group], self._registry.add(_named(param_group)))
+            self._record_groups([param_group], self._registry.add(_named(param_group)))
         others.append(param_group)
         if self._backward_steps:
-            self._backward_steps._hook(param_group["params"])
+            self._backward_steps._add_hooks(param_group["params"])
 
-    def _enrol(self, groups: Sequence[Group], members: Iterable[TensorRecord]) -> None:
+    def _record_groups(self, groups: Sequence[Group], members: Iterable[TensorRecord]) -> None:
         members = iter(members)
         for group in groups:
             own = [next(members) for _ in group["params"]]
@@ -146,48 +192,186 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        held = self._groups.stepping(self.param_groups)
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        params = self._params.gather(self.param_groups)
+        gradients = [tensor.grad for tensor in params.tensors]
+        # `GradScaler.step()` sets these two attributes for the length of this call.
+        loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self._backward_steps:
+            # The backward pass has done the updates. Only a gradient that was set by hand is left.
             self._backward_steps._on_step(scaled=found_inf is not None)
-            if all(tensor.grad is None for tensor in held.tensors):
+            if all(gradient is None for gradient in gradients):
                 return loss
         elif found_inf is not None:
-            report_overflow(self, found_inf)
-        _, self.grad_norm = self._update(self.param_groups, held, scaler=(scale, found_inf))
+            accelerate.report_overflow(self, found_inf)
+        self._update(
+            groups=self.param_groups,
+            params=params,
+            gradients=gradients,
+            loss_scale=loss_scale,
+            found_inf=found_inf,
+        )
         return loss
 
     @torch.no_grad()
     def _update(
         self,
-        groups: Sequence[Group],
-        held: StepInputs,
         *,
-        scaler: tuple[Tensor | None, Tensor | None],
-        gradients: Gradients | None = None,
-    ) -> tuple[list[PlannedKernel], Tensor | None]:
-        """Step these tensors, by their own gradients or by those that a backward pass has made."""
-        limit, ratio = self.max_grad_norm, self.max_grad_ratio
-        check_clipping(self._algorithm, limit, ratio)
+        groups: Sequence[Group],
+        params: StepInputs,
+        gradients: Sequence[Tensor | None],
+        loss_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+        in_backward: bool = False,
+    ) -> list[CachedKernel]:
+        """Update these tensors, and return the kernels that did it.
+
+        `step()` calls this once with every tensor. Under `step_in_backward()`, the backward pass
+        calls it for each bucket of gradients.
+        """
+        self._check_options(groups)
+        inputs = with_gradients(params, gradients, self.state)
+        pairs = zip(inputs.tensors, inputs.gradients, strict=True)
+        have_gradients = [tensor for tensor, gradient in pairs if gradient is not None]
+        if not have_gradients:
+            self._check_not_taken_over(params)
+            # A rank without gradients must still join the all-reduce of a sharded tensor.
+            if not any(layout.process_groups for layout in inputs.layouts):
+                self.grad_norm = None if self.max_grad_norm is None else torch.zeros(())
+                return []
+
+        if capturing := TorchOps.is_capturing():
+            self._check_capture(in_backward)
+        kernels = self._kernels_for(inputs, groups)
+        if not kernels:
+            self.grad_norm = None
+            return []
+        if capturing:
+            self._captured.add(kernels, groups)
+        hyperparameters = self._hyperparameters(groups, kernels)
+
+        # The kernels write through raw addresses, which autograd does not see. It must know, to
+        # refuse a backward pass through weights that have changed since the forward pass.
+        torch.autograd.graph.increment_version(have_gradients)
+        self.grad_norm = update_parameters(
+            kernels,
+            gradients=inputs.gradients,
+            hyperparameters=hyperparameters,
+            all_reduce=ADAPTER.all_reduce,
+            skips=self._skips,
+            max_grad_norm=self.max_grad_norm,
+            loss_scale=_float32_scalar(loss_scale),
+            found_inf=_float32_scalar(found_inf),
+            need_norm=in_backward or bool(self._update_hooks),
+            skip_nonfinite=in_backward and loss_scale is not None,
+            ends_step=not in_backward,
+        )
+        if self._update_hooks:
+            self._call_update_hooks(inputs, kernels)
+        return kernels
+
+    def _check_options(self, groups: Sequence[Group]) -> None:
+        """A user or a scheduler may have changed any option since the last step."""
+        check_clipping(self._algorithm, self.max_grad_norm, self.max_grad_ratio)
         for group in groups:
             self._check_keys(group)
-        inputs = self._stepper.inputs(held, self.state, gradients)
-        if not any(inputs.present):
-            self._check_not_preempted(held)
-            if not any(layout.process_groups for layout in inputs.layouts):
-                return [], None if limit is None else torch.zeros(())
-        passes = self._backward_steps._accumulate if self._backward_steps else 1
-        settings = StepSettings(limit, ratio, *scaler, passes, gradients is not None)
-        return self._stepper.step(inputs, groups, self.state, settings)
 
-    def _check_not_preempted(self, held: StepInputs) -> None:
-        for tensor, layout, *_ in held:
-            if backward.stepper_of(tensor) not in (None, self._backward_steps):
+    def _kernels_for(self, inputs: StepInputs, groups: Sequence[Group]) -> list[CachedKernel]:
+        """The cached kernels for these tensors. If there are none, make the state and build them.
+
+        The list is empty if the step must not change any weight.
+        """
+        # ZeRO steps one partition at a time, and a backward pass one bucket, so each set of
+        # tensors has its own key. Turning clipping on gives a new key, so that it is checked below.
+        key = id(inputs.tensors[0]), len(inputs.tensors) == 1, self.max_grad_norm is None
+        options = [self._states.options(group, self._passes) for group in groups]
+        if kernels := self._kernels.get(key, inputs, options, self.state):
+            return kernels
+
+        check_inputs(ADAPTER, inputs)
+        if TorchOps.is_capturing():
+            raise not_warmed_up()
+        self._captured.invalidate()
+        if self.max_grad_norm is not None and (refusal := engines.own_clipping()):
+            raise InputError(refusal)
+        for tensor, layout, group, _ in inputs:
+            self._states.ensure(tensor, layout, groups[group], self.state, self._passes)
+        if engines.is_start_up_step():  # An engine steps once only to have the state allocated.
+            return []
+        return self._kernels.build(key, inputs, options, self.state)
+
+    def _hyperparameters(
+        self, groups: Sequence[Group], kernels: Sequence[CachedKernel]
+    ) -> list[Hyperparameters]:
+        """Each group's rate, betas, eps and decay as they are now."""
+        result = []
+        for group in groups:
+            lr = group["lr"]
+            keep_tensor = isinstance(lr, Tensor) and not _host_may_read(lr, kernels)
+            numbers = checked_hyperparameters(
+                lr=0.0 if keep_tensor else lr,
+                betas=group["betas"],
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
+                max_grad_ratio=self.max_grad_ratio,
+                momentum=self._momentum,
+            )
+            if keep_tensor:
+                numbers = numbers._replace(lr=_float32_scalar(lr))
+            result.append(per_backward_pass(numbers, self._passes))
+        return result
+
+    @property
+    def _passes(self) -> int:
+        """Into how many small steps `step_in_backward(accumulate=)` divides a step."""
+        return self._backward_steps._accumulate if self._backward_steps else 1
+
+    def _check_capture(self, in_backward: bool) -> None:
+        """Refuse the modes that cannot be captured in a CUDA graph."""
+        if in_backward:
+            raise uncapturable("step_in_backward() is on", "Call remove() on its handle")
+        if self._update_hooks:
+            raise uncapturable("watch() reads each step", "Call remove() on its handle")
+
+    def _check_not_taken_over(self, params: StepInputs) -> None:
+        for tensor, layout, *_ in params:
+            if backward.handle_of(tensor) not in (None, self._backward_steps):
                 raise InputError(
                     f"Another optimizer steps {layout.name} in the backward pass, and leaves no "
                     "gradient for this one. Call remove() on its handle, or take over with "
                     "step_in_backward()."
                 )
+
+    def _drop_kernels(self) -> None:
+        self._captured.invalidate()
+        self._kernels.clear()
+
+    def _layouts(self) -> list[list[TensorLayout]]:
+        """Each group's tensors, with the parts of the parameters that they hold now."""
+        return [self._resolver.resolve(group) for group in self.param_groups]
+
+    def register_update_hook(self, hook: UpdateHook) -> RemovableHandle:
+        """Call `hook(inputs, norms)` after each update. `minimoment.watch` is built on this.
+
+        An update is a whole `step()`, one of ZeRO's partitions, or one bucket of a backward pass
+        under `step_in_backward()`. The hook gets the update's tensors with their gradients, and
+        the squared norms that the kernels have summed on the way. It changes no result.
+        """
+        handle = RemovableHandle(self._update_hooks)
+        self._update_hooks[handle.id] = hook
+        return handle
+
+    def _call_update_hooks(self, inputs: StepInputs, kernels: Sequence[CachedKernel]) -> None:
+        norms = [
+            SquaredNorms(each.parameters, each.squared_norms, bool(each.process_groups))
+            for each in kernels
+        ]
+        for hook in list(self._update_hooks.values()):
+            hook(inputs, norms)
+
+    @property
+    def steps_in_backward(self) -> bool:
+        """Whether `step_in_backward()` is on."""
+        return self._backward_steps is not None
 
     def step_in_backward(self, *, accumulate: int = 1, scaler: Any = None) -> BackwardSteps:
         """Update the parameters as their gradients become complete, and free the gradients.
@@ -204,24 +388,48 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         new, old = backward.TorchBackwardSteps(self, accumulate, scaler), self._backward_steps
         if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
             return old
-        new._watch()
+        new._install()
         self._backward_steps = new
         return new
 
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
         rows: dict[int, Any] = {}
-        for group, pairs in zip(self.param_groups, self._resolve(), strict=True):
+        for group, pairs in zip(self.param_groups, self._layouts(), strict=True):
             for tensor, layout in pairs:
                 trained = tensor.requires_grad or self.state.get(tensor)
-                form = (
-                    self._stepper.storage_of(group).format_of(tensor, layout) if trained else None
-                )
+                form = self._states.options(group).format_of(tensor, layout) if trained else None
                 rows |= {f.info.ordinal: describe_parameter(f.info, form) for f in layout.fragments}
         return Description(rows[ordinal] for ordinal in sorted(rows))
 
+    def state_dict(self) -> dict[str, Any]:
+        """The state, in a form that `torch.load(weights_only=True)` reads."""
+        return state_dicts.save(self)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load our state in any format, or that of torch's or bitsandbytes' AdamW.
+
+        A refusal changes nothing.
+        """
+        state_dicts.load(self, state_dict)
+
+    @torch.no_grad()
+    def export_state_dict(self, *, master_weights: bool = False) -> dict[str, Any]:
+        """A copy of the state that `torch.optim.AdamW` over the same groups loads and goes on from.
+
+        Both moments are fp32, with each parameter's shape and sharding. A shared v is spread over
+        its elements. The flat buffers of ZeRO and FSDP1 are refused.
+
+        Args:
+            master_weights: Add a key of this name. It has the fp32 weight of each parameter that
+                has a remainder, under the parameter's number in the state.
+        """
+        return state_dicts.export_for_adamw(self, master_weights)
+
     def __getstate__(self) -> dict[str, Any]:
-        self._resolve()
+        self._layouts()
         own = ["max_grad_norm", "max_grad_ratio", "grad_norm", "skipped_steps"]
         own += ["_backend", "_momentum", "_building", "_registry"]
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
@@ -235,9 +443,21 @@ class Optimizer(AccelerateAware, ScalerAware, Checkpointing, CommonOptimizer):
         for record in self._registry.groups:
             for tensor, member in zip(record.tensors, record.members, strict=True):
                 member.identity = id(tensor)
-        self._set_ratio(self.max_grad_ratio)
-        self._rebuild()
-        self._stepper.skips.earlier = skipped
+        self._set_max_grad_ratio(self.max_grad_ratio)
+        self._init_unsaved_parts()
+        self._skips.host_count = skipped
+
+
+def _host_may_read(lr: Tensor, kernels: Sequence[CachedKernel]) -> bool:
+    """Reading an accelerator's tensor makes the host wait, and a graph would keep its value."""
+    needed_on_cpu = lr.is_cpu or any(each.ops.kind == "cpu" for each in kernels)
+    return needed_on_cpu and not TorchOps.is_capturing()
+
+
+def _float32_scalar(value: Any) -> Tensor | None:
+    if value is None:
+        return None
+    return torch.as_tensor(ADAPTER.local(value)).to(torch.float32).reshape(())
 
 
 def _check_switches(switches: Mapping[str, Any]) -> None:

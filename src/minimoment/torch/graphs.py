@@ -11,31 +11,32 @@ import torch
 from torch import Tensor
 
 from minimoment.core.errors import uncapturable
-from minimoment.step.stepper import PlannedKernel
+from minimoment.step.kernel_cache import CachedKernel
 from minimoment.torch.registry import Group
 
 #: The keys that torch's schedulers leave in a group whose rate, or whose beta1, they change.
 _SCHEDULED_RATE, _SCHEDULED_BETA = "initial_lr", "base_momentum"
 
 
-class CapturedPlans:
-    """Keeps the kernels' tables for good, since nothing says when a graph is gone."""
+class CapturedKernels:
+    """Keeps each captured kernel's tables alive: torch does not say when a graph is deleted."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, Sequence[PlannedKernel]] = {}
-        self._current = False
+        self._kept: dict[int, Sequence[CachedKernel]] = {}
+        self._graph_is_valid = False
 
-    def add(self, plan: Sequence[PlannedKernel], groups: Sequence[Group]) -> None:
-        """Refuse a step that a replay would not repeat."""
-        for each in plan:
+    def add(self, kernels: Sequence[CachedKernel], groups: Sequence[Group]) -> None:
+        """Keep these kernels, or refuse their step if a replay would not repeat it."""
+        for each in kernels:
             _check_kernel(each)
         for group in groups:
-            _check_options(group, plan[0].kernel.sums.device)
-        self._kept[id(plan)], self._current = plan, True
+            _check_options(group, kernels[0].kernel.sums.device)
+        self._kept[id(kernels)], self._graph_is_valid = kernels, True
 
-    def outdate(self) -> None:
-        if self._current:
-            self._current = False
+    def invalidate(self) -> None:
+        """The kernels are about to be rebuilt. Warn once if a graph uses the old ones."""
+        if self._graph_is_valid:
+            self._graph_is_valid = False
             warnings.warn(
                 "The optimizer's parameters or state have changed since its step was captured in "
                 "a CUDA graph. Do not replay that graph, whose memory may have been freed: take an "
@@ -44,14 +45,14 @@ class CapturedPlans:
             )
 
 
-def _check_kernel(each: PlannedKernel) -> None:
-    name = each.infos[0].name
+def _check_kernel(each: CachedKernel) -> None:
+    name = each.parameters[0].name
     if each.kernel.name != "triton":
-        cause = f"{name} steps on {each.arrays} with the {each.kernel.name} back end"
+        cause = f"{name} steps on {each.ops} with the {each.kernel.name} back end"
         raise uncapturable(cause, 'Put all parameters on one GPU, and pass backend="triton"')
-    with each.arrays.current():
-        if not each.arrays.is_capturing():
-            cause = f"{name} is on {each.arrays}, and the graph on another device"
+    with each.ops.current():
+        if not each.ops.is_capturing():
+            cause = f"{name} is on {each.ops}, and the graph on another device"
             raise uncapturable(cause, "Put all parameters on the graph's GPU")
     if each.process_groups:
         raise uncapturable(f"{name} is sharded over several ranks")

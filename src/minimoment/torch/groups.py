@@ -1,128 +1,148 @@
-"""Find out what the tensors in a group hold, now that an engine may have swapped them."""
+"""Read `param_groups` for a step: the tensors, their gradients and the options."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from operator import is_
+from typing import Any
 
 from torch import Tensor
 
-from minimoment.core.errors import InputError, some_of
-from minimoment.core.shards import FlatShard
-from minimoment.step.parameters import Fragment, Layout, TensorLayout
-from minimoment.step.tensors import StepInput, StepInputs, resized
-from minimoment.torch import engines
-from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
+from minimoment.core.algorithms import OPTIMIZERS
+from minimoment.core.errors import InputError
+from minimoment.step.inputs import StepInput, StepInputs
+from minimoment.step.parameters import TensorLayout
+from minimoment.step.state import State
+from minimoment.torch.engines import dtensor
+from minimoment.torch.layouts import LayoutResolver
+from minimoment.torch.registry import Group
+
+_OPTIMIZER_ONLY = ("max_grad_norm", "max_grad_ratio", "backend", "blocks", "factor_embeddings")
+#: The options of `torch.optim.Muon`, with the one value of each that ours has.
+_TORCH_MUON_OPTIONS = {
+    "nesterov": True,
+    "ns_steps": 5,
+    "ns_coefficients": (3.4445, -4.775, 2.0315),
+    "adjust_lr_fn": "match_rms_adamw",
+}
+#: Options that we do not read: the value that means what we do anyway, and what to write instead.
+_UNREAD = {
+    "momentum": (None, "betas"),
+    "beta1": (None, "betas"),
+    "beta2": (None, "betas"),
+    "learning_rate": (None, "lr"),
+    "epsilon": (None, "eps"),
+    "muon_beta": (None, "minimoment.Muon"),
+    "use_muon": (None, "minimoment.Muon and its blocks="),
+    "nesterov": (False, "another optimizer"),
+    "correct_bias": (True, "another optimizer"),
+    "bias_correction": (True, "another optimizer"),
+    "differentiable": (False, "torch.optim.AdamW"),
+}
+_READ_BY_MUON = {"momentum", "muon_beta", "nesterov"}
+_CHECKED = frozenset({*_OPTIMIZER_ONLY, *_TORCH_MUON_OPTIONS, *_UNREAD})
 
 
-class GroupResolver:
-    """The layouts of an optimizer's tensors."""
+class ParamList:
+    """The tensors of all groups as one list, which is reused while the groups do not change."""
 
-    def __init__(self, registry: Registry) -> None:
-        self.registry = registry
-        # Filled by steps alone: before the first, an engine may still replace a tensor to free it.
-        self._stepped: dict[int, dict[int, TensorLayout]] = {}
-        self._records: dict[int, GroupRecord] = {}
-        self._listed: list[list[Tensor]] = []
-        self._held = StepInputs()
+    def __init__(self, resolver: LayoutResolver) -> None:
+        self._resolver = resolver
+        self._tensors_by_group: list[list[Tensor]] = []
+        self._params = StepInputs()
 
-    def stepping(self, groups: Sequence[Group]) -> StepInputs:
+    def gather(self, groups: Sequence[Group]) -> StepInputs:
         """The tensors that are in the groups now, without their gradients."""
-        listed = [group["params"] for group in groups]
-        if len(listed) != len(self._listed) or not all(map(_same, listed, self._listed)):
-            self._held = as_inputs(map(self._pairs, groups))
-            self._listed = [*map(list, listed)]
-        return self._held
-
-    def _pairs(self, group: Group) -> list[TensorLayout]:
-        known = self._stepped.get(id(group), {})
-        if not all(id(tensor) in known for tensor in group["params"]):
-            known = self._stepped[id(group)] = {id(pair[0]): pair for pair in self.resolve(group)}
-            if not all(id(tensor) in known for tensor in group["params"]):
-                raise _swapped(group["params"], self._record(group))
-        return [known[id(tensor)] for tensor in group["params"]]
-
-    def resolve(self, group: Group) -> list[TensorLayout]:
-        """All the tensors of a group, also those that ZeRO-3 keeps out of it between steps."""
-        tensors, record = group["params"], self._record(group)
-        originals = record.originals()
-        for engine in engines.ENGINES:
-            if partitions := engine.partitions(tensors, originals):
-                return partitions
-        record.members, record.tensors = self._members(tensors, record), tensors
-        return [(t, _layout(t, m)) for t, m in zip(tensors, record.members, strict=True)]
-
-    def _record(self, group: Group) -> GroupRecord:
-        if len(self._records) != len(self.registry.groups):
-            self._records = {id(record.group): record for record in self.registry.groups}
-        if id(group) in self._records:
-            return self._records[id(group)]
-        for record in self.registry.groups:
-            if record.tensors is group["params"]:
-                record.group = group  # an engine has put a copy in its place
-                self._records.clear()
-                return record
-        self.registry.groups.append(GroupRecord(group, [], []))
-        return self.registry.groups[-1]
-
-    def _members(self, tensors: Sequence[Tensor], record: GroupRecord) -> list[TensorRecord]:
-        """Match tensors to members: by identity, else one for one, else as newcomers."""
-        if list(map(id, tensors)) == [member.identity for member in record.members]:
-            by_id = {member.identity: member for member in record.members}
-        else:
-            by_id = {m.identity: m for each in self.registry.groups for m in each.members}
-        found = [by_id.get(id(tensor)) for tensor in tensors]
-        if all(m is not None and _fits(t, m) for t, m in zip(tensors, found, strict=True)):
-            return [member for member in found if member]
-        # ZeRO-0 in 16 bits steps copies of the trainable parameters, and Accelerate puts FSDP2's
-        # parameters in the places of the old ones.
-        pairs = zip(record.tensors, record.members, strict=False)
-        for members in (record.members, [m for tensor, m in pairs if tensor.requires_grad]):
-            if len(members) == len(tensors) and all(map(_fits, tensors, members)):
-                for tensor, member in zip(tensors, members, strict=True):
-                    member.identity = id(tensor)
-                return list(members)
-        for tensor, known in zip(tensors, found, strict=True):
-            if known and not _fits(tensor, known):
-                raise resized(tensor, known.parameters[0])
-        if not set(record.members) <= set(found):
-            raise _swapped(tensors, record)
-        new = [(None, t) for t, member in zip(tensors, found, strict=True) if member is None]
-        added = iter(self.registry.add(new))
-        return [member or next(added) for member in found]
+        current = [group["params"] for group in groups]
+        if len(current) != len(self._tensors_by_group) or not all(
+            map(same_objects, current, self._tensors_by_group)
+        ):
+            self._params = flatten_groups(map(self._resolver.for_step, groups))
+            self._tensors_by_group = [list(tensors) for tensors in current]
+        return self._params
 
 
-def as_inputs(held: Iterable[Iterable[TensorLayout]]) -> StepInputs:
-    """Each group's tensors, without gradients. One that is listed twice steps once."""
+def same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
+def flatten_groups(groups: Iterable[Iterable[TensorLayout]]) -> StepInputs:
+    """Each group's tensors, without gradients. A tensor that is listed twice steps once."""
     by_id = {
         id(tensor): StepInput(tensor, layout, index, None)
-        for index, pairs in enumerate(held)
+        for index, pairs in enumerate(groups)
         for tensor, layout in pairs
     }
-    return StepInputs.of(by_id.values())
+    return StepInputs.from_rows(by_id.values())
 
 
-def _same(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-    return len(tensors) == len(others) and all(map(is_, tensors, others))
+def with_gradients(
+    params: StepInputs, gradients: Sequence[Tensor | None], state: Mapping[Tensor, State]
+) -> StepInputs:
+    """The tensors that take part in this step, with this rank's part of each one's gradient.
 
-
-def _fits(tensor: Tensor, member: TensorRecord) -> bool:
-    if member.layout:
-        return id(tensor) == member.identity
-    return engines.whole_shape(tensor) == member.parameters[0].role.shape
-
-
-def _layout(tensor: Tensor, member: TensorRecord) -> Layout:
-    info = member.parameters[0]
-    for engine in engines.ENGINES:
-        if layout := engine.layout(tensor, info):
-            return layout
-    return member.layout or Layout((Fragment(info, FlatShard(0, info.role.numel)),))
-
-
-def _swapped(tensors: Sequence[Tensor], record: GroupRecord) -> InputError:
-    names = some_of(member.parameters[0].name for member in record.members)
-    shapes = some_of(str(tuple(tensor.shape)) for tensor in tensors)
-    return InputError(
-        f"Something has replaced the parameters {names} in param_groups by tensors of shape "
-        f"{shapes}, and minimoment cannot tell which elements are whose. It knows DeepSpeed, FSDP "
-        "and DTensor; under another wrapper, use torch.optim.AdamW."
+    Two kinds of tensor take part without a gradient. A sharded one may have it on another rank.
+    One that has stepped before is only passed over, so that the cached kernels stay valid.
+    """
+    kept, local_gradients = [], list[Tensor | None]()
+    for index, (tensor, gradient) in enumerate(zip(params.tensors, gradients, strict=True)):
+        if gradient is None:
+            is_sharded = params.layouts[index].process_groups and tensor.requires_grad
+            if not (is_sharded or state.get(tensor)):
+                continue
+        elif type(gradient) is not Tensor or gradient.is_neg():
+            # The kernels read raw memory, which a DTensor or a negated view does not offer.
+            gradient = dtensor.local_part(tensor, gradient).resolve_neg()
+        kept.append(index)
+        local_gradients.append(gradient)
+    if len(kept) == len(params.tensors):
+        return StepInputs(params.tensors, params.layouts, params.groups, local_gradients)
+    return StepInputs(
+        tensors=tuple(params.tensors[index] for index in kept),
+        layouts=tuple(params.layouts[index] for index in kept),
+        groups=tuple(params.groups[index] for index in kept),
+        gradients=local_gradients,
     )
+
+
+def check_group_keys(group: Mapping[str, Any], algorithm: str, momentum: bool) -> None:
+    """Refuse an option that asks for another algorithm, and warn of one that is not read.
+
+    A key that no optimizer reads, such as a name or a scheduler's own, is left alone.
+    """
+    check_algorithm(group)
+    muon = OPTIMIZERS[algorithm].muon
+    for key in _CHECKED.intersection(group):
+        value = tuple(group[key]) if isinstance(group[key], list) else group[key]
+        if key == "momentum" and value is momentum:
+            continue
+        if key in _OPTIMIZER_ONLY or (key == "momentum" and isinstance(value, bool)):
+            raise InputError(f"{key} is an argument of the optimizer, not of one group.")
+        if muon and value != _TORCH_MUON_OPTIONS.get(key, value):
+            raise InputError(
+                f"minimoment's Muon has only {key}={_TORCH_MUON_OPTIONS[key]!r}, and a group "
+                f"asks for {value!r}. Leave it out, or use torch.optim.Muon."
+            )
+        if key in _UNREAD and value != _UNREAD[key][0] and not (muon and key in _READ_BY_MUON):
+            warnings.warn(
+                f"{OPTIMIZERS[algorithm].class_name} does not read a group's {key!r}. Use "
+                f"{_UNREAD[key][1]} for it.",
+                stacklevel=2,
+            )
+
+
+def check_algorithm(group: Mapping[str, Any]) -> None:
+    """Refuse a group, given or saved, that asks for something other than AdamW."""
+    for switch in ("amsgrad", "maximize"):
+        if group.get(switch):
+            raise InputError(f"minimoment has no {switch}=True. Use torch.optim.AdamW for it.")
+    if group.get("decoupled_weight_decay") is False and group.get("weight_decay"):
+        raise InputError(
+            "This is torch.optim.Adam with an L2 penalty, and minimoment's decay is decoupled. "
+            "To switch all the same, set decoupled_weight_decay=True in its param_groups."
+        )
+
+
+def muon_beta_of(group: Mapping[str, Any]) -> Any:
+    """`torch.optim.Muon` calls it `momentum`, and so do the scripts that warm it up."""
+    given = group.get("momentum")
+    return group.get("muon_beta", 0) if given is None or isinstance(given, bool) else given

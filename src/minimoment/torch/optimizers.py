@@ -1,16 +1,19 @@
 """The optimizers. The three Adams differ only in which elements share a second moment v."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from minimoment.core.errors import InputError
+from minimoment.core.errors import InputError, uncapturable
+from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.options import check_muon_beta
 from minimoment.torch.base import Optimizer, Parameters
 from minimoment.torch.checkpoints import torch_muon
-from minimoment.torch.group_options import muon_beta_of
-from minimoment.torch.muon.stepper import MuonStepper
+from minimoment.torch.groups import muon_beta_of
+from minimoment.torch.muon.kernel_cache import MuonKernelCache
+from minimoment.torch.registry import Group
 
 
 class AdamW(Optimizer):
@@ -134,8 +137,18 @@ class Muon(Optimizer):
         for group in (self.defaults, *self.param_groups):
             group.setdefault("muon_beta", muon_beta)
 
-    def _new_stepper(self) -> MuonStepper:
-        return MuonStepper(self._registry, self._backend, self._momentum)
+    def _new_kernel_cache(self) -> MuonKernelCache:
+        return MuonKernelCache(self._registry, self._backend)
+
+    def _hyperparameters(
+        self, groups: Sequence[Group], kernels: Sequence[CachedKernel]
+    ) -> list[Hyperparameters]:
+        """Every group twice: as it is, then with `muon_beta` as beta1 for its hidden matrices."""
+        hidden = [{**group, "betas": (muon_beta_of(group), group["betas"][1])} for group in groups]
+        return super()._hyperparameters([*groups, *hidden], kernels)
+
+    def _check_capture(self, in_backward: bool) -> None:
+        raise uncapturable("Muon's step is not made for it")
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         super()._check_keys(group)
@@ -152,11 +165,11 @@ class Muon(Optimizer):
         of `torch.optim.Muon`, or from a list of that and the state dict of the AdamW beside it.
         """
         if torch_muon.is_torch_muon(state_dict):
-            self._resolve()
+            self._layouts()
             state_dict = torch_muon.as_adamw(state_dict, self.param_groups, self._registry)
         super().load_state_dict(state_dict)
 
 
 def optimizer_class(algorithm: str) -> type[Optimizer]:
-    """The class of a row of `core.optimizers.OPTIMIZERS`."""
+    """The class of a row of `core.algorithms.OPTIMIZERS`."""
     return Optimizer._for_algorithm(algorithm, __name__)

@@ -33,7 +33,7 @@ def stepping(
 ) -> Iterator[None]:
     """Step in the backward pass, with a ratio in the place of the trainer's clipping."""
     handle = optimizer.step_in_backward(accumulate=passes, scaler=scaler)
-    handle._trainer_knows, ratio = True, optimizer.max_grad_ratio
+    handle._trainer_does_not_clip, ratio = True, optimizer.max_grad_ratio
     optimizer.max_grad_ratio = recipe.arguments(max_norm).get("max_grad_ratio", ratio)
     try:
         yield

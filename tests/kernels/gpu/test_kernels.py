@@ -19,12 +19,14 @@ from minimoment.kernels import backends
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formats import Format
 from minimoment.kernels.gpu import records
-from minimoment.kernels.stepping import KernelCall, take_step
-from minimoment.kernels.table import Step
+from minimoment.kernels.table import KernelArgs
 from minimoment.step import state as states
+from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
-from minimoment.torch.arrays import TorchArrays
-from minimoment.torch.tensors import TENSORS
+from minimoment.step.skips import SkipCounter
+from minimoment.step.update import update_parameters
+from minimoment.torch.adapter import ADAPTER
+from minimoment.torch.device_ops import TorchOps
 from tests.kernels.gpu.watching import Watcher
 from tests.zoo import ADAMS, raw, set_gradients, snapshot, train
 
@@ -50,30 +52,36 @@ ROLES = [
 class Table:
     """Tensors of these roles on one back end, stepped without an optimizer."""
 
-    def __init__(self, backend, algorithm, form, held, arrays=None, offset=0):
-        self.arrays = arrays or TorchArrays(torch.empty(0).device)
+    def __init__(self, backend, algorithm, form, held, ops=None, offset=0):
+        self.ops = ops or TorchOps(torch.empty(0).device)
         self.weights, self.states, self.entries = [], [], []
         generator = torch.Generator().manual_seed(0)
         for source, own in enumerate(held):
             role, shard = (own, FlatShard(0, own.numel)) if isinstance(own, roles.Role) else own
             weight = torch.randn(shard.numel, generator=generator, device="cpu") / 16
-            weight = weight.to(self.arrays.device, getattr(torch, form.weight))
+            weight = weight.to(self.ops.device, getattr(torch, form.weight))
             info = ParameterInfo("w", role, blocks_for(algorithm, role), ordinal=source)
             layout = Layout((Fragment(info, shard, offset=0),), flat="zero")
-            spec = states.StateSpec(TENSORS, weight, layout, form, seed=1)
+            spec = states.StateSpec(ADAPTER, weight, layout, form, seed=1)
             state = spec.new()
             (entry,) = spec.entries(state)
             self.entries.append(replace(entry, source=source, offset=offset))
             self.weights.append(weight)
             self.states.append(state)
-        self.kernel = backends.build_kernel(backend, self.entries, self.arrays)
+        self.kernel = backends.build_kernel(backend, self.entries, self.ops)
 
     def step(self, seed, max_grad_norm=None, place=lambda gradient: gradient):
         set_gradients(self.weights, seed)
         gradients = [place(weight.grad) for weight in self.weights]
-        step = Step([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
-        job = KernelCall(self.kernel, self.arrays, len(gradients), step)
-        return take_step([job], lambda: None, max_grad_norm).norm
+        return update_parameters(
+            [CachedKernel(self.kernel, self.ops, (), (None,) * len(gradients))],
+            gradients=gradients,
+            hyperparameters=[Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)],
+            all_reduce=lambda buffers: None,
+            skips=SkipCounter([]),
+            max_grad_norm=max_grad_norm,
+            ends_step=False,
+        )
 
     def assert_agrees_with(self, other):
         """Sums in another order may flip the last place of a rare element in a narrow format."""
@@ -87,7 +95,7 @@ class Table:
 
 
 def on_the_cpu(*arguments, **options):
-    return Table("numba", *arguments, TorchArrays(torch.device("cpu")), **options)
+    return Table("numba", *arguments, TorchOps(torch.device("cpu")), **options)
 
 
 @pytest.fixture
@@ -161,25 +169,27 @@ def test_whole_rows_take_one_pass_over_the_gradient(watcher):
     assert readers == ["fuse"]
 
 
-@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("unsharded", [True, False])
 @pytest.mark.parametrize("algorithm", ["adamw", "mini", "factored"])
-def test_a_gradient_that_comes_and_goes_changes_no_table(algorithm, alone, watcher, monkeypatch):
+def test_a_gradient_that_comes_and_goes_changes_no_table(
+    algorithm, unsharded, watcher, monkeypatch
+):
     """Unless a tensor is alone, another rank says at one step that it has the missing gradient."""
     held, form = [roles.matrix("linear", (5, 64))] * 3, Format("bfloat16")
     ours, theirs = Table("triton", algorithm, form, held), on_the_cpu(algorithm, form, held)
-    entries = [replace(entry, alone=alone) for entry in ours.entries]
-    ours.kernel = backends.build_kernel("triton", entries, ours.arrays)
+    entries = [replace(entry, unsharded=unsharded) for entry in ours.entries]
+    ours.kernel = backends.build_kernel("triton", entries, ours.ops)
     for seed, missing in enumerate([(), (0,), (1, 2), (0,)]):
         for table in (ours, theirs):
             set_gradients(table.weights, seed)
             found = [misaligned(table.weights[0].grad), *(x.grad for x in table.weights[1:])]
             gradients = [None if at in missing else x for at, x in enumerate(found)]
-            step = Step([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
+            step = KernelArgs([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
             table.kernel.reduce(step)
-            table.kernel.sums[1] += seed == 2 and not alone
+            table.kernel.sums[1] += seed == 2 and not unsharded
             table.kernel.apply(step)
         monkeypatch.setattr(ours.kernel, "_schedule", None)
-    assert [int(entry.step) for entry in ours.entries] == [2, 4 - alone, 3]
+    assert [int(entry.step) for entry in ours.entries] == [2, 4 - unsharded, 3]
     ours.assert_agrees_with(theirs)
 
 
@@ -189,20 +199,17 @@ def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
     role, offset = roles.matrix("linear", (256, 20_000_000)), 2**32 + 8
     held, form = [(role, FlatShard(role.numel - 4104, role.numel))], Format("bfloat16")
 
-    class FarArrays(TorchArrays):
+    class FarOps(TorchOps):
         def address(self, x):
             return x.data_ptr() - offset * x.element_size() * (
                 x.shape == (4104,) and x.itemsize == 2
             )
 
-        def survey(self, items, addresses):
-            return None  # It would read the true addresses.
-
     class FarTable(Table):
         def __init__(self, backend, device):
-            super().__init__("portable", algorithm, form, held, FarArrays(device), offset)
+            super().__init__("portable", algorithm, form, held, FarOps(device), offset)
             self.entries = [replace(self.entries[0], variance_offset=offset)]
-            self.kernel = backends.build_kernel(backend, self.entries, self.arrays)
+            self.kernel = backends.build_kernel(backend, self.entries, self.ops)
 
     ours, theirs = FarTable("triton", torch.empty(0).device), FarTable("numba", torch.device("cpu"))
     before = ours.weights[0].clone()
@@ -256,7 +263,7 @@ def test_scratch_memory_is_under_a_fortieth_of_a_byte_for_each_parameter(
     role = roles.matrix("linear", (4096, 11008), axis)
     small = Table("portable", algorithm, Format(moments="fp8"), [(role, FlatShard(0, 8))])
     entry = replace(small.entries[0], slabs=FlatShard(0, role.numel).slabs(role.view))
-    built = tables.Tables([entry], small.arrays)
+    built = tables.Tables([entry], small.ops)
     assert sum(array.nbytes for array in [built.sums, *built._kept]) < role.numel / 40
 
 
@@ -310,7 +317,7 @@ def test_a_step_is_queued_on_the_current_stream_of_its_own_device(triton_device)
     assert found[0] == found[1]
 
 
-class PretendGpu(TorchArrays):
+class PretendGpu(TorchOps):
     """Host memory that is called a GPU's, so that `auto` tries Triton in the interpreter."""
 
     kind = "cuda"
@@ -328,8 +335,8 @@ def first_use(triton_device, monkeypatch):
     monkeypatch.setattr(check, "_passed", set())
     monkeypatch.setattr(compiler, "_plain", set())
     monkeypatch.setattr(compiler, "DEVICE_KIND", "cuda")
-    arrays = PretendGpu(torch.device("cpu")) if triton_device == "cpu" else None
-    return lambda backend: Table(backend, "mini", Format(), [ROLES[4]], arrays)
+    ops = PretendGpu(torch.device("cpu")) if triton_device == "cpu" else None
+    return lambda backend: Table(backend, "mini", Format(), [ROLES[4]], ops)
 
 
 def test_auto_picks_triton_and_checks_it_once(first_use, monkeypatch):
@@ -346,9 +353,9 @@ def test_each_variant_is_checked_on_several_tiles_before_its_first_use(
 ):
     table, real, grids = first_use("triton"), compiler.launcher, []
 
-    def lose_the_new_variant(variant, arrays):
+    def lose_the_new_variant(variant, ops):
         lost = variant.kernel == "fuse" and variant.access != records.WIDE
-        return (lambda grid, *_: grids.append(grid)) if lost else real(variant, arrays)
+        return (lambda grid, *_: grids.append(grid)) if lost else real(variant, ops)
 
     monkeypatch.setattr(compiler, "launcher", lose_the_new_variant)
     before = raw([table.weights, table.states])
@@ -414,7 +421,7 @@ def test_a_lack_of_memory_is_no_reason_to_fall_back(first_use, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(TorchArrays, "zeros", fail)
+    monkeypatch.setattr(TorchOps, "zeros", fail)
     with pytest.raises(torch.OutOfMemoryError):
         first_use("auto")
     assert not backends._warned

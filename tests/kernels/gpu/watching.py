@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 
 
 class Watcher:
@@ -45,8 +45,7 @@ class Watcher:
             loads, stores = (_joined(seen.values()) for seen in self._seen.values())
             self.launches.append((variant, loads, stores))
 
-        monkeypatch.setattr(TorchArrays, "address", staticmethod(address))
-        monkeypatch.setattr(TorchArrays, "survey", lambda *_: None)
+        monkeypatch.setattr(TorchOps, "address", staticmethod(address))
         monkeypatch.setattr(compiler, "_interpret", launch)
         for kind, mask_at in (("load", 0), ("store", 1)):
             name = f"create_masked_{kind}"

@@ -179,7 +179,7 @@ def test_remove_leaves_nothing_behind(tmp_path):
     assert list(recorded(tmp_path, "loss")) == [1, 2]
     assert functions == (torch.autograd.backward, torch.amp.GradScaler.step)
     assert not any(weight._backward_hooks for weight in model.parameters())
-    assert not optimizer._stepper.observers
+    assert not optimizer._update_hooks
 
 
 def test_a_watched_model_can_be_copied_saved_and_freed(tmp_path):

@@ -16,8 +16,8 @@ import torch.testing._internal.distributed.fake_pg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minimoment as mm
+from minimoment.torch.adapter import accepted_device
 from minimoment.torch.muon import exchange
-from minimoment.torch.tensors import accepted_device
 from tests.ranks import launch
 from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
 from tests.zoo import Zoo, train, weights

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from minimoment.core.dtypes import ITEM_BYTES, WEIGHT_DTYPES
-from minimoment.kernels.arrays import Arithmetic, Array
+from minimoment.kernels.device_ops import Arithmetic, Array
 
 #: By the value of `moments=`, widest first.
 MOMENTS: dict[str, "Codec"] = {}

@@ -1,7 +1,7 @@
 """bfloat16, the upper half of a float32."""
 
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import HalfCodec
+from minimoment.kernels.device_ops import Arithmetic, Array
 
 _QUIET_NAN = 0x7FC00000
 

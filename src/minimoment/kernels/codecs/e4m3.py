@@ -1,7 +1,7 @@
 """The 8-bit float with four bits of exponent and three of mantissa. It saturates at 448."""
 
-from minimoment.kernels.arrays import SIGN, Arithmetic, Array
 from minimoment.kernels.codecs.base import Codec, to_places
+from minimoment.kernels.device_ops import SIGN, Arithmetic, Array
 
 #: The smallest normal number's exponent and the largest number, both after the `gain`. With that,
 #: the bias that `to_places` subtracts lies in the four bits that are shifted out.

@@ -1,7 +1,7 @@
 """float16, for weights and gradients. A moment would underflow in it."""
 
-from minimoment.kernels.arrays import MAGNITUDE, SIGN, Arithmetic, Array
 from minimoment.kernels.codecs.base import HalfCodec, to_places
+from minimoment.kernels.device_ops import MAGNITUDE, SIGN, Arithmetic, Array
 
 #: The exponent of the smallest normal number, and the codes of infinity and of a NaN.
 _NORMAL, _INFINITY, _NAN = -14, 0x7C00, 0x7E00

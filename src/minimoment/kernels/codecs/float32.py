@@ -1,7 +1,7 @@
 """float32, which is stored as it is."""
 
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.codecs.base import Codec
+from minimoment.kernels.device_ops import Arithmetic, Array
 
 
 class Float32(Codec):

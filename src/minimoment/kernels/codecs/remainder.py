@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from minimoment.kernels.arrays import Array
+from minimoment.kernels.device_ops import Array
 
 
 class Remainder(NamedTuple):

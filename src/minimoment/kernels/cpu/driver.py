@@ -160,7 +160,7 @@ def _collect(call: Any, tensor: Any, index: int) -> None:
 @internal
 def _scale(call: Any, tensor: Any, index: int) -> None:
     present, total = floats(call.sums)[index] > 0, floats(call.sums)[call.tensor_count + index]
-    tensor.active = present and not _skipped(call) and (total < OVERFLOW or not call.guarding)
+    tensor.active = present and not _skipped(call) and (total < OVERFLOW or not call.skip_nonfinite)
     tensor.nonfinite = call.nonfinite
     if present:
         report(tensor, total + add_up(tensor.sums, tensor.stacks * tensor.per_matrix))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.kernels.arrays import Array, Arrays, Strides, pack_strides
 from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu import records
@@ -13,8 +12,8 @@ from minimoment.kernels.cpu.driver import driver
 from minimoment.kernels.cpu.loops import narrow_width, square_loop, update_loop
 from minimoment.kernels.cpu.threads import run_on_threads, scratches
 from minimoment.kernels.cpu.tiling import LARGEST_WHOLE, Tile, tiles, uniform_width
-from minimoment.kernels.gradients import locate
-from minimoment.kernels.table import Entry, Step, sum_offsets
+from minimoment.kernels.device_ops import Array, DeviceOps, Strides, pack_strides
+from minimoment.kernels.table import Entry, KernelArgs, gradient_addresses, sum_offsets
 
 #: A thread is woken for no less than this many elements.
 THREAD_WORK = 1 << 17
@@ -25,11 +24,11 @@ class NumbaKernel:
 
     name = "numba"
 
-    def __init__(self, entries: Sequence[Entry], arrays: Arrays) -> None:
-        self._arrays = arrays
+    def __init__(self, entries: Sequence[Entry], ops: DeviceOps) -> None:
+        self._ops = ops
         self._kept: list[Array] = []
         offsets = sum_offsets([entry.blocks.shared for entry in entries])
-        self.sums = arrays.zeros(offsets[-1], "float32")
+        self.sums = ops.zeros(offsets[-1], "float32")
         self._tensors = np.zeros(len(entries), records.TENSOR)
         rows: list[tuple[int, ...]] = []
         names, whole = records.TENSOR.names or (), 1 + Tile._fields.index("whole")
@@ -37,7 +36,7 @@ class NumbaKernel:
             fields = self._describe(entry)
             own = self._tile_rows(index, entry)
             fields.update(
-                sums=arrays.address(self.sums) + 4 * offsets[index],
+                sums=ops.address(self.sums) + 4 * offsets[index],
                 first_tile=len(rows),
                 tile_count=len(own),
                 all_whole=all(row[whole] for row in own),
@@ -56,8 +55,8 @@ class NumbaKernel:
         self._size_unfused = int(sizes[(rules != records.ROWS) | (self._tiles["whole"] == 0)].sum())
         self._work = driver()
 
-    def reduce(self, step: Step) -> None:
-        self._gradients = locate(step.gradients, self._arrays, missing=-1)
+    def reduce(self, step: KernelArgs) -> None:
+        self._gradients = gradient_addresses(step.gradients, self._ops, missing=-1)
         strides = self._gradients[1 : 2 * len(step.gradients) : 2]
         strides[strides != 0] += self._gradients.ctypes.data
         self._groups = np.array(step.groups, np.float64)
@@ -66,12 +65,12 @@ class NumbaKernel:
         self._run(records.REDUCE, self._size if step.totals else self._size_with_blocks)
         self._run(records.COLLECT, self._shared_size if self._size_unfused else 0)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: KernelArgs) -> None:
         self._set_call(step)
         self._run(records.SCALE, self._shared_size)
         self._run(records.APPLY, self._size_unfused if step.fuses else self._size)
 
-    def _set_call(self, step: Step) -> None:
+    def _set_call(self, step: KernelArgs) -> None:
         self._call[0] = (
             *(0, 0, 0, 0),
             self._tensors.ctypes.data,
@@ -80,16 +79,16 @@ class NumbaKernel:
             len(self._tiles),
             self._groups.ctypes.data,
             self._gradients.ctypes.data,
-            self._arrays.address(self.sums),
+            self._ops.address(self.sums),
             step.clipping,
             step.fuses,
             step.totals,
-            step.guarding,
+            step.skip_nonfinite,
             *map(self._address, (step.loss_scale, step.skip, step.clip, step.nonfinite)),
         )
 
     def _run(self, phase: int, elements: int) -> None:
-        threads = self._arrays.threads
+        threads = self._ops.threads
         self._call.view(np.int64)[:4] = phase, 0, 0, scratches(threads)
         run_on_threads(self._work, self._call.ctypes.data, threads, elements // THREAD_WORK)
 
@@ -100,7 +99,7 @@ class NumbaKernel:
         lines = stacks * {"element": 0, "rows": rows, "columns": columns}.get(
             blocks.rule, rows + columns
         )
-        width, strides = uniform_width(blocks), self._arrays.strides(entry.weight)
+        width, strides = uniform_width(blocks), self._ops.strides(entry.weight)
         variance_bytes = form.variance.bytes
         by_column = blocks.rule in ("columns", "factored")
         held = sum(slab.rows * slab.columns for slab in entry.slabs)
@@ -159,7 +158,7 @@ class NumbaKernel:
         return values.ctypes.data
 
     def _address(self, array: Array | None) -> int:
-        return 0 if array is None else self._arrays.address(array)
+        return 0 if array is None else self._ops.address(array)
 
 
 def _pack(strides: Strides) -> np.ndarray:

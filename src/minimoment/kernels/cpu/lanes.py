@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.kernels.arrays import MAGNITUDE
 from minimoment.kernels.codecs.base import FLOATS
+from minimoment.kernels.device_ops import MAGNITUDE
 
 FLOAT, DOUBLE, INT32, INT64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 #: The floats in a vector of AVX-512, and in a cache line.
@@ -143,7 +143,7 @@ class Processor(NamedTuple):
 
 
 class Emitter:
-    """Implements `arrays.Arithmetic` on `Lanes`, with memory access and loops besides.
+    """Implements `ops.Arithmetic` on `Lanes`, with memory access and loops besides.
 
     Addresses are int64 scalars. A `width` of None means a scalar.
     """
@@ -193,7 +193,7 @@ class Emitter:
         return Lanes(self.builder, ir.VectorType(FLOAT, width)(None) if width else FLOAT(0))
 
     def load(self, address: Lanes, index: Any, dtype: str, width: int | None) -> Lanes:
-        """As `Arrays.read`: float32 as it is, a narrow type as sign-extended int32."""
+        """As `DeviceOps.read`: float32 as it is, a narrow type as sign-extended int32."""
         pointer = self._pointer(address, index, dtype, width)
         loaded = Lanes(self.builder, self.builder.load(pointer, align=1))
         return loaded if dtype == "float32" else loaded.converted("sext", INT32)

@@ -52,7 +52,7 @@ class Deferred:
 
 
 class Body:
-    """Implements `arrays.Arithmetic` by recording. What needs no `column` is written at once."""
+    """Implements `Arithmetic` by recording. What needs no `column` is written at once."""
 
     def __init__(self, ops: Emitter) -> None:
         self._ops, self._steps, self._effects = ops, list[Deferred](), set[Deferred]()

@@ -25,7 +25,7 @@ def _record(integers: str, *others: tuple[str, str]) -> np.dtype:
 #: `claimed` counts the items taken, and `joined` the threads.
 CALL = _record(
     "phase claimed joined scratches tensors tensor_count tiles tile_count groups gradients sums "
-    "clipping fuses totals guarding loss_scale skip clip nonfinite"
+    "clipping fuses totals skip_nonfinite loss_scale skip clip nonfinite"
 )
 
 #: One table entry. `width` is that of all its blocks, or 0 if `edges` lists them. `roots` has a

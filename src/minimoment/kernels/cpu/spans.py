@@ -18,7 +18,7 @@ from minimoment.kernels.second_moment import OVERFLOW
 
 @internal
 def report(tensor: Any, total: float) -> None:
-    """Name the tensor in `Step.nonfinite` if a sum of its g² is not finite."""
+    """Name the tensor in `KernelArgs.nonfinite` if a sum of its g² is not finite."""
     if tensor.nonfinite and not total < OVERFLOW:
         floats(tensor.nonfinite)[0] = tensor.label
 

@@ -33,7 +33,7 @@ def real(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def report(tensor: tl.tensor, totals: tl.tensor) -> None:
-    """Name the tensor in `Step.nonfinite` if any of these sums of its g² is not finite."""
+    """Name the tensor in `KernelArgs.nonfinite` if any of these sums of its g² is not finite."""
     address = tl.load(tensor + records.TENSOR.nonfinite) + tl.full(totals.shape, 0, tl.int64)
     label = tl.load(tensor + records.TENSOR.label).to(tl.float32)
     finite = totals < second_moment.OVERFLOW

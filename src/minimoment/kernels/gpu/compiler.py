@@ -17,7 +17,7 @@ from minimoment.core.blocks import Sharing
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.errors import InputError
 from minimoment.kernels import second_moment
-from minimoment.kernels.arrays import Arrays
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import factors, records, tiles, tracing
 
@@ -89,13 +89,13 @@ def _takes_inline_ptx(formula: Formula | None, target: Any) -> bool:
     return target.backend == "cuda" and formula is not None and formula.form.moments != "fp32"
 
 
-def _target(arrays: Arrays) -> Any:
-    with arrays.current():
+def _target(ops: DeviceOps) -> Any:
+    with ops.current():
         return _driver().get_current_target()
 
 
-def check_card(arrays: Arrays) -> None:
-    target = None if INTERPRETED else _target(arrays)
+def check_card(ops: DeviceOps) -> None:
+    target = None if INTERPRETED else _target(ops)
     if target and target.backend == "cuda" and target.arch < OLDEST_CARD:
         raise InputError(
             f"its kernels need a card of compute capability {OLDEST_CARD / 10} or more, and this "
@@ -103,10 +103,10 @@ def check_card(arrays: Arrays) -> None:
         )
 
 
-def give_up_inline_ptx(formula: Formula, arrays: Arrays) -> bool:
+def give_up_inline_ptx(formula: Formula, ops: DeviceOps) -> bool:
     """Compile plain Triton for this GPU from now on. Returns whether that changes the formula."""
-    index = arrays.device_index
-    if INTERPRETED or index in _plain or not _takes_inline_ptx(formula, _target(arrays)):
+    index = ops.device_index
+    if INTERPRETED or index in _plain or not _takes_inline_ptx(formula, _target(ops)):
         return False
     _plain.add(index)
     return True
@@ -134,17 +134,15 @@ _loaded: dict[tuple[int, Variant, bool], Any] = {}
 _plain: set[int] = set()
 
 
-def launcher(variant: Variant, arrays: Arrays) -> Launch:
+def launcher(variant: Variant, ops: DeviceOps) -> Launch:
     """A function of (programs, stream, *arguments), for use while the device is current."""
     if INTERPRETED:
         return lambda programs, stream, *arguments: _interpret(variant, programs, arguments)
-    inline_ptx = arrays.device_index not in _plain
-    key = arrays.device_index, variant, inline_ptx
+    inline_ptx = ops.device_index not in _plain
+    key = ops.device_index, variant, inline_ptx
     if key not in _loaded:
-        with arrays.current():
-            compiled = compile_for(
-                variant, _target(arrays), lambda x: _load(x).n_spills, inline_ptx
-            )
+        with ops.current():
+            compiled = compile_for(variant, _target(ops), lambda x: _load(x).n_spills, inline_ptx)
             _loaded[key] = _load(compiled)
     kernel = _loaded[key]
     return lambda programs, stream, *arguments: kernel[programs, 1, 1](*arguments, stream=stream)

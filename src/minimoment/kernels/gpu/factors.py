@@ -48,7 +48,7 @@ def prepare(
     skip: tl.tensor,
     clip: tl.tensor,
     nonfinite: tl.tensor,
-    guarding: tl.tensor,
+    skip_nonfinite: tl.tensor,
     shared: tl.tensor,
 ) -> None:
     """Work out each tensor's scalars; once the sums are `shared`, also count the step.
@@ -62,7 +62,7 @@ def prepare(
     source = words(gradients) + 2 * tl.load(tensor + records.TENSOR.source)
     gradient, strides = tl.load(source), tl.load(source + 1)
     if shared != 0:
-        guarded = tl.load(floats(sums) + count + index, index < count * guarding, 0.0)
+        guarded = tl.load(floats(sums) + count + index, index < count * skip_nonfinite, 0.0)
         active = (tl.load(floats(sums) + index) > 0) & (guarded < second_moment.OVERFLOW)
     else:
         active = gradient != records.MISSING

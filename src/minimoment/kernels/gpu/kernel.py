@@ -8,16 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from minimoment.core.errors import not_warmed_up
-from minimoment.kernels.arrays import Array, Arrays
 from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import compiler, records
 from minimoment.kernels.gpu.compiler import COLLECT, PREPARE, SCALE, Variant
 from minimoment.kernels.gpu.records import MISSING, PLAIN, STRIDED, VECTORS, WIDE
 from minimoment.kernels.gpu.tables import Pass, Tables, Work
 from minimoment.kernels.gpu.tiling import ceiling
-from minimoment.kernels.gradients import locate
-from minimoment.kernels.table import Entry, Step
+from minimoment.kernels.table import Entry, KernelArgs, gradient_addresses
 
 #: The access that each gradient allows, if that is not `WIDE`.
 Accesses = dict[int, int]
@@ -53,18 +52,18 @@ class TritonKernel:
     def __init__(
         self,
         entries: Sequence[Entry],
-        arrays: Arrays,
-        check: Callable[[Iterable[Case], Arrays], None] = lambda cases, arrays: None,
+        ops: DeviceOps,
+        check: Callable[[Iterable[Case], DeviceOps], None] = lambda cases, ops: None,
     ) -> None:
-        self._arrays, self._count, self._check = arrays, len(entries), check
-        self.tables = Tables(entries, arrays)
+        self._ops, self._count, self._check = ops, len(entries), check
+        self.tables = Tables(entries, ops)
         self.sums = self.tables.sums
-        self._prepare = compiler.launcher(PREPARE, arrays)
+        self._prepare = compiler.launcher(PREPARE, ops)
         self._factored = any(entry.blocks.rule == "factored" for entry in entries)
         # The passes that `fuse` leaves undone where only other ranks have the gradient.
         self._shared_rows: dict[int, list[Pass]] = {}
         for each in self.tables.passes:
-            if each.fusable and not entries[each.summing.tensor].alone:
+            if each.fusable and not entries[each.summing.tensor].unsharded:
                 self._shared_rows.setdefault(each.source, []).append(each)
         # Most tables take all of a step's gradients, in their order.
         sources = self.tables.sources
@@ -75,23 +74,23 @@ class TritonKernel:
         self._captured: list[list[_Launch]] = []
         self._check_cases({})
 
-    def reduce(self, step: Step) -> None:
+    def reduce(self, step: KernelArgs) -> None:
         gradients = step.gradients
         if len(gradients) != self._leading_sources:
             gradients = [gradients[source] for source in self.tables.sources]
-        words = locate(gradients, self._arrays, MISSING)
+        words = gradient_addresses(gradients, self._ops, MISSING)
         self._fit_launches(step, gradients, _accesses(words, len(gradients)))
         call = b"".join([*map(self._pack, step.groups), words.data])
-        self._call = self._arrays.upload(np.frombuffer(call, np.int64))
-        if self._arrays.is_capturing():  # The graph reads their tables for as long as it lives.
+        self._call = self._ops.upload(np.frombuffer(call, np.int64))
+        if self._ops.is_capturing():  # The graph reads their tables for as long as it lives.
             self._captured += self._reducing, self._applying
         self._run(step, self._reducing, shared=False)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: KernelArgs) -> None:
         self._run(step, self._applying + self._catching_up, shared=True)
 
     def _fit_launches(
-        self, step: Step, gradients: Sequence[Array | None], accesses: Accesses
+        self, step: KernelArgs, gradients: Sequence[Array | None], accesses: Accesses
     ) -> None:
         """Both phases are checked and compiled before either has changed anything.
 
@@ -101,7 +100,7 @@ class TritonKernel:
         fuses, before = step.fuses, self._conditions[2] if self._conditions else {}
         accesses |= {source: x for source, x in before.items() if gradients[source] is None}
         if (conditions := (step.totals, fuses, accesses)) != self._conditions:
-            if self._arrays.is_capturing():
+            if self._ops.is_capturing():
                 raise not_warmed_up()
             self._check_cases(accesses)
             self._reducing, self._applying = map(self._launches, self._schedule(*conditions))
@@ -119,28 +118,32 @@ class TritonKernel:
             Case(each.formula, max(each.access, accesses.get(each.source, WIDE)), each.gradient)
             for each in self.tables.passes
         )
-        self._check(dict.fromkeys(cases), self._arrays)
+        self._check(dict.fromkeys(cases), self._ops)
 
-    def _run(self, step: Step, launches: list[_Launch], *, shared: bool) -> None:
-        arrays, tensors = self._arrays, self.tables.tensors
-        options = arrays.address(self._call)
+    def _run(self, step: KernelArgs, launches: list[_Launch], *, shared: bool) -> None:
+        ops, tensors = self._ops, self.tables.tensors
+        options = ops.address(self._call)
         gradients = options + 8 * records.OPTIONS.words * len(step.groups)
         scalars = (step.loss_scale, step.skip, step.clip, step.nonfinite)
-        arguments = [tensors, self._count, arrays.address(self.sums), gradients, options]
-        arguments += [0 if scalar is None else arrays.address(scalar) for scalar in scalars]
-        with arrays.current():
-            stream = 0 if arrays.kind == "cpu" else arrays.stream()
+        arguments = [tensors, self._count, ops.address(self.sums), gradients, options]
+        arguments += [0 if scalar is None else ops.address(scalar) for scalar in scalars]
+        with ops.current():
+            stream = 0 if ops.kind == "cpu" else ops.stream()
             self._prepare(
-                ceiling(self._count, VECTORS), stream, *arguments, int(step.guarding), int(shared)
+                ceiling(self._count, VECTORS),
+                stream,
+                *arguments,
+                int(step.skip_nonfinite),
+                int(shared),
             )
             for run, grid, programs, items in launches:
-                run(grid, stream, arrays.address(programs), tensors, items)
+                run(grid, stream, ops.address(programs), tensors, items)
 
     def _pack(self, group: Hyperparameters) -> bytes:
         """A group's `records.OPTIONS`."""
         if isinstance(group.lr, float | int):
             return _OPTIONS.pack(*group, 0)
-        return _OPTIONS.pack(0, *group[1:], self._arrays.address(group.lr))
+        return _OPTIONS.pack(0, *group[1:], self._ops.address(group.lr))
 
     def _schedule(self, totals: bool, fuses: bool, accesses: Accesses) -> list[Schedule]:
         """What each phase has to do."""
@@ -170,15 +173,15 @@ class TritonKernel:
                 programs[:, 2] = np.arange(len(programs)) - np.repeat(
                     counts.cumsum() - counts, counts
                 )
-                run = compiler.launcher(variant, self._arrays)
+                run = compiler.launcher(variant, self._ops)
                 items = self.tables.regions if variant.sharing else self.tables.segments
-                uploaded = self._arrays.upload(programs.reshape(-1))
+                uploaded = self._ops.upload(programs.reshape(-1))
                 launches.append(_Launch(run, len(programs), uploaded, items))
         return launches
 
 
 def _accesses(words: np.ndarray, count: int) -> Accesses:
-    """From what `locate` has found of so many gradients."""
+    """From what `gradient_addresses` has found of so many gradients."""
     if len(words) == 2 * count and np.bitwise_or.reduce(words) % 16 == 0:
         return {}
     addresses, strides = words[: 2 * count].reshape(-1, 2).T

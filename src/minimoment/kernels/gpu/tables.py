@@ -11,8 +11,8 @@ import numpy as np
 from minimoment.core.blocks import Blocks
 from minimoment.core.roles import Axis, Run
 from minimoment.kernels import noise
-from minimoment.kernels.arrays import Array, Arrays, pack_strides
 from minimoment.kernels.chunks import block_edges
+from minimoment.kernels.device_ops import Array, DeviceOps, pack_strides
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import records, tiling
 from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
@@ -53,7 +53,7 @@ class Tables:
 
     Attributes:
         sums: `Kernel.sums`.
-        sources: The gradients that the entries use, each as its index in `Step.gradients`.
+        sources: The gradients that the entries use, each as its index in `KernelArgs.gradients`.
         passes: One for each region.
         collecting: The segments that fill the blocks' sums.
         totalling: The segments that fill the tensors' totals and mean v, for clipping.
@@ -61,20 +61,20 @@ class Tables:
         tensors, regions, segments: The addresses of the records.
     """
 
-    def __init__(self, entries: Sequence[Entry], arrays: Arrays) -> None:
-        self._arrays, self._kept, self._floats = arrays, list[Array](), 0
+    def __init__(self, entries: Sequence[Entry], ops: DeviceOps) -> None:
+        self._ops, self._kept, self._floats = ops, list[Array](), 0
         offsets = sum_offsets([entry.blocks.shared for entry in entries])
-        self.sums = arrays.zeros(offsets[-1], "float32")
+        self.sums = ops.zeros(offsets[-1], "float32")
         self.passes: list[Pass] = []
         self.collecting, self.totalling, self.scaling = list[Work](), list[Work](), list[Work]()
         self._regions, self._segments, self._parts = list[Fields](), list[Fields](), list[Fields]()
         sources = {source: i for i, source in enumerate(dict.fromkeys(e.source for e in entries))}
-        self.sources, tensors, sums = list(sources), [], arrays.address(self.sums)
+        self.sources, tensors, sums = list(sources), [], ops.address(self.sums)
         for index, entry in enumerate(entries):
             tensors.append({**self._describe(entry), "source": sources[entry.source]})
             total = sums + 4 * (len(entries) + index)
             self._add_entry(index, entry, tensors[-1], sums + 4 * offsets[index], total)
-        self._scratch = self._keep(arrays.zeros(self._floats, "float32"))
+        self._scratch = self._keep(ops.zeros(self._floats, "float32"))
         parts = self._upload(records.PART, self._parts)
         for segment in self._segments:
             segment["parts"] = parts + 8 * records.PART.words * segment.get("parts", 0)
@@ -84,7 +84,7 @@ class Tables:
         del self._regions, self._segments, self._parts
 
     def _describe(self, entry: Entry) -> Fields:
-        address, strides = self._arrays.address, self._arrays.strides(entry.weight)
+        address, strides = self._ops.address, self._ops.strides(entry.weight)
         fields = {
             "weight": address(entry.weight),
             "step": address(entry.step),
@@ -98,7 +98,7 @@ class Tables:
         }
         if strides:
             packed = np.array(pack_strides(strides), np.int64)
-            fields["weight_strides"] = self._keep(self._arrays.upload(packed))
+            fields["weight_strides"] = self._keep(self._ops.upload(packed))
         if entry.momentum is not None:
             fields["momentum"] = address(entry.momentum)
         if entry.remainder is not None:
@@ -126,7 +126,7 @@ class Tables:
         tiles = sum(prod(cut[0].grid(r.slab)) for r, cut in zip(regions, cuts, strict=True))
         totals = self._reserve(tiles)
         all_tiles = [{"address": totals, "first": 0, "lines": tiles, "layers": 1}]
-        shared = 0 if entry.shared is None else self._arrays.address(entry.shared)
+        shared = 0 if entry.shared is None else self._ops.address(entry.shared)
 
         parts: dict[tuple[int, Axis], list[Fields]] = defaultdict(list)
         for region, (summing, updating) in zip(regions, cuts, strict=True):
@@ -203,11 +203,11 @@ class Tables:
         for own, fields in zip(words, rows, strict=True):
             for name, value in fields.items():
                 own[getattr(record, name)] = value + self._scratch * isinstance(value, _Scratch)
-        return self._keep(self._arrays.upload(words.reshape(-1)))
+        return self._keep(self._ops.upload(words.reshape(-1)))
 
     def _keep(self, array: Array) -> int:
         self._kept.append(array)
-        return self._arrays.address(array)
+        return self._ops.address(array)
 
 
 def _word(value: float) -> int:

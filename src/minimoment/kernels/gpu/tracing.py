@@ -75,7 +75,7 @@ def _function(template: str) -> Callable[..., Any]:
 
 
 class _Trace:
-    """Implements `arrays.Arithmetic` by noting each operation."""
+    """Implements `device_ops.Arithmetic` by noting each operation."""
 
     bits = _function("{}.to(tl.int32, bitcast=True)")
     real = _function("{}.to(tl.float32, bitcast=True)")
@@ -99,7 +99,7 @@ class _Trace:
         return _Value(self, name)
 
     def widened(self, stored: _Value, dtype: str | None) -> _Value:
-        """As `Arrays.read`: float32 as it is, a narrow type as sign-extended int32."""
+        """As `DeviceOps.read`: float32 as it is, a narrow type as sign-extended int32."""
         return stored if dtype == "float32" else self.emit("{}.to(tl.int32)", stored)
 
     def narrowed(self, words: _Value, dtype: str) -> _Value:

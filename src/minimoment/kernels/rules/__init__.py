@@ -7,8 +7,8 @@ returns, and rounds. A rule is written with operators and `ops` alone, so every 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.device_ops import Arithmetic, Array
 
 
 class Moments(NamedTuple):

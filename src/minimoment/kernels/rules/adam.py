@@ -1,7 +1,7 @@
 """Adam (arXiv 1412.6980)."""
 
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.device_ops import Arithmetic, Array
 from minimoment.kernels.rules import Moments
 
 

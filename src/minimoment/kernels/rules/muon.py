@@ -1,7 +1,7 @@
 """The two element-wise halves of Muon. `torch/muon` orthogonalises what lies between them."""
 
-from minimoment.kernels.arrays import Arithmetic, Array
 from minimoment.kernels.coefficients import Coefficients
+from minimoment.kernels.device_ops import Arithmetic, Array
 from minimoment.kernels.rules import Moments
 
 

@@ -9,7 +9,7 @@ import torch
 from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment
-from minimoment.step.state import State, has_moments, users_part
+from minimoment.step.state import State, has_moments, user_entries
 from minimoment.tools.convert import files
 from minimoment.tools.convert.geometry import Geometry
 from minimoment.torch.checkpoints import LOW_BITS, RECORDS_KEY, VERSION_KEY
@@ -55,7 +55,11 @@ class Rewriter(NamedTuple):
             blanks += moments.values()
             step = max((adamw_step(each) for each in sources), key=float)
             # Under ZeRO, DeepSpeed's own Adam may take torch's place. Both accept a plain count.
-            state[key] = {**users_part(old[key]), "step": int(step) if shapes else step, **moments}
+            state[key] = {
+                **user_entries(old[key]),
+                "step": int(step) if shapes else step,
+                **moments,
+            }
         more: Group = {"fused": self.fused or None} | ({"bias_correction": True} if shapes else {})
         state_dict["state"] = state
         state_dict["param_groups"] = [adamw_group(g, g["params"]) | more for g in groups]

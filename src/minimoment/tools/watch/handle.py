@@ -128,9 +128,7 @@ class Watch:
         self._undo_optimizer.enter_context(optimizer.register_step_pre_hook(self._before_step))
         self._undo_optimizer.enter_context(optimizer.register_step_post_hook(self._after_step))
         if is_ours(optimizer):
-            observers, observer = optimizer._stepper.observers, partial(self._summed)
-            observers.append(observer)
-            self._undo_optimizer.callback(observers.remove, observer)
+            self._undo_optimizer.enter_context(optimizer.register_update_hook(self._summed))
 
     def _current(self) -> Session:
         """The session, which starts anew if more parameters are trained from this step on."""
@@ -189,7 +187,7 @@ class Watch:
         session = self._current()
         assert self._gradient_hooks
         self._gradient_hooks.renew()
-        if getattr(self._optimizer, "_backward_steps", None):
+        if is_ours(self._optimizer) and self._optimizer.steps_in_backward:
             session.measuring().will_step(tensors_of(self._optimizer))
 
     @_guarded
@@ -243,9 +241,9 @@ class Watch:
             meter.received(group["params"], must_move=must_move)
 
     @_guarded
-    def _summed(self, plan: Any, inputs: Any) -> None:
+    def _summed(self, inputs: Any, norms: Any) -> None:
         if self._session and self._session.meter:
-            self._session.meter.summed(plan, inputs)
+            self._session.meter.summed(inputs, norms)
 
     def _after_step(self, *_: Any) -> None:
         if not self._wrapped:

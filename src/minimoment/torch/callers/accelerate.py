@@ -9,25 +9,23 @@ from torch import Tensor
 from minimoment.core.errors import InputError
 
 
-class AccelerateAware:
-    """Under offload, Accelerate builds a DeepSpeedCPUAdam in the place of any optimizer.
+def _get_defaults(optimizer: Any) -> dict[str, Any]:
+    if sys._getframe(1).f_code.co_name == "map_pytorch_optim_to_deepspeed":
+        raise InputError(
+            "Accelerate would replace this optimizer by DeepSpeedCPUAdam. Set "
+            '"zero_force_ds_cpu_optimizer": false in the DeepSpeed config, or call '
+            "minimoment.register() first."
+        )
+    return vars(optimizer)["defaults"]
 
-    It reads `defaults` to do so, and that is the only sign of it that the optimizer gets.
-    """
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        if sys._getframe(1).f_code.co_name == "map_pytorch_optim_to_deepspeed":
-            raise InputError(
-                "Accelerate would replace this optimizer by DeepSpeedCPUAdam. Set "
-                '"zero_force_ds_cpu_optimizer": false in the DeepSpeed config, or call '
-                "minimoment.register() first."
-            )
-        return vars(self)["defaults"]
+def _set_defaults(optimizer: Any, value: dict[str, Any]) -> None:
+    vars(optimizer)["defaults"] = value
 
-    @defaults.setter
-    def defaults(self, value: dict[str, Any]) -> None:
-        vars(self)["defaults"] = value
+
+#: `Optimizer.defaults`. Under offload, Accelerate builds a DeepSpeedCPUAdam in the place of any
+#: optimizer. It reads `defaults` to do so, and that is the only sign of it that the optimizer gets.
+guarded_defaults: Any = property(_get_defaults, _set_defaults)
 
 
 def report_overflow(optimizer: Any, found_inf: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from minimoment.torch.callers.stack import frames
+from minimoment.core.introspection import frames
 
 
 class BackwardPass:

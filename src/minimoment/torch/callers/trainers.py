@@ -4,7 +4,7 @@ import sys
 import warnings
 from typing import Any
 
-from minimoment.torch.callers.stack import calling_objects, frames
+from minimoment.core.introspection import calling_objects, frames
 
 _TRAINERS = (
     "transformers.trainer",

@@ -18,12 +18,12 @@ from minimoment.kernels.table import Entry
 from minimoment.step import state as states
 from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.state import State
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.adapter import ADAPTER
 from minimoment.torch.checkpoints import NO_MOMENTUM_KEY, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.sources import SavedFragment
+from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
-from minimoment.torch.tensors import TENSORS
 
 _ONLY_OURS = {"params", "moments", "master_bits", "seed", "muon_beta"}
 _ONLY_OURS |= {VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY}
@@ -47,8 +47,8 @@ def adamw_step(source: SavedFragment) -> Tensor:
 
 def write_moments(source: SavedFragment, momentum: Tensor, variance: Tensor) -> None:
     """Decode a checked source into two contiguous fp32 tensors of its fragment's size."""
-    decode_moments(TorchArrays(momentum.device), _entry(source, momentum), momentum, variance)
-    if source.passes > 1:  # as `state.retime` does
+    decode_moments(TorchOps(momentum.device), _entry(source, momentum), momentum, variance)
+    if source.passes > 1:  # as `state.rescale_step_count` does
         momentum.mul_(source.passes**0.5)
         variance.mul_(source.passes)
 
@@ -78,7 +78,7 @@ def for_adamw(
         m, v = (stored.new_empty(stored.shape, dtype=torch.float32) for _ in range(2))
         write_moments(source, m, v)
         state[key] = {
-            **copy.deepcopy(states.users_part(values)),
+            **copy.deepcopy(states.user_entries(values)),
             "step": adamw_step(source),
             "exp_avg": dtensor.sharded_like(tensor, m),
             "exp_avg_sq": dtensor.sharded_like(tensor, v),
@@ -86,7 +86,7 @@ def for_adamw(
         if master_weights and "remainder" in values and stored.element_size() == 2:
             entry, master = _entry(source, stored), torch.empty_like(m)
             entry = replace(entry, format=replace(entry.format, weight=dtype_name(stored.dtype)))
-            decode_weights(TorchArrays(stored.device), entry, master)
+            decode_weights(TorchOps(stored.device), entry, master)
             masters[key] = dtensor.sharded_like(tensor, master)
     packed = [adamw_group(group, [next(numbers) for _ in group["params"]]) for group in groups]
     more = {"master_weights": masters} if master_weights else {}
@@ -94,6 +94,6 @@ def for_adamw(
 
 
 def _entry(source: SavedFragment, tensor: Tensor) -> Entry:
-    spec = states.StateSpec(TENSORS, tensor, Layout((source.fragment,)), Format())
+    spec = states.StateSpec(ADAPTER, tensor, Layout((source.fragment,)), Format())
     source.fill_record(record := spec.new_record(source.fragment.info))
     return source.entry(tensor, spec.entries(record)[0])

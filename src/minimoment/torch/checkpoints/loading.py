@@ -13,7 +13,7 @@ from minimoment.core.dtypes import check_dtype
 from minimoment.core.errors import InputError
 from minimoment.step.options import check_rates
 from minimoment.step.parameters import Fragment, Layout, TensorLayout
-from minimoment.step.state import OWN_KEYS, PER_ELEMENT, State, has_moments, users_part
+from minimoment.step.state import OWN_KEYS, PER_ELEMENT, State, has_moments, user_entries
 from minimoment.torch.checkpoints import (
     LATEST_VERSION,
     LOW_BITS,
@@ -25,6 +25,7 @@ from minimoment.torch.checkpoints import (
 from minimoment.torch.checkpoints.matching import match_parameters
 from minimoment.torch.checkpoints.saving import fragments_of
 from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
+from minimoment.torch.groups import check_algorithm
 from minimoment.torch.registry import Group, Registry
 from minimoment.torch.roles import clean_name
 
@@ -42,18 +43,6 @@ class Loaded(NamedTuple):
 
     options: dict[str, Any]
     sources: list[list[SavedFragment | None]]
-
-
-def check_algorithm(group: Mapping[str, Any]) -> None:
-    """Refuse a group, given or saved, that asks for something other than AdamW."""
-    for switch in ("amsgrad", "maximize"):
-        if group.get(switch):
-            raise InputError(f"minimoment has no {switch}=True. Use torch.optim.AdamW for it.")
-    if group.get("decoupled_weight_decay") is False and group.get("weight_decay"):
-        raise InputError(
-            "This is torch.optim.Adam with an L2 penalty, and minimoment's decay is decoupled. "
-            "To switch all the same, set decoupled_weight_decay=True in its param_groups."
-        )
 
 
 def unpack(checkpoint: Any) -> tuple[list[Group], dict[Any, Any]]:
@@ -148,7 +137,7 @@ def read_checkpoint(
                             f"The saved state of {source.fragment.info.name} has lost its exp_avg. "
                             "To go on without it, build the optimizer with momentum=False."
                         )
-                for key, value in users_part(source.values).items():
+                for key, value in user_entries(source.values).items():
                     moved = value.to(tensor.device) if type(value) is Tensor else value
                     source.values[key] = copy.deepcopy(moved)
     return loaded

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minimoment.step.state import halved
+from minimoment.step.state import packed_shape
 from minimoment.torch.engines import dtensor
 
 
@@ -35,4 +35,4 @@ def as_in_one_process(remainder: Tensor) -> Tensor:
         return remainder
     each = dtensor.local(remainder).view(torch.uint8)
     pairs = each[..., ::2] >> 4 | each[..., 1::2] & 0xF0
-    return dtensor.sharded_like(remainder, pairs, halved(remainder.shape))
+    return dtensor.sharded_like(remainder, pairs, packed_shape(remainder.shape))

@@ -33,7 +33,7 @@ def load_zero_checkpoint(
     optimizer = deepspeed.client_optimizer(engine)
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"The engine's optimizer is {type(optimizer).__name__}, not minimoment's.")
-    held = [pair for pairs in optimizer._resolve() for pair in pairs]
+    held = [pair for pairs in optimizer._layouts() for pair in pairs]
     if not all(layout.flat == "zero" for _, layout in held):
         raise InputError("load_zero_checkpoint needs an engine of ZeRO stage 1, 2 or 3.")
     if tag is None:

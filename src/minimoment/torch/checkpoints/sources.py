@@ -18,11 +18,11 @@ from minimoment.step.parameters import Fragment, Layout
 from minimoment.step.state import (
     PER_ELEMENT,
     State,
-    earlier_entry,
-    halved,
     has_moments,
+    packed_shape,
     rms_values,
-    users_part,
+    source_entry,
+    user_entries,
     variance_offsets,
 )
 from minimoment.torch.checkpoints import LOW_BITS
@@ -110,9 +110,9 @@ class SavedFragment:
                 )
             found, pairs = tuple(value.shape), key == "remainder" and len(shape) > 1
             packed = pairs and is_packed(value) and shape[-1] % 2 == 0
-            if pairs and not is_packed(value) and found == halved(shape) != shape:
+            if pairs and not is_packed(value) and found == packed_shape(shape) != shape:
                 raise self._cast(key, value, "master_bits=20")
-            if found != (needed := halved(shape) if packed else shape):
+            if found != (needed := packed_shape(shape) if packed else shape):
                 raise InputError(
                     f"The saved {key} of {name} has the shape {found}, where {needed} is needed. "
                     "It comes from another model, order of parameters or sharding."
@@ -184,13 +184,13 @@ class SavedFragment:
         momentum, variance, remainder = (self._read(key, tensor) for key in PER_ELEMENT)
         if variance is None:
             shared = self.values["shared_sq"].to(new.step.device, torch.float32).contiguous()
-            return earlier_entry(new, new.blocks, momentum, shared, remainder)
+            return source_entry(new, new.blocks, momentum, shared, remainder)
         # The formats pair fp32 momentum with fp32 v, and narrower momentum with bf16 v.
         if momentum is not None and momentum.is_floating_point():
             wide = torch.promote_types(momentum.dtype, variance.dtype)
             momentum, variance = momentum.to(wide), variance.to(wide)
         own = blocks_for("adamw", self.fragment.info.role)
-        return earlier_entry(new, own, momentum, variance, remainder)
+        return source_entry(new, own, momentum, variance, remainder)
 
     def _read(self, key: str, tensor: Tensor) -> Tensor | None:
         if key not in self.values:
@@ -233,7 +233,7 @@ def flat_source(
     fragment: Fragment, buffers: State, record: State, beta2: float, **at: int
 ) -> SavedFragment:
     """A fragment's part of a flat buffer's state. `at` moves where it begins in some of them."""
-    values = {**users_part(buffers), **record}
+    values = {**user_entries(buffers), **record}
     for key in PER_ELEMENT:
         buffer: Any = buffers.get(key)
         if isinstance(buffer, Tensor):

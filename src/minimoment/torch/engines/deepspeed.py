@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import called_from, calling_objects, frames
 from minimoment.core.shards import FlatShard, overlap
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo, TensorLayout
-from minimoment.torch.callers.stack import called_from, calling_objects, frames
 from minimoment.torch.engines.base import Originals, ShardingEngine
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import called_from
 from minimoment.core.shards import BoxShard, chunk
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
-from minimoment.torch.callers.stack import called_from
 from minimoment.torch.engines.base import ShardingEngine
 
 _PLAIN = (Tensor, torch.nn.Parameter)

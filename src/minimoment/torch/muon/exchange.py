@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.shards import Slab
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.adapter import accepted_device
+from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.muon import newton_schulz
 from minimoment.torch.muon.schedule import Round, Shape, batch_limit, schedule
-from minimoment.torch.tensors import accepted_device
 
 #: What a rank holds of one matrix.
 Slabs = tuple[Slab, ...]
@@ -134,7 +134,7 @@ def _gathered(value: Any, group: Any, device: torch.device) -> list[Any]:
     """NCCL sends objects from the current device, which a DDP script may have left at GPU 0."""
     values = [value] * size(group)
     if group is not None:
-        with TorchArrays(device).current():
+        with TorchOps(device).current():
             dist.all_gather_object(values, value, group)
     return values
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from minimoment.kernels.second_moment import OVERFLOW
-from minimoment.kernels.table import Entry, Kernel, Step
+from minimoment.kernels.table import Entry, Kernel, KernelArgs
 from minimoment.torch.muon.exchange import Exchange, Team, elements, rank, size
 from minimoment.torch.muon.matrices import Matrix, narrowed
 
@@ -21,7 +21,7 @@ Build = Callable[[Sequence[Entry]], Kernel]
 
 
 class Round:
-    """The kernels of one round. Their `Step.groups` have Muon's beta as beta1.
+    """The kernels of one round. Their `KernelArgs.groups` have Muon's beta as beta1.
 
     Attributes:
         local: This rank's shards of the round's matrices, in the scratch buffer.
@@ -59,22 +59,22 @@ class Round:
             if matrix.stack
         ]
 
-    def has_gradient(self, step: Step) -> bool:
+    def has_gradient(self, step: KernelArgs) -> bool:
         return any(step.gradients[source] is not None for source, _ in self._gradients)
 
-    def reduce(self, step: Step) -> None:
+    def reduce(self, step: KernelArgs) -> None:
         gradients = [narrowed(step.gradients[source], cut) for source, cut in self._gradients]
         self.directing.reduce(step._replace(gradients=gradients))
 
-    def direct(self, step: Step) -> None:
+    def direct(self, step: KernelArgs) -> None:
         gradients = [narrowed(step.gradients[source], cut) for source, cut in self._gradients]
         self.local.zero_()
         self.directing.apply(step._replace(gradients=gradients))
 
-    def update(self, step: Step, active: Tensor) -> None:
+    def update(self, step: KernelArgs, active: Tensor) -> None:
         """`active` has a flag for each entry of the whole table."""
         if kernel := self._updating:
-            step = Step(step.groups, self._updates, clipping=True, skip=step.skip)
+            step = KernelArgs(step.groups, self._updates, clipping=True, skip=step.skip)
             kernel.reduce(step)
             # With sums of zero, nothing clips the update.
             kernel.sums.zero_()[: len(self._held)] = active[self._held]
@@ -89,7 +89,7 @@ class Shift(NamedTuple):
 
 
 class MuonKernel:
-    """`Step.groups` has the numbers of every group twice: for the other tensors, then for Muon.
+    """`KernelArgs.groups` has every group twice: for the other tensors, then for Muon.
 
     After the usual flags and totals, `sums` has those of each inner kernel, and a zero.
 
@@ -124,7 +124,7 @@ class MuonKernel:
         self._counters = [own for each in self._rounds for own, _ in each.counters]
         self._followed = [whole for each in self._rounds for _, whole in each.counters]
 
-    def reduce(self, step: Step) -> None:
+    def reduce(self, step: KernelArgs) -> None:
         others, hidden = _split(step)
         if self._counters:
             torch._foreach_copy_(self._counters, self._followed)
@@ -136,10 +136,10 @@ class MuonKernel:
         self.sums[: self._size] = self.sums[self._first]
         self.sums[self._size : 2 * self._size] = self.sums[self._totals].sum(1)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: KernelArgs) -> None:
         others, hidden = _split(step)
         active = self.sums[: self._size]
-        if step.guarding:
+        if step.skip_nonfinite:
             active = active * (self.sums[self._size : 2 * self._size] < OVERFLOW)
         self.sums[self._flags] = active[self._parents]
         torch._foreach_copy_(self._inner, self._copies)
@@ -160,14 +160,14 @@ def _numbered(entries: Sequence[Entry]) -> list[Entry]:
     return [replace(entry, source=at) for at, entry in enumerate(entries)]
 
 
-def _split(step: Step) -> tuple[Step, Step]:
+def _split(step: KernelArgs) -> tuple[KernelArgs, KernelArgs]:
     """For the other tensors, and for the hidden ones, none of which may be applied early."""
     half = len(step.groups) // 2
-    hidden = step._replace(groups=step.groups[half:], clipping=True, guarding=False)
+    hidden = step._replace(groups=step.groups[half:], clipping=True, skip_nonfinite=False)
     return step._replace(groups=step.groups[:half]), hidden
 
 
-def _take_turn(team: Team, rounds: Sequence[Round], step: Step, active: Tensor) -> None:
+def _take_turn(team: Team, rounds: Sequence[Round], step: KernelArgs, active: Tensor) -> None:
     """Replica r orthogonalises round r. All advance every momentum, and update every weight."""
     here, finished = rank(team.replicas), rounds[0].local
     for replica, each in enumerate(rounds):

@@ -13,7 +13,7 @@ from minimoment.core.shards import Slab
 from minimoment.kernels import noise
 from minimoment.kernels.rules.muon import descend, nesterov, nesterov_in_bfloat16
 from minimoment.kernels.table import Entry
-from minimoment.step.stepper import TableRow
+from minimoment.step.kernel_cache import TableRow
 from minimoment.torch.muon.exchange import Slabs, elements
 from minimoment.torch.muon.schedule import Shape
 

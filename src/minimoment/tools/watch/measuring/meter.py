@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from minimoment.core.shards import FlatShard
+from minimoment.step.inputs import StepInput
 from minimoment.step.parameters import Fragment, ParameterInfo
-from minimoment.step.stepper import PlannedKernel
-from minimoment.step.tensors import StepInput
 from minimoment.tools.watch.measuring import reductions
 from minimoment.tools.watch.measuring.buffers import PASSES, Buffers, Facts
 from minimoment.tools.watch.measuring.model import Stepped, WatchedModel
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.base import SquaredNorms
+from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
 
 #: The elements that are sampled to see the updates: of one tensor, and of all.
@@ -41,7 +41,7 @@ class Tally:
 
 
 def _add_rows(table: Tensor, rows: Sequence[int], values: Tensor) -> None:
-    where = TorchArrays(table.device).upload(np.array(rows))
+    where = TorchOps(table.device).upload(np.array(rows))
     table.index_add_(0, where, _moved(values, table))
 
 
@@ -171,7 +171,7 @@ class Meter:
                 self._probes.add(each.info.ordinal, sums)
                 self._extremes.add(each.info.ordinal, reductions.extremes(part))
 
-    def summed(self, plan: Sequence[PlannedKernel], inputs: Sequence[StepInput]) -> None:
+    def summed(self, inputs: Iterable[StepInput], norms: Sequence[SquaredNorms]) -> None:
         """One of our optimizers has stepped, and has each tensor's sum of g² already."""
         ours: dict[ParameterInfo, Fragment] = {}
         for item in inputs:
@@ -181,18 +181,15 @@ class Meter:
                 ours |= {f.info: at[f.offset] for f in item.layout.fragments if f.shard.numel}
                 if self._checking and item.gradient is not None:
                     self._probe_stepped(stepped, item.gradient)
-        for each in plan:
-            rows, shares = [0] * each.size, np.zeros(each.size, np.float32)
-            for entry, fragment in enumerate(map(ours.get, each.infos)):
+        for each in norms:
+            rows, shares = [0] * len(each.parameters), np.zeros(len(each.parameters), np.float32)
+            for entry, fragment in enumerate(map(ours.get, each.parameters)):
                 if fragment:
                     # A sum that is already that of all shards must not count once for each.
                     share = fragment.shard.numel / fragment.info.role.numel
                     rows[entry] = fragment.info.ordinal
-                    shares[entry] = share if each.process_groups else 1
-            totals, weights = (
-                each.kernel.sums[each.size : 2 * each.size],
-                each.arrays.upload(shares),
-            )
+                    shares[entry] = share if each.all_reduced else 1
+            totals, weights = each.values, TorchOps(each.values.device).upload(shares)
             _add_rows(self._summed, rows, torch.where(weights > 0, totals * weights, 0))
 
     def finish(self) -> None:
@@ -201,7 +198,7 @@ class Meter:
         if isinstance(unscale, Tensor):
             unscale = _moved(unscale.reshape(()), self._summed)
         self._received.pour(sums["received"], squared=True).mul_(unscale**2).add_(self._summed)
-        sums["held"] += TorchArrays(self._summed.device).upload(self._held)
+        sums["held"] += TorchOps(self._summed.device).upload(self._held)
         if self._checking:
             self._probes.pour(sums["probes"]).mul_(unscale)
             sums["unknown"][self._model.apart] += 1
@@ -231,7 +228,7 @@ class Meter:
                 shards[fragment.info.ordinal] = 1 + crc32(repr(fragment.shard).encode())
         shards[self._model.apart] = 0
         checksums.pour(own["checksums"])
-        own["shards"] += TorchArrays(self._summed.device).upload(shards)
+        own["shards"] += TorchOps(self._summed.device).upload(shards)
         extremes = self._extremes.pour(self._summed.new_zeros(len(shards), 2))
         own["extremes"] += extremes.view(torch.int32)
         own["peak_memory"] += _peak_memory(self._summed.device)

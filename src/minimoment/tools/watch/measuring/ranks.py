@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from minimoment.tools.watch.measuring.buffers import Buffers, Facts
 from minimoment.tools.watch.readings import Array
-from minimoment.torch.tensors import accepted_device
+from minimoment.torch.adapter import accepted_device
 
 #: How long the first step waits for the other ranks to begin watching.
 PATIENCE = timedelta(seconds=60)

@@ -11,7 +11,7 @@ from torch import Tensor
 from minimoment.core.roles import View
 from minimoment.core.shards import FlatShard, Shard
 from minimoment.kernels.table import split
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 
 #: The signed sums of each tensor.
 PROBES = 8
@@ -78,7 +78,7 @@ def _full_precision(device: str) -> AbstractContextManager[object]:
 def _signs(device: torch.device) -> Tensor:
     """Two periods of each side's signs, so that a tile may begin anywhere in the first."""
     bits = np.random.default_rng(0).integers(0, 2, (2, _PERIOD, PROBES), dtype=np.int8)
-    return TorchArrays(device).upload(np.tile(2 * bits - 1, (1, 2, 1))).float()
+    return TorchOps(device).upload(np.tile(2 * bits - 1, (1, 2, 1))).float()
 
 
 def extremes(x: Tensor) -> Tensor:
@@ -99,4 +99,4 @@ def sample(x: Tensor, count: int) -> Tensor:
 
 @cache
 def _draws(device: torch.device, count: int) -> Tensor:
-    return TorchArrays(device).upload(np.random.default_rng(0).integers(0, 2**62, count))
+    return TorchOps(device).upload(np.random.default_rng(0).integers(0, 2**62, count))

@@ -1,4 +1,4 @@
-"""Paddle's side of `step.tensors.Tensors`."""
+"""Paddle's side of `step.adapter.FrameworkAdapter`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.paddle.arrays import PaddleArrays
+from minimoment.paddle.device_ops import PaddleOps
+from minimoment.step.inputs import StepInput, StepInputs
 from minimoment.step.state import TENSOR_KEYS, State, with_records
-from minimoment.step.tensors import StepInput, StepInputs
 
 
-class PaddleTensors:
+class PaddleAdapter:
     tensor_type = Tensor
 
     def local(self, x: Any) -> Any:
@@ -21,8 +21,8 @@ class PaddleTensors:
     def sharded_like(self, x: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         return shard
 
-    def arrays(self, x: Tensor) -> PaddleArrays:
-        return PaddleArrays(x.place)
+    def ops(self, x: Tensor) -> PaddleOps:
+        return PaddleOps(x.place)
 
     def key(self, x: Tensor) -> str:
         """A slice has the name of its parameter."""
@@ -59,4 +59,4 @@ class PaddleTensors:
                 dist.all_reduce(buffer, group=group)
 
 
-TENSORS = PaddleTensors()
+ADAPTER = PaddleAdapter()

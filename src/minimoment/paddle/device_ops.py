@@ -1,4 +1,4 @@
-"""Paddle's side of `kernels.arrays.Arrays`. An int32 array is wrapped in an `Int32Array`."""
+"""Paddle's side of `kernels.ops.DeviceOps`. An int32 array is wrapped in an `Int32Array`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from minimoment.core.dtypes import dtype_name
-from minimoment.kernels.arrays import Array, Strides
+from minimoment.kernels.device_ops import Array, Strides
 from minimoment.paddle.int32 import Int32Array, operand, unwrap
 
 #: The signed integer type that has each narrow type's bits.
@@ -45,7 +45,7 @@ def _memory(x: Tensor, count: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class PaddleArrays:
+class PaddleOps:
     """The array operations on one place."""
 
     place: Any
@@ -139,9 +139,6 @@ class PaddleArrays:
 
     def address(self, x: Array) -> int:
         return unwrap(x).data_ptr()
-
-    def survey(self, items: Sequence[Tensor | None], addresses: np.ndarray) -> None:
-        return None
 
     def strides(self, x: Tensor) -> Strides | None:
         return None if x.is_contiguous() else (tuple(x.shape), tuple(x.strides))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,19 +22,6 @@ def pack_strides(strides: Strides) -> list[int]:
     """The number of dimensions, then a size and a stride for each, innermost first."""
     pairs = list(zip(*strides, strict=True))[::-1]
     return [len(pairs), *(number for pair in pairs for number in pair)]
-
-
-class Survey(NamedTuple):
-    """What a list of arrays is like. The digests have 64 bits.
-
-    Attributes:
-        kinds: A digest of their devices, dtypes and numbers of elements.
-        places: A digest of their addresses, shapes and strides, and of which are None.
-    """
-
-    kinds: int
-    places: int
-    contiguous: bool
 
 
 class Arithmetic(Protocol):
@@ -63,7 +50,7 @@ class Arithmetic(Protocol):
     def where(self, condition: Array, yes: Array, no: Array) -> Array: ...
 
 
-class Arrays(Arithmetic, Protocol):
+class DeviceOps(Arithmetic, Protocol):
     """A framework on one device. Its arrays also have `reshape`, `sum(axis)` and slicing."""
 
     @property
@@ -103,12 +90,6 @@ class Arrays(Arithmetic, Protocol):
 
     def address(self, x: Array) -> int:
         """Where the first element lies."""
-
-    def survey(self, items: Sequence[Array | None], addresses: "np.ndarray") -> Survey | None:
-        """Read all at once, or return None if they must be asked one by one.
-
-        The address of each one that is not None goes to every second int64 of `addresses`.
-        """
 
     def strides(self, x: Array) -> Strides | None:
         """None for an array that is contiguous in row-major order."""

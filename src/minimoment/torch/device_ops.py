@@ -1,4 +1,4 @@
-"""PyTorch's side of `kernels.arrays.Arrays`."""
+"""PyTorch's side of `kernels.ops.DeviceOps`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.kernels.arrays import Strides, Survey
-from minimoment.torch.survey import surveyor
+from minimoment.kernels.device_ops import Strides
 
 #: The signed integer type that has each narrow type's bits.
 _WORDS = {
@@ -25,7 +24,7 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class TorchArrays:
+class TorchOps:
     """The array operations on one device."""
 
     device: torch.device
@@ -126,9 +125,6 @@ class TorchArrays:
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=-1)
-
-    def survey(self, items: Sequence[Tensor | None], addresses: np.ndarray) -> Survey | None:
-        return surveyor()(items, addresses=addresses)
 
     def strides(self, x: Tensor) -> Strides | None:
         return None if x.is_contiguous() else (tuple(x.shape), x.stride())

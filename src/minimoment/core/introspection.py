@@ -1,8 +1,12 @@
-"""Looking up the call stack, for the few libraries that leave no other sign."""
+"""Every look at the call stack or the garbage collector, for libraries that leave no other sign."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def frames() -> Iterator[tuple[str, FrameType]]:
@@ -27,3 +31,9 @@ def calling_objects(module: str) -> Iterator[object]:
     Reading a frame's locals keeps them alive for longer, so the user's own frames are left alone.
     """
     return (frame.f_locals.get("self") for name, frame in frames() if name == module)
+
+
+def live_instances(cls: type[T]) -> list[T]:
+    """Every object of this class that the garbage collector tracks. It is slow."""
+    # isinstance() would ask each object for its `__class__`, which runs the code of lazy proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]

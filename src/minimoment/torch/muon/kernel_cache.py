@@ -8,57 +8,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minimoment.core.errors import uncapturable
-from minimoment.kernels.arrays import Arrays
 from minimoment.kernels.backends import build_kernel
-from minimoment.kernels.coefficients import Hyperparameters
+from minimoment.kernels.device_ops import DeviceOps
 from minimoment.kernels.table import Kernel
-from minimoment.step.stepper import TableRow
+from minimoment.step.kernel_cache import KernelCache, TableRow
+from minimoment.torch.adapter import ADAPTER
 from minimoment.torch.engines import ddp
-from minimoment.torch.group_options import muon_beta_of
 from minimoment.torch.muon.exchange import Exchange, Team
 from minimoment.torch.muon.kernel import MuonKernel, Round, Shift
 from minimoment.torch.muon.matrices import Matrix, matrices_of
-from minimoment.torch.registry import Group, Registry
-from minimoment.torch.stepper import StepSettings, TorchStepper
+from minimoment.torch.registry import Registry
 
 
-class MuonStepper(TorchStepper):
+class MuonKernelCache(KernelCache):
     """One rank may build its kernels anew while the others do not, when its memory has moved.
 
-    So whatever takes a collective is worked out once, and outlives `forget_plans`.
+    So whatever takes a collective is worked out once, and outlives `clear()`.
     """
 
-    def __init__(self, registry: Registry, backend: str, momentum: bool) -> None:
-        super().__init__(registry.algorithm, backend, momentum)
+    def __init__(self, registry: Registry, backend: str) -> None:
+        super().__init__(ADAPTER, registry.algorithm, backend)
         self._registry = registry
         self._ddp: dict[int, Any] | None = None
         self._teams: dict[Hashable, tuple[Team, torch.dtype]] = {}
         self._exchanges: dict[Hashable, list[Exchange]] = {}
         self._scratches: dict[Hashable, Tensor] = {}
 
-    def _check_capture(self, settings: StepSettings) -> None:
-        raise uncapturable("Muon's step is not made for it")
-
-    def _numbers(
-        self, groups: Sequence[Group], device: torch.device, settings: StepSettings
-    ) -> list[Hyperparameters]:
-        hidden = [{**g, "betas": (muon_beta_of(g), g["betas"][1])} for g in groups]
-        return [
-            *super()._numbers(groups, device, settings),
-            *super()._numbers(hidden, device, settings),
-        ]
-
-    def _kernel(self, table: Sequence[TableRow], arrays: Arrays) -> Kernel:
+    def _build_kernel(self, table: Sequence[TableRow], ops: DeviceOps) -> Kernel:
         by_groups: dict[tuple[Any, Any], list[Matrix]] = defaultdict(list)
         for at, row in enumerate(table):
             if row.info.muon:
                 by_groups[row.layout.process_groups, self._replicas(row)] += matrices_of(at, row)
         if not by_groups:
-            return super()._kernel(table, arrays)
+            return super()._build_kernel(table, ops)
         places = [at for at, row in enumerate(table) if not row.info.muon]
-        rest = (super()._kernel([table[at] for at in places], arrays), places) if places else None
-        shifts = [self._shift(table, groups, own, arrays) for groups, own in by_groups.items()]
+        rest = (
+            (super()._build_kernel([table[at] for at in places], ops), places) if places else None
+        )
+        shifts = [self._shift(table, groups, own, ops) for groups, own in by_groups.items()]
         return MuonKernel(len(table), rest, shifts)
 
     def _replicas(self, row: TableRow) -> tuple[Any, ...]:
@@ -75,7 +62,7 @@ class MuonStepper(TorchStepper):
         table: Sequence[TableRow],
         groups: tuple[Any, Any],
         matrices: Sequence[Matrix],
-        arrays: Arrays,
+        ops: DeviceOps,
     ) -> Shift:
         device = matrices[0].whole.step.device
         if (groups, device) not in self._teams:
@@ -88,15 +75,15 @@ class MuonStepper(TorchStepper):
             self._exchanges[key] = team.exchanges(shapes, slabs)
         exchanges = self._exchanges[key]
         scratch = self._scratch(max(each.numel for each in exchanges), dtype, device)
-        build = partial(build_kernel, self.backend, arrays=arrays)
+        build = partial(build_kernel, self._backend, ops=ops)
         return Shift(team, [Round(each, matrices, scratch, build) for each in exchanges])
 
     def _scratch(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """All plans share one buffer. Those that hold a smaller one are dropped with it."""
+        """All kernels share one buffer. When it grows, those that hold the old one are dropped."""
         scratch = self._scratches.get((dtype, device))
         if scratch is None or len(scratch) < numel:
             if scratch is not None:
-                self.forget_plans()
+                self.clear()
             scratch = torch.empty(numel, dtype=dtype, device=device)
             self._scratches[dtype, device] = scratch
         return scratch

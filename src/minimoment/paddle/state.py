@@ -11,12 +11,11 @@ from minimoment.core.errors import InputError, some_of
 from minimoment.core.shards import FlatShard
 from minimoment.kernels.table import Entry, first_index
 from minimoment.paddle import engines
+from minimoment.paddle.adapter import ADAPTER
 from minimoment.paddle.masters import restore_weight
 from minimoment.paddle.registry import Registry
-from minimoment.paddle.tensors import TENSORS
-from minimoment.step.state import State, StateSpec, earlier_entry
-from minimoment.step.stepper import Stepper
-from minimoment.step.tensors import resized
+from minimoment.step.adapter import resized_error
+from minimoment.step.state import State, StateSpec, source_entry
 
 
 class ShardState(NamedTuple):
@@ -33,18 +32,18 @@ class ShardState(NamedTuple):
 
     def entry(self, tensor: Tensor, new: Entry) -> Entry:
         keys = "exp_avg", "shared_sq" if self.blocks.shared else "exp_avg_sq", "remainder"
-        fetch, found = TENSORS.arrays(tensor).fetch, map(self.values.get, keys)
+        fetch, found = ADAPTER.ops(tensor).fetch, map(self.values.get, keys)
         momentum, v, remainder = (None if each is None else fetch(each) for each in found)
         first = first_index(new.blocks, new.slabs[0]) if new.slabs else 0
         skipped = first - self.values["shard"].start
-        return earlier_entry(new, self.blocks, momentum, v, remainder, skipped)
+        return source_entry(new, self.blocks, momentum, v, remainder, skipped)
 
     def fitted(self, spec: StateSpec) -> State:
-        return spec.adopt([self]) | {"shard": spec.layout.fragments[0].shard}
+        return spec.convert_from([self]) | {"shard": spec.layout.fragments[0].shard}
 
 
-class PaddleStepper(Stepper):
-    """An optimizer's state and kernels.
+class StateManager:
+    """An optimizer's state.
 
     Attributes:
         states: By parameter name.
@@ -52,8 +51,7 @@ class PaddleStepper(Stepper):
         stepped: Each state as it was last made current, with the memory of its weight.
     """
 
-    def __init__(self, registry: Registry, backend: str) -> None:
-        super().__init__(TENSORS, registry.algorithm, backend)
+    def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.load({}, {}, set())
 
@@ -61,10 +59,9 @@ class PaddleStepper(Stepper):
         """Replace the state. `unsaved` parameters get a warning if this rank comes to step them."""
         self.states, self.masters, self._unsaved = loaded, masters, unsaved
         self.stepped: dict[str, StateSpec] = {}
-        self.forget_plans()
 
-    def prepare(self, specs: Sequence[StateSpec]) -> bool:
-        """See `Stepper.plan`. Everything is checked before anything is changed."""
+    def ensure(self, specs: Sequence[StateSpec]) -> None:
+        """Create or convert each state so that it fits its spec. A refusal changes nothing."""
         firsts = [*map(self._check_shard, specs)]
         held = {s.tensor.name: s.layout.name for s in specs if s.layout.fragments[0].shard.numel}
         if fresh := [label for name, label in held.items() if name in self._unsaved]:
@@ -80,7 +77,6 @@ class PaddleStepper(Stepper):
             master = self.masters.pop(name, None)
             if first is not None:
                 restore_weight(spec.entries(state)[0], master, first)
-        return True
 
     def _check_shard(self, spec: StateSpec) -> int | None:
         """Returns where the shard begins in its loaded master weight, if it needs one."""
@@ -89,7 +85,7 @@ class PaddleStepper(Stepper):
         assert isinstance(shard, FlatShard)
         engines.check_whole(info.name, parameter)
         if tuple(parameter.shape) != info.role.shape:
-            raise resized(parameter, info)
+            raise resized_error(parameter, info)
         have, master = self.states.get(name, {}).get("shard", shard), self.masters.get(name)
         if shard.numel and not (have.start <= shard.start and shard.stop <= have.stop):
             raise InputError(

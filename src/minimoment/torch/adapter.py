@@ -1,7 +1,6 @@
-"""PyTorch's side of `step.tensors.Tensors`."""
+"""PyTorch's side of `step.adapter.FrameworkAdapter`."""
 
 from collections.abc import Mapping, Sequence
-from operator import is_
 from typing import Any
 
 import torch
@@ -9,20 +8,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.step.adapter import resized_error
+from minimoment.step.inputs import StepInput, StepInputs
 from minimoment.step.state import TENSOR_KEYS, State, with_records
-from minimoment.step.tensors import StepInput, StepInputs, resized
-from minimoment.torch.arrays import TorchArrays
+from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
-from minimoment.torch.survey import surveyor
+
+_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
 
-class TorchTensors:
+class TorchAdapter:
     tensor_type = Tensor
     local = staticmethod(dtensor.local)
     sharded_like = staticmethod(dtensor.sharded_like)
 
-    def arrays(self, x: Tensor) -> TorchArrays:
-        return TorchArrays(x.device)
+    def ops(self, x: Tensor) -> TorchOps:
+        return TorchOps(x.device)
 
     def key(self, x: Tensor) -> Tensor:
         return x
@@ -37,7 +38,7 @@ class TorchTensors:
             item.layout.fragments,
         )
         if not item.layout.flat and item.tensor.shape != fragments[0].info.role.shape:
-            raise resized(item.tensor, fragments[0].info)
+            raise resized_error(item.tensor, fragments[0].info)
         needed = max(each.offset + each.shard.numel for each in fragments)
         for label, tensor in ((name, stored), (f"The gradient of {name}", item.gradient)):
             if tensor is not None and (_lacks_memory(tensor) or stored.numel() < needed):
@@ -53,11 +54,27 @@ class TorchTensors:
             raise InputError(f"{name} is a negated view of its memory. Clone it first.")
 
     def signature(self, inputs: StepInputs, states: Mapping[Any, State]) -> object:
-        tensors = inputs.tensors
-        # Hashing a tensor calls a Python function, so the states are not looked up if need not be.
-        in_order = len(states) == len(tensors) and all(map(is_, states, tensors))
-        own = tuple(states.values() if in_order else map(states.get, tensors))
-        return inputs.layouts, _of_weights(inputs), _of_states(own)
+        weights = []
+        for tensor, gradient in zip(inputs.tensors, inputs.gradients, strict=True):
+            weight = tensor if type(tensor) in _PLAIN_TYPES else dtensor.local(tensor)
+            # The gradient's address and strides are read anew at each step. A missing gradient
+            # counts as one that is like its weight, so it may come and go.
+            grad = weight if gradient is None else gradient
+            if grad.layout is not torch.strided:
+                return object()  # This equals no other signature.
+            weights.append(
+                (
+                    *(weight.data_ptr(), weight.dtype, weight.shape, weight.stride()),
+                    *(grad.dtype, grad.numel(), grad.device),
+                )
+            )
+        state_addresses = [
+            value.data_ptr() if type(value) is Tensor else _local_address(value)
+            for state in with_records(map(states.get, inputs.tensors))
+            for key in TENSOR_KEYS
+            if (value := state.get(key)) is not None
+        ]
+        return inputs.layouts, weights, state_addresses
 
     def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
         """One collective for each group. All ranks must list their groups in the same order."""
@@ -75,43 +92,10 @@ class TorchTensors:
                     part.copy_(summed)
 
 
-TENSORS = TorchTensors()
+ADAPTER = TorchAdapter()
 
 
-def _of_weights(inputs: StepInputs) -> object:
-    """A missing gradient counts as one that is like its weight, so it may come and go."""
-    survey, stored = surveyor(), inputs.tensors
-    seen: Sequence[Any] = inputs.gradients
-    if not (weights := survey(stored)):
-        weights = survey(stored := [*map(dtensor.local, stored)])
-    if not all(inputs.present):
-        seen = [x if each is None else each for x, each in zip(stored, seen, strict=True)]
-    if weights and (gradients := survey(seen)):
-        return weights, gradients.kinds
-    return [
-        (x.data_ptr(), x.dtype, x.shape, x.stride(), g.dtype, g.numel(), g.get_device())
-        if g.layout is torch.strided
-        else object()
-        for x, g in zip(stored, seen, strict=True)
-    ]
-
-
-def _of_states(states: Sequence[State | None]) -> object:
-    survey = surveyor()
-    # A list of records ends the first survey, and a DTensor the second.
-    return (
-        survey(states, (*TENSOR_KEYS, "records"))
-        or survey(whole := with_records(states), TENSOR_KEYS)
-        or [
-            x.data_ptr() if type(x) is Tensor else _address(x)
-            for state in whole
-            for key in TENSOR_KEYS
-            if (x := state.get(key)) is not None
-        ]
-    )
-
-
-def _address(value: Any) -> int | None:
+def _local_address(value: Any) -> int | None:
     return dtensor.local(value).data_ptr() if isinstance(value, Tensor) else None
 
 
