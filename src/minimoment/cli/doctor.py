@@ -1,13 +1,12 @@
-"""`minimoment doctor`: the known faults of a training set-up."""
+"""`minimoment doctor`: prints the known faults of a training set-up."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from minimoment.cli._findings import print_finding, tally
+from minimoment.cli._findings import count_by_severity, print_finding
 from minimoment.cli._output import print_json, say, say_wrapped, stdout_to_stderr
 from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
 from minimoment.core.errors import InputError
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
     from minimoment.tools.runconfig import NotUnderstood
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
+
+_FINDING_KEYS = ("rule", "severity", "where", "message", "fix", "evidence")
 
 
 def command(
@@ -48,7 +49,7 @@ def command(
     if as_json:
         print_json(
             {
-                "findings": [asdict(finding) for finding in report.findings],
+                "findings": [finding.as_json(_FINDING_KEYS) for finding in report.findings],
                 "skipped": [{"rule": rule, "needs": flag} for rule, flag in report.skipped.items()],
                 "versions": {name: release.text for name, release in report.releases.items()},
                 "not_understood": [entry.as_json() for entry in setup.not_understood],
@@ -61,25 +62,28 @@ def command(
     raise typer.Exit(int(report.failed))
 
 
-def _print_report(report: "Report", unread: "Sequence[NotUnderstood]") -> None:
+def _print_report(report: "Report", not_understood: "Sequence[NotUnderstood]") -> None:
     for finding in report.findings:
-        print_finding(finding, finding.evidence)
-    # A key that a rule has already named was checked.
-    places = {finding.where for finding in report.findings if finding.rule == "unknown-key"}
-    unread = [entry for entry in unread if str(entry.origin) not in places]
-    if unread:
+        print_finding(finding)
+    # A key that the rule unknown-key has reported is not listed a second time.
+    reported = {finding.where for finding in report.findings if finding.rule == "unknown-key"}
+    unchecked = [entry for entry in not_understood if str(entry.origin) not in reported]
+    if unchecked:
         say("Not understood, and so not checked:", style="bold yellow")
-        for entry in unread:
+        for entry in unchecked:
             say_wrapped(f"- {entry}", indent="  ", hanging="  ")
         say()
-    found = tally(report.findings)
+
+    counts = count_by_severity(report.findings)
+    if unchecked:
+        verdict = f"{counts or 'Nothing found'} in what was understood"
+    else:
+        verdict = counts or "No findings"
     releases = [
         f"{release} (installed)" if release.text and not release.given else str(release)
         for release in report.releases.values()
     ]
-    found = f"{found or 'Nothing found'} in what was understood" if unread else found
-    listed = f"{', '.join(releases[:-1])} and {releases[-1]}"
-    say_wrapped(f"{found or 'No findings'}, for {listed}.", "bold")
+    say_wrapped(f"{verdict}, for {', '.join(releases[:-1])} and {releases[-1]}.", "bold")
     if not all(release.given for release in report.releases.values()):
         say("If the run uses other releases, name them with --versions.", style="dim")
     for rule, flag in report.skipped.items():

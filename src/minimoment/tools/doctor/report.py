@@ -1,34 +1,32 @@
-"""Applying every rule to a set-up."""
+"""Applies every rule to a set-up. `minimoment doctor`, `plan` and `report` call it."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import get_args
 
 from minimoment.core.errors import InputError, nearest
 from minimoment.tools.doctor.model import find_shape
-from minimoment.tools.doctor.rule import Needs, Problems, Rule, RunCase, Severity
+from minimoment.tools.doctor.rule import Needs, Problem, Rule, RunCase
 from minimoment.tools.doctor.rules import RULES
 from minimoment.tools.doctor.versions import TITLES, Release, find_releases
+from minimoment.tools.findings import SEVERITIES, Finding, has_error
 from minimoment.tools.runconfig import Setup
 from minimoment.tools.runconfig.origins import brief, printable
 
-_IF_HERE = "That holds for what is installed here: name the run's own releases with --versions."
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    severity: Severity
-    where: str
-    message: str
-    fix: str
-    evidence: tuple[str, ...]
+_ONLY_IF_INSTALLED = (
+    "That holds for what is installed here: name the run's own releases with --versions."
+)
 
 
 @dataclass(frozen=True)
 class Report:
-    """`findings` has the gravest first. `skipped` has what each undecided rule needs."""
+    """The result of `examine`.
+
+    Attributes:
+        findings: The most severe come first.
+        skipped: For each rule that could not be decided, the flag or package that it needs.
+        releases: The library releases that the rules assumed.
+    """
 
     findings: list[Finding]
     skipped: dict[str, str]
@@ -36,57 +34,79 @@ class Report:
 
     @property
     def failed(self) -> bool:
-        return any(finding.severity == "error" for finding in self.findings)
+        return has_error(self.findings)
 
 
 def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> Report:
-    """Apply the rules, but for those in `ignore`. `versions` is as in "deepspeed=0.12.6"."""
+    """Apply every rule except those in `ignore`. `versions` is as in "deepspeed=0.12.6"."""
     for name in ignore:
         if name not in RULES:
             raise InputError(f"--ignore: no rule is called {brief(name)}. {nearest(name, RULES)}")
     releases = find_releases(versions)
     shape = find_shape(setup)
     case = RunCase(setup.with_model(shape.hidden, shape.dtype) if shape else setup, releases, shape)
-    apply = _on_recipe if _is_recipe(setup) else lambda rule, case: rule.check(case)
+    is_recipe = _is_recipe(setup)
+
     findings, skipped = [], {}
     for rule in RULES.values():
+        if rule.id in ignore:
+            continue
         try:
-            for problem in apply(rule, case) if rule.id not in ignore else ():
-                message, fix = printable(problem.message), printable(problem.fix or rule.fix)
-                severity, where = problem.severity, str(problem.where)
-                findings.append(Finding(rule.id, severity, where, message, fix, rule.evidence))
+            for problem in _check_recipe(rule, case) if is_recipe else rule.check(case):
+                findings.append(_to_finding(rule, problem))
         except Needs as needed:
             skipped[rule.id] = printable(str(needed))
-    findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
-    named = {name: each for name, each in releases.items() if name in TITLES or each.given}
-    return Report(findings, skipped, named)
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    listed = {
+        name: release for name, release in releases.items() if name in TITLES or release.given
+    }
+    return Report(findings, skipped, listed)
 
 
 def blocking_errors(setup: Setup) -> list[str]:
-    """The rules that find an error, but for the card's and the one that starts DeepSpeed."""
+    """The ids of the rules that find an error, which would stop or spoil the run.
+
+    Two rules are left out: the one about the GPU's features, and the one that imports DeepSpeed.
+    """
     findings = examine(setup, ignore=("card-lacks-feature", "deepspeed-refuses")).findings
-    return list(dict.fromkeys(each.rule for each in findings if each.severity == "error"))
+    return list(dict.fromkeys(finding.rule for finding in findings if finding.severity == "error"))
+
+
+def _to_finding(rule: Rule, problem: Problem) -> Finding:
+    return Finding(
+        rule=rule.id,
+        severity=problem.severity,
+        origin=str(problem.where),
+        message=printable(problem.message),
+        fix=printable(problem.fix or rule.fix),
+        evidence=rule.evidence,
+    )
 
 
 def _is_recipe(setup: Setup) -> bool:
-    """Whether it is a file of arguments with no command. Those are shared, and run anywhere."""
+    """Whether the set-up is a file of training arguments with no launch script.
+
+    People share such files, so the run may well use other releases than those installed here.
+    """
     kinds = set(setup.files.values())
     return "script" not in kinds and bool(kinds - {"deepspeed", "accelerate", "model"})
 
 
-def _on_recipe(rule: Rule, case: RunCase) -> Problems:
-    """An error that rests on a release which is merely installed here becomes a warning."""
+def _check_recipe(rule: Rule, case: RunCase) -> list[Problem]:
+    """Apply a rule, and lower to a warning each error that only the installed releases cause."""
     problems = list(rule.check(case))
     if not any(problem.severity == "error" for problem in problems):
-        return iter(problems)
-    given = {name: release.unless_given() for name, release in case.releases.items()}
-    sure = []
+        return problems
+
+    # Apply the rule again, knowing only the releases that the user has named.
+    given_releases = {name: release.unless_given() for name, release in case.releases.items()}
+    certain_origins = []
     with suppress(Needs):
-        anywhere = rule.check(RunCase(case.setup, given, case.shape))
-        sure = [problem.where for problem in anywhere if problem.severity == "error"]
-    return (
-        replace(problem, severity="warning", message=f"{problem.message} {_IF_HERE}")
-        if problem.severity == "error" and problem.where not in sure
-        else problem
-        for problem in problems
-    )
+        rechecked = rule.check(RunCase(case.setup, given_releases, case.shape))
+        certain_origins = [problem.where for problem in rechecked if problem.severity == "error"]
+
+    for index, problem in enumerate(problems):
+        if problem.severity == "error" and problem.where not in certain_origins:
+            message = f"{problem.message} {_ONLY_IF_INSTALLED}"
+            problems[index] = replace(problem, severity="warning", message=message)
+    return problems

@@ -1,27 +1,9 @@
-"""What the rules find."""
+"""The JSON keys of a watch's findings, and a phrase that several of their messages use."""
 
-from dataclasses import dataclass
-from typing import Literal
-
-Severity = Literal["error", "warning", "note"]
+#: The same in the records and in the output of `minimoment report --json`.
+FINDING_KEYS = ("rule", "severity", "step", "parameter", "message", "fix")
 
 
-@dataclass(frozen=True)
-class Finding:
-    """`step` counts from 1. `parameter` is None where no tensor is to blame."""
-
-    rule: str
-    severity: Severity
-    step: int
-    parameter: str | None
-    message: str
-    fix: str
-
-    @property
-    def where(self) -> str:
-        return f"step {self.step}" + (f", {self.parameter}" if self.parameter else "")
-
-
-def tensors(count: int, total: int) -> str:
-    """So many of the tensors, for a message."""
+def count_tensors(count: int, total: int) -> str:
+    """A phrase such as "3 of 21 tensors" or "all 21 tensors"."""
     return f"all {total} tensors" if count == total > 1 else f"{count} of {total} tensors"

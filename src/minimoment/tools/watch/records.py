@@ -9,14 +9,14 @@ import math
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from minimoment.core.errors import InputError
+from minimoment.tools.findings import Finding
 from minimoment.tools.watch import sizes
-from minimoment.tools.watch.findings import Finding
+from minimoment.tools.watch.findings import FINDING_KEYS
 from minimoment.tools.watch.readings import Reading
 
 VERSION = 1
@@ -58,7 +58,7 @@ class Journal:
         self._write(record)
 
     def add_finding(self, finding: Finding) -> None:
-        self._write({"finding": asdict(finding)})
+        self._write({"finding": finding.as_json(FINDING_KEYS)})
 
     def withdraw(self, rule: str) -> None:
         """The rule's findings so far have turned out to be none."""

@@ -6,8 +6,8 @@ from typing import SupportsFloat
 
 import numpy as np
 
+from minimoment.tools.findings import Finding
 from minimoment.tools.runconfig.origins import printable
-from minimoment.tools.watch.findings import Finding
 from minimoment.tools.watch.judging.audit import audit
 from minimoment.tools.watch.judging.rules import RULES, Evidence, GradientSpike, NoGradient
 from minimoment.tools.watch.readings import Parameters, Reading

@@ -7,7 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from minimoment.core.errors import some_of
-from minimoment.tools.watch.findings import Finding, Severity, tensors
+from minimoment.tools.findings import Finding, Severity
+from minimoment.tools.watch.findings import count_tensors
 from minimoment.tools.watch.judging.audit import Audit
 from minimoment.tools.watch.readings import Array, Parameters, Reading
 
@@ -35,7 +36,14 @@ class Rule:
         self, severity: Severity, reading: Reading, row: int | None, message: str, fix: str
     ) -> Finding:
         name = None if row is None else self.parameters.names[row]
-        return Finding(self.id, severity, reading.step, name, message, fix)
+        return Finding(
+            rule=self.id,
+            severity=severity,
+            step=reading.step,
+            parameter=name,
+            message=message,
+            fix=fix,
+        )
 
 
 def _first(reading: Reading, chosen: Array) -> int | None:
@@ -76,7 +84,7 @@ class NonFiniteGradient(Rule):
         elif made:
             cause = (
                 f"The loss is finite, but the backward pass gave NaN or inf to "
-                f"{tensors(made, self.count)}, and first to this one."
+                f"{count_tensors(made, self.count)}, and first to this one."
             )
             fix = (
                 "Look at the operations just after this layer, such as a root, log or division at "
@@ -144,7 +152,7 @@ class GradientSpike(Rule):
             return None
         message = (
             f"Its gradient is {ratios[row]:,.0f} times the largest of its last steps, {where}. "
-            f"The spike is in {tensors(spiking.sum(), self.count)}."
+            f"The spike is in {count_tensors(spiking.sum(), self.count)}."
         )
         return self.found("warning", reading, row, message, fix)
 
@@ -248,7 +256,8 @@ class UpdatesLost(Rule):
         dtype = self.parameters.dtypes[row]
         message = (
             f"{shares[row]:.0%} of its updates rounded to nothing in {dtype}, at a learning rate "
-            f"of {reading.lr:.3g}. Most are lost in {tensors(losing.sum(), self.count)}."
+            f"of {reading.lr:.3g}. "
+            f"Most are lost in {count_tensors(losing.sum(), self.count)}."
         )
         fix = "Raise the learning rate, or look for an eps that is far above the gradients."
         if self._narrow[row]:
@@ -284,7 +293,7 @@ class ReplicasDiffer(Rule):
         since = f"They were equal at step {self._agreed}."
         message = (
             f"Its weights on rank {some_of(odd)} are not those of the other replicas. Replicas "
-            f"differ in {tensors(differ.sum(), self.count)}. "
+            f"differ in {count_tensors(differ.sum(), self.count)}. "
             f"{since if self._agreed else 'They did so at the first check.'}"
         )
         fix = (
@@ -318,7 +327,8 @@ class EngineGradientsWrong(Rule):
         cause, fix = _explain(audit, reading.passes)
         message = (
             "What reached the optimizer is not the mean of what the backward passes made, in "
-            f"{tensors(len(audit.wrong), len(audit.rows))}. This one is off by {error:.0%}. {cause}"
+            f"{count_tensors(len(audit.wrong), len(audit.rows))}. This one is off by {error:.0%}. "
+            f"{cause}"
         )
         return self.found("error", reading, int(audit.wrong[0]), message, fix)
 

@@ -1,25 +1,32 @@
-"""A run's findings, each with what `doctor` knows of the recorded releases and config."""
+"""Adds likely causes to a run's findings, for `minimoment report`.
+
+It runs `doctor` on the DeepSpeed config and the releases that the run recorded. Where `doctor`
+knows a fault that would make a rule of the watch fire, that fault's message and fix are added.
+"""
 
 import json
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from minimoment.core.errors import InputError
 from minimoment.tools import doctor
 from minimoment.tools.doctor.rules import RULES
+from minimoment.tools.findings import Finding
 from minimoment.tools.runconfig import read_setup
-from minimoment.tools.watch.findings import Finding
 from minimoment.tools.watch.reporting.reader import RecordedRun, Start
 
 _RACE = "zero-overlap-comm-race"
-_MISCOUNTS = (
-    *("zero2-drops-micro-batches", "offload-drops-micro-batches"),
-    *("zero1-skips-last-reduce", "zero0-bf16-gradients"),
+_WRONG_ACCUMULATION = (
+    "zero2-drops-micro-batches",
+    "offload-drops-micro-batches",
+    "zero1-skips-last-reduce",
+    "zero0-bf16-gradients",
 )
-#: For a rule of ours, those of `doctor` whose fault would make it fire. The likeliest is first.
+#: For each rule of the watch, `doctor`'s rules whose fault would make it fire, likeliest first.
 SUSPECTS = {
-    "engine-gradients-wrong": (*_MISCOUNTS, _RACE),
+    "engine-gradients-wrong": (*_WRONG_ACCUMULATION, _RACE),
     "non-finite-gradient": (_RACE, "bf16-overflow-unchecked"),
     "gradient-spike": (_RACE,),
     "steps-skipped": (_RACE,),
@@ -27,72 +34,94 @@ SUSPECTS = {
 }
 
 
-@dataclass(frozen=True)
-class Explained:
-    """A finding, the start that made it, and links to the public evidence for its cause."""
+class Explained(NamedTuple):
+    """A finding with its cause added, and the start of the run that recorded it."""
 
     finding: Finding
     start: Start
-    evidence: tuple[str, ...] = ()
 
 
 def explain(run: RecordedRun) -> list[Explained]:
-    """What went wrong first comes first, and notes last. What is unreadable joins `run.notes`."""
-    explained: list[Explained] = []
+    """The run's findings in the order in which they happened, with the notes last.
+
+    If `doctor` cannot read a recorded config, that is appended to `run.notes`.
+    """
+    explained = []
     for index, start in enumerate(run.starts):
         try:
-            known = _known_faults(start)
+            known_faults = _known_faults(start)
         except InputError as error:
-            known = {}
+            known_faults = {}
             run.notes.append(f"{start.path}: doctor cannot read the recorded config: {error}")
-        later = run.starts[index + 1 :]
-        explained += (_unless_redone(each, later) for each in _explain_start(start, known))
-    return sorted(explained, key=lambda each: each.finding.severity == "note")
+        later_starts = run.starts[index + 1 :]
+        for finding in _explain_start(start, known_faults):
+            explained.append(Explained(_lower_if_redone(finding, later_starts), start))
+    return sorted(explained, key=lambda item: item.finding.severity == "note")
 
 
-def _unless_redone(explained: Explained, later: list[Start]) -> Explained:
-    """What a resumed or repeated run has gone back before is no longer in the weights."""
-    finding = explained.finding
-    if not any(finding.step in start.steps for start in later):
-        return explained
+def _lower_if_redone(finding: Finding, later_starts: list[Start]) -> Finding:
+    """Make a note of a finding whose step a later start has redone: the weights are free of it."""
+    if not any(finding.step in start.steps for start in later_starts):
+        return finding
     message = f"{finding.message} A later start has redone this step."
-    return replace(explained, finding=replace(finding, severity="note", message=message))
+    return replace(finding, severity="note", message=message)
 
 
-def _known_faults(start: Start) -> dict[str, doctor.Finding]:
-    if not (config := start.settings.get("deepspeed")):
+def _known_faults(start: Start) -> dict[str, Finding]:
+    """What the rules in `SUSPECTS` find in the recorded DeepSpeed config, by rule id."""
+    config = start.settings.get("deepspeed")
+    if not config:
         return {}
     libraries = ("deepspeed", "transformers")
     versions = ",".join(f"{name}={start.releases.get(name, 'unknown')}" for name in libraries)
+    other_rules = set(RULES).difference(*SUSPECTS.values())
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "deepspeed.json")).write_text(json.dumps(config))
+        file = Path(folder, "deepspeed.json")
+        file.write_text(json.dumps(config))
         setup = read_setup([file], [f"--gpus={start.ranks}"])
-        report = doctor.examine(setup, versions, ignore=set(RULES).difference(*SUSPECTS.values()))
+        report = doctor.examine(setup, versions, ignore=other_rules)
     return {finding.rule: finding for finding in report.findings}
 
 
-def _explain_start(start: Start, known: dict[str, doctor.Finding]) -> list[Explained]:
-    explained, counted, blamed = [], set(), set()
+def _explain_start(start: Start, known_faults: dict[str, Finding]) -> list[Finding]:
+    """One start's findings with their causes, and a note for each known fault not seen."""
+    findings = []
+    counted_rules, blamed_rules = set(), set()
     release = f"This run has DeepSpeed {start.releases.get('deepspeed')}."
     for finding in start.findings:
-        message, fix, evidence = finding.message, finding.fix, tuple[str, ...]()
         if finding.severity != "note":
-            message += "" if finding.rule in counted else _how_often(start, finding.rule)
-            counted.add(finding.rule)
-            suspects = (known[rule] for rule in SUSPECTS.get(finding.rule, ()) if rule in known)
-            if fault := next(suspects, None):
-                likely = fault.severity == "error" and finding.rule == "engine-gradients-wrong"
-                message += f" {'Likely' if likely else 'Possible'} cause: {fault.message} {release}"
-                fix, evidence = fault.fix if likely else f"{fix} Also: {fault.fix}", fault.evidence
-                blamed.add(fault.rule)
-        explained.append(Explained(replace(finding, message=message, fix=fix), start, evidence))
-    for fault in (known[rule] for rule in (*_MISCOUNTS, _RACE) if rule in known.keys() - blamed):
-        message = f"{fault.message} {release} No check has shown the fault."
-        note = Finding(fault.rule, "note", min(start.steps, default=1), None, message, fault.fix)
-        explained.append(Explained(note, start, fault.evidence))
-    return explained
+            if finding.rule not in counted_rules:
+                counted_rules.add(finding.rule)
+                finding = _with_count(finding, start)
+            suspects = [rule for rule in SUSPECTS.get(finding.rule, ()) if rule in known_faults]
+            if suspects:
+                blamed_rules.add(suspects[0])
+                finding = _with_cause(finding, known_faults[suspects[0]], release)
+        findings.append(finding)
+
+    for rule in (*_WRONG_ACCUMULATION, _RACE):
+        if rule in known_faults and rule not in blamed_rules:
+            fault = known_faults[rule]
+            message = f"{fault.message} {release} No check has shown the fault."
+            first_step = min(start.steps, default=1)
+            findings.append(replace(fault, severity="note", step=first_step, message=message))
+    return findings
 
 
-def _how_often(start: Start, rule: str) -> str:
-    steps = [step for step, record in start.steps.items() if rule in record.seen]
-    return f" Seen {len(steps)} times, last at step {max(steps)}." if len(steps) > 1 else ""
+def _with_count(finding: Finding, start: Start) -> Finding:
+    """Add how often the finding's rule fired, if it did so more than once."""
+    steps = [step for step, record in start.steps.items() if finding.rule in record.seen]
+    if len(steps) <= 1:
+        return finding
+    message = f"{finding.message} Seen {len(steps)} times, last at step {max(steps)}."
+    return replace(finding, message=message)
+
+
+def _with_cause(finding: Finding, fault: Finding, release: str) -> Finding:
+    """Add the message, the fix and the links of a fault that `doctor` has found."""
+    if fault.severity == "error" and finding.rule == "engine-gradients-wrong":
+        likelihood, fix = "Likely", fault.fix
+    else:
+        likelihood, fix = "Possible", f"{finding.fix} Also: {fault.fix}"
+    message = f"{finding.message} {likelihood} cause: {fault.message} {release}"
+    return replace(finding, message=message, fix=fix, evidence=fault.evidence)

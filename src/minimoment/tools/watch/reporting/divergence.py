@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from minimoment.core.errors import InputError
+from minimoment.tools.findings import Finding
 from minimoment.tools.watch import sizes
-from minimoment.tools.watch.findings import Finding, tensors
+from minimoment.tools.watch.findings import count_tensors
 from minimoment.tools.watch.readings import Array
 from minimoment.tools.watch.reporting.reader import RecordedRun, Start, StepRecord
 
@@ -37,7 +38,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 @np.errstate(all="ignore")
-def find_parting(a: RecordedRun, b: RecordedRun) -> Finding | None:
+def find_divergence(a: RecordedRun, b: RecordedRun) -> Finding | None:
     """The first step at which the loss or a gradient differs by more than rounding explains."""
     first, second = a.timeline(), b.timeline()
     if not (common := [step for step in first if step in second]):
@@ -65,7 +66,7 @@ def find_parting(a: RecordedRun, b: RecordedRun) -> Finding | None:
                 what = (
                     f"Its gradient's norm is {norms[0][row]:.6g} in {a.name} and "
                     f"{norms[1][row]:.6g} in {b.name}. They differ in "
-                    f"{tensors((~(abs(gaps) <= limit)).sum(), len(names))}."
+                    f"{count_tensors((~(abs(gaps) <= limit)).sum(), len(names))}."
                 )
             greatest = max(greatest, abs(gaps).max())
         same_loss = gap <= tolerance + 1e-6
@@ -133,4 +134,11 @@ def _parting(
     if other_rate:
         loss += f" Their learning rates have differed since step {other_rate}."
     before = "" if at_once else "The runs agree up to here. "
-    return Finding("runs-part", "note", step, name, f"{before}{what} {loss}".strip(), fix)
+    return Finding(
+        rule="runs-part",
+        severity="note",
+        step=step,
+        parameter=name,
+        message=f"{before}{what} {loss}".strip(),
+        fix=fix,
+    )

@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from minimoment.tools.watch.findings import Finding
+from minimoment.tools.findings import Finding
 from minimoment.tools.watch.reporting.reader import RecordedRun
 
 #: Colours that colour-blind readers tell apart.
@@ -60,11 +60,11 @@ def _mark(axes: Any, findings: Sequence[Finding]) -> None:
     low, high = axes.get_ylim()
     rows = min(_FINDING_LABELS, len({finding.rule for finding in findings}))
     axes.set_ylim(low, low + (high - low) / (1 - 0.09 * rows))  # room for the labels
-    for finding in sorted(findings, key=lambda each: each.step):
+    for finding in sorted(findings, key=lambda finding: finding.step or 0):
         colour = _SEVERITIES[finding.severity]
         axes.axvline(finding.step, color=colour, linewidth=1, linestyle=":")
         if finding.rule not in labelled and len(labelled) < _FINDING_LABELS:
-            on_the_left = finding.step > np.mean(axes.get_xlim())
+            on_the_left = (finding.step or 0) > np.mean(axes.get_xlim())
             axes.annotate(
                 _literal(f"{finding.rule}, step {finding.step}"),
                 (finding.step, 1),

@@ -5,14 +5,15 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from minimoment.core.errors import InputError, some_of
+from minimoment.tools.findings import SEVERITIES, Finding
 from minimoment.tools.text import decode_text, read_bytes
 from minimoment.tools.watch import sizes
-from minimoment.tools.watch.findings import Finding, Severity
+from minimoment.tools.watch.findings import FINDING_KEYS
 from minimoment.tools.watch.readings import Array
 from minimoment.tools.watch.records import VERSION
 
@@ -134,8 +135,9 @@ def _start(path: Path, header: Any) -> Start:
 
 def _add(start: Start, record: Any) -> None:
     if "finding" in record:
-        finding = Finding(*(record["finding"][each.name] for each in fields(Finding)))
-        get_args(Severity).index(finding.severity)
+        finding = Finding(**{key: record["finding"][key] for key in FINDING_KEYS})
+        if finding.severity not in SEVERITIES:
+            raise ValueError(finding.severity)
         _checked(finding.step, int)
         for text in (finding.rule, finding.parameter or "", finding.message, finding.fix):
             _checked(text, str)
