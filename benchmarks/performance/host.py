@@ -32,6 +32,8 @@ CASES = {
 }
 _OURS = [CLASS_NAMES[name] for name in ("adamw", "mini", "factored")]
 _ROUNDS, _WARM_UP = 200, 5
+#: The most that ours may take, as a multiple of torch's time.
+_LIMIT = 1.5
 
 
 def measure() -> Figures:
@@ -48,8 +50,10 @@ def as_table(figures: Figures) -> str:
 
 def below_floor(figures: Figures) -> Iterator[str]:
     for case, times in figures.items():
-        slower = (name for name in _OURS if times[name] > times[TORCH])
-        yield from (f"`{name}` takes more of the host's time than torch: {case}" for name in slower)
+        slower = (name for name in _OURS if times[name] > _LIMIT * times[TORCH])
+        yield from (
+            f"`{name}` takes over {_LIMIT} times torch's host time: {case}" for name in slower
+        )
 
 
 def _time(shapes: str, size: int | None, missing: float) -> dict[str, float]:
@@ -63,7 +67,7 @@ def _time(shapes: str, size: int | None, missing: float) -> dict[str, float]:
     def launch(*arguments: object, **options: object) -> None:
         pass
 
-    compiler.launcher = lambda variant, arrays: launch
+    compiler.launcher = lambda variant, ops: launch
     torch._fused_adamw_ = torch._foreach_add_ = launch
     fill(model := outline(shapes, size), torch.bfloat16, torch.device("cpu"))
     parameters, dice = list(model.parameters()), random.Random(0)

@@ -44,6 +44,14 @@ def test_an_overflow_or_a_nan_hurts_no_weight_and_is_counted(cls, outlier, backe
     assert ["'weight' was not finite" in line for line in said(caplog)] == [True]
 
 
+def test_a_nan_in_a_weight_that_pipeline_stages_share_is_counted(caplog):
+    layer, (gradient,) = nn.Linear(16, 24, bias_attr=False), gradients(1)
+    layer.weight.is_firstly_shared, gradient[3, 5] = True, np.nan
+    step(layer, optimizer := mp.AdamW(parameters=layer), gradient)
+    assert optimizer.skipped_steps == 1
+    assert ["'weight' was not finite" in line for line in said(caplog)] == [True]
+
+
 def test_a_handler_sees_a_whole_backward_pass():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     optimizer, seen = mp.AdamFactored(parameters=model), []

@@ -1,4 +1,4 @@
-"""The few array operations that a front end gives to the kernels."""
+"""The few tensor operations that the kernels need. torch and Paddle each implement them."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -51,7 +51,7 @@ class Arithmetic(Protocol):
 
 
 class DeviceOps(Arithmetic, Protocol):
-    """A framework on one device. Its arrays also have `reshape`, `sum(axis)` and slicing."""
+    """A framework's operations on one device. Its arrays also have `reshape`, `sum` and slicing."""
 
     @property
     def kind(self) -> str:
@@ -66,7 +66,7 @@ class DeviceOps(Arithmetic, Protocol):
         """The number that the GPU's driver gives to the device; 0 for the CPU."""
 
     def current(self) -> AbstractContextManager[object]:
-        """Make a GPU this thread's current device for a while. Other devices need nothing."""
+        """A context in which this GPU is the current device. It does nothing for other devices."""
 
     def stream(self) -> int:
         """The driver's handle of the GPU stream on which the framework now queues its work."""
@@ -83,16 +83,19 @@ class DeviceOps(Arithmetic, Protocol):
         """
 
     def fetch(self, x: Array) -> Array:
-        """An array from any device, on this one."""
+        """An array of any device, moved to this one if it is not there already."""
 
     def peek(self, x: Array) -> list[float]:
         """Recent values of a vector that is updated in place, without waiting if possible."""
 
     def address(self, x: Array) -> int:
-        """Where the first element lies."""
+        """The address of the first element, as `Tensor.data_ptr` gives it."""
+
+    def is_contiguous(self, x: Array) -> bool:
+        """Whether the elements lie in row-major order, with no gaps."""
 
     def strides(self, x: Array) -> Strides | None:
-        """None for an array that is contiguous in row-major order."""
+        """None for a contiguous array."""
 
     def read(self, x: Array, start: int, count: int) -> Array:
         """Elements by row-major index: float32 as it is, any other type as sign-extended int32."""

@@ -1,4 +1,8 @@
-"""The work table: what a back end is told about the tensors, and about each step."""
+"""The interface between the step and a back end.
+
+A back end is a `Kernel`. It is built once from a *work table*, which is a list with one `Entry` for
+each parameter. At each step it is called with `KernelArgs`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,25 +24,25 @@ from minimoment.kernels.rules.adam import adam
 
 @dataclass(frozen=True)
 class Entry:
-    """What this process holds of one tensor.
+    """This rank's part of one parameter: its buffers, their format, and which elements it holds.
 
     The weight, its gradient, the momentum and the remainder may be flat buffers that hold many
-    tensors; this one begins at row-major element `offset` of each. The weight and the gradient
+    parameters; this one begins at row-major element `offset` of each. The weight and the gradient
     may have any strides. The state is contiguous.
 
     Attributes:
-        slabs: The elements held. There may be none: the shared v is still updated.
+        slabs: The elements that this rank holds. Even with none, the shared v is updated.
         group: The index of the tensor's options in `KernelArgs.groups`.
         source: The index of its gradient in `KernelArgs.gradients`.
         decays: False for a bias or norm that lies in a flat buffer of a decayed group.
-        stream: `noise.stream` of its seed and ordinal.
+        stream: The seed of its random bits: `noise.stream` of the optimizer's seed and its ordinal.
         variance: The per-element v, from element `variance_offset`, if the blocks have one.
         shared: The whole shared v in float32, if the blocks have one.
         step: The number of steps taken, as an int64 scalar.
         history: Three float32: the last step's 1 / sqrt(1 - beta2 ** step), then the RMS of the
             last gradient and of the one before it. Those that were zero or not finite are left out.
         label: What the kernels write to `KernelArgs.nonfinite` for this tensor. It is not 0.
-        unsharded: No other rank adds to its sums, so it never steps without a gradient here.
+        unsharded: No other rank has a shard, so without a gradient on this rank it does not step.
     """
 
     blocks: Blocks
@@ -71,14 +75,16 @@ class KernelArgs(NamedTuple):
     """What changes from step to step. The scalars are float32 arrays on the kernel's device.
 
     Attributes:
+        groups: Each parameter group's hyperparameters.
         gradients: None where this rank has no gradient.
-        clipping: The norm is needed, so nothing may be applied before the sums are known.
-        loss_scale: What the gradients must be divided by.
-        need_norm: Each tensor's total is needed, though nothing waits for it.
-        skip_nonfinite: A tensor whose total is not finite is left alone. It needs `need_norm`.
-        skip: Unless it is zero, the step changes nothing.
-        clip: What the gradients must be multiplied by. Known only to `apply`.
-        nonfinite: Takes the `label` of any one tensor whose gradient is not finite.
+        clipping: The global norm is clipped, so `reduce` must not update anything.
+        loss_scale: The gradients are divided by this.
+        skip: If it is not zero, the step changes nothing.
+        clip: The gradients are multiplied by this. It is given only to `apply`.
+        need_norm: `reduce` must give each parameter's sum of g², even without `clipping`.
+        skip_nonfinite: A parameter whose sum of g² is not finite is left alone. It needs
+            `need_norm`.
+        nonfinite: An output: the `label` of any one entry whose gradient is not finite.
     """
 
     groups: Sequence[Hyperparameters]
@@ -93,11 +99,12 @@ class KernelArgs(NamedTuple):
 
     @property
     def totals(self) -> bool:
+        """Whether `reduce` must give each parameter's sum of g²."""
         return self.clipping or self.need_norm
 
     @property
     def fuses(self) -> bool:
-        """Whether a block may be updated from its own sum, before its tensor's is known."""
+        """Whether `reduce` may update a block as soon as it has that block's own sum."""
         return not self.totals and all(each.max_grad_ratio == math.inf for each in self.groups)
 
 
@@ -108,26 +115,28 @@ class Kernel(Protocol):
     caller adds it up over the ranks that hold other shards. A tensor then steps if any rank had
     its gradient; one that had none counts zeros.
 
-    A fused back end keeps the entries' addresses and not their arrays, so that state which a user
-    moves away is really freed. The caller builds a new kernel whenever an address has changed.
+    The Numba and Triton back ends keep only the entries' addresses, so that state which a user
+    offloads is really freed. The caller builds a new kernel whenever an address has changed.
     """
 
     name: str
     sums: Array
 
-    def reduce(self, step: KernelArgs) -> None:
-        """Fill `sums`. Unless clipping, it may also apply the update to blocks that it holds."""
+    def reduce(self, args: KernelArgs) -> None:
+        """Fill `sums`. If `args.fuses`, it may also update the blocks that it holds whole."""
 
-    def apply(self, step: KernelArgs) -> None:
-        """Update each shared v and step count from `sums`, and all that `reduce` left."""
+    def apply(self, args: KernelArgs) -> None:
+        """Advance each shared v and step count, and update the elements that `reduce` did not."""
 
 
 def sum_offsets(shared: Sequence[int]) -> list[int]:
-    """The layout of `Kernel.sums` for n tensors whose shared v have these lengths.
+    """The layout of `Kernel.sums` for n entries whose shared v have these lengths.
 
-    First come n flags (this rank has the gradient), then n totals of g² (valid if
-    the step has `totals`), then each tensor's sums of g², one for each value of its shared v.
-    Returns where each tensor's sums begin and, last, the length of the whole.
+        sums[:n]       1 where this rank has the entry's gradient, else 0
+        sums[n:2 * n]  each entry's total of g², which is valid if `KernelArgs.totals`
+        sums[2 * n:]   for each entry, one sum of g² for each value of its shared v
+
+    Returns where each entry's part of the third section begins, followed by the whole length.
     """
     return list(accumulate(shared, initial=2 * len(shared)))
 
@@ -140,14 +149,17 @@ def gradient_addresses(
     Each gradient gets two int64 words. The first is its address, or `missing`. The second is 0 if
     it is contiguous, and otherwise the byte offset of its `pack_strides`, which follow the words.
     """
-    words, packed = [missing, 0] * len(gradients), list[int]()
+    address = ops.address
+    words = np.zeros(2 * len(gradients), np.int64)
+    words[::2] = [missing if gradient is None else address(gradient) for gradient in gradients]
+    if all(map(ops.is_contiguous, [gradient for gradient in gradients if gradient is not None])):
+        return words
+    packed: list[int] = []
     for index, gradient in enumerate(gradients):
-        if gradient is not None:
-            words[2 * index] = ops.address(gradient)
-            if strides := ops.strides(gradient):
-                words[2 * index + 1] = 8 * (len(words) + len(packed))
-                packed += pack_strides(strides)
-    return np.array(words + packed, np.int64)
+        if gradient is not None and (strides := ops.strides(gradient)):
+            words[2 * index + 1] = 8 * (len(words) + len(packed))
+            packed += pack_strides(strides)
+    return np.append(words, packed)
 
 
 def split(slab: Slab, rows: int, columns: int) -> Iterator[Slab]:

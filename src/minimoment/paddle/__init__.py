@@ -1,4 +1,8 @@
-"""The PaddlePaddle front end: the three optimizers, spelt as Paddle spells its own."""
+"""The three Adam optimizers for PaddlePaddle, with the arguments of `paddle.optimizer.AdamW`.
+
+Start with `optimizers.py`, and then `Optimizer.step` in `base.py`. A file with the same name as one
+in `minimoment/torch/` has the same job.
+"""
 
 from minimoment.core.extras import require
 

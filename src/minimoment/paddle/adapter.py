@@ -9,7 +9,7 @@ from paddle import Tensor
 from minimoment.core.errors import InputError
 from minimoment.paddle.device_ops import PaddleOps
 from minimoment.step.inputs import StepInput, StepInputs
-from minimoment.step.state import TENSOR_KEYS, State, with_records
+from minimoment.step.state import State, tensors_of
 
 
 class PaddleAdapter:
@@ -32,15 +32,14 @@ class PaddleAdapter:
         return x.is_dense()
 
     def check_memory(self, item: StepInput) -> None:
-        weight, held = item.tensor, item.layout.fragments[0].shard.numel
-        if held and not (weight._is_initialized() and weight.is_contiguous()):
+        weight, numel = item.tensor, item.layout.fragments[0].shard.numel
+        if numel and not (weight._is_initialized() and weight.is_contiguous()):
             raise InputError(
                 f"{item.layout.name} has no contiguous memory of its own. Initialise or clone it."
             )
 
     def signature(self, inputs: StepInputs, states: Mapping[Any, State]) -> object:
-        own = with_records(states.get(x.name) for x in inputs.tensors)
-        values = (state.get(key) for state in own for key in TENSOR_KEYS)
+        values = tensors_of(states.get(x.name) for x in inputs.tensors)
         return (
             [layout.shape for layout in inputs.layouts],
             [*map(self._signature, inputs.tensors, inputs.gradients)],

@@ -1,4 +1,7 @@
-"""Paddle's side of `step.backward`. The private API of its autograd is used only here."""
+"""`step_in_backward()` for Paddle. The private API of Paddle's autograd is used only here.
+
+The order of the work is in `step/backward.py`. Autograd enters here at `_on_gradient`.
+"""
 
 import warnings
 import weakref
@@ -14,19 +17,20 @@ from minimoment.kernels.device_ops import DeviceOps
 from minimoment.paddle import gradients
 from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
 
-_ANCHOR = "_minimoment_steps"
-#: The homes of `Tensor.backward` and `paddle.autograd.backward`.
+_HOLDER = "_minimoment_steps"
+#: The modules of `Tensor.backward` and `paddle.autograd.backward`.
 _BACKWARD_MODULES = ("paddle.base.dygraph.tensor_patch_methods", "paddle.autograd.backward_mode")
 
 
 def handle_of(parameter: Tensor) -> "PaddleBackwardSteps | None":
-    return getattr(parameter, _ANCHOR, {}).get("handle", lambda: None)()
+    return getattr(parameter, _HOLDER, {}).get("handle", lambda: None)()
 
 
-class _Anchor(dict[str, Any]):
-    """Who steps a parameter now: a hook, once set, cannot be taken off.
+class _HandleHolder(dict[str, Any]):
+    """An attribute of a parameter that names the handle which updates it, if any.
 
-    The reference is weak, because the garbage collector does not see a parameter's attributes.
+    Paddle cannot remove a backward hook, so the hook stays for good and looks here. The reference
+    is weak, because the garbage collector does not see a parameter's attributes.
     """
 
     def __reduce__(self) -> Any:
@@ -34,10 +38,11 @@ class _Anchor(dict[str, Any]):
 
 
 class PaddleBackwardSteps(BackwardSteps):
-    """Parameters are known by their names, and keep their gradients until they step.
+    """A parameter's key is its name. It keeps its gradient until its bucket is updated.
 
-    `recompute` ends a backward pass of its own inside the user's. So a pass is known to be over
-    only when a parameter gets its next gradient, or at `step()`.
+    `recompute` runs a whole backward pass of its own inside the user's. So the user's pass is known
+    to be over only when a parameter gets its next gradient, or at `step()`. See
+    https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/recompute/recompute.py#L376
     """
 
     def __init__(self, optimizer: Any, accumulate: int, scaler: Any) -> None:
@@ -47,16 +52,16 @@ class PaddleBackwardSteps(BackwardSteps):
             )
         scaler = scaler if scaler is not None and scaler.is_enable() else None
         super().__init__(accumulate, scaler, optimizer._skips)
-        self._optimizer, self._members = optimizer, optimizer._registry.members
+        self._optimizer, self._parameters = optimizer, optimizer._registry.members
         self._error: Exception | None = None
         self._check_set_up()
-        for parameter, info, _ in self._members.values():
+        for parameter, info, _ in self._parameters.values():
             if (
                 gradients.is_present(gradient := cast(Tensor, gradients.of(parameter)))
                 and gradient.any()
             ):
                 raise refusal(f"the gradient that {info.name} has", "Call clear_grad() first")
-        members = self._members.items()
+        members = self._parameters.items()
         check_untied(
             (m.info.name, key, m.parameter.data_ptr()) for key, m in members if m.parameter.size
         )
@@ -66,9 +71,9 @@ class PaddleBackwardSteps(BackwardSteps):
         self._signals.release()
         if self._optimizer._backward_steps is self:
             self._optimizer._backward_steps = None
-        for parameter, _, _ in self._members.values():
+        for parameter, _, _ in self._parameters.values():
             if handle_of(parameter) is self:
-                getattr(parameter, _ANCHOR).clear()
+                getattr(parameter, _HOLDER).clear()
 
     def _check_set_up(self) -> None:
         if any(group["grad_clip"] is not None for group in self._optimizer._groups()):
@@ -78,23 +83,26 @@ class PaddleBackwardSteps(BackwardSteps):
             raise refusal("several ranks, which reduce gradients later", "Run one process")
 
     def _install(self) -> None:
-        """Step all from now on, also those that are frozen yet, in place of any other optimizer."""
-        parameters = {name: member.parameter for name, member in self._members.items()}
+        """Hook every parameter, in place of any other optimizer. A frozen one may thaw later."""
+        parameters = {name: member.parameter for name, member in self._parameters.items()}
         trained = (name for name, parameter in parameters.items() if not parameter.stop_gradient)
-        self._measure({name: int(p.size) for name, p in parameters.items()}, trained)
+        self._set_sizes({name: int(p.size) for name, p in parameters.items()}, trained)
         for parameter in filter(paddle.is_floating_point, parameters.values()):
             if (earlier := handle_of(parameter)) not in (None, self):
                 earlier.remove()
-            if not isinstance(getattr(parameter, _ANCHOR, None), _Anchor):
-                setattr(parameter, _ANCHOR, _Anchor())
+            if not isinstance(getattr(parameter, _HOLDER, None), _HandleHolder):
+                setattr(parameter, _HOLDER, _HandleHolder())
                 frozen, parameter.stop_gradient = parameter.stop_gradient, False
                 parameter._register_backward_hook(_hook(parameter))
                 parameter.stop_gradient = frozen
-            getattr(parameter, _ANCHOR)["handle"] = weakref.ref(self)
+            getattr(parameter, _HOLDER)["handle"] = weakref.ref(self)
             gradients.clear(parameter, set_to_zero=False)
 
     def _in_hook(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Paddle garbles an error in a hook. So it stops the stepping, and `step()` raises it."""
+        """Call a function from a hook, where Paddle would garble an exception.
+
+        An exception stops all further updates, and the next `step()` raises it.
+        """
         try:
             if self._error is None:
                 function(*arguments)
@@ -103,15 +111,15 @@ class PaddleBackwardSteps(BackwardSteps):
             warnings.warn(f"Nothing steps until the next step() raises this: {error}", stacklevel=1)
 
     def _on_gradient(self, name: str) -> None:
-        if name in self._in_pass:
+        if name in self._seen_in_pass:
             self._on_pass_end()
-        if not self._in_pass:
+        if not self._seen_in_pass:
             self._check_set_up()
-        gradient = gradients.of(self._members[name].parameter)
+        gradient = gradients.of(self._parameters[name].parameter)
         if gradients.is_present(gradient):
             if not self._queues[None].gradients:
                 paddle.base.core.eager._add_backward_final_hook(self._on_final_hook)
-            self._add(name, gradient)
+            self._enqueue(name, gradient)
 
     def _on_final_hook(self) -> None:
         self._in_hook(self._flush, self._queues[None])
@@ -121,13 +129,15 @@ class PaddleBackwardSteps(BackwardSteps):
     def _is_in_pass(self) -> bool:
         return _running_passes() > 0
 
-    def _step(self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]) -> tuple[DeviceOps, Tensor]:
+    def _update_bucket(
+        self, bucket: Bucket, waiting: Mapping[Hashable, Tensor]
+    ) -> tuple[DeviceOps, Tensor]:
         scale = None if self._scaler is None else self._scaler._scale
         try:
-            return self._optimizer._step_bucket(bucket, waiting, scale)
+            return self._optimizer._update_bucket(bucket, waiting, scale)
         finally:
             for name in waiting:
-                gradients.clear(self._members[name].parameter, set_to_zero=False)
+                gradients.clear(self._parameters[name].parameter, set_to_zero=False)
 
     def _on_pass_end(self) -> None:
         if (norm := self._end_pass()) is not None:
@@ -135,31 +145,31 @@ class PaddleBackwardSteps(BackwardSteps):
         self._signals.release()
 
     def _on_step(self, scaled: bool) -> bool:
-        """Returns whether the scaler must lower its scale."""
+        """Called by `optimizer.step()`. Returns whether the scaler must lower its scale."""
         if error := self._error:
             self._error = None
             self._begin_pass()
-            self._passes.clear()
+            self._pass_counts.clear()
             self._signals.release()
             raise error
         if scaled and self._scaler is None:
             raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
         self._on_pass_end()
-        overflows = self._end_window()
+        overflows = self._end_accumulation()
         return overflows is not None and overflows.item() > 0
 
 
 def _running_passes() -> int:
-    """More than one inside `recompute`. Only the call stack shows them."""
+    """How many backward passes are running: two inside `recompute`. Only the stack shows it."""
     callers = ((module, frame.f_code.co_name) for module, frame in frames())
     return sum(module in _BACKWARD_MODULES and name == "backward" for module, name in callers)
 
 
 def _hook(parameter: Tensor) -> Any:
-    anchor, name = getattr(parameter, _ANCHOR), parameter.name
+    holder, name = getattr(parameter, _HOLDER), parameter.name
 
     def hook(*_: Any) -> None:
-        if handle := anchor.get("handle", lambda: None)():
+        if handle := holder.get("handle", lambda: None)():
             handle._in_hook(handle._on_gradient, name)
 
     return hook

@@ -1,4 +1,7 @@
-"""The `paddle.optimizer.Optimizer` contract, common to the three optimizers."""
+"""The base class of the Paddle optimizers: the `paddle.optimizer.Optimizer` contract.
+
+To follow a step, read `_apply_optimize`, `_prepare` and `_update`, and then `step/update.py`.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -60,9 +63,10 @@ class GroupUpdate(NamedTuple):
 
 
 class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
-    """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
+    """AdamW in which elements may share their second moment v.
 
-    The attributes that Paddle's wrappers read and replace have the names that its AdamW gives them.
+    Each subclass chooses which elements do, and documents the arguments. Paddle's wrappers read and
+    replace private attributes of its AdamW, such as `_grad_clip`, so ours have the same names.
     """
 
     def __init__(
@@ -96,16 +100,16 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
         self._weight_decay, self._grad_clip, self._lr_ratio = weight_decay, grad_clip, lr_ratio
         self._apply_decay_param_fun = apply_decay_param_fun
-        self._master_bits, self._wants_master = master_bits, multi_precision
+        self._master_bits, self._multi_precision_requested = master_bits, multi_precision
         flags = dict(zip(_REFUSED, (use_lowprecision_moment, lazy_mode, amsgrad), strict=True))
         _check_group({**self._defaults(), **flags})
         check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
         check_settings(backend, seed, momentum)
         self._set_max_grad_ratio(max_grad_ratio)
         self._momentum, self._moments, self._seed = momentum, moments, int(seed)
-        self._grouped, self.grad_norm = set[int](), None
+        self._grouped_ids, self.grad_norm = set[int](), None
         self._backward_steps: backward.PaddleBackwardSteps | None = None
-        Format(moments=moments, master_bits=self._bits)
+        Format(moments=moments, master_bits=self._effective_master_bits)
         if model is not None and not isinstance(model, nn.Layer):
             raise TypeError(f"model= must be a paddle.nn.Layer, not a {type(model).__name__}.")
 
@@ -117,13 +121,13 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         self._states = StateManager(self._registry)
         self._kernels = KernelCache(ADAPTER, self._algorithm, backend)
         self._skips = SkipCounter(self._registry.parameters)
-        self._lent: flex.Saved | None = None
+        self._flex_buffers: flex.Saved | None = None
         super().__init__(learning_rate, parameters, None, grad_clip, name)
         if not self._parameter_list:
             raise InputError("There is no parameter to train. Pass or unfreeze some first.")
-        pairs = [(p, at) for at, group in enumerate(self._groups()) for p in group["params"]]
+        pairs = [(p, index) for index, group in enumerate(self._groups()) for p in group["params"]]
         self._registry.add(pairs)
-        self._undecayed = {
+        self._no_decay = {
             name
             for name, m in self._registry.members.items()
             if whole_model and not m.info.role.decays
@@ -149,11 +153,11 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if isinstance(given, set):
             raise TypeError("A group's parameters must be in a fixed order: use a list, not a set.")
         members = [given] if isinstance(given, Tensor) else list(given)
-        if not self._grouped.isdisjoint(map(id, members)):
+        if not self._grouped_ids.isdisjoint(map(id, members)):
             raise InputError("Some parameters appear in more than one parameter group.")
-        if self._registry.members:  # the first groups are tracked together, for one warning
+        if self._registry.members:  # `__init__` adds the first groups at once, to warn once.
             self._registry.add([(p, len(self._param_groups)) for p in members])
-        self._grouped.update(map(id, members))
+        self._grouped_ids.update(map(id, members))
         for parameter in members:
             parameter.optimize_attr["learning_rate"] = param_group.get("learning_rate", 1.0)
         self._param_groups.append({**self._default_dict, **param_group, "params": members})
@@ -161,25 +165,30 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             self._backward_steps._install()
 
     @property
-    def _bits(self) -> int:
+    def _effective_master_bits(self) -> int:
         if self._master_bits is None:
-            return 32 if self._wants_master else 16
+            return 32 if self._multi_precision_requested else 16
         return self._master_bits
 
     @property
     def _state_options(self) -> StateOptions:
-        return StateOptions(self._moments, self._bits, self._seed, self._momentum, None)
+        return StateOptions(
+            self._moments, self._effective_master_bits, self._seed, self._momentum, None
+        )
 
     @property
     def _multi_precision(self) -> bool:
-        """`amp.decorate` sets this. The Trainers read it as whether master weights are saved."""
+        """Whether master weights are saved, for the Trainers. `amp.decorate` sets it:
+
+        https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/amp/auto_cast.py#L818
+        """
         parameters = (member.parameter for member in self._registry.members.values())
         narrow = any(not p.stop_gradient and p.dtype != paddle.float32 for p in parameters)
-        return narrow and self._bits > 16
+        return narrow and self._effective_master_bits > 16
 
     @_multi_precision.setter
     def _multi_precision(self, wanted: bool) -> None:
-        self._wants_master = wanted
+        self._multi_precision_requested = wanted
 
     def describe(self) -> Description:
         """Each parameter's role, blocks and state bytes, as rows that print as a table."""
@@ -213,24 +222,24 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         new, old = backward.PaddleBackwardSteps(self, accumulate, scaler), self._backward_steps
         if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
             return old
-        self._settle()
+        self._apply_loaded_state()
         new._install()
         self._backward_steps = new
         return new
 
     @paddle.no_grad()
-    def _settle(self) -> None:
-        """Take in a loaded state, and put its master weights in place before a forward pass."""
-        self._take_back()
+    def _apply_loaded_state(self) -> None:
+        """Write a loaded state's master weights into the model, before the next forward pass."""
+        self._load_flex_buffers()
         members = [self._registry.members[name] for name in self._states.masters]
-        held = (engines.locate(parameter, parameter, info) for parameter, info, _ in members)
-        self._states.ensure([self._state_options.spec(ADAPTER, *pair) for pair in held])
+        params = (engines.locate(parameter, parameter, info) for parameter, info, _ in members)
+        self._states.ensure([self._state_options.spec(ADAPTER, *pair) for pair in params])
 
     @paddle.no_grad()
-    def _step_bucket(
+    def _update_bucket(
         self, bucket: Bucket, waiting: Mapping[Any, Tensor], loss_scale: Tensor | None
     ) -> tuple[DeviceOps, Tensor]:
-        self._take_back()
+        self._load_flex_buffers()
         check_clipping(self._algorithm, None, self.max_grad_ratio)
         by_group: dict[int, list[Tensor]] = {}
         for parameter, _, index in map(self._registry.members.__getitem__, bucket.keys):
@@ -259,16 +268,21 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def _apply_optimize(
         self, loss: Any, startup_program: Any, params_grads: Pairs | Group, param_group_idx: int = 0
     ) -> None:
-        """Where every step arrives: `minimize` and fleet's wrappers do not call `step`."""
+        """The body of every step. `minimize` and fleet's wrappers call this, and not `step`:
+
+        https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/meta_optimizers/dygraph_optimizer/dygraph_sharding_optimizer.py#L553
+        """
         _check_dynamic()
-        self._take_back()
+        self._load_flex_buffers()
         check_clipping(self._algorithm, None, self.max_grad_ratio)
         groups = self._groups()
         # A sharded clip is a collective, so a group in which this rank has no gradient joins too.
-        by_group: dict[int, list[tuple[Tensor, Tensor]]] = {at: [] for at in range(len(groups))}
+        by_group: dict[int, list[tuple[Tensor, Tensor]]] = {
+            index: [] for index in range(len(groups))
+        }
         if isinstance(params_grads, Mapping):  # one group, from MixPrecisionOptimizer
             clip, params_grads = params_grads["grad_clip"], params_grads["params"]
-            same = (at for at, group in enumerate(groups) if group["grad_clip"] is clip)
+            same = (index for index, group in enumerate(groups) if group["grad_clip"] is clip)
             by_group = {} if params_grads else {next(same): []}
         for tensor, gradient in params_grads:
             if not tensor.stop_gradient:
@@ -286,7 +300,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 "gradient for this one. Call remove() on its handle, or take over with "
                 "step_in_backward()."
             )
-        if isinstance(found_inf, Tensor):  # the scaler reads its verdict back from here
+        if isinstance(found_inf, Tensor):  # The scaler reads it back after the step.
             found_inf = bool(found_inf)
             self._set_auxiliary_var("found_inf", found_inf)
         with _without_autocast():
@@ -383,13 +397,13 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if self._lr_ratio is not None:
             ratio *= float(self._lr_ratio(parameter))
         if self._apply_decay_param_fun is None:
-            return ratio, name not in self._undecayed
+            return ratio, name not in self._no_decay
         return ratio, bool(self._apply_decay_param_fun(name))
 
     @paddle.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """The state of what this rank holds, under the keys of Paddle's AdamW."""
-        self._take_back()
+        self._load_flex_buffers()
         saved, masters, skipped = dict[str, Any](), {}, self.skipped_steps
         for name in (tensor.name for tensor in self._tensors()):
             state, master = self._states.states.get(name), self._states.masters.get(name)
@@ -426,29 +440,32 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 self._learning_rate.set_state_dict(schedule)
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
-        self._lent = None
+        self._flex_buffers = None
         self._skips.set_total(checkpoints.read_skips({name: found[name] for name in loaded}))
         self._kernels.clear()
         self._states.load(loaded, masters, set(trained) - set(found) if found else set())
         if self._backward_steps:
-            self._settle()
+            self._apply_loaded_state()
 
     load_state_dict = set_state_dict
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """The state as a flex checkpoint saves it, or the tensors that its loader is to fill."""
         self._refuse_slices()
-        saved = self.state_dict() if self._lent is None else self._lent
+        saved = self.state_dict() if self._flex_buffers is None else self._flex_buffers
         return flex.as_sharded(saved, self._moments, model_sharded_state_dict)
 
     def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
-        """A flex checkpoint is about to be loaded for these parameters."""
+        """Paddle calls this before it loads a flex checkpoint, which fills tensors in place."""
         self._refuse_slices()
-        self._lent = flex.blank(map(self._registry.member, parameters), self._state_options)
+        self._flex_buffers = flex.blank(map(self._registry.member, parameters), self._state_options)
 
-    def _take_back(self) -> None:
-        if self._lent is not None:
-            self.set_state_dict(flex.filled(self._lent, self._moments) | super().state_dict())
+    def _load_flex_buffers(self) -> None:
+        """Load what Paddle has written into the buffers. It does not say when it has finished."""
+        if self._flex_buffers is not None:
+            self.set_state_dict(
+                flex.filled(self._flex_buffers, self._moments) | super().state_dict()
+            )
 
     def _refuse_slices(self) -> None:
         if any(self._registry.member(t).parameter is not t for t in self._tensors()):
@@ -457,11 +474,14 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 "use state_dict() or the Trainer's unified_checkpoint."
             )
 
-    # The rest is how the engines that we cannot serve make themselves known.
+    # Only the wrappers that we do not support use the following, so each is where one is refused.
 
     @property
     def _master_weights(self) -> dict[str, Tensor]:
-        """Stage 2 puts float32 copies here. The remainders stand for them, so they are dropped."""
+        """Sharding stage 2 puts float32 copies here. Our remainders replace those, so none is kept:
+
+        https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/meta_parallel/sharding/group_sharded_optimizer_stage2.py#L341
+        """
         return {}
 
     @_master_weights.setter

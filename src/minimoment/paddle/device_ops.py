@@ -1,4 +1,4 @@
-"""Paddle's side of `kernels.ops.DeviceOps`. An int32 array is wrapped in an `Int32Array`."""
+"""Paddle's side of `kernels.device_ops.DeviceOps`. An int32 array is wrapped in an `Int32Array`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from minimoment.core.dtypes import dtype_name
 from minimoment.kernels.device_ops import Array, Strides
 from minimoment.paddle.int32 import Int32Array, operand, unwrap
 
-#: The signed integer type that has each narrow type's bits.
+#: For each type of under 32 bits, the signed integer type of the same width.
 _SIGNED = {
     "bfloat16": "int16",
     "float16": "int16",
@@ -39,7 +39,7 @@ def _as_words(x: Tensor) -> Tensor:
     return x.detach() if _SIGNED.get(name, name) == name else x.detach().view(_SIGNED[name])
 
 
-def _memory(x: Tensor, count: int) -> Tensor:
+def _flat_view(x: Tensor, count: int) -> Tensor:
     """A flat view from a tensor's first element on. `view` would refuse a scalar."""
     return paddle.as_strided(x, [count], [1], offset=x.offset)
 
@@ -140,20 +140,23 @@ class PaddleOps:
     def address(self, x: Array) -> int:
         return unwrap(x).data_ptr()
 
+    def is_contiguous(self, x: Tensor) -> bool:
+        return x.is_contiguous()
+
     def strides(self, x: Tensor) -> Strides | None:
         return None if x.is_contiguous() else (tuple(x.shape), tuple(x.strides))
 
     def read(self, x: Tensor, start: int, count: int) -> Array:
         words = _as_words(x)
         if x.is_contiguous():
-            words = _memory(words, x.size)[start : start + count]
+            words = _flat_view(words, x.size)[start : start + count]
         else:
             words = self._gather(words, start, count)
         return Int32Array(words.astype("int32")) if dtype_name(x.dtype) in _SIGNED else words
 
     def write(self, x: Tensor, start: int, values: Array) -> None:
         """Only gradients may have strides, and they are never written."""
-        flat, values = _memory(_as_words(x), x.size), unwrap(values).reshape([-1])
+        flat, values = _flat_view(_as_words(x), x.size), unwrap(values).reshape([-1])
         flat[start : start + values.shape[0]] = values.astype(flat.dtype)
 
     def _gather(self, x: Tensor, start: int, count: int) -> Tensor:
@@ -163,4 +166,4 @@ class PaddleOps:
         for size, stride in zip(reversed(x.shape), reversed(x.strides), strict=True):
             where, rest = where + rest % size * stride, rest // size
             span += (size - 1) * stride
-        return paddle.gather(_memory(x, span), where)
+        return paddle.gather(_flat_view(x, span), where)

@@ -32,7 +32,8 @@ def clear(parameter: Tensor, set_to_zero: bool) -> None:
 def prepare(optimizer: Any, pairs: Pairs, clip: Any, *, sliced: bool) -> tuple[Pairs, float | None]:
     """Clip and regularise. Returns the pairs, and the global norm that the kernels must clip to.
 
-    The kernels clip for the cost of one read, so they take the plain case from Paddle.
+    A plain `ClipGradByGlobalNorm` is left to the kernels, which need only one more read of the
+    gradients for it. Any other clipping is done here, by Paddle.
     """
     regularised = any(getattr(p, "regularizer", None) is not None for p, _ in pairs)
     plain = type(clip) is nn.ClipGradByGlobalNorm and not regularised

@@ -19,19 +19,21 @@ def unwrap(value: Any) -> Any:
     return value.tensor if isinstance(value, Int32Array) else value
 
 
-def _test(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[["Int32Array", Any], Tensor]:
+def _comparison(
+    function: Callable[[Tensor, Tensor], Tensor],
+) -> Callable[["Int32Array", Any], Tensor]:
     return lambda self, other: function(self.tensor, operand(other, self.tensor))
 
 
 def _arithmetic(
     function: Callable[[Tensor, Tensor], Tensor],
 ) -> Callable[["Int32Array", Any], "Int32Array"]:
-    compute = _test(function)
+    compute = _comparison(function)
     return lambda self, other: Int32Array(compute(self, other))
 
 
 class Int32Array:
-    """The integers of `kernels.ops`. A comparison gives a plain tensor of booleans."""
+    """Paddle's int32 `Array` for the formula. A comparison gives a plain tensor of booleans."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -50,6 +52,6 @@ class Int32Array:
     __xor__ = _arithmetic(operator.xor)
     __lshift__ = _arithmetic(operator.lshift)
     __rshift__ = _arithmetic(operator.rshift)
-    __lt__ = _test(operator.lt)
-    __gt__ = _test(operator.gt)
-    __ge__ = _test(operator.ge)
+    __lt__ = _comparison(operator.lt)
+    __gt__ = _comparison(operator.gt)
+    __ge__ = _comparison(operator.ge)

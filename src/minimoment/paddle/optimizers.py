@@ -65,5 +65,5 @@ class AdamMini(Optimizer):
 
 
 def optimizer_class(algorithm: str) -> type[Optimizer]:
-    """The class of a row of `core.optimizers.OPTIMIZERS`."""
+    """The class of a row of `core.algorithms.OPTIMIZERS`."""
     return Optimizer._for_algorithm(algorithm, __name__)

@@ -20,7 +20,7 @@ class Member(NamedTuple):
 
 
 class Registry(ParameterTable):
-    """`members` are by Paddle's name, which is also that of a parameter's slice and state."""
+    """`members` is keyed by Paddle's name of a parameter, which its slices share."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Registry(ParameterTable):
         self._catalog: dict[int, ModelParameter] = {}
 
     def add(self, parameters: Sequence[tuple[Tensor, int]]) -> None:
-        """Take in (parameter, group) pairs."""
+        """Add (parameter, index of its group) pairs."""
         if self._model is not None and not all(id(p) in self._catalog for p, _ in parameters):
             self._catalog = read_parameters(self._model)
         given: dict[str, tuple[Tensor, int]] = {}
@@ -42,7 +42,8 @@ class Registry(ParameterTable):
             if not isinstance(parameter, Tensor):
                 raise TypeError(f"parameters must hold tensors, not {type(parameter).__name__}.")
             known = self.members.get(parameter.name)
-            if (known or given.setdefault(parameter.name, (parameter, group)))[0] is not parameter:
+            namesake, *_ = known or given.setdefault(parameter.name, (parameter, group))
+            if namesake is not parameter:
                 raise InputError(
                     f"Two parameters are both named {parameter.name}, and Paddle keeps an "
                     "optimizer's state by name. Build them under one unique_name generator."

@@ -1,4 +1,4 @@
-"""Keep each parameter's state current. Paddle may shard a model after its state is loaded."""
+"""Create each parameter's state, and convert it. Paddle may shard a model after a load."""
 
 import warnings
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from minimoment.step.state import State, StateSpec, source_entry
 
 
 class ShardState(NamedTuple):
-    """Implements `state.Source`. Each state also has its `shard`, and maybe a `noise_stream`."""
+    """Implements `step.state.Source`. In Paddle, a state also has the `shard` that it covers."""
 
     values: State
     blocks: Blocks
@@ -48,7 +48,7 @@ class StateManager:
     Attributes:
         states: By parameter name.
         masters: Loaded master weights. As in Paddle, they replace the weights at the next step.
-        stepped: Each state as it was last made current, with the memory of its weight.
+        stepped: For each state, the spec that `ensure` last gave it. That has the weight.
     """
 
     def __init__(self, registry: Registry) -> None:
@@ -56,30 +56,33 @@ class StateManager:
         self.load({}, {}, set())
 
     def load(self, loaded: dict[str, State], masters: dict[str, Tensor], unsaved: set[str]) -> None:
-        """Replace the state. `unsaved` parameters get a warning if this rank comes to step them."""
+        """Replace the state. `unsaved` names parameters that the checkpoint had nothing for."""
         self.states, self.masters, self._unsaved = loaded, masters, unsaved
         self.stepped: dict[str, StateSpec] = {}
 
     def ensure(self, specs: Sequence[StateSpec]) -> None:
         """Create or convert each state so that it fits its spec. A refusal changes nothing."""
-        firsts = [*map(self._check_shard, specs)]
-        held = {s.tensor.name: s.layout.name for s in specs if s.layout.fragments[0].shard.numel}
-        if fresh := [label for name, label in held.items() if name in self._unsaved]:
-            self._unsaved -= held.keys()
+        master_offsets = [*map(self._check_shard, specs)]
+        local = {s.tensor.name: s.layout.name for s in specs if s.layout.fragments[0].shard.numel}
+        if fresh := [label for name, label in local.items() if name in self._unsaved]:
+            self._unsaved -= local.keys()
             message = f"The loaded state has nothing for {some_of(fresh)}: they start afresh."
             warnings.warn(message, stacklevel=2)
-        for spec, first in zip(specs, firsts, strict=True):
+        for spec, master_offset in zip(specs, master_offsets, strict=True):
             name, fragment = spec.tensor.name, spec.layout.fragments[0]
             state = self.states.get(name) or spec.new() | {"shard": fragment.shard}
             if state["shard"] != fragment.shard or not spec.fits(state):
                 state = ShardState(state, fragment.info.blocks).fitted(spec)
             self.states[name], self.stepped[name] = state, spec
             master = self.masters.pop(name, None)
-            if first is not None:
-                restore_weight(spec.entries(state)[0], master, first)
+            if master_offset is not None:
+                restore_weight(spec.entries(state)[0], master, master_offset)
 
     def _check_shard(self, spec: StateSpec) -> int | None:
-        """Returns where the shard begins in its loaded master weight, if it needs one."""
+        """Refuse a state or master weight that does not cover this rank's shard.
+
+        Returns where the shard begins in the loaded master weight, or None if none is used.
+        """
         name, shard = spec.tensor.name, spec.layout.fragments[0].shard
         parameter, info, _ = self._registry.members[name]
         assert isinstance(shard, FlatShard)

@@ -1,4 +1,10 @@
-"""Step the parameters as their gradients become complete, and free the gradients."""
+"""`step_in_backward()`: update the parameters during the backward pass, and free their gradients.
+
+1. A framework's hook hands over each finished gradient (`_enqueue`).
+2. The gradients wait until their bucket is complete. The bucket is then updated (`_flush`).
+3. When the backward pass ends, what still waits is updated (`_end_pass`).
+4. `optimizer.step()` updates nothing. It checks the number of passes (`_end_accumulation`).
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,8 +16,8 @@ from minimoment.kernels.second_moment import OVERFLOW
 from minimoment.step.signals import DeferredSignals
 from minimoment.step.skips import SkipCounter
 
-#: Gradients wait until they make up this share of the model, and then step together. That costs
-#: little memory, and spares the host all but a few dozen rounds of launches.
+#: A bucket holds this share of the model's parameters. Its gradients take little memory, and the
+#: host launches the kernels only a few dozen times in a pass.
 BUCKET_SHARE = 1 / 64
 
 
@@ -20,9 +26,9 @@ def refusal(cause: str, fix: str) -> InputError:
 
 
 def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
-    """The first of two parameters over one memory would change the other's backward pass.
+    """Refuse two parameters that share their memory. Each is given as (name, key, address).
 
-    Each parameter is given as its name, its key and its address.
+    Updating the first would change the weight before the second's backward pass has used it.
     """
     first: dict[int, tuple[str, Hashable]] = {}
     for name, key, address in memory:
@@ -33,11 +39,14 @@ def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
 
 
 class Bucket:
-    """Parameters that step together. It is filled in the order of their first gradients.
+    """Parameters that are updated together. They join in the order of their first gradients.
 
     Attributes:
-        unit: What an engine reduces together, if that is what the bucket holds.
-        cache: The framework's own, for what it need not look up at every pass.
+        keys: The parameters, as the framework's subclass identifies them.
+        size: Their number of elements.
+        open: More parameters may join, so the bucket cannot know yet when it is complete.
+        unit: The FSDP2 unit whose parameters these are, if any.
+        cache: The subclass may keep here what it would otherwise look up at every pass.
     """
 
     def __init__(self, unit: Any = None) -> None:
@@ -45,25 +54,25 @@ class Bucket:
         self.cache: Any = None
 
 
-class Queue:
-    """One device's gradients that have yet to step. They all belong to one bucket.
+class DeviceQueue:
+    """The gradients on one device that wait for their update. They all belong to `bucket`.
 
-    Each device's part of a backward pass runs on a thread of its own, in no order with the others.
+    Autograd runs each device's part of a backward pass on its own thread, in no fixed order.
 
     Attributes:
-        newest: The bucket that takes a parameter at its first gradient.
+        open_bucket: The bucket that a parameter joins when it gets its first gradient.
     """
 
     def __init__(self) -> None:
-        self.newest = self.bucket = Bucket()
+        self.open_bucket = self.bucket = Bucket()
         self.gradients: dict[Hashable, Array] = {}
 
 
 class BackwardSteps:
     """The handle that `step_in_backward()` returns. A framework's subclass feeds it gradients.
 
-    A loop need not call `optimizer.step()`. One that does has said where its steps end, and more
-    than `accumulate` backward passes between two of them are then known to be a mistake.
+    A training loop need not call `optimizer.step()`. If it does, more than `accumulate` backward
+    passes between two calls are refused.
     """
 
     def __init__(self, accumulate: int, scaler: Any, skips: SkipCounter) -> None:
@@ -73,19 +82,21 @@ class BackwardSteps:
         self._signals = DeferredSignals(self._is_in_pass)
         self._sizes: dict[Hashable, int] = {}
         self._buckets: dict[Hashable, Bucket] = {}
-        self._queues: dict[Hashable, Queue] = defaultdict(Queue)
-        self._in_pass: set[Hashable] = set()
-        self._passes: Counter[Hashable] = Counter()
-        self._squares: list[tuple[DeviceOps, Array]] = []
+        self._queues: dict[Hashable, DeviceQueue] = defaultdict(DeviceQueue)
+        self._seen_in_pass: set[Hashable] = set()
+        self._pass_counts: Counter[Hashable] = Counter()
+        self._squared_norms: list[tuple[DeviceOps, Array]] = []
         self._overflows: Array = None
-        self._too_many = self._loop_steps = False
+        self._too_many_passes = self._loop_calls_step = False
 
     def remove(self) -> None:
         """Go back to the ordinary step."""
         raise NotImplementedError
 
-    def _step(self, bucket: Bucket, gradients: Mapping[Hashable, Array]) -> tuple[DeviceOps, Array]:
-        """Take one small step. Returns the sum of the gradients' squares, and its device."""
+    def _update_bucket(
+        self, bucket: Bucket, gradients: Mapping[Hashable, Array]
+    ) -> tuple[DeviceOps, Array]:
+        """Update these parameters. Returns a device, and the gradients' sum of g² on it."""
         raise NotImplementedError
 
     def _is_in_pass(self) -> bool:
@@ -93,75 +104,76 @@ class BackwardSteps:
         raise NotImplementedError
 
     def _begin_pass(self) -> None:
-        """Forget what is left of a pass that failed."""
-        self._in_pass.clear()
-        self._squares = []
+        """Discard whatever an earlier pass has left behind by failing."""
+        self._seen_in_pass.clear()
+        self._squared_norms = []
         for queue in self._queues.values():
             queue.gradients = {}
 
-    def _add(self, key: Hashable, gradient: Array, device: Hashable = None) -> None:
-        """Take a gradient over."""
-        if self._passes[key] >= self._accumulate:
-            if self._loop_steps:
-                raise self._accumulation()
-            self._too_many = True
+    def _enqueue(self, key: Hashable, gradient: Array, device: Hashable = None) -> None:
+        """Queue a gradient, and update its bucket if that is complete now."""
+        if self._pass_counts[key] >= self._accumulate:
+            if self._loop_calls_step:
+                raise self._accumulation_error()
+            self._too_many_passes = True
         queue = self._queues[device]
-        bucket = self._buckets.get(key) or self._place(key, queue)
+        bucket = self._buckets.get(key) or self._assign_bucket(key, queue)
         if bucket is not queue.bucket:
             self._flush(queue)
-        self._in_pass.add(key)
+        self._seen_in_pass.add(key)
         queue.bucket, queue.gradients[key] = bucket, gradient
         if not bucket.open and len(queue.gradients) == len(bucket.keys):
             self._flush(queue)
 
-    def _place(self, key: Hashable, queue: Queue) -> Bucket:
-        if not queue.newest.open:
-            queue.newest = Bucket()
-        bucket = self._buckets[key] = queue.newest
+    def _assign_bucket(self, key: Hashable, queue: DeviceQueue) -> Bucket:
+        if not queue.open_bucket.open:
+            queue.open_bucket = Bucket()
+        bucket = self._buckets[key] = queue.open_bucket
         bucket.keys.append(key)
         bucket.size, bucket.cache = bucket.size + self._sizes[key], None
         bucket.open = bucket.size < BUCKET_SHARE * self._model_size
         return bucket
 
-    def _measure(self, sizes: Mapping[Hashable, int], trained: Iterable[Hashable]) -> None:
-        """Note every parameter's size, and which are trained now."""
+    def _set_sizes(self, sizes: Mapping[Hashable, int], trained: Iterable[Hashable]) -> None:
+        """Record each parameter's number of elements, and the total of those that are trained."""
         self._sizes, self._model_size = dict(sizes), sum(sizes[key] for key in trained)
 
-    def _flush(self, *queues: Queue) -> None:
+    def _flush(self, *queues: DeviceQueue) -> None:
+        """Update the waiting gradients. Signals then wait until the pass has ended."""
         for queue in queues:
             gradients, queue.gradients = queue.gradients, {}
             if gradients:
                 self._signals.hold()
-                self._squares.append(self._step(queue.bucket, gradients))
+                self._squared_norms.append(self._update_bucket(queue.bucket, gradients))
 
     def _end_pass(self) -> Array | None:
-        """Step what still waits, and return the norm of the pass's gradients."""
+        """Update what still waits, and return the norm of all the pass's gradients."""
         self._flush(*self._queues.values())
         for queue in self._queues.values():
-            queue.newest.open = False
+            queue.open_bucket.open = False
         self._skips.end_step()
-        self._passes.update(self._in_pass)
-        self._in_pass.clear()
-        squares, self._squares = self._squares, []
+        self._pass_counts.update(self._seen_in_pass)
+        self._seen_in_pass.clear()
+        squares, self._squared_norms = self._squared_norms, []
         if not squares:
             return None
         ops = squares[0][0]
         total = ops.concat([ops.fetch(each).reshape([1]) for _, each in squares]).sum()
         if self._scaler is not None:
-            found = 1.0 - ops.cast(total < OVERFLOW, "float32")
-            self._overflows = found if self._overflows is None else self._overflows + found
+            overflowed = 1.0 - ops.cast(total < OVERFLOW, "float32")
+            self._overflows = overflowed + (0.0 if self._overflows is None else self._overflows)
         return ops.sqrt(total)
 
-    def _end_window(self) -> Array | None:
-        """Returns how many of its passes overflowed, if there is a scaler to tell."""
-        too_many, overflows = self._too_many, self._overflows
-        self._too_many, self._overflows, self._loop_steps = False, None, True
-        self._passes.clear()
+    def _end_accumulation(self) -> Array | None:
+        """Called by `optimizer.step()`. Under a loss scaler, returns how many passes overflowed."""
+        too_many, overflows = self._too_many_passes, self._overflows
+        self._too_many_passes, self._overflows, self._loop_calls_step = False, None, True
+        self._pass_counts.clear()
         if too_many:
-            raise self._accumulation()
+            raise self._accumulation_error()
         return overflows
 
-    def _accumulation(self) -> InputError:
+    def _accumulation_error(self) -> InputError:
         return refusal(
             f"gradient accumulation over more than accumulate={self._accumulate} backward passes",
             "Give it the number of passes for each optimizer.step()",

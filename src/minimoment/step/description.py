@@ -11,7 +11,7 @@ class ParameterDescription:
     """One parameter: its role, what shares a v, how many v there are, and its whole state.
 
     Attributes:
-        matrices: How many Muon orthogonalises in it. With 0, it follows Adam's update.
+        matrices: How many matrices in it Muon orthogonalises. With 0, it gets Adam's update.
     """
 
     name: str
@@ -25,7 +25,9 @@ class ParameterDescription:
     @property
     def update(self) -> str:
         """Its update rule, for a table."""
-        return {0: "Adam", 1: "Muon"}.get(self.matrices) or f"Muon x {self.matrices}"
+        if self.matrices > 1:
+            return f"Muon x {self.matrices}"
+        return "Muon" if self.matrices else "Adam"
 
 
 def describe_parameter(info: ParameterInfo, form: Format | None) -> ParameterDescription:
@@ -57,6 +59,6 @@ class Description(tuple[ParameterDescription, ...]):
         if any(row.matrices for row in self):
             for line, cell in zip(lines, ["update", *(r.update for r in self), ""], strict=True):
                 line.insert(3, cell)
-        align = ">>".rjust(len(lines[0]), "<")
+        align = ["<"] * (len(lines[0]) - 2) + [">", ">"]  # The last two columns are numbers.
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map("{:{}{}}".format, line, align, widths)) for line in lines)

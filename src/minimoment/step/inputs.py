@@ -1,8 +1,9 @@
 """The tensors that take part in one step."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 from minimoment.kernels.device_ops import Array
 from minimoment.step.parameters import Layout
@@ -32,3 +33,8 @@ class StepInputs:
 
     def __iter__(self) -> Iterator[StepInput]:
         return map(StepInput, self.tensors, self.layouts, self.groups, self.gradients)
+
+    def without(self, indices: Container[int]) -> "StepInputs":
+        kept = [index not in indices for index in range(len(self.tensors))]
+        columns: list[Sequence[Any]] = [self.tensors, self.layouts, self.groups, self.gradients]
+        return StepInputs(*(tuple(compress(column, kept)) for column in columns))

@@ -23,11 +23,14 @@ class CommonOptimizer:
 
     @classmethod
     def _for_algorithm(cls, algorithm: str, module: str) -> Any:
-        """The class of a row in a framework's module. One that it does not spell out is made."""
-        name, home = OPTIMIZERS[algorithm].class_name, vars(sys.modules[module])
-        if name not in home:
-            home[name] = type(name, (cls,), {"_algorithm": algorithm, "__module__": module})
-        return home[name]
+        """The class for this row of `OPTIMIZERS` in a framework's module.
+
+        If the module does not define it, as for an algorithm that a user has added, it is created.
+        """
+        name, namespace = OPTIMIZERS[algorithm].class_name, vars(sys.modules[module])
+        if name not in namespace:
+            namespace[name] = type(name, (cls,), {"_algorithm": algorithm, "__module__": module})
+        return namespace[name]
 
     def _set_max_grad_ratio(self, max_grad_ratio: Any) -> None:
         default = OPTIMIZERS[self._algorithm].max_grad_ratio

@@ -1,4 +1,4 @@
-"""Checks of the options that every optimizer takes."""
+"""Check the options that every optimizer takes, and turn a group's into `Hyperparameters`."""
 
 import math
 from typing import Any
@@ -19,20 +19,21 @@ def checked_hyperparameters(
     *,
     momentum: bool,
 ) -> Hyperparameters:
-    """A group's numbers as they are now. A scheduler or the user may have set any of them."""
+    """A group's options as checked floats. A scheduler or the user may have set any of them."""
     lr, beta1, beta2, eps, weight_decay = check_rates(lr, betas, eps, weight_decay)
     ratio = math.inf if max_grad_ratio is None else float(max_grad_ratio)
-    return Hyperparameters(lr, beta1 * momentum, beta2, eps, weight_decay, ratio)
+    return Hyperparameters(lr, beta1 if momentum else 0.0, beta2, eps, weight_decay, ratio)
 
 
-def per_backward_pass(step: Hyperparameters, passes: int) -> Hyperparameters:
-    """Those of a small step, so many of which take the place of one.
+def per_backward_pass(whole_step: Hyperparameters, passes: int) -> Hyperparameters:
+    """The hyperparameters of a small step, when `passes` of those replace one ordinary step.
 
-    Together they move a weight as far in the face of noise, forget as fast, and decay as much.
+    Under noisy gradients, the small steps together move a weight as far as the ordinary one. The
+    moments forget as fast, and the weight decays as much.
     """
     if passes == 1:
-        return step
-    lr, beta1, beta2, eps, weight_decay, ratio = step
+        return whole_step
+    lr, beta1, beta2, eps, weight_decay, ratio = whole_step
     root, share = math.sqrt(passes), 1 / passes
     return Hyperparameters(lr / root, beta1**share, beta2**share, eps, weight_decay / root, ratio)
 
@@ -44,7 +45,13 @@ def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float
     beta1, beta2 = _number("each of betas", betas[0]), _number("each of betas", betas[1])
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise InputError(f"Each of betas must be at least 0 and below 1, not {betas}.")
-    return _size("lr", lr), beta1, beta2, _size("eps", eps), _size("weight_decay", weight_decay)
+    return (
+        _non_negative("lr", lr),
+        beta1,
+        beta2,
+        _non_negative("eps", eps),
+        _non_negative("weight_decay", weight_decay),
+    )
 
 
 def check_muon_beta(beta: Any) -> float:
@@ -53,7 +60,7 @@ def check_muon_beta(beta: Any) -> float:
     return number
 
 
-def _size(name: str, value: Any) -> float:
+def _non_negative(name: str, value: Any) -> float:
     if not 0 <= (number := _number(name, value)) < math.inf:
         raise InputError(f"{name} must be a finite number of 0 or more, not {value}.")
     return number

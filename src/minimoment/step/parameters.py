@@ -19,12 +19,12 @@ from minimoment.step.options import check_factoring
 
 @dataclass(eq=False)
 class ParameterInfo:
-    """One parameter of the model, whatever an engine later does to its tensor.
+    """One parameter of the model. This stays valid when a sharding engine replaces its tensor.
 
     Attributes:
-        ordinal: Its number, in the order of adding. It seeds the parameter's random bits.
+        ordinal: Its number, in the order in which parameters were added. It seeds the rounding.
         decays: False exempts it from its group's weight decay.
-        muon: It follows Muon, and not its optimizer's update rule.
+        muon: It is a hidden matrix of `Muon`, and gets the orthogonalised update.
     """
 
     name: str
@@ -42,7 +42,7 @@ class ParameterInfo:
 
 @dataclass(frozen=True)
 class Fragment:
-    """A shard of a parameter, from element `offset` of the local tensor that holds it."""
+    """This rank's shard of one parameter. It begins at element `offset` of the local tensor."""
 
     info: ParameterInfo
     shard: Shard
@@ -51,14 +51,16 @@ class Fragment:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """What one of an optimizer's tensors holds of the model.
+    """Which parts of which parameters one tensor of `param_groups` holds.
+
+    Without sharding it has one fragment, the whole parameter. A flat buffer of ZeRO has many.
 
     Attributes:
-        fragments: Every parameter that it stands for, also those with an empty shard here.
-        process_groups: Those across which the other shards lie. Replicas are in none.
+        fragments: One for each parameter in the tensor, even if this rank's shard is empty.
+        process_groups: The groups whose ranks hold the other shards. Empty if there are none.
         flat: The engine whose flat buffer this is, such as "zero", or None.
-        shape: That of its per-element state, if that is not the local tensor's own.
-        replica_groups: Those across which the engine keeps copies of this very shard.
+        shape: The shape of the per-element state, if it differs from the local tensor's.
+        replica_groups: The groups whose ranks hold identical copies of this shard.
     """
 
     fragments: tuple[Fragment, ...]
@@ -69,7 +71,7 @@ class Layout:
 
     @property
     def name(self) -> str:
-        """The tensor, for a message."""
+        """What to call the tensor in a message."""
         first = self.fragments[0].info.name
         return first if len(self.fragments) == 1 else f"the flat buffer that begins with {first}"
 
@@ -82,7 +84,7 @@ class ModelParameter:
     """A parameter as a framework finds it. A tied one has several names, and one role.
 
     Attributes:
-        names: In the model. There are none if its role is only a guess.
+        names: Its names in the model. Without a model there are none, and the role is a guess.
         alias: The framework's own name for it, if it has one.
     """
 
@@ -94,7 +96,7 @@ class ModelParameter:
 
 
 class ParameterTable:
-    """Gives each parameter a name, blocks and an ordinal when it is added."""
+    """An optimizer's `ParameterInfo`s. Each framework's `Registry` extends it."""
 
     factor_embeddings = True  # for an optimizer that an earlier release pickled
 
@@ -115,23 +117,22 @@ class ParameterTable:
         return {info.name for info in self.parameters}
 
     def append(self, found: Sequence[ModelParameter]) -> list[ParameterInfo]:
-        """Nothing changes if one is refused."""
-        taken, called = set[str](), []
+        """Give each parameter a unique name, its blocks and an ordinal. A refusal adds none."""
+        taken, all_names = set[str](), []
         for ordinal, each in enumerate(found, len(self.parameters)):
             names = [*each.names, *filter(None, [each.alias])]
             name = names[0] if names else f"parameter {ordinal}"
-            called.append(
-                [f"{name} ({ordinal})" if name in taken or name in self._names else name, *names]
-            )
-            taken.add(called[-1][0])
+            unique = f"{name} ({ordinal})" if name in taken or name in self._names else name
+            all_names.append([unique, *names])
+            taken.add(unique)
             if each.trained:
                 check_dtype(name, each.tensor)
         if not self.parameters:
-            check_patterns(self.overrides, [name for names in called for name in names[1:]])
+            check_patterns(self.overrides, [name for names in all_names for name in names[1:]])
         # A frozen parameter may never be trained, so it is worth no warning.
         self._check_guesses([each.role for each in found if each.trained and not each.names])
         roles = [x.role if x.trained else replace(x.role, headless=False) for x in found]
-        named = [*zip(called, roles, strict=True)]
+        named = [*zip(all_names, roles, strict=True)]
         new = parameter_infos(
             self.algorithm, named, self.overrides, len(self.parameters), self.factor_embeddings
         )
@@ -140,6 +141,7 @@ class ParameterTable:
         return new
 
     def _check_guesses(self, roles: Sequence[Role]) -> None:
+        """Warn or refuse if these roles, which were guessed from shapes, matter."""
         shapes = [str(role.shape) for role in roles if not role.is_vector]
         if len(shapes) > 1 and not self.factor_embeddings:
             raise InputError(
@@ -165,7 +167,7 @@ def parameter_infos(
     first: int = 0,
     factor_embeddings: bool = True,
 ) -> list[ParameterInfo]:
-    """How an optimizer treats parameters with these names and roles, from ordinal `first` on."""
+    """A `ParameterInfo` for each (names, role) pair. The ordinals begin at `first`."""
     muon = OPTIMIZERS[algorithm].muon
     hidden = choose_hidden(named, overrides) if muon else [False] * len(named)
     if muon and not factor_embeddings:  # Muon's own matrices need their factored v.
@@ -177,6 +179,6 @@ def parameter_infos(
                 )
     blocks = choose_blocks(algorithm, named, None if muon else overrides, factor_embeddings)
     return [
-        ParameterInfo(names[0], role, blocks[at], first + at, muon=hidden[at])
-        for at, (names, role) in enumerate(named)
+        ParameterInfo(names[0], role, blocks[index], first + index, muon=hidden[index])
+        for index, (names, role) in enumerate(named)
     ]

@@ -11,28 +11,32 @@ from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.kernels.formats import Format
 from minimoment.step.options import BACKENDS, check_factoring, check_muon_beta
 
-#: What a trainer's `max_grad_norm` becomes in the backward pass, where no global norm is known.
+#: The `max_grad_ratio` that replaces a trainer's `max_grad_norm` under `step_in_backward`, where
+#: the global norm is not known in time.
 RATIO_IN_BACKWARD = 2.0
 
 
-def _switch(text: str) -> bool:
-    return bool(("false", "true").index(text.lower()))
+def _parse_bool(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)
+    return text.lower() == "true"
 
 
-def _number_or_none(text: str) -> float | None:
+def _parse_optional_float(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
 
 
+#: For each option: how to parse its text, and its choices if they are limited.
 OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "moments": (str, MOMENTS),
     "master_bits": (int, REMAINDERS),
-    "momentum": (_switch, None),
-    "factor_embeddings": (_switch, None),
-    "step_in_backward": (_switch, None),
+    "momentum": (_parse_bool, None),
+    "factor_embeddings": (_parse_bool, None),
+    "step_in_backward": (_parse_bool, None),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
-    "max_grad_ratio": (_number_or_none, None),
+    "max_grad_ratio": (_parse_optional_float, None),
     "muon_beta": (float, None),
 }
 
@@ -61,7 +65,7 @@ class Recipe:
 
     @property
     def in_backward(self) -> bool:
-        """Whether whoever builds the optimizer is to call its `step_in_backward()`."""
+        """Whether the trainer must call the optimizer's `step_in_backward()`."""
         return self.options.get("step_in_backward", False)
 
     def arguments(self, max_grad_norm: float | None = None) -> dict[str, Any]:
@@ -76,7 +80,7 @@ class Recipe:
         return arguments
 
     def format_of(self, dtype: str) -> Format:
-        """For weights of this dtype. `Format.for_shape` completes it for each tensor."""
+        """The format for weights of this dtype. `Format.for_shape` completes it for each tensor."""
         chosen = {
             key: self.options[key] for key in self.options.keys() & {"moments", "master_bits"}
         }
@@ -102,7 +106,7 @@ def parse_options(optim_args: str | None) -> dict[str, Any]:
         try:
             options[key] = convert(text)
         except ValueError:
-            kind = {int: "a whole number", _switch: "true or false"}.get(convert, "a number")
+            kind = {int: "a whole number", _parse_bool: "true or false"}.get(convert, "a number")
             raise InputError(f"optim_args: {key} must be {kind}, not {text!r}.") from None
         if choices:
             check_choice(key, options[key], choices)

@@ -1,15 +1,28 @@
-"""The state of one of an optimizer's tensors, and its entries in the work table.
+"""The state of one of an optimizer's tensors: its keys, and how it is created and converted.
 
-The per-element tensors have the shape and the sharding of the tensor. Each parameter also has a
-small record that is the same on every rank: `step`, `correction`, `ordinal`, `blocks` (their
-fingerprint) and, if v is shared, `shared_sq`. A flat buffer lists its parameters' records under
-`records`; for any other tensor the record is the state itself. A record also has `passes` if its
-steps are small ones, so many to a step of the optimizer.
+Tensors with one value for each element, shaped and sharded like the tensor itself:
 
-`correction` holds all of `Entry.history`. `torch.distributed.checkpoint` looks for each key of a
-live state in the checkpoint, so a new key would shut out the checkpoints that lack it.
+    exp_avg       the momentum m, if there is one
+    exp_avg_sq    the second moment v, where it is not shared
+    remainder     the bits that extend a 16-bit weight to the precision of `master_bits`
+
+Each parameter also has a small *record*, which is the same on every rank:
+
+    shared_sq     the whole shared v in float32, if v is shared
+    step          the number of steps taken
+    correction    the last bias correction of v, then the RMS of the last two gradients
+    ordinal       the parameter's number, which seeds its rounding
+    blocks        a fingerprint of which elements share a v
+    passes        present only if a step is divided into this many small ones
+
+A flat buffer of ZeRO or FSDP1 lists its parameters' records under `records`. For any other tensor,
+the record's keys are in the state itself.
+
+`correction` has three values under one key because `torch.distributed.checkpoint` looks up every
+key of a live state in the checkpoint: a new key would stop older checkpoints from loading.
 """
 
+import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +43,7 @@ from minimoment.step.parameters import Layout, ParameterInfo
 
 State = dict[str, Any]
 #: The shape and the dtype of some tensors of a state, by key.
-Types = dict[str, tuple[tuple[int, ...], str]]
+TensorTypes = dict[str, tuple[tuple[int, ...], str]]
 
 PER_ELEMENT = ("exp_avg", "exp_avg_sq", "remainder")
 TENSOR_KEYS = (*PER_ELEMENT, "step", "correction", "shared_sq")
@@ -47,7 +60,7 @@ def user_entries(state: State) -> State:
 
 
 def has_moments(state: State | None) -> bool:
-    """Whether the optimizer has put anything in a state. The user may have come first."""
+    """Whether a state has any of our keys. It may have only keys that the user has put there."""
     return not OWN_KEYS.isdisjoint(state or ())
 
 
@@ -55,19 +68,20 @@ def records_of(state: State) -> list[State]:
     return state.get("records", [state])
 
 
-def with_records(states: Iterable[State | None]) -> list[State]:
-    """Every dict that has tensors of these states under `TENSOR_KEYS`."""
-    own = [*filter(None, states)]
-    return own + [record for state in own if "records" in state for record in state["records"]]
+def tensors_of(states: Iterable[State | None]) -> list[Any]:
+    """Every value under `TENSOR_KEYS` in these states, and in the records of flat buffers."""
+    dicts = [state for state in states if state]
+    dicts += [record for state in dicts if "records" in state for record in state["records"]]
+    return [each[key] for each in dicts for key in TENSOR_KEYS if key in each]
 
 
 def stream_of(record: State, seed: int) -> int:
-    """What seeds a parameter's rounding. Paddle's checkpoints have it in place of the seed."""
+    """The seed of a parameter's random bits. A Paddle checkpoint stores it as `noise_stream`."""
     return record.get("noise_stream", noise.stream(seed, record["ordinal"]))
 
 
 def rms_bits(record: State) -> tuple[int, int]:
-    """The sizes of a record's last two gradients, as the 31 bits that a checkpoint has of each."""
+    """The RMS of a record's last two gradients, as the bits of a float32 each, for a checkpoint."""
     return struct.unpack("2i", struct.pack("2f", *record["correction"].tolist()[1:]))
 
 
@@ -78,38 +92,45 @@ def rms_values(last: int, earlier: int) -> tuple[float, float]:
 
 
 def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape of a packed remainder."""
+    """The shape of a 4-bit remainder, which has two elements in each byte."""
     return *shape[:-1], shape[-1] // 2
 
 
-def _passes(count: int | None) -> State:
+def _passes_entry(count: int | None) -> State:
     return {"passes": count} if count and count > 1 else {}
 
 
 def rescale_step_count(record: State, passes: int | None) -> float:
-    """Count a record's steps as so many to an optimizer's step. Returns the factor for its v.
+    """Convert a record to a run in which each optimizer step consists of `passes` small steps.
 
-    The gradient of one pass in n has about 1 / n of the variance of their sum.
+    Returns the factor by which its v must be multiplied: the gradient of one pass out of n has
+    about 1 / n of the variance of their sum. With `passes=None`, nothing changes.
     """
     before = record.pop("passes", 1)
-    record |= _passes(passes := passes or before)
+    passes = passes or before
+    record |= _passes_entry(passes)
     if passes != before:
-        record["step"].fill_(-(-record["step"].item() * passes // before))
+        record["step"].fill_(math.ceil(record["step"].item() * passes / before))
     return before / passes
 
 
 def variance_offsets(layout: Layout) -> list[int] | None:
-    """Where each fragment's own v begins, and last their length, if only some have one.
+    """Where each fragment begins in `exp_avg_sq`, followed by that tensor's length.
 
-    Where all have one, it lies as the momentum does.
+    Only the fragments whose v is not shared take up room. If that is all of them, the result is
+    None, and `exp_avg_sq` is laid out like the momentum.
     """
-    own = [each.info.blocks.rule == "element" for each in layout.fragments]
-    sizes = (each.shard.numel * has for each, has in zip(layout.fragments, own, strict=True))
-    return None if all(own) else list(accumulate(sizes, initial=0))
+    if all(fragment.info.blocks.rule == "element" for fragment in layout.fragments):
+        return None
+    sizes = (
+        fragment.shard.numel if fragment.info.blocks.rule == "element" else 0
+        for fragment in layout.fragments
+    )
+    return list(accumulate(sizes, initial=0))
 
 
 class Source(Protocol):
-    """A fragment's earlier state, from a checkpoint or from before its tensor changed."""
+    """One fragment's state to convert from: a checkpoint's, or one from before a tensor changed."""
 
     @property
     def values(self) -> State: ...
@@ -118,13 +139,13 @@ class Source(Protocol):
         """Give a new record the step count, the bias correction and the random stream."""
 
     def entry(self, tensor: Array, new: Entry) -> Entry:
-        """The earlier state over the same slabs as `new`. See `source_entry`."""
+        """This state, as an entry over the same slabs as `new`. See `source_entry`."""
 
 
 def source_entry(
     new: Entry, blocks: Blocks, momentum: Array, v: Array, remainder: Array, offset: int = 0
 ) -> Entry:
-    """`new` with other buffers, whose dtypes tell their format. `v` is shared as `blocks` say."""
+    """A copy of `new` over a source's buffers. Their dtypes give the format, `blocks` that of v."""
     bits = 16 if remainder is None else master_bits_of(remainder.dtype)
     moments = str(moments_of((v if momentum is None else momentum).dtype))
     return replace(
@@ -142,7 +163,7 @@ def source_entry(
 
 @dataclass(frozen=True)
 class StateSpec:
-    """What the state of one tensor must be like. With `passes=None`, it keeps its own."""
+    """The shapes, dtypes and device that one tensor's state must have. See `StateOptions.spec`."""
 
     adapter: FrameworkAdapter
     tensor: Array
@@ -156,15 +177,15 @@ class StateSpec:
         zeros = self._zeros(self._buffer_types())
         shapes = {"remainder": packed_shape(self.tensor.shape)} if self.form.packed else {}
         state = {
-            key: self.adapter.sharded_like(self.tensor, each, shapes.get(key))
-            for key, each in zeros.items()
+            key: self.adapter.sharded_like(self.tensor, tensor, shapes.get(key))
+            for key, tensor in zeros.items()
         }
         records = [self.new_record(each.info) for each in self.layout.fragments]
         return {**state, "records": records} if self.layout.flat else {**records[0], **state}
 
     def new_record(self, info: ParameterInfo) -> State:
         numbers = {"ordinal": info.ordinal, "blocks": info.blocks.fingerprint}
-        return self._zeros(_record_types(info)) | numbers | _passes(self.passes)
+        return self._zeros(_record_types(info)) | numbers | _passes_entry(self.passes)
 
     def fits(self, state: State) -> bool:
         """Whether the kernels can use a state as it is: every size, dtype and device is right."""
@@ -172,11 +193,11 @@ class StateSpec:
         infos = [each.info for each in self.layout.fragments]
         return (
             state.keys() & PER_ELEMENT == types.keys()
-            and self._has(state, types)
+            and self._has_tensors(state, types)
             and all(self.passes in (None, record.get("passes", 1)) for record in records)
             and [record.get("blocks") for record in records]
             == [i.blocks.fingerprint for i in infos]
-            and all(map(self._has, records, map(_record_types, infos)))
+            and all(map(self._has_tensors, records, map(_record_types, infos)))
         )
 
     def entries(self, state: State) -> list[Entry]:
@@ -207,25 +228,26 @@ class StateSpec:
         ]
 
     def convert_from(self, sources: Sequence[Source | None]) -> State:
-        """A new state from a checked source, or None, for each fragment."""
+        """A new state, filled from one source for each fragment. None leaves a fragment at zero."""
         state, ops = self.new(), self.adapter.ops(self.adapter.local(self.tensor))
-        gains = []
+        v_factors = []
         for source, record in zip(sources, records_of(state), strict=True):
             state |= user_entries(source.values) if source else {}
             if source and has_moments(source.values):
                 record.pop("passes", None)
                 source.fill_record(record)
-                gains.append(rescale_step_count(record, self.passes))
+                v_factors.append(rescale_step_count(record, self.passes))
         for source, new in zip(sources, self.entries(state), strict=True):
             if source and has_moments(source.values):
                 old, sums = source.entry(self.tensor, new), None
                 if old.shared is None and new.shared is not None:
+                    # A per-element v becomes a shared one, which takes all ranks' shards.
                     sums = variance_sums(ops, old, new)
                     self.adapter.all_reduce([(sums, self.layout.process_groups)])
-                convert(ops, old, new, sums, gains.pop(0))
+                convert(ops, old, new, sums, v_factors.pop(0))
         return state
 
-    def _buffer_types(self) -> Types:
+    def _buffer_types(self) -> TensorTypes:
         shape, form = self.layout.shape, self.form
         shape = tuple(self.adapter.local(self.tensor).shape) if shape is None else shape
         types = {"exp_avg": (shape, form.momentum.dtype)} if form.momentum else {}
@@ -236,11 +258,11 @@ class StateSpec:
             types["remainder"] = packed_shape(shape) if form.packed else shape, form.remainder.dtype
         return types
 
-    def _zeros(self, types: Types) -> State:
+    def _zeros(self, types: TensorTypes) -> State:
         ops = self.adapter.ops(self.adapter.local(self.tensor))
         return {key: ops.zeros(*kind) for key, kind in types.items()}
 
-    def _has(self, state: State, types: Types) -> bool:
+    def _has_tensors(self, state: State, types: TensorTypes) -> bool:
         adapter = self.adapter
         ops = adapter.ops(adapter.local(self.tensor))
         return all(
@@ -279,6 +301,6 @@ class StateOptions(NamedTuple):
         return StateSpec(adapter, tensor, layout, form, self.seed, self.passes)
 
 
-def _record_types(info: ParameterInfo) -> Types:
+def _record_types(info: ParameterInfo) -> TensorTypes:
     shared = {"shared_sq": ((info.blocks.shared,), "float32")} if info.blocks.shared else {}
     return {"step": ((), "int64"), "correction": ((3,), "float32"), **shared}

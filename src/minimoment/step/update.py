@@ -71,7 +71,7 @@ def update_parameters(
         if max_grad_norm is not None:
             ops = kernels[0].ops
             norm = ops.sqrt(total_squared_norm(kernels))
-            # The 1e-6 is that of `torch.nn.utils.clip_grad_norm_`.
+            # `torch.nn.utils.clip_grad_norm_` adds the same 1e-6.
             clip = ops.minimum(max_grad_norm / (norm + 1e-6), 1.0)
             skip = 1.0 - ops.cast(norm < math.inf, "float32")
             if found_inf is not None:

@@ -1,4 +1,15 @@
-"""The PyTorch front end. Its public names are exported by `minimoment` itself."""
+"""The PyTorch optimizers. `minimoment` itself exports their public names.
+
+Start with `optimizers.py`, the four classes, and then `Optimizer.step` in `base.py`.
+
+    When the optimizer is built     catalog.py, roles/: what each parameter is for
+                                    registry.py: the record of its parameters and groups
+    At every step                   groups.py: the tensors, gradients and options
+                                    adapter.py, device_ops.py: torch's side of the shared step
+    When a tensor has changed       layouts.py, engines/: which shards it holds
+                                    state.py: creating or converting its state
+    For one feature each            backward.py, graphs.py, muon/, checkpoints/, callers/
+"""
 
 from minimoment.core.extras import require
 

@@ -1,6 +1,8 @@
 """PyTorch's side of `step.adapter.FrameworkAdapter`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,11 +12,9 @@ from torch import Tensor
 from minimoment.core.errors import InputError
 from minimoment.step.adapter import resized_error
 from minimoment.step.inputs import StepInput, StepInputs
-from minimoment.step.state import TENSOR_KEYS, State, with_records
+from minimoment.step.state import State, tensors_of
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
-
-_PLAIN_TYPES = (torch.nn.Parameter, Tensor)
 
 
 class TorchAdapter:
@@ -54,27 +54,27 @@ class TorchAdapter:
             raise InputError(f"{name} is a negated view of its memory. Clone it first.")
 
     def signature(self, inputs: StepInputs, states: Mapping[Any, State]) -> object:
-        weights = []
-        for tensor, gradient in zip(inputs.tensors, inputs.gradients, strict=True):
-            weight = tensor if type(tensor) in _PLAIN_TYPES else dtensor.local(tensor)
-            # The gradient's address and strides are read anew at each step. A missing gradient
-            # counts as one that is like its weight, so it may come and go.
-            grad = weight if gradient is None else gradient
-            if grad.layout is not torch.strided:
-                return object()  # This equals no other signature.
-            weights.append(
-                (
-                    *(weight.data_ptr(), weight.dtype, weight.shape, weight.stride()),
-                    *(grad.dtype, grad.numel(), grad.device),
-                )
-            )
-        state_addresses = [
-            value.data_ptr() if type(value) is Tensor else _local_address(value)
-            for state in with_records(map(states.get, inputs.tensors))
-            for key in TENSOR_KEYS
-            if (value := state.get(key)) is not None
+        weights = _local_tensors(inputs.tensors)
+        # A missing gradient counts as one that is like its weight, so it may come and go. The
+        # gradients' addresses and strides are not in here: the kernels take them at each step.
+        gradients = [
+            weight if gradient is None else gradient
+            for weight, gradient in zip(weights, inputs.gradients, strict=True)
         ]
-        return inputs.layouts, weights, state_addresses
+        if {gradient.layout for gradient in gradients} != {torch.strided}:
+            return object()  # This equals no other signature.
+        state_tensors = tensors_of(_states_of(inputs.tensors, states))
+        return (
+            inputs.layouts,
+            list(map(Tensor.data_ptr, weights)),
+            list(chain.from_iterable(map(Tensor.stride, weights))),
+            list(map(Tensor.numel, weights)),
+            [weight.dtype for weight in weights],
+            list(map(Tensor.numel, gradients)),
+            list(map(Tensor.get_device, gradients)),
+            [gradient.dtype for gradient in gradients],
+            list(map(Tensor.data_ptr, _local_tensors(state_tensors))),
+        )
 
     def all_reduce(self, buffers: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
         """One collective for each group. All ranks must list their groups in the same order."""
@@ -95,8 +95,18 @@ class TorchAdapter:
 ADAPTER = TorchAdapter()
 
 
-def _local_address(value: Any) -> int | None:
-    return dtensor.local(value).data_ptr() if isinstance(value, Tensor) else None
+def _states_of(tensors: Sequence[Tensor], states: Mapping[Any, State]) -> Iterable[State | None]:
+    """Hashing a tensor is slow, so the usual case of states in the same order needs no lookups."""
+    if len(states) == len(tensors) and all(map(is_, states, tensors)):
+        return states.values()
+    return map(states.get, tensors)
+
+
+def _local_tensors(values: Sequence[Any]) -> Sequence[Tensor]:
+    """This rank's part of each tensor. A value that is no tensor is left out."""
+    if set(map(type, values)) <= {Tensor, torch.nn.Parameter}:
+        return values
+    return [dtensor.local(value) for value in values if isinstance(value, Tensor)]
 
 
 def _lacks_memory(tensor: Tensor) -> bool:

@@ -40,7 +40,7 @@ from minimoment.torch.checkpoints import VERSION, VERSION_KEY, pickles
 from minimoment.torch.checkpoints import state_dict as state_dicts
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.graphs import CapturedKernels
-from minimoment.torch.groups import ParamList, check_group_keys, with_gradients
+from minimoment.torch.groups import ParamList, check_group_keys, state_options, with_gradients
 from minimoment.torch.layouts import LayoutResolver
 from minimoment.torch.registry import Group, GroupRecord, Registry, TensorRecord
 from minimoment.torch.state import StateManager
@@ -67,7 +67,9 @@ UpdateHook = Callable[[StepInputs, Sequence[SquaredNorms]], None]
 
 
 class Optimizer(CommonOptimizer, torch.optim.Optimizer):
-    """AdamW with a rule for sharing v. The subclasses choose the rule and document the arguments.
+    """AdamW in which elements may share their second moment v.
+
+    Each subclass chooses which elements do, and documents the arguments.
 
     Attributes:
         max_grad_norm: As given; it may be changed between steps.
@@ -159,7 +161,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check_group({**self.defaults, **param_group})
         # torch insists that all groups have names or none. We fill in the missing names ourselves,
-        # so the other groups are hidden from that check.
+        # so the other groups are hidden from that check:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L1182
         others, self.param_groups = self.param_groups, []
         try:
             super().add_param_group(param_group)
@@ -178,10 +181,13 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         for group in groups:
             own = [next(members) for _ in group["params"]]
             self._registry.groups.append(GroupRecord(group, group["params"], own))
-        # The earlier groups lack names only if these groups are the first to bring any.
+        if not self._registry.named:
+            return
+        # Once any group has names, all get them. If the first has, so have all the earlier ones.
         records = self._registry.groups
-        records = records[-len(groups) :] if "param_names" in records[0].group else records
-        for record in records if self._registry.named else ():
+        if "param_names" in records[0].group:
+            records = records[-len(groups) :]
+        for record in records:
             if "param_names" not in record.group:
                 record.group["param_names"] = [m.parameters[0].name for m in record.members]
 
@@ -194,7 +200,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
                 loss = closure()
         params = self._params.gather(self.param_groups)
         gradients = [tensor.grad for tensor in params.tensors]
-        # `GradScaler.step()` sets these two attributes for the length of this call.
+        # `GradScaler.step()` sets these two attributes for the length of this call:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/grad_scaler.py#L459
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if self._backward_steps:
             # The backward pass has done the updates. Only a gradient that was set by hand is left.
@@ -283,7 +290,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         # ZeRO steps one partition at a time, and a backward pass one bucket, so each set of
         # tensors has its own key. Turning clipping on gives a new key, so that it is checked below.
         key = id(inputs.tensors[0]), len(inputs.tensors) == 1, self.max_grad_norm is None
-        options = [self._states.options(group, self._passes) for group in groups]
+        options = [state_options(group, self._momentum, self._passes) for group in groups]
         if kernels := self._kernels.get(key, inputs, options, self.state):
             return kernels
 
@@ -398,7 +405,11 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         for group, pairs in zip(self.param_groups, self._layouts(), strict=True):
             for tensor, layout in pairs:
                 trained = tensor.requires_grad or self.state.get(tensor)
-                form = self._states.options(group).format_of(tensor, layout) if trained else None
+                form = (
+                    state_options(group, self._momentum).format_of(tensor, layout)
+                    if trained
+                    else None
+                )
                 rows |= {f.info.ordinal: describe_parameter(f.info, form) for f in layout.fragments}
         return Description(rows[ordinal] for ordinal in sorted(rows))
 
@@ -436,7 +447,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_registry" not in state:
-            return super().__setstate__(state)
+            return super().__setstate__(state)  # torch's own `load_state_dict` calls this too.
         state = pickles.migrate(state)
         skipped = state.pop("skipped_steps")
         super().__setstate__(state)

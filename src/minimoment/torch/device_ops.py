@@ -1,4 +1,4 @@
-"""PyTorch's side of `kernels.ops.DeviceOps`."""
+"""PyTorch's side of `kernels.device_ops.DeviceOps`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minimoment.kernels.device_ops import Strides
 
-#: The signed integer type that has each narrow type's bits.
+#: For each type of under 32 bits, the signed integer type of the same width.
 _WORDS = {
     torch.bfloat16: torch.int16,
     torch.float16: torch.int16,
@@ -32,6 +32,7 @@ class TorchOps:
     sqrt = staticmethod(torch.sqrt)
     expm1 = staticmethod(torch.expm1)
     address = staticmethod(Tensor.data_ptr)
+    is_contiguous = staticmethod(Tensor.is_contiguous)
 
     def __str__(self) -> str:
         return str(self.device)
@@ -83,21 +84,22 @@ class TorchOps:
         zeros = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
         if self.kind != "cpu" or type(zeros) is not Tensor:
             return zeros.zero_()
-        # Not by torch, whose threads would hang a forked child that has only small tensors.
+        # `zero_()` may start OpenMP threads, which hang in a forked child.
         ctypes.memset(zeros.data_ptr(), 0, zeros.nbytes)
         return zeros
 
     def upload(self, values: np.ndarray) -> Tensor:
         staged = torch.from_numpy(values.copy())
         if self.is_capturing():
-            # Each replay would read the host's memory again. As arguments, the values are kept.
+            # A captured copy would read the host's memory again at each replay. The values of
+            # kernel arguments are stored in the graph, so they are passed as those.
             uploaded = torch.zeros_like(staged, device=self.device)
             torch._foreach_add_(uploaded.view(-1).unbind(), values.ravel().tolist())
             return uploaded
-        return self._pinned(staged).to(self.device, non_blocking=self._pins)
+        return self._pinned(staged).to(self.device, non_blocking=self._has_pinned_memory)
 
     @property
-    def _pins(self) -> bool:
+    def _has_pinned_memory(self) -> bool:
         """Whether torch has pinned memory for the device, which it keeps until a copy is done.
 
         Any other copy must block, or it may read a freed temporary, as on MPS:
@@ -107,7 +109,7 @@ class TorchOps:
 
     def _pinned(self, x: Tensor) -> Tensor:
         with self.current():
-            return x.pin_memory() if self._pins else x
+            return x.pin_memory() if self._has_pinned_memory else x
 
     def fetch(self, x: Tensor) -> Tensor:
         return x.to(self.device)
@@ -115,10 +117,10 @@ class TorchOps:
     def peek(self, x: Tensor) -> list[float]:
         if self.kind == "cpu":
             return x.tolist()
-        # What an earlier call's copy has brought, or this one's if it is done.
+        # Start a copy, and read without waiting for it: the values may be an earlier call's.
         if "mirror" not in vars(x):
             vars(x)["mirror"] = self._pinned(torch.zeros_like(x, device="cpu"))
-        return vars(x)["mirror"].copy_(x, non_blocking=self._pins).tolist()
+        return vars(x)["mirror"].copy_(x, non_blocking=self._has_pinned_memory).tolist()
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))

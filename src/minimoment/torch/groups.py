@@ -11,7 +11,7 @@ from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.step.inputs import StepInput, StepInputs
 from minimoment.step.parameters import TensorLayout
-from minimoment.step.state import State
+from minimoment.step.state import State, StateOptions
 from minimoment.torch.engines import dtensor
 from minimoment.torch.layouts import LayoutResolver
 from minimoment.torch.registry import Group
@@ -83,24 +83,31 @@ def with_gradients(
     Two kinds of tensor take part without a gradient. A sharded one may have it on another rank.
     One that has stepped before is only passed over, so that the cached kernels stay valid.
     """
-    kept, local_gradients = [], list[Tensor | None]()
-    for index, (tensor, gradient) in enumerate(zip(params.tensors, gradients, strict=True)):
-        if gradient is None:
-            is_sharded = params.layouts[index].process_groups and tensor.requires_grad
-            if not (is_sharded or state.get(tensor)):
-                continue
-        elif type(gradient) is not Tensor or gradient.is_neg():
-            # The kernels read raw memory, which a DTensor or a negated view does not offer.
-            gradient = dtensor.local_part(tensor, gradient).resolve_neg()
-        kept.append(index)
-        local_gradients.append(gradient)
-    if len(kept) == len(params.tensors):
-        return StepInputs(params.tensors, params.layouts, params.groups, local_gradients)
-    return StepInputs(
-        tensors=tuple(params.tensors[index] for index in kept),
-        layouts=tuple(params.layouts[index] for index in kept),
-        groups=tuple(params.groups[index] for index in kept),
-        gradients=local_gradients,
+    present = [gradient for gradient in gradients if gradient is not None]
+    if set(map(type, present)) - {Tensor} or any(map(Tensor.is_neg, present)):
+        # The kernels read raw memory, which a DTensor or a negated view does not offer.
+        gradients = [
+            None if gradient is None else dtensor.local_part(tensor, gradient).resolve_neg()
+            for tensor, gradient in zip(params.tensors, gradients, strict=True)
+        ]
+    inputs = StepInputs(params.tensors, params.layouts, params.groups, gradients)
+    left_out = {
+        index
+        for index, gradient in enumerate(gradients)
+        if gradient is None
+        and not state.get(params.tensors[index])
+        and not (params.layouts[index].process_groups and params.tensors[index].requires_grad)
+    }
+    return inputs.without(left_out) if left_out else inputs
+
+
+def state_options(group: Group, momentum: bool, passes: int | None = None) -> StateOptions:
+    return StateOptions(
+        moments=group["moments"],
+        master_bits=group["master_bits"],
+        seed=group["seed"],
+        momentum=momentum,
+        passes=passes,
     )
 
 

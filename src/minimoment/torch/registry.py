@@ -1,8 +1,12 @@
-"""The tensors that an optimizer was given, and the parameters that they stand for."""
+"""The record of the tensors that an optimizer was given, and of the parameters in each.
+
+These classes are pickled with the optimizer, so their names and attributes must stay.
+"""
 
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,12 +24,13 @@ Group = dict[str, Any]
 class TensorRecord:
     """A tensor that was put in a group.
 
-    It is known by its id alone: Accelerate frees the tensors that FSDP2 replaces, and
-    `torch.utils.swap_tensors` refuses one with a weak reference.
+    Only its `id` is kept. A strong reference would stop Accelerate from freeing the tensors that
+    FSDP2 replaces, and `torch.utils.swap_tensors` refuses a tensor with a weak one:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/__init__.py#L44
 
     Attributes:
-        parameters: One, unless the tensor is flattened.
-        layout: That of a flattened tensor, which is known from the start.
+        parameters: One, unless the tensor is a flat parameter of FSDP1.
+        layout: The layout of such a flat parameter, which is known from the start.
     """
 
     identity: int
@@ -35,7 +40,11 @@ class TensorRecord:
 
 @dataclass(eq=False)
 class GroupRecord:
-    """A group's members. `tensors` is its own list, which outlives an engine's swap of it."""
+    """A parameter group, with a `TensorRecord` for each of its tensors.
+
+    `tensors` is the list that was `group["params"]`. It is still here after an engine has put a
+    list of its own partitions in that place.
+    """
 
     group: Group
     tensors: list[Tensor]
@@ -50,8 +59,8 @@ class Registry(ParameterTable):
     """An optimizer's parameters and groups.
 
     Attributes:
-        named: Whether any name is the user's own, and not one that was made up from an ordinal.
-        model_order: The ordinal at each place of the model's `parameters()`, if it is trained.
+        named: Whether any parameter has a name from the user, and not one made from its ordinal.
+        model_order: For each of `model.parameters()`, its ordinal, or None if it is not in here.
     """
 
     _kept = KeptCatalog({})
@@ -84,8 +93,13 @@ class Registry(ParameterTable):
     def add(
         self, tensors: Sequence[tuple[str | None, Tensor]], *, whole_model: bool = False
     ) -> list[TensorRecord]:
-        """Take in (name or None, tensor) pairs. Nothing changes if one is refused."""
+        """Add (name or None, tensor) pairs. A refusal adds none.
+
+        `whole_model` says that the optimizer was given a module, and so decides itself which
+        parameters decay.
+        """
         given = [tensor for _, tensor in tensors]
+        # Reading the whole model again for each new group would take quadratic time.
         kept = self._kept.of(given)
         catalog = self._catalog(given) if kept is None else kept
         by_tensor = {id(t): catalog.get(id(t)) or [unlisted(name, t)] for name, t in tensors}
@@ -94,23 +108,32 @@ class Registry(ParameterTable):
             found.sort(key=lambda parameter: parameter.order)
         infos = dict(zip(found, self.append(found), strict=True))
         for each, info in infos.items():
+            # In a flat parameter, a bias or norm cannot be put into a group without decay.
             shares_a_tensor = len(by_tensor[id(each.tensor)]) > 1
             info.decays = each.role.decays or not (whole_model and shares_a_tensor)
         self.named = self.named or any(each.names for each in found)
-        if kept is not None:
+        if kept is None:
+            self._remember_model(catalog, infos)
+        else:
             for each, info in infos.items():
                 self.model_order[each.order] = info.ordinal
-        elif listed := sorted(
-            (x for each in catalog.values() for x in each), key=lambda x: x.order
-        ):
-            known = {info.name: info for info in self.parameters}
-            in_order = [infos.get(x) or known.get(x.names[0]) for x in listed]
-            self.model_order = [info.ordinal if info else None for info in in_order]
-            self._kept = KeptCatalog({} if len(catalog) < len(listed) else catalog)
         records = {key: _record(key, each, infos) for key, each in by_tensor.items()}
         return [records[id(tensor)] for _, tensor in tensors]
 
+    def _remember_model(
+        self, catalog: Catalog, new_infos: Mapping[TorchParameter, ParameterInfo]
+    ) -> None:
+        """Set `model_order` from a catalog that was just read, and keep that for later groups."""
+        in_model = sorted(chain.from_iterable(catalog.values()), key=lambda each: each.order)
+        if in_model:
+            known = {info.name: info for info in self.parameters}
+            infos = [new_infos.get(each) or known.get(each.names[0]) for each in in_model]
+            self.model_order = [info.ordinal if info else None for info in infos]
+            has_flat_parameters = len(catalog) < len(in_model)
+            self._kept = KeptCatalog({} if has_flat_parameters else catalog)
+
     def _catalog(self, tensors: Sequence[Tensor]) -> Catalog:
+        """The model's parameters. For a flat parameter, FSDP1's wrapper is searched for."""
         model = self._model() if self._model else None
         catalog = {} if model is None else read_catalog(model)
         for engine in engines.ENGINES:

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from minimoment.step.parameters import Layout, ParameterInfo
-from minimoment.step.state import State, StateOptions, StateSpec
+from minimoment.step.state import State, StateSpec
 from minimoment.torch.adapter import ADAPTER
 from minimoment.torch.checkpoints.sources import SavedFragment, live_sources
+from minimoment.torch.groups import state_options
 from minimoment.torch.registry import Group
 
 OptimizerState = dict[Tensor, State]
@@ -19,15 +20,10 @@ class StateManager:
         #: The tensor under which each parameter's state was last stored.
         self._owners: dict[ParameterInfo, Tensor] = {}
 
-    def options(self, group: Group, passes: int | None = None) -> StateOptions:
-        return StateOptions(
-            group["moments"], group["master_bits"], group["seed"], self._momentum, passes
-        )
-
     def spec(
         self, tensor: Tensor, layout: Layout, group: Group, passes: int | None = None
     ) -> StateSpec:
-        return self.options(group, passes).spec(ADAPTER, tensor, layout)
+        return state_options(group, self._momentum, passes).spec(ADAPTER, tensor, layout)
 
     def store(self, tensor: Tensor, layout: Layout, new: State, state: OptimizerState) -> None:
         """Make `new` the tensor's state."""

@@ -74,7 +74,7 @@ def test_muon_gathers_objects_on_its_own_gpu(monkeypatch, exact_muon):
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(exchange.dist, "get_world_size", lambda group: 2)
     monkeypatch.setattr(exchange.dist, "all_gather_object", lambda *_: seen.append(current[-1]))
-    exchange.Team(None, "replicas", own := torch.device("cuda", 1)).working_dtype()
+    exchange.RankGroups(None, "replicas", own := torch.device("cuda", 1)).working_dtype()
     assert seen == [own]
 
 

@@ -41,6 +41,9 @@ def export_for_adamw(optimizer: "Optimizer", master_weights: bool) -> dict[str, 
 
 def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
     state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+    # torch's own method would cast every state tensor to its parameter's dtype, so it is replaced
+    # whole. Its hooks still run as they do there:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L930
     for pre_hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         state_dict = pre_hook(optimizer, state_dict) or state_dict
 

@@ -17,11 +17,12 @@ from minimoment.torch.muon.schedule import Round, Shape, batch_limit, schedule
 Slabs = tuple[Slab, ...]
 
 
-class Team(NamedTuple):
-    """The process groups over which matrices are sharded and replicated. None is this rank alone.
+class RankGroups(NamedTuple):
+    """The process groups over which some matrices are sharded and replicated.
 
     Attributes:
-        device: Where they work. Under CPU offload with NCCL, that is the GPU.
+        shards, replicas: A process group each, or None for this rank alone.
+        device: Where they communicate and orthogonalise. Under CPU offload with NCCL, the GPU.
     """
 
     shards: Any
@@ -29,31 +30,33 @@ class Team(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, shards: Sequence[Any], replicas: Sequence[Any], device: torch.device) -> "Team":
-        """From a group for each dimension of the mesh. All their ranks call it together."""
+    def of(
+        cls, shards: Sequence[Any], replicas: Sequence[Any], device: torch.device
+    ) -> "RankGroups":
+        """Merge the groups of a device mesh's dimensions. This is a collective call."""
         for group in (*shards, *replicas):
             device = accepted_device(device, dist.get_backend_config(group))
-        return cls(_joined(shards, device), _joined(replicas, device), device)
+        return cls(_merge_groups(shards, device), _merge_groups(replicas, device), device)
 
     def working_dtype(self) -> torch.dtype:
-        """bfloat16 if it is fast on every rank."""
+        """bfloat16 if every rank multiplies it fast, else float32. This is a collective call."""
         dtypes = {newton_schulz.working_dtype(self.device)}
         for group in (self.shards, self.replicas):
-            dtypes = dtypes.union(*_gathered(dtypes, group, self.device))
+            dtypes = dtypes.union(*_all_gather(dtypes, group, self.device))
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def exchanges(self, shapes: Sequence[Shape], slabs: Sequence[Slabs]) -> list["Exchange"]:
-        """One for each round. All ranks call it together, each with what it holds."""
-        everyone = _gathered(
-            {at: own for at, own in enumerate(slabs) if own}, self.shards, self.device
+        """One for each round. This is a collective call: each rank passes the slabs it holds."""
+        slabs_by_rank = _all_gather(
+            {index: local for index, local in enumerate(slabs) if local}, self.shards, self.device
         )
-        held: list[dict[int, int]] = [{} for _ in shapes]
-        for rank, own in enumerate(everyone):
-            for at, each in own.items():
-                held[at][rank] = elements(each)
-        limit = batch_limit(shapes, self.device.type == "cpu")
-        rounds = schedule(shapes, held, len(everyone), len(everyone) * size(self.replicas), limit)
-        return [Exchange(self, jobs, shapes, everyone, held) for jobs in rounds]
+        counts: list[dict[int, int]] = [{} for _ in shapes]
+        for rank, by_matrix in enumerate(slabs_by_rank):
+            for index, rank_slabs in by_matrix.items():
+                counts[index][rank] = count_elements(rank_slabs)
+        limit, ranks = batch_limit(shapes, self.device.type == "cpu"), len(slabs_by_rank)
+        rounds = schedule(shapes, counts, ranks, ranks * world_size(self.replicas), limit)
+        return [Exchange(self, jobs, shapes, slabs_by_rank, counts) for jobs in rounds]
 
     def broadcast(self, local: Tensor, replica: int) -> None:
         """Give all replicas of this shard what one of them has in `local`."""
@@ -64,65 +67,75 @@ class Team(NamedTuple):
 
 
 class Exchange:
-    """One rank's part in a round.
+    """This rank's communication in one round.
+
+    Args:
+        jobs: For each rank, the indices of the matrices that it orthogonalises.
+        counts: For each matrix, how many of its elements each rank holds.
 
     Attributes:
-        matrices: Those of all jobs. This rank's shards of them lie end to end in this order.
-        numel: The elements in those shards.
+        matrices: The indices of all the jobs' matrices, in the order of their local shards.
+        numel: The number of elements in those shards.
     """
 
     def __init__(
         self,
-        team: Team,
+        rank_groups: RankGroups,
         jobs: Round,
         shapes: Sequence[Shape],
-        everyone: Sequence[dict[int, Slabs]],
-        held: Sequence[dict[int, int]],
+        slabs_by_rank: Sequence[dict[int, Slabs]],
+        counts: Sequence[dict[int, int]],
     ) -> None:
-        here, ranks = rank(team.shards), range(len(jobs))
-        self._team, self._own = team, jobs[here]
-        self._shape = shapes[self._own[0]] if self._own else None
-        self._sent = [sum(held[at].get(here, 0) for at in job) for job in jobs]
-        self._received = [sum(held[at].get(other, 0) for at in self._own) for other in ranks]
-        self._pieces = [
-            (place, slab)
-            for other in ranks
-            for place, at in enumerate(self._own)
-            for slab in everyone[other].get(at, ())
+        this_rank, ranks = rank(rank_groups.shards), range(len(jobs))
+        self._rank_groups, self._job = rank_groups, jobs[this_rank]
+        self._shape = shapes[self._job[0]] if self._job else None
+        self._send_counts = [sum(counts[index].get(this_rank, 0) for index in job) for job in jobs]
+        self._receive_counts = [
+            sum(counts[index].get(other, 0) for index in self._job) for other in ranks
         ]
-        self._travels = any(held[at].keys() != {owner} for owner in ranks for at in jobs[owner])
-        self.matrices, self.numel = [at for job in jobs for at in job], sum(self._sent)
+        self._pieces = [
+            (position, slab)
+            for other in ranks
+            for position, index in enumerate(self._job)
+            for slab in slabs_by_rank[other].get(index, ())
+        ]
+        self._needs_all_to_all = any(
+            counts[index].keys() != {owner} for owner in ranks for index in jobs[owner]
+        )
+        self.matrices, self.numel = [index for job in jobs for index in job], sum(self._send_counts)
 
     def orthogonalise(self, local: Tensor) -> None:
         """Replace this rank's shards of the directions by those of the updates."""
-        moved = local.to(self._team.device)
-        if self._travels:
-            received, group = moved.new_empty(sum(self._received)), self._team.shards
-            dist.all_to_all_single(received, moved, self._received, self._sent, group)
+        moved = local.to(self._rank_groups.device)
+        if self._needs_all_to_all:
+            received, group = moved.new_empty(sum(self._receive_counts)), self._rank_groups.shards
+            dist.all_to_all_single(received, moved, self._receive_counts, self._send_counts, group)
             if self._shape:
-                self._in_pieces(received, self._shape)
-            dist.all_to_all_single(moved, received, self._sent, self._received, group)
+                self._orthogonalise_pieces(received, self._shape)
+            dist.all_to_all_single(moved, received, self._send_counts, self._receive_counts, group)
         elif shape := self._shape:
             newton_schulz.orthogonalise(moved.view(-1, *shape[:2]), shape.axis, shape.parts)
         local.copy_(moved)
 
-    def _in_pieces(self, received: Tensor, shape: Shape) -> None:
-        batch = received.new_empty(len(self._own), shape.rows, shape.columns)
-        places = [
-            batch[place, s.row : s.row + s.rows, s.column : s.column + s.columns]
-            for place, s in self._pieces
+    def _orthogonalise_pieces(self, received: Tensor, shape: Shape) -> None:
+        """Assemble whole matrices from the ranks' pieces, orthogonalise them, and copy back."""
+        batch = received.new_empty(len(self._job), shape.rows, shape.columns)
+        targets = [
+            batch[position].narrow(0, slab.row, slab.rows).narrow(1, slab.column, slab.columns)
+            for position, slab in self._pieces
         ]
-        pieces = [*map(Tensor.view_as, received.split([p.numel() for p in places]), places)]
-        torch._foreach_copy_(places, pieces)
+        flat_pieces = received.split([target.numel() for target in targets])
+        pieces = list(map(Tensor.view_as, flat_pieces, targets))
+        torch._foreach_copy_(targets, pieces)
         newton_schulz.orthogonalise(batch, shape.axis, shape.parts)
-        torch._foreach_copy_(pieces, places)
+        torch._foreach_copy_(pieces, targets)
 
 
-def elements(slabs: Slabs) -> int:
+def count_elements(slabs: Slabs) -> int:
     return sum(slab.rows * slab.columns for slab in slabs)
 
 
-def size(group: Any) -> int:
+def world_size(group: Any) -> int:
     return 1 if group is None else dist.get_world_size(group)
 
 
@@ -130,21 +143,25 @@ def rank(group: Any) -> int:
     return 0 if group is None else dist.get_rank(group)
 
 
-def _gathered(value: Any, group: Any, device: torch.device) -> list[Any]:
-    """NCCL sends objects from the current device, which a DDP script may have left at GPU 0."""
-    values = [value] * size(group)
+def _all_gather(value: Any, group: Any, device: torch.device) -> list[Any]:
+    """Every rank's value.
+
+    NCCL sends objects from the current device, which a DDP script may have left at GPU 0:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/distributed_c10d.py#L3463
+    """
+    values = [value] * world_size(group)
     if group is not None:
         with TorchOps(device).current():
             dist.all_gather_object(values, value, group)
     return values
 
 
-def _joined(groups: Sequence[Any], device: torch.device) -> Any:
+def _merge_groups(groups: Sequence[Any], device: torch.device) -> Any:
     """One group with the ranks that these span together."""
     if len(groups) < 2:
         return groups[0] if groups else None
     ranks = [dist.get_rank()]
     for group in groups:
-        ranks = sorted(each for theirs in _gathered(ranks, group, device) for each in theirs)
+        ranks = sorted(each for theirs in _all_gather(ranks, group, device) for each in theirs)
     backend = dist.get_backend_config(groups[0])
     return dist.new_group(ranks, backend=backend, use_local_synchronization=True)

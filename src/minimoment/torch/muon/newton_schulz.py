@@ -7,7 +7,7 @@ from minimoment.core.roles import Axis
 
 #: Each of the five steps is X = (A + B R + C R²) X, where R is the Gram matrix X Xᵀ.
 A, B, C = 3.4445, -4.775, 2.0315
-#: A smaller matrix is divided by this, and not by its norm.
+#: A matrix is divided by its norm, or by this if that is larger.
 MIN_NORM = 1e-7
 #: The RMS that AdamW's updates tend to have, for a rate of 1.
 RMS = 0.2
@@ -15,12 +15,13 @@ RMS = 0.2
 #: Several steps can be taken on R alone, and applied to X together. That is cheaper for a matrix
 #: this many times as wide as it is high.
 _WIDE = 1.5
-#: How many steps go together, by dtype. In bf16, only the first two lose no accuracy that way. In
-#: fp32, R is still made anew once: under TF32 it has negative eigenvalues, which grow.
-_TOGETHER = {torch.bfloat16: (2, 1, 1, 1), torch.float32: (3, 2)}
-#: From here on, as for a LoRA factor, fp32's two passes over X beat bf16's four.
+#: How the five steps are grouped, by dtype. In bf16, only the first two can be grouped with no
+#: loss of accuracy. In fp32, R is recomputed once: under TF32 it has negative eigenvalues, which
+#: would grow.
+_STEP_GROUPS = {torch.bfloat16: (2, 1, 1, 1), torch.float32: (3, 2)}
+#: At this ratio or more, as for a LoRA factor, fp32's two passes over X beat bf16's four.
 _VERY_WIDE = 16
-#: A symmetric product is cut into about so many bands, each a multiple of so many rows.
+#: A symmetric product is computed in about `_BANDS` bands, each a multiple of this many rows.
 _BANDS, _BAND_ON_DEVICE = 8, 1024
 _BAND_ON_CPU = {torch.bfloat16: 128, torch.float32: 192}
 
@@ -52,6 +53,7 @@ def orthogonalise(batch: Tensor, axis: Axis, parts: tuple[int, ...]) -> None:
                 update = _transposed(_newton_schulz(_transposed(matrices)))
             else:
                 update = _newton_schulz(matrices.clone(memory_format=torch.contiguous_format))
+            # 0 * part carries a NaN or an inf of the input over into the result.
             torch.add(update.unflatten(1, part.shape[1:3]), part, alpha=0, out=part)
             del update
 
@@ -64,25 +66,25 @@ def _transposed(batch: Tensor) -> Tensor:
 
 
 def _newton_schulz(x: Tensor) -> Tensor:
-    """Of matrices that are no higher than they are wide. `x` is overwritten."""
+    """The five steps, for matrices with no more rows than columns. `x` is overwritten."""
     short, long = x.nan_to_num_(0.0, 0.0, 0.0).shape[1:]
     x = x.float() if long >= _VERY_WIDE * short else x
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=MIN_NORM))
     spare = torch.empty_like(x)
-    stretches = _TOGETHER[x.dtype] if long >= _WIDE * short else (1,) * 5
-    for number, steps in enumerate(stretches, 1):
+    step_groups = _STEP_GROUPS[x.dtype] if long >= _WIDE * short else (1,) * 5
+    for number, steps in enumerate(step_groups, 1):
         factor = _factor(_symmetric(x, x), steps)
-        scale = RMS * long**0.5 if number == len(stretches) else 1.0
+        scale = RMS * long**0.5 if number == len(step_groups) else 1.0
         x, spare = torch.baddbmm(x, factor, x, beta=A**steps * scale, alpha=scale, out=spare), x
         del factor
     return x
 
 
 def _factor(gram: Tensor, steps: int) -> Tensor:
-    """What so many steps multiply X by, less A ** steps times the identity.
+    """The matrix F for which this many steps turn X into (A ** steps * I + F) X.
 
-    Adding that to a diagonal of bf16 would round much away. All the matrices here are polynomials
-    in R, so they are symmetric and commute.
+    The identity's share is kept apart, because adding it to a bf16 diagonal would lose precision.
+    All the matrices here are polynomials in R, so they are symmetric and commute.
     """
     first = _symmetric(gram, gram, gram, B, C)
     if steps == 1:
@@ -96,19 +98,22 @@ def _factor(gram: Tensor, steps: int) -> Tensor:
 def _symmetric(
     left: Tensor, right: Tensor, term: Tensor | None = None, beta: float = 0.0, alpha: float = 1.0
 ) -> Tensor:
-    """beta * term + alpha * left @ rightᵀ. It must be symmetric: a large one's half is mirrored."""
+    """beta * term + alpha * left @ rightᵀ, for a result that is known to be symmetric.
+
+    Of a large one, only the lower half is computed, and the upper half is its mirror image.
+    """
     size = left.shape[1]
-    least = _BAND_ON_CPU[left.dtype] if left.is_cpu else _BAND_ON_DEVICE
-    band = least * max(1, size // (least * _BANDS))
+    min_band = _BAND_ON_CPU[left.dtype] if left.is_cpu else _BAND_ON_DEVICE
+    band = min_band * max(1, size // (min_band * _BANDS))
     result = left.new_empty(len(left), size, size)
     term = result if term is None else term
-    if size <= 2 * least:
+    if size <= 2 * min_band:
         return torch.baddbmm(term, left, right.mT, beta=beta, alpha=alpha, out=result)
-    for own, rows, columns, added in zip(result, left, right, term, strict=True):
+    for out, rows, columns, added in zip(result, left, right, term, strict=True):
         for start in range(0, size, band):
             stop = start + band
             factors = rows[start:], columns[start:stop].T
             below = torch.addmm(added[start:, start:stop], *factors, beta=beta, alpha=alpha)
-            own[start:, start:stop] = below
-            own[start:stop, stop:] = below[band:].T
+            out[start:, start:stop] = below
+            out[start:stop, stop:] = below[band:].T
     return result

@@ -11,7 +11,7 @@ from minimoment.core.roles import Axis, Role
 
 #: Small matrices are batched up to this many elements, even if the largest has fewer.
 CPU_BATCH, DEVICE_BATCH = 1 << 19, 1 << 24
-#: In one round, a rank holds its shards of at most so many batches' elements.
+#: In one round, a rank holds at most this many times `batch_limit` elements.
 HELD_BATCHES = 2
 
 #: For each rank, the matrices of its job.
@@ -19,7 +19,7 @@ Round = list[Sequence[int]]
 
 
 class Shape(NamedTuple):
-    """What the matrices of a batch have in common."""
+    """What the matrices of a batch have in common. `axis` and `parts` are those of their role."""
 
     rows: int
     columns: int
@@ -36,18 +36,18 @@ class Shape(NamedTuple):
 
     @property
     def cost(self) -> int:
-        """Proportional to the arithmetic, were it one part."""
+        """Proportional to the arithmetic of one Newton-Schulz step, ignoring `parts`."""
         short, long = sorted(self[:2])
         return short * short * (2 * long + short)
 
 
 class _Job(NamedTuple):
     cost: int
-    #: How many jobs of this cost come before it with the same `holder`.
-    turn: int
+    #: How many jobs of this cost come before it with the same `majority_rank`.
+    position: int
     matrices: Sequence[int]
-    held: Counter[int]
-    holder: int | None
+    counts: Counter[int]
+    majority_rank: int | None
 
 
 def batch_limit(shapes: Iterable[Shape], on_cpu: bool) -> int:
@@ -56,60 +56,69 @@ def batch_limit(shapes: Iterable[Shape], on_cpu: bool) -> int:
 
 
 def schedule(
-    shapes: Sequence[Shape], held: Sequence[Mapping[int, int]], ranks: int, workers: int, limit: int
+    shapes: Sequence[Shape],
+    counts: Sequence[Mapping[int, int]],
+    ranks: int,
+    workers: int,
+    limit: int,
 ) -> list[Round]:
-    """The rounds, dearest first, so that the jobs of each take about as long as one another.
+    """The rounds, costliest first, so that the jobs within a round take about equally long.
 
     Args:
-        held: For each matrix, the elements that each rank has of it, if any.
-        workers: The ranks, times the replicas that will share out the rounds.
+        counts: For each matrix, how many of its elements each rank holds.
+        workers: The number of ranks times the number of replicas, which divide up the rounds.
+        limit: The most elements in a job.
     """
-    jobs = sorted(_jobs(shapes, held, workers, limit), key=lambda job: (-job.cost, job.turn))
-    together: list[list[_Job]] = []
+    jobs = sorted(_jobs(shapes, counts, workers, limit), key=lambda job: (-job.cost, job.position))
+    rounds: list[list[_Job]] = []
     while jobs:
-        chosen, later, holding = list[_Job](), list[_Job](), Counter[int]()
+        chosen, later, elements_by_rank = list[_Job](), list[_Job](), Counter[int]()
         for job in jobs:
-            shares = (holding[rank] + elements for rank, elements in job.held.items())
+            shares = (elements_by_rank[rank] + elements for rank, elements in job.counts.items())
             if len(chosen) == ranks or max(shares, default=0) > HELD_BATCHES * limit:
                 later.append(job)
             else:
                 chosen.append(job)
-                holding.update(job.held)
-        together.append(chosen)
+                elements_by_rank.update(job.counts)
+        rounds.append(chosen)
         jobs = later
     load = [0] * ranks
-    return [_deal(each, load) for each in together]
+    return [_assign_ranks(each, load) for each in rounds]
 
 
 def _jobs(
-    shapes: Sequence[Shape], held: Sequence[Mapping[int, int]], workers: int, limit: int
+    shapes: Sequence[Shape], counts: Sequence[Mapping[int, int]], workers: int, limit: int
 ) -> Iterable[_Job]:
-    alike: dict[Shape, list[int]] = defaultdict(list)
-    for index in sorted(range(len(shapes)), key=lambda at: _holder(held[at]) or 0):
-        alike[shapes[index]].append(index)
-    turns: Counter[tuple[int, int | None]] = Counter()
-    for shape, matrices in alike.items():
+    by_shape: dict[Shape, list[int]] = defaultdict(list)
+    for index in sorted(range(len(shapes)), key=lambda matrix: _majority_rank(counts[matrix]) or 0):
+        by_shape[shapes[index]].append(index)
+    positions: Counter[tuple[int, int | None]] = Counter()
+    for shape, matrices in by_shape.items():
         size = min(limit // shape.numel, -(-len(matrices) // workers))
         for start in range(0, len(matrices), size):
             batch, shares = matrices[start : start + size], Counter[int]()
             for index in batch:
-                shares.update(held[index])
-            cost, holder = len(batch) * shape.cost, _holder(shares)
-            yield _Job(cost, turns[cost, holder], batch, shares, holder)
-            turns[cost, holder] += 1
+                shares.update(counts[index])
+            cost, majority_rank = len(batch) * shape.cost, _majority_rank(shares)
+            yield _Job(cost, positions[cost, majority_rank], batch, shares, majority_rank)
+            positions[cost, majority_rank] += 1
 
 
-def _holder(held: Mapping[int, int]) -> int | None:
-    """The rank that has more than half, as one mostly does under ZeRO-1, ZeRO-2 and FSDP1."""
-    half = sum(held.values()) / 2
-    return next((rank for rank, elements in held.items() if elements > half), None)
+def _majority_rank(counts: Mapping[int, int]) -> int | None:
+    """The rank that holds more than half. Under ZeRO-1, ZeRO-2 and FSDP1 there usually is one."""
+    half = sum(counts.values()) / 2
+    return next((rank for rank, elements in counts.items() if elements > half), None)
 
 
-def _deal(jobs: Sequence[_Job], load: list[int]) -> Round:
-    """Jobs stay with their holders if they can. The dearest other goes to the least loaded rank."""
-    owned = {job.holder: job for job in reversed(jobs) if job.holder is not None}
+def _assign_ranks(jobs: Sequence[_Job], load: list[int]) -> Round:
+    """Give each job a rank, and add its cost to that rank's `load`.
+
+    A job goes to its majority rank if that is free. The others go, costliest first, to the least
+    loaded ranks.
+    """
+    owned = {job.majority_rank: job for job in reversed(jobs) if job.majority_rank is not None}
     free = sorted(set(range(len(load))) - owned.keys(), key=lambda rank: (load[rank], rank))
-    left = [job for job in jobs if job.holder is None or owned[job.holder] is not job]
+    left = [job for job in jobs if job.majority_rank is None or owned[job.majority_rank] is not job]
     owned.update(zip(free, left, strict=False))
     for rank, job in owned.items():
         load[rank] += job.cost
