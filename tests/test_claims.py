@@ -48,7 +48,7 @@ def test_the_readmes_first_table(column, dtype):
     assert f"\n{rows[1][0]}  " in blocks("README.md", "sh")[0]
     for row in rows:
         plan = planned(row[0], f"--torch_dtype {dtype} --bf16 --max_length 8")
-        assert round(sum(plan.lines[line] for line in KEPT) / GIB) == int(row[column])
+        assert round(sum(plan.largest[category] for category in KEPT) / GIB) == int(row[column])
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/one-card.md"])

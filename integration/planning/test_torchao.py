@@ -23,4 +23,4 @@ def test_the_state_is_what_is_allocated(tmp_path, optim, dtype):
         optimizer = build(model.parameters(), **options)
         allocated = stepped(model, optimizer)
     counters = 4 * len(optimizer.state)  # They lie on the host.
-    assert plan.lines["optimizer_state"] == allocated - counters
+    assert plan.largest["optimizer_state"] == allocated - counters

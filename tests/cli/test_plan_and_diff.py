@@ -7,7 +7,7 @@ import pytest
 from tests.tools.plan.known import known_model
 
 GIB = 2**30
-LINES = [
+CATEGORIES = [
     *("weights", "gradients", "master_weights", "optimizer_state", "optimizer_temporaries"),
     *("activations", "logits", "buffers", "peak"),
 ]
@@ -27,7 +27,7 @@ def test_under_lora_no_optimizer_helps(run, folder):
     words = "plan", write(folder, "lora.json", arguments), "--gpu_memory", 32
 
     report = run(*words, "--optim", "adamw", "--json")
-    assert list(report["per_device"]) == LINES
+    assert list(report["per_device"]) == CATEGORIES
     assert all(type(size) is int for size in report["per_device"].values())
     assert report["trainable_parameters"] == 20_971_520
     assert report["per_device"]["optimizer_state"] == 0.15625 * GIB
@@ -106,8 +106,8 @@ def test_the_causes_add_up_to_the_difference(run, folder):
     b = "--zero_stage 2 --gpus 4 --bf16 --optim adamw_mini --gradient_checkpointing"
     scripts = ["python train.py --batch_size 1", f"--batch_size 1 {b}"]
     report = run("diff", *scripts, "--model", known_model(folder, "Llama-2-7B"), "--json")
-    for line, difference in report["difference"].items():
-        assert sum(cause["effects"].get(line, 0) for cause in report["causes"]) == difference
+    for figure, difference in report["difference"].items():
+        assert sum(cause["effects"].get(figure, 0) for cause in report["causes"]) == difference
     effects = {next(iter(cause["settings"])): cause["effects"] for cause in report["causes"]}
     assert effects["gradient_checkpointing"]["activations"] < -5 * GIB
     assert effects["optim"]["optimizer_state"] < 0

@@ -1,4 +1,4 @@
-"""The start of `plan`'s answer: the verdict, and a change that is ready to paste."""
+"""Prints the start of `minimoment plan`'s output: the verdict, and edits that make the run fit."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,10 +15,13 @@ if TYPE_CHECKING:
 def print_verdict(plan: "MemoryPlan") -> None:
     from minimoment.tools.runconfig.hardware import lacks
 
-    job, needed = plan.job, format_bytes(plan.needed)
-    unknown = [entry for entry in plan.not_understood if entry.could_change_memory]
-    memory, lacking = job.gpu_memory or 0, lacks(job)
-    gpu, gap = format_bytes(memory), format_bytes(abs(memory - plan.needed))
+    job = plan.job
+    doubts = [entry for entry in plan.not_understood if entry.could_change_memory]
+    lacking = lacks(job)
+    memory = job.gpu_memory or 0
+    needed = format_bytes(plan.needed)
+    gpu = format_bytes(memory)
+    gap = format_bytes(abs(memory - plan.needed))
     if job.card and lacking:
         features = " and no ".join(lacking)
         say_wrapped(f"It must change: the {job.card.name} has no {features}.", "bold red")
@@ -26,12 +29,13 @@ def print_verdict(plan: "MemoryPlan") -> None:
         say_wrapped(f"It fits in {gpu}: it needs {needed}, with {gap} to spare.", "bold green")
     elif plan.fits is False:
         say_wrapped(f"It does not fit in {gpu}: it needs {needed}, {gap} too much.", "bold red")
-    elif plan.fits is None and unknown:
+    elif plan.fits is None and doubts:
         say_wrapped("No verdict: this was not understood, and could change memory.", "bold yellow")
-        for entry in unknown:
+        for entry in doubts:
             say_wrapped(f"- {entry}", indent="  ", hanging="  ")
-        against = f", {gap} {'less' if plan.fits_as_read else 'more'} than {gpu}" if memory else ""
-        say_wrapped(f"Without that, the run needs {needed}{against}.")
+        direction = "less" if plan.fits_as_understood else "more"
+        comparison = f", {gap} {direction} than {gpu}" if memory else ""
+        say_wrapped(f"Without that, the run needs {needed}{comparison}.")
     elif not memory:
         say_wrapped(f"It needs {needed}. For a verdict, add --gpu or --gpu_memory.", "bold")
 
@@ -46,65 +50,83 @@ def print_mildest(setup: "Setup", change: "Change | None") -> None:
     _print_change(setup, change)
 
 
-def print_last_resort(setup: "Setup", change: "Change") -> None:
+def print_step_in_backward(setup: "Setup", change: "Change") -> None:
     say()
     needed = format_bytes(change.plan.needed)
     say_wrapped(f"Or, to train all the weights with nothing on the host, at {needed}:", "bold")
     _print_change(setup, change)
 
 
-def edits_of(setup: "Setup", change: "Change") -> "list[Edit]":
+def config_edits_for(setup: "Setup", change: "Change") -> "list[Edit]":
+    """A change's flags as edits to the user's own files, in their framework's keys."""
     from minimoment.tools.runconfig import spell
 
     return spell(setup, change.flags.split())
 
 
 def _print_change(setup: "Setup", change: "Change") -> None:
-    from minimoment.tools.plan.small_steps import differences
+    from minimoment.tools.plan.notes import step_in_backward_differences
 
-    places: dict[tuple[str, str, str, bool], list[Edit]] = {}
-    for edit in edits_of(setup, change):
-        places.setdefault((edit.syntax, edit.file, edit.under, bool(edit.line)), []).append(edit)
-    for edits in places.values():
+    by_place: dict[tuple[str, str, str, bool], list[Edit]] = {}
+    for edit in config_edits_for(setup, change):
+        replaces_a_line = bool(edit.line)
+        by_place.setdefault((edit.syntax, edit.file, edit.under, replaces_a_line), []).append(edit)
+    for edits in by_place.values():
         _print_edits(sorted(edits, key=lambda edit: edit.line))
+
     job = change.plan.job
-    by_name = not (setup.deepspeed and setup.deepspeed.raw)
-    if by_name and job.optim in NAMES and setup.settings.optim not in NAMES:
+    switches_to_minimoment = job.optim in NAMES and setup.settings.optim not in NAMES
+    # A script that calls DeepSpeed itself does not pick its optimizer by name.
+    if switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.raw):
         say_wrapped('Put "minimoment run" before the command, for that optimizer.', indent="  ")
-    host = format_bytes(change.plan.host_peak * job.gpus)
     if job.step_in_backward and not setup.settings.step_in_backward:
-        say_wrapped(f"The training differs: {'; '.join(differences(job))}. See docs/one-card.md.")
+        differences = "; ".join(step_in_backward_differences(job))
+        say_wrapped(f"The training differs: {differences}. See docs/one-card.md.")
     elif change.cost:
-        more = f" It takes {host} on the host." if change.plan.host_peak else ""
-        say_wrapped(f"Cost: {change.cost}.{more}")
+        cost = f"Cost: {change.cost}."
+        if change.plan.host_peak:
+            cost += f" It takes {format_bytes(change.plan.host_peak * job.gpus)} on the host."
+        say_wrapped(cost)
 
 
 def _print_edits(edits: "Sequence[Edit]") -> None:
-    """Edits of one place. What is to be pasted is never wrapped within a flag or a line."""
-    first, texts = edits[0], [edit.text for edit in edits]
-    if first.syntax == "words":
+    """Print the edits for one place. Text to paste is never wrapped within a flag or a line."""
+    first = edits[0]
+    texts = [edit.text for edit in edits]
+    if first.syntax == "words":  # These are instructions in prose, with nothing to paste.
         for edit in edits:
-            place = f"In {edit.file}, line {edit.line}: " if edit.line else f"In {edit.file}: "
-            say_wrapped(place * bool(edit.file) + edit.text, indent="  ", hanging="  ")
+            place = ""
+            if edit.file:
+                place = f"In {edit.file}, line {edit.line}: " if edit.line else f"In {edit.file}: "
+            say_wrapped(place + edit.text, indent="  ", hanging="  ")
         return
     say_wrapped(f"{_instruction(edits)}:", indent="  ", hanging="  ")
     if first.syntax in ("flag", "env"):
         pasted = " \\\n".join(fill(texts, reserved=6))
+    elif first.syntax == "json":
+        pasted = ",\n".join(texts)
     else:
-        pasted = (",\n" if first.syntax == "json" else "\n").join(texts)
+        pasted = "\n".join(texts)
     for line in pasted.split("\n"):
         say(f"    {line}", style="cyan")
 
 
 def _instruction(edits: "Sequence[Edit]") -> str:
-    """A second key of one name is an error in some YAML readers, so it says what is replaced."""
-    first, lines = edits[0], list(dict.fromkeys(str(edit.line) for edit in edits))
+    """The words that introduce the edits for one place.
+
+    They say whether to add or to change a line, since some YAML readers reject a repeated key.
+    """
+    first = edits[0]
     if first.text.startswith("{"):
         return f"Save as {first.file}"
     if not first.file:
         return "Before the command, set" if first.syntax == "env" else "On the command line, set"
-    where = f"In {first.file}, " + f"under {first.under}, " * bool(first.under)
+    where = f"In {first.file}, under {first.under}," if first.under else f"In {first.file},"
     if first.line:
-        return f"{where}change on line{'s' * (len(lines) > 1)} {', '.join(lines)}"
-    to = {"env": " before the training command", "flag": " to the training command"}
-    return f"{where}add{to.get(first.syntax, '')}"
+        lines = list(dict.fromkeys(str(edit.line) for edit in edits))
+        return f"{where} change on {'lines' if len(lines) > 1 else 'line'} {', '.join(lines)}"
+    if first.syntax == "env":
+        return f"{where} add before the training command"
+    if first.syntax == "flag":
+        return f"{where} add to the training command"
+    return f"{where} add"

@@ -1,7 +1,8 @@
-"""How a command takes a set-up: `[FILE...] [FLAGS]`, with flags spelt as the Trainer's.
+"""The `[FILE...] [FLAGS]` arguments of `plan`, `doctor` and `verify`, which describe a set-up.
 
-Such a command exports this `CONTEXT_SETTINGS`, has `words: Words = None` among its parameters, and
-calls `read_words(words)`. Click takes out the command's own options and leaves the rest in order.
+A set-up is a training run's config files and flags. A command that takes one exports this
+`CONTEXT_SETTINGS`, has a parameter of the type `Words`, and passes that to
+`read_words`. Click takes out the command's own options and leaves the rest in order.
 """
 
 from collections.abc import Sequence
@@ -34,11 +35,14 @@ def read_words(words: Sequence[str] | None) -> "Setup":
     """The set-up that a command's files and flags describe."""
     from minimoment.tools.runconfig import read_setup, split_words
 
-    return unless_saved(read_setup(*split_words(words or ())))
+    return reject_saved_plan(read_setup(*split_words(words or ())))
 
 
-def unless_saved(setup: "Setup") -> "Setup":
-    """A saved plan names a model, and so would pass for a file of arguments."""
+def reject_saved_plan(setup: "Setup") -> "Setup":
+    """Return the set-up, unless one of its files is a saved plan.
+
+    A saved plan names a model, so the config reader would take it for a file of arguments.
+    """
     for file, document in setup.documents.items():
         if "peak_phase" in document.values:
             raise InputError(f"{file} is a saved plan. Only diff takes one, as a file on disk.")
@@ -46,6 +50,6 @@ def unless_saved(setup: "Setup") -> "Setup":
 
 
 def print_notes(setup: "Setup") -> None:
-    """Print what the reader could not follow, or read in a way that its author may not expect."""
+    """Print the config reader's notes on what it could not follow, or read in a surprising way."""
     for note in setup.notes:
         say_wrapped(f"note: {note}", "yellow", hanging="  ")

@@ -1,11 +1,20 @@
-"""`minimoment plan`: will a run fit, and where does its memory go?"""
+"""`minimoment plan`: will a run fit, and where does its memory go?
+
+`command` has the phases in order. The planner itself is in `tools/plan/`, which is imported late
+because it loads torch. Libraries print while it works, so their output is sent to stderr.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.text import Text
 
-from minimoment.cli._advice import edits_of, print_last_resort, print_mildest, print_verdict
+from minimoment.cli._advice import (
+    config_edits_for,
+    print_mildest,
+    print_step_in_backward,
+    print_verdict,
+)
 from minimoment.cli._output import (
     WIDTH,
     console,
@@ -18,7 +27,7 @@ from minimoment.cli._output import (
     stdout_to_stderr,
     units_of,
 )
-from minimoment.cli._plans import label, plan_json, print_remarks
+from minimoment.cli._plan_report import label, plan_json, print_plan_notes
 from minimoment.cli._setup import CONTEXT_SETTINGS, Words, read_words
 from minimoment.core.extras import require
 
@@ -30,9 +39,9 @@ if TYPE_CHECKING:
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
-_BAR = 20
-#: Below this part of the peak, the choice of an optimizer hardly matters.
-_SLIGHT = 0.05
+_BAR_WIDTH = 20
+#: If the optimizer takes less than this fraction of the peak, the choice of one hardly matters.
+_NEGLIGIBLE_SHARE = 0.05
 
 
 def command(
@@ -40,62 +49,94 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
 ) -> None:
     """Say whether a training run fits and what would make it, with no GPU and no weights."""
+    # 1. Read the user's config files and flags.
     setup = read_words(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
         from minimoment.tools.doctor import blocking_errors
-        from minimoment.tools.plan.changes import Changes
         from minimoment.tools.plan.job import job_of
         from minimoment.tools.plan.planner import make_plan
 
-        plan = make_plan(job_of(setup))
-        report = plan_json(setup, plan) | {"doctor_errors": blocking_errors(setup)}
-        # The edits of a change bring along the values that a DeepSpeed JSON repeats.
-        allowed = {*report["doctor_errors"], "json-disagrees-with-arguments", "two-precisions"}
-        search = Changes(setup, plan, lambda changed: allowed.issuperset(blocking_errors(changed)))
-        if as_json:
-            report |= _changes_json(setup, search)
+        # 2. Read the model's config, and fill in the remaining settings.
+        job = job_of(setup)
+
+        # 3. Trace one pass of the model, and simulate a training step around it.
+        plan = make_plan(job)
+
+        # 4. Ask `doctor` for errors that would stop the run even if it fits.
+        doctor_errors = blocking_errors(setup)
+        report = plan_json(setup, plan) | {"doctor_errors": doctor_errors}
+
+        # 5. Set up the search for changes. It runs as the output asks for its results.
+        search = _search_for_changes(setup, plan, doctor_errors)
+
+    # 6. Print the verdict, the changes and the tables.
     if as_json:
+        with stdout_to_stderr():
+            report |= _changes_json(setup, search)
         print_json(report)
     else:
-        _print_answer(setup, plan, search, report)
+        _print_text(setup, plan, search, report)
 
 
-def _print_answer(
+def _search_for_changes(setup: "Setup", plan: "MemoryPlan", doctor_errors: list[str]) -> "Changes":
+    """A search that rejects every change in which `doctor` finds a new error."""
+    from minimoment.tools.doctor import blocking_errors
+    from minimoment.tools.plan.changes import Changes
+
+    # A change's flags can break these two rules. Its printed edits do not, since they also update
+    # the values that a DeepSpeed JSON repeats.
+    tolerated = {*doctor_errors, "json-disagrees-with-arguments", "two-precisions"}
+
+    def can_run(changed: "Setup") -> bool:
+        return tolerated.issuperset(blocking_errors(changed))
+
+    return Changes(setup, plan, can_run)
+
+
+def _print_text(
     setup: "Setup", plan: "MemoryPlan", search: "Changes", report: dict[str, Any]
 ) -> None:
-    """Each part as soon as it is known, since the changes take much longer than the plan."""
+    """Print each part as soon as it is known, since the search takes much longer than one plan."""
     print_verdict(plan)
-    _print_errors(report["doctor_errors"])
+    _print_doctor_errors(report["doctor_errors"])
+
     with stdout_to_stderr():
-        mildest, small_steps = search.mildest, search.small_steps
-    if search.wanted:
+        mildest = search.mildest
+        step_in_backward = search.step_in_backward
+    if search.must_change:
         print_mildest(setup, mildest)
-    if small_steps and not (mildest and mildest.flags == small_steps.flags):
-        print_last_resort(setup, small_steps)
+    if step_in_backward and not (mildest and mildest.flags == step_in_backward.flags):
+        print_step_in_backward(setup, step_in_backward)
+
     _print_heading(plan)
-    _print_lines(plan)
-    _print_room(plan)
+    _print_categories(plan)
+    _print_overhead(plan)
+
     with stdout_to_stderr():
-        changes, full = search.ranked(), search.full_training()
-    _print_changes(changes)
-    _print_optimizers(plan, full)
-    print_remarks(report, said=plan.fits is None)
+        single_changes = search.ranked()
+        full_training = search.full_training()
+    _print_changes(single_changes)
+    _print_optimizers(plan, full_training)
+    print_plan_notes(report, skip_doubts=plan.fits is None)
 
 
 def _changes_json(setup: "Setup", search: "Changes") -> dict[str, Any]:
     mildest = search.mildest
-    listed = sorted(filter(None, [*search.ranked(), search.small_steps]), key=lambda c: -c.saves)
-    combined = mildest if mildest and mildest.flags not in [c.flags for c in listed] else None
+    listed = search.ranked()
+    if search.step_in_backward:
+        listed = sorted([*listed, search.step_in_backward], key=lambda change: -change.saves)
+    mildest_json = _change_json(setup, mildest) if mildest else None
+    is_listed = mildest and any(change.flags == mildest.flags for change in listed)
     return {
-        "mildest_change": mildest and _change_json(setup, mildest),
+        "mildest_change": mildest_json,
         "changes": [_change_json(setup, change) for change in listed],
-        "combined_change": combined and _change_json(setup, combined),
+        "combined_change": None if is_listed else mildest_json,
         "full_training": [_change_json(setup, change) for change in search.full_training()],
     }
 
 
-def _print_errors(rules: list[str]) -> None:
+def _print_doctor_errors(rules: list[str]) -> None:
     if rules:
         say_wrapped(f"Run minimoment doctor too. It finds errors: {', '.join(rules)}.", "bold red")
 
@@ -104,7 +145,7 @@ def _change_json(setup: "Setup", change: "Change") -> dict[str, Any]:
     plan = change.plan
     return {
         "flags": change.flags,
-        "edits": [edit._asdict() for edit in edits_of(setup, change)],
+        "edits": [edit._asdict() for edit in config_edits_for(setup, change)],
         "cost": change.cost,
         "saves": change.saves,
         "peak": plan.peak,
@@ -114,62 +155,81 @@ def _change_json(setup: "Setup", change: "Change") -> dict[str, Any]:
     }
 
 
-def _engine(job: "TrainingJob") -> list[str]:
-    device = ("GPU" if job.device == "gpu" else "CPU rank") + "s" * (job.gpus > 1)
-    names = {
+def _print_heading(plan: "MemoryPlan") -> None:
+    """Print the model and the settings that were planned."""
+    *others, last = _describe_training(plan) + _describe_devices(plan.job)
+    say()
+    say_wrapped(f"{plan.job.model}: {plan.architecture}, {plan.parameters:,} parameters", "bold")
+    say("\n".join(fill([*(f"{phrase}," for phrase in others), last])))
+    say()
+
+
+def _describe_training(plan: "MemoryPlan") -> list[str]:
+    from minimoment.tools.runconfig.settings import ON_PAIRS
+
+    job = plan.job
+    method = f"LoRA of rank {job.lora_rank}" if job.lora_rank else "Full training"
+    if plan.trainable_parameters != plan.parameters:
+        method += f" ({plan.trainable_parameters:,} train)"
+    if job.objective == "reward":
+        method += " for a reward model"
+    elif job.objective != "sft":
+        method += f" for {job.objective.upper()}"
+    if job.quantization_bit:
+        precision = f"{job.quantization_bit}-bit"
+    else:
+        precision = job.dtype if job.lora_rank else job.trained_dtype
+    sequences = f"{job.batch_size} x 2" if job.objective in ON_PAIRS else job.batch_size
+    tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
+    return [
+        method,
+        f"{precision} weights",
+        job.optim,
+        f"{sequences} x {tokens} tokens",
+        f"{job.attn_implementation} attention",
+        "checkpointing" if job.gradient_checkpointing else "no checkpointing",
+    ]
+
+
+def _describe_devices(job: "TrainingJob") -> list[str]:
+    if job.card:
+        phrases = [f"{job.gpus} x {job.card.name}"]
+    else:
+        device = "GPU" if job.device == "gpu" else "CPU rank"
+        phrases = [f"{job.gpus} {device}s" if job.gpus > 1 else f"{job.gpus} {device}"]
+    engine_names = {
         "ddp": "DDP",
         "deepspeed": f"ZeRO-{job.zero_stage}",
         "fsdp": f"FSDP{job.fsdp_version}",
         "paddle_sharding": f"sharding stage {job.zero_stage}",
     }
-    return [
-        f"{job.gpus} x {job.card.name}" if job.card else f"{job.gpus} {device}",
-        names.get(job.engine, ""),
-        "layers split over them" * (job.device_map and job.gpus > 1),
-        f"tensors split in {job.tensor_parallel}" * (job.tensor_parallel > 1),
-        f"sequences split in {job.context_parallel}" * (job.context_parallel > 1),
-    ]
+    if job.engine in engine_names:
+        phrases.append(engine_names[job.engine])
+    if job.device_map and job.gpus > 1:
+        phrases.append("layers split over them")
+    if job.tensor_parallel > 1:
+        phrases.append(f"tensors split in {job.tensor_parallel}")
+    if job.context_parallel > 1:
+        phrases.append(f"sequences split in {job.context_parallel}")
+    return phrases
 
 
-def _print_heading(plan: "MemoryPlan") -> None:
-    from minimoment.tools.runconfig.settings import ON_PAIRS
-
-    job = plan.job
-    dtype = job.dtype if job.lora_rank else job.trained_dtype
-    method = f"LoRA of rank {job.lora_rank}" if job.lora_rank else "Full training"
-    if plan.trainable_parameters != plan.parameters:
-        method += f" ({plan.trainable_parameters:,} train)"
-    objective = "a reward model" if job.objective == "reward" else job.objective.upper()
-    pairs = " x 2" * (job.objective in ON_PAIRS)
-    tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
-    parts = [
-        method + f" for {objective}" * (job.objective != "sft"),
-        f"{f'{job.quantization_bit}-bit' if job.quantization_bit else dtype} weights",
-        job.optim,
-        f"{job.batch_size}{pairs} x {tokens} tokens",
-        f"{job.attn_implementation} attention",
-        f"{'' if job.gradient_checkpointing else 'no '}checkpointing",
-        *_engine(job),
-    ]
-    *first, last = filter(None, parts)
-    say()
-    say_wrapped(f"{job.model}: {plan.architecture}, {plan.parameters:,} parameters", "bold")
-    say("\n".join(fill([*(f"{part}," for part in first), last])))
-    say()
-
-
-def _print_lines(plan: "MemoryPlan") -> None:
+def _bar(*, at_peak: int, largest: int, peak: int) -> Text:
+    """A bar that is solid up to a category's size at the peak, and faint up to its maximum."""
     solid, faint = "█░" if console().encoding.startswith("utf") else "#."
+    solid_width = round(_BAR_WIDTH * at_peak / peak)
+    full_width = round(_BAR_WIDTH * largest / peak)
+    return Text(solid * solid_width + faint * (full_width - solid_width), style="cyan")
 
-    def bar(at_peak: int, largest: int) -> Text:
-        now, most = (round(_BAR * size / plan.peak) for size in (at_peak, largest))
-        return Text(solid * now + faint * (most - now), style="cyan")
 
-    sizes = [(label(line), plan.at_peak[line], size) for line, size in plan.lines.items()]
-    rows: list[list[str | Text]] = [
-        [name, format_bytes(most), format_bytes(now), f"{now / plan.peak:.0%}", bar(now, most)]
-        for name, now, most in sizes
-    ]
+def _print_categories(plan: "MemoryPlan") -> None:
+    """Print the main table, and below it the peak of each phase and the host's memory."""
+    rows: list[list[str | Text]] = []
+    for category, largest in plan.largest.items():
+        at_peak = plan.at_peak[category]
+        share = f"{at_peak / plan.peak:.0%}"
+        bar = _bar(at_peak=at_peak, largest=largest, peak=plan.peak)
+        rows.append([label(category), format_bytes(largest), format_bytes(at_peak), share, bar])
     rows.append([Text("peak", "bold"), "", Text(format_bytes(plan.peak), "bold"), "", ""])
     print_table(["One device", "Largest", "At the peak", "", ""], rows, align="<>>>", width=WIDTH)
     phases = ", ".join(f"{phase} {format_bytes(size)}" for phase, size in plan.phases.items())
@@ -177,57 +237,63 @@ def _print_lines(plan: "MemoryPlan") -> None:
     say_wrapped(f"The peak is in the {plan.phase} phase ({phases}).")
     say(f"Between steps: {format_bytes(plan.between_steps)}.")
     if plan.host_peak:
-        lines = ", ".join(f"{label(k)} {format_bytes(v)}" for k, v in plan.host.items() if v)
+        categories = ", ".join(
+            f"{label(category)} {format_bytes(size)}"
+            for category, size in plan.host.items()
+            if size
+        )
         say_wrapped(
-            f"Host memory: {format_bytes(plan.host_peak)} for each GPU ({lines}), "
+            f"Host memory: {format_bytes(plan.host_peak)} for each GPU ({categories}), "
             f"{format_bytes(plan.host_peak * plan.job.gpus)} in all."
         )
 
 
-def _print_room(plan: "MemoryPlan") -> None:
+def _print_overhead(plan: "MemoryPlan") -> None:
     rows: list[list[str | Text]] = [
-        [label(name), format_bytes(allowance.size), allowance.source]
-        for name, allowance in plan.room.items()
+        [label(name), format_bytes(item.size), item.source] for name, item in plan.overhead.items()
     ]
     if rows:
         rows.append([Text("with the peak", "bold"), Text(format_bytes(plan.needed), "bold"), ""])
         say()
-        print_table(["Beside the tensors", "Room", "Source"], rows, align="<>", width=WIDTH)
+        print_table(["Overhead", "Size", "Source"], rows, align="<>", width=WIDTH)
 
 
-def _fits(plan: "MemoryPlan") -> str:
+def _fit_cell(plan: "MemoryPlan") -> str:
     return {True: "yes", False: "no", None: "?"}[plan.fits]
 
 
 def _print_changes(changes: "list[Change]") -> None:
     rows = []
     for change in sorted(changes, key=lambda change: change.plan.needed):
-        units = units_of(change.flags) + [f"({change.cost})"] * bool(change.cost)
+        units = units_of(change.flags)
+        if change.cost:
+            units.append(f"({change.cost})")
         flags = "\n".join(fill(units, reserved=20))
-        rows.append([format_bytes(change.plan.needed), _fits(change.plan), flags])
+        rows.append([format_bytes(change.plan.needed), _fit_cell(change.plan), flags])
     if rows:
         say()
         print_table(["Needs", "Fit", "One change alone, as flags for plan"], rows, align=">")
 
 
-def _print_optimizers(plan: "MemoryPlan", full: "list[Change]") -> None:
-    if plan.job.lora_rank and plan.optimizer_share < _SLIGHT:
+def _print_optimizers(plan: "MemoryPlan", full_training: "list[Change]") -> None:
+    """Print what training all the weights would need with each optimizer."""
+    if plan.job.lora_rank and plan.optimizer_share < _NEGLIGIBLE_SHARE:
         say()
         say_wrapped(
             f"Under LoRA the optimizer is {plan.optimizer_share:.1%} of the peak, so no optimizer "
             "can help much."
         )
-    rows = [
-        [
-            f"{other.job.optim} {other.job.optim_args}".strip(),
-            format_bytes(other.lines["optimizer_state"] + other.lines["master_weights"]),
-            format_bytes(other.needed),
-            _fits(other) if plan.job.gpu_memory else "",
-        ]
-        for other in (change.plan for change in full)
-        if other.lines["optimizer_state"]
-    ]
+    rows = []
+    for change in full_training:
+        other = change.plan
+        state = other.largest["optimizer_state"]
+        if state:
+            optimizer = f"{other.job.optim} {other.job.optim_args}".strip()
+            with_master = format_bytes(state + other.largest["master_weights"])
+            fit = _fit_cell(other) if plan.job.gpu_memory else ""
+            rows.append([optimizer, with_master, format_bytes(other.needed), fit])
     if rows:
         say()
-        headings = ["Full training with", "State, master", "Needs", "Fit" * bool(rows[0][-1])]
+        fit_heading = "Fit" if plan.job.gpu_memory else ""
+        headings = ["Full training with", "State, master", "Needs", fit_heading]
         print_table(headings, rows, align="<>>", width=WIDTH)

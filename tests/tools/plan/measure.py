@@ -203,13 +203,13 @@ def measure(case, ranks=1, train=train):
     if ranks > 1:
         everyone = [None] * ranks
         dist.all_gather_object(everyone, measured)
-        measured = {line: max(each[line] for each in everyone) for line in measured}
+        measured = {category: max(each[category] for each in everyone) for category in measured}
     return {"ranks": ranks, "phase": plan.phase, "planned": on_cpu(plan), "measured": measured}
 
 
 def on_cpu(plan):
     """There, the host's memory is the device's."""
-    planned = {line: size + plan.host[line] for line, size in plan.lines.items()}
+    planned = {category: size + plan.host[category] for category, size in plan.largest.items()}
     return {**planned, "peak": plan.peak + plan.host_peak}
 
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from minimoment.tools.cards import find_card
-from minimoment.tools.plan.allocator import first_steps, most_reserved
-from minimoment.tools.plan.room import CONTEXT
+from minimoment.tools.plan.allocator import peak_reserved, requests_of_two_steps
+from minimoment.tools.plan.overhead import CUDA_CONTEXT_BYTES
 from tests.tools.plan.cases import plan_of
 from tests.tools.plan.known import known_model
 
@@ -33,11 +33,13 @@ def process(plan):
     table has figures that fall as the length doubles, and the other's rise after several steps.
     """
     capacity = find_card("A100-80GB").memory
-    return CONTEXT + most_reserved(first_steps(plan.ledger), capacity, expandable=False)
+    return CUDA_CONTEXT_BYTES + peak_reserved(
+        requests_of_two_steps(plan.timeline), capacity, expandable=False
+    )
 
 
 def state(plan):
-    return plan.lines["optimizer_state"]
+    return plan.largest["optimizer_state"]
 
 
 def between_steps(plan):

@@ -12,10 +12,10 @@ from tests.tools.plan.measure import build_model, build_trainer, tokens
 
 
 def check(measured, plan):
-    for line in ("weights", "gradients", "master_weights", "optimizer_state"):
-        assert measured[line] == plan.lines[line], line
-    for line in ("activations", "logits"):
-        assert measured[line] == pytest.approx(plan.lines[line], rel=0.1), line
+    for category in ("weights", "gradients", "master_weights", "optimizer_state"):
+        assert measured[category] == plan.largest[category], category
+    for category in ("activations", "logits"):
+        assert measured[category] == pytest.approx(plan.largest[category], rel=0.1), category
     assert measured["peak"] == pytest.approx(plan.peak, rel=0.02)
 
 
@@ -34,7 +34,7 @@ def test_the_function_measures_a_step(tmp_path):
     step()
     measured = mm.memory_breakdown(model, optimizer, step)
     check(measured, plan)
-    temporaries = plan.lines["optimizer_temporaries"]
+    temporaries = plan.largest["optimizer_temporaries"]
     assert measured["optimizer_temporaries"] == pytest.approx(temporaries, rel=0.01)
     assert not model._forward_pre_hooks
     assert mm.memory_breakdown(model, optimizer)["gradients"] == 0

@@ -15,8 +15,8 @@ ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11, 15, 16, 20, 21)]
 def check(result):
     planned, measured = result["planned"], result["measured"]
     assert planned["peak"] == pytest.approx(measured["peak"], rel=0.05)
-    for line in ("optimizer_state", "master_weights"):
-        assert planned[line] == measured[line], line
+    for category in ("optimizer_state", "master_weights"):
+        assert planned[category] == measured[category], category
     # ZeRO pads its flat buffers by a few elements.
     assert planned["weights"] == pytest.approx(measured["weights"], abs=64)
 

@@ -40,22 +40,22 @@ def model(tmp_path_factory):
 
 def test_dpo_holds_a_reference_unless_it_trains_adapters(model):
     full, lora = (plan_of(model, "--objective dpo", more) for more in ("", "--lora_rank 4"))
-    assert full.lines["reference_model"] == full.lines["weights"]
-    assert "reference_model" not in lora.lines
+    assert full.largest["reference_model"] == full.largest["weights"]
+    assert "reference_model" not in lora.largest
 
 
 def test_a_colocated_vllm_takes_its_share_in_the_place_of_generation(model):
     grpo = f"{model} --objective grpo --num_generations 2 --completion_len 64 --gpu_memory 10"
     awake, asleep = (plan_of(grpo, "--vllm_share 0.3 --vllm_sleeps", on) for on in (False, True))
-    assert "generation" in plan_of(grpo).lines.keys() - awake.lines.keys()
-    assert awake.room["vllm"].size == 3 * GIB
-    assert asleep.needed == 3 * GIB + asleep.room["cuda_context"].size + asleep.between_steps
+    assert "generation" in plan_of(grpo).largest.keys() - awake.largest.keys()
+    assert awake.overhead["vllm"].size == 3 * GIB
+    assert asleep.needed == 3 * GIB + asleep.overhead["cuda_context"].size + asleep.between_steps
     assert awake.fits is asleep.fits is True
 
 
 def test_a_vllm_that_cannot_load_the_model_gets_no_verdict(model):
     grpo = f"{model} --objective grpo --num_generations 2 --completion_len 64 --gpu_memory 10"
-    share = 0.7 * plan_of(grpo).lines["weights"] / (10 * GIB)
+    share = 0.7 * plan_of(grpo).largest["weights"] / (10 * GIB)
     flags = f"{grpo} --gpus 2 --framework trl --vllm_share {share}"
     whole, split = plan_of(flags), plan_of(flags, "--vllm_tensor_parallel_size 2")
     assert (whole.fits, split.fits) == (None, True)

@@ -16,7 +16,7 @@ from minimoment.tools.hf.models import build_on_meta, nearest_config
 from minimoment.tools.plan.engines import simulate
 from minimoment.tools.plan.job import job_of
 from minimoment.tools.plan.planner import make_plan
-from minimoment.tools.plan.trace import trace_pass
+from minimoment.tools.plan.tracing.trace import trace_pass
 from minimoment.tools.profiling.memory import tensor_bytes
 from minimoment.tools.runconfig import read_setup
 from tests.tools.plan.cases import MODELS, plan_of, setup_of, write_model
@@ -50,7 +50,7 @@ def llama(folder):
 def test_axolotl_keeps_embeddings_and_norms_in_fp32(small, tmp_path, more, lifted):
     (config := tmp_path / "a.yaml").write_text(f"base_model: {small.split()[1]}\n{more}")
     plans = make_plan(job_of(read_setup([str(config)]))), plan_of(small, "--dtype bfloat16")
-    extra = plans[0].lines["weights"] - plans[1].lines["weights"]
+    extra = plans[0].largest["weights"] - plans[1].largest["weights"]
     assert extra == lifted * 2 * (301 + 2 * 4 + 1) * 128
 
 
@@ -71,11 +71,11 @@ def test_our_state_is_what_is_allocated(small, optim, dtype):
         for bits in REMAINDERS:
             options = {**kind, "master_bits": bits, "backend": "portable"}
             spelt = ",".join(f"{key}={value}" for key, value in options.items())
-            lines = plan_of(flags, "--optim_args", spelt).lines
+            sizes = plan_of(flags, "--optim_args", spelt).largest
             optimizer = getattr(mm, CLASS_NAMES[NAMES[optim]])(model, **options)
-            assert lines["optimizer_state"] + lines["master_weights"] == stepped(model, optimizer)
+            assert sizes["optimizer_state"] + sizes["master_weights"] == stepped(model, optimizer)
             remainders = [state.get("remainder") for state in optimizer.state.values()]
-            assert lines["master_weights"] == tensor_bytes(remainders)
+            assert sizes["master_weights"] == tensor_bytes(remainders)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_our_state_is_what_is_allocated(small, optim, dtype):
 )
 def test_unfactored_embeddings_add_their_own_v(small, engine, share):
     flags = f"{small} {engine} --seq_len 8 --optim adamw_factored --optim_args factor_embeddings="
-    more, usual = (plan_of(flags + value).lines["optimizer_state"] for value in ("false", "true"))
+    more, usual = (plan_of(flags + value).largest["optimizer_state"] for value in ("false", "true"))
     assert more - usual == share * 2 * 301 * 128 - 4 * (301 + 128)
 
 
@@ -103,7 +103,7 @@ def test_the_trainers_state_is_what_is_allocated(small, tmp_path, optim, dtype):
     model = build_model(plan.job)
     arguments = transformers.TrainingArguments(tmp_path, optim=optim, use_cpu=True)
     build, options = transformers.Trainer.get_optimizer_cls_and_kwargs(arguments)
-    assert plan.lines["optimizer_state"] == stepped(model, build(model.parameters(), **options))
+    assert plan.largest["optimizer_state"] == stepped(model, build(model.parameters(), **options))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -117,14 +117,14 @@ def test_a_4_bit_base_is_what_bitsandbytes_allocates(small, nested):
             codes, state = bnb.functional.quantize_4bit(tensor.data, compress_statistics=nested)
             scales = state.absmax, state.state2.absmax if nested else None
             saved += tensor_bytes(tensor) - tensor_bytes(codes, scales)
-    assert plan_of(flags).lines["weights"] - plan.lines["weights"] == saved
+    assert plan_of(flags).largest["weights"] - plan.largest["weights"] == saved
 
 
 def test_llama_2_state_is_the_papers(llama):
     for optim, size in (("adamw_torch", 53.9), ("adamw_mini --optim_args moments=fp32", 27.0)):
         plan = plan_of(llama, "--dtype float32 --optim", optim)
-        assert round(plan.lines["optimizer_state"] / 1e9, 1) == size
-    assert plan.lines["weights"] == plan.lines["gradients"] == 4 * 6_738_415_616
+        assert round(plan.largest["optimizer_state"] / 1e9, 1) == size
+    assert plan.largest["weights"] == plan.largest["gradients"] == 4 * 6_738_415_616
     assert sum(plan.at_peak.values()) == plan.peak == max(plan.phases.values())
 
 
@@ -143,9 +143,9 @@ def test_llama_2_state_is_the_papers(llama):
 def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
     job = job_of(setup_of("--model", write_model(tmp_path, name), "--seq_len 64", flags))
     before = trace_pass.cache_info().misses
-    few = simulate(job, trace_pass(job.one_pass)).device
+    few = simulate(job, trace_pass(job.pass_spec)).device
     assert trace_pass.cache_info().misses == before + 1, "it fell back to tracing every layer"
-    every = simulate(job, trace_pass(job.one_pass, every_layer=True)).device
+    every = simulate(job, trace_pass(job.pass_spec, every_layer=True)).device
     assert (few.phases, few.largest) == (every.phases, every.largest)
 
 
@@ -153,7 +153,7 @@ def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
 def test_fused_attention_is_linear_and_eager_is_not(small):
     def growth(attention):
         flags = f"{small} --bf16 true --attn_implementation {attention} --seq_len"
-        short, long = (plan_of(flags, n).lines["activations"] for n in (4096, 8192))
+        short, long = (plan_of(flags, n).largest["activations"] for n in (4096, 8192))
         return long / short
 
     assert growth("sdpa") == pytest.approx(2, rel=0.03)
@@ -164,7 +164,7 @@ def test_fused_attention_is_linear_and_eager_is_not(small):
 @pytest.mark.slow
 def test_a_gpu_keeps_attention_fused_under_dropout(tmp_path):
     flags = f"--model {write_model(tmp_path, 'gpt2')} --seq_len 1024"
-    on_gpu, on_cpu = (plan_of(flags, "--use_cpu", cpu).lines["activations"] for cpu in (0, 1))
+    on_gpu, on_cpu = (plan_of(flags, "--use_cpu", cpu).largest["activations"] for cpu in (0, 1))
     scores = 5 * 4 * 1024**2 * 4
     assert on_cpu > on_gpu + 2 * scores
     assert on_gpu < 1.5 * scores
@@ -173,17 +173,17 @@ def test_a_gpu_keeps_attention_fused_under_dropout(tmp_path):
 @pytest.mark.slow
 def test_logits_follow_their_dtype_and_vanish_when_chunked(llama):
     count = 2048 * 32000
-    assert plan_of(llama).lines["logits"] == 3 * 4 * count
-    assert plan_of(llama, "--logits_dtype bfloat16").lines["logits"] < 3 * 2 * count * 1.01
+    assert plan_of(llama).largest["logits"] == 3 * 4 * count
+    assert plan_of(llama, "--logits_dtype bfloat16").largest["logits"] < 3 * 2 * count * 1.01
     # CUDA's autocast casts up the log-probabilities, and Accelerate the logits.
     narrow = plan_of(llama, "--logits_dtype bfloat16 --bf16 true")
-    assert narrow.lines["logits"] == pytest.approx((2 + 2 + 4 + 4) * count, rel=0.01)
-    assert plan_of(llama, "--chunked_loss true").lines["logits"] < count
+    assert narrow.largest["logits"] == pytest.approx((2 + 2 + 4 + 4) * count, rel=0.01)
+    assert plan_of(llama, "--chunked_loss true").largest["logits"] < count
 
 
 def test_foreach_adamw_takes_a_copy_of_the_weights(llama):
     plan = plan_of(llama, "--optim adamw_torch")
-    assert plan.lines["optimizer_temporaries"] == pytest.approx(plan.lines["weights"], rel=1e-3)
+    assert plan.largest["optimizer_temporaries"] == pytest.approx(plan.largest["weights"], rel=1e-3)
     assert plan.phase == "step"
 
 
@@ -192,7 +192,7 @@ def test_stepping_in_backward_holds_three_bytes_a_parameter(llama):
     plan = plan_of(llama, flags, "--gradient_checkpointing true --seq_len 256")
     assert 3 < plan.peak / plan.parameters < 3.1
     # The embedding's gradient finds those of the last bucket waiting.
-    waiting = plan.lines["gradients"] - 2 * 32000 * 4096
+    waiting = plan.largest["gradients"] - 2 * 32000 * 4096
     assert 0 <= waiting < 2 * BUCKET_SHARE * plan.parameters
 
 
@@ -200,12 +200,12 @@ def test_zero_shards_and_offloads(llama):
     flags = f"{llama} --bf16 true --gpus 8 --zero_stage"
     two, three = plan_of(flags, 2), plan_of(flags, 3)
     count = two.parameters
-    assert (two.lines["weights"], three.lines["weights"]) == (2 * count, 2 * count // 8)
-    assert two.lines["master_weights"] == three.lines["master_weights"] == 4 * count // 8
+    assert (two.largest["weights"], three.largest["weights"]) == (2 * count, 2 * count // 8)
+    assert two.largest["master_weights"] == three.largest["master_weights"] == 4 * count // 8
     overlapped = plan_of(flags, 2, "--overlap_comm true")
-    assert overlapped.lines["buffers"] - two.lines["buffers"] == 2 * 500_000_000
+    assert overlapped.largest["buffers"] - two.largest["buffers"] == 2 * 500_000_000
     away = plan_of(flags, 3, "--offload_optimizer cpu --offload_param cpu")
-    assert away.lines["weights"] == away.lines["optimizer_state"] == 0
+    assert away.largest["weights"] == away.largest["optimizer_state"] == 0
     assert away.host_peak == (2 + 2 + 4 + 4 + 8) * count // 8
 
 

@@ -7,8 +7,8 @@ from transformers.integrations import accelerate
 
 from minimoment.core.errors import InputError
 from minimoment.tools.hf.models import build_on_meta, load_config
-from minimoment.tools.plan.placement import balance
-from minimoment.tools.plan.trace import trace_pass
+from minimoment.tools.plan.engines.device_map import auto_device_map
+from minimoment.tools.plan.tracing.trace import trace_pass
 from tests.tools.plan.cases import MODELS, plan_of, write_model
 
 
@@ -25,28 +25,28 @@ def llama(folder):
 @pytest.mark.parametrize("name", ["qwen2", "large-head"])
 def test_layers_go_where_transformers_puts_them(tmp_path, name):
     path = write_model(tmp_path, name, num_hidden_layers=24)
-    trace = trace_pass(plan_of("--model", path, "--seq_len 8").job.one_pass)
+    trace = trace_pass(plan_of("--model", path, "--seq_len 8").job.pass_spec)
     model = build_on_meta(load_config(path))
     for gpus in (2, 3, 4):
         room = dict.fromkeys(range(gpus), 2**36)
         real = accelerate._get_device_map(model, "auto", room, None)
-        planned = balance(trace, lambda weight: 4 * weight.numel, gpus)
+        planned = auto_device_map(trace, lambda weight: 4 * weight.numel, gpus)
         assert [planned[at] for at in range(24)] == [real[layer] for layer in trace.layers]
         assert planned[24] == real["lm_head"]
 
 
 def test_a_device_map_holds_one_copy_of_the_model(llama):
     whole, split = plan_of(llama), plan_of(llama, "--gpus 2 --device_map true")
-    assert 0.5 <= split.lines["weights"] / whole.lines["weights"] < 1
-    assert split.lines["buffers"] == 0
-    assert "nccl" not in split.room
+    assert 0.5 <= split.largest["weights"] / whole.largest["weights"] < 1
+    assert split.largest["buffers"] == 0
+    assert "nccl" not in split.overhead
 
 
 def test_context_parallelism_leaves_each_rank_its_part_of_a_sequence(llama):
     short = plan_of(llama, "--gpus 4 --zero_stage 3")
     split = plan_of(llama, "--gpus 4 --zero_stage 3 --seq_len 1024 --context_parallel 4")
-    assert split.lines["logits"] == short.lines["logits"]
-    assert 1 <= split.lines["activations"] / short.lines["activations"] < 1.5
+    assert split.largest["logits"] == short.largest["logits"]
+    assert 1 <= split.largest["activations"] / short.largest["activations"] < 1.5
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_frozen_parts_have_no_state_and_a_tower_that_trains_has_no_verdict(folde
         model = transformers.LlavaForConditionalGeneration(load_config(path))
     flags = f"--model {path} --seq_len 8 --gpu_memory 8 --optim adamw_torch --freeze_vision_tower"
     frozen, trained = plan_of(flags, True), plan_of(flags, False)
-    saved = trained.lines["optimizer_state"] - frozen.lines["optimizer_state"]
+    saved = trained.largest["optimizer_state"] - frozen.largest["optimizer_state"]
     assert saved == 8 * model.model.vision_tower.num_parameters()
     assert (frozen.fits, trained.fits) == (True, None)
     projector = plan_of(flags, True, "--freeze_language_model true")

@@ -1,5 +1,22 @@
-"""Where a training run's memory goes.
+"""The memory planner behind `minimoment plan` and `minimoment diff`.
 
-`skeleton` builds the model without weights, `trace` records what one forward and backward pass
-allocates, and an engine from `engines` replays that record among its own tensors on a `ledger`.
+It predicts how much GPU memory a training run needs, with no GPU and no weights. The command is
+`cli/plan.py`. In this package, start at `planner.make_plan`, which calls the phases in order:
+
+1. `job` holds the input: the run's settings with every default filled in, as a `TrainingJob`.
+2. `validation` rejects a job that could not run, or that the planner cannot count.
+3. `tracing` runs one forward and backward pass on fake tensors and records each allocation.
+4. `engines` replays that trace as DDP, ZeRO or FSDP would run it, among the weights, gradients and
+   communication buffers. It writes every allocation to a `timeline`, which keeps the peak. The
+   optimizer's sizes come from `optimizer_memory`, `muon_memory` and `kernel_scratch`.
+5. `notes` says which assumptions the plan makes, and which parts of the run it leaves out.
+6. `overhead` adds the GPU memory that is not tensors, such as the fragmentation that `allocator`
+   computes. The peak plus the overhead is what the run needs.
+
+The other modules build on finished plans:
+
+- `changes` searches for flags that make a job fit. It plans the job again with the `candidates`.
+- `difference` attributes the difference between two plans to settings, and `saved` reads a plan
+  back from JSON. Both serve `minimoment diff`.
+- `live` and `callback` measure a real training step, in the same categories as a plan.
 """

@@ -1,196 +1,249 @@
-"""What torch's caching allocator takes from a GPU, to serve the blocks in a ledger's history.
+"""A model of torch's CUDA caching allocator, with which `overhead` estimates fragmentation.
 
-The rules and sizes are those of `c10/cuda/CUDACachingAllocator.cpp` with its default options, on
-one stream. Replaying a trace through them is the method of xMem (arXiv 2510.21048).
+The allocator reserves segments from the GPU and splits them into blocks, so it holds more than the
+live tensors. The rules and sizes are those of `c10/cuda/CUDACachingAllocator.cpp` with its default
+options, on one stream. Replaying a trace through them is the method of xMem (arXiv 2510.21048).
 """
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
+from typing import NamedTuple
 
-from minimoment.tools.plan.ledger import Entry, Ledger
+from minimoment.tools.plan.timeline import HistoryEntry, MemoryTimeline
 
 _MIB = 2**20
-#: A request is rounded up to the first. Up to the second it is served from a pool of its own.
-_GRAIN, _SMALL = 512, _MIB
-#: A new segment for a small request, and for one below the third size. They are also the pages of
-#: expandable segments.
-_SMALL_SEGMENT, _LARGE_SEGMENT, _OWN_SEGMENT = 2 * _MIB, 20 * _MIB, 10 * _MIB
-
-#: The number of a block and its size, which is negative when it is freed.
-Request = tuple[int, int]
-
-
-def _round_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
+#: Every request is rounded up to a multiple of this size.
+_MIN_BLOCK = 512
+#: A request of up to this size is served from the small pool, and any other from the large pool.
+_MAX_SMALL_REQUEST = _MIB
+#: The size of a new segment in each pool. With expandable segments, it is the size of a page.
+_SMALL_SEGMENT = 2 * _MIB
+_LARGE_SEGMENT = 20 * _MIB
+#: A request of at least this size gets a new segment of its own size, rounded up to 2 MiB.
+_MIN_DEDICATED_REQUEST = 10 * _MIB
 
 
-class _Pool:
-    """Free blocks by size. A request takes the smallest that holds it, and neighbours merge."""
+class Request(NamedTuple):
+    """Allocates the block with this number, or frees it if `size` is negative."""
 
-    def __init__(self, page: int, least_left: int) -> None:
-        self.page, self._least_left = page, least_left
-        #: The size of each segment, by its address.
-        self._segments: dict[int, int] = {}
-        self._top = 0
-        self._by_size: list[tuple[int, int]] = []
-        self._size_at: dict[int, int] = {}
-        self._ending_at: dict[int, int] = {}
-
-    def take(self, size: int) -> tuple[int, int] | None:
-        """The address and size of a block, which is not split for too little."""
-        at = bisect_left(self._by_size, (size, 0))
-        if at == len(self._by_size):
-            return None
-        whole, address = self._by_size[at]
-        self._remove(address)
-        if whole - size < self._least_left:
-            return address, whole
-        self.give(address + size, whole - size)
-        return address, size
-
-    def give(self, address: int, size: int) -> None:
-        if address + size in self._size_at:
-            size += self._remove(address + size)
-        if address in self._ending_at:
-            address = self._ending_at[address]
-            size += self._remove(address)
-        insort(self._by_size, (size, address))
-        self._size_at[address], self._ending_at[address + size] = size, address
-
-    def _remove(self, address: int) -> int:
-        size = self._size_at.pop(address)
-        del self._ending_at[address + size]
-        del self._by_size[bisect_left(self._by_size, (size, address))]
-        return size
-
-    def add_segment(self, size: int) -> None:
-        self._segments[self._top] = size
-        self.give(self._top, size)
-        self._top += size + 1  # A gap, since blocks of two segments never merge.
-
-    def release(self) -> int:
-        """Give up the segments in which nothing lives, and say how many bytes they had."""
-        idle = [at for at, size in self._size_at.items() if self._segments.get(at) == size]
-        for address in idle:
-            self._remove(address)
-        return sum(map(self._segments.pop, idle))
+    number: int
+    size: int
 
 
-class _Allocator:
-    """Keeps all that it has taken, until one more segment would go past `capacity`.
-
-    Then it gives idle segments back. If that is not enough it goes on, as if the GPU were larger.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.held = self.most = 0
-        self.pools = _Pool(_SMALL_SEGMENT, _GRAIN), _Pool(_LARGE_SEGMENT, _SMALL + 1)
-
-    def take(self, pool: _Pool, size: int) -> tuple[int, int]:
-        while not (block := pool.take(size)):
-            segment = pool.page if size < _OWN_SEGMENT else _round_up(size, 2 * _MIB)
-            if self.held + segment > max(self.capacity, self.most):
-                self.held -= sum(each.release() for each in self.pools)
-            pool.add_segment(segment)
-            self.held += segment
-            self.most = max(self.most, self.held)
-        return block
-
-    def give(self, pool: _Pool, address: int, size: int) -> None:
-        pool.give(address, size)
+class _Block(NamedTuple):
+    address: int
+    size: int
 
 
-class _ExpandableAllocator(_Allocator):
-    """Each pool is one segment, of which any page without a live block can be given back."""
-
-    def __init__(self, capacity: int) -> None:
-        super().__init__(capacity)
-        self.pools = _Pool(_SMALL_SEGMENT, _GRAIN), _Pool(_LARGE_SEGMENT, _GRAIN)
-        #: The live blocks that begin or end in each page.
-        self._sharing: Counter[tuple[int, int]] = Counter()
-        self._mapped = dict.fromkeys(self.pools, 0)
-        for pool in self.pools:
-            pool.add_segment(2**60)
-
-    def take(self, pool: _Pool, size: int) -> tuple[int, int]:
-        block = pool.take(size)
-        assert block is not None
-        self._count(pool.page, *block, 1)
-        self._mapped[pool] = max(self._mapped[pool], _round_up(sum(block), pool.page))
-        self.most = max(self.most, self.held, min(sum(self._mapped.values()), self.capacity))
-        return block
-
-    def give(self, pool: _Pool, address: int, size: int) -> None:
-        pool.give(address, size)
-        self._count(pool.page, address, size, -1)
-
-    def _count(self, page: int, address: int, size: int, sign: int) -> None:
-        first, last = address // page, (address + size - 1) // page
-        self.held += sign * page * max(last - first - 1, 0)
-        for number in {first, last}:
-            before = self._sharing[page, number]
-            self._sharing[page, number] = before + sign
-            self.held += page * (bool(before + sign) - bool(before))
-
-
-def most_reserved(requests: Iterable[Request], capacity: int, *, expandable: bool) -> int:
-    """The most that the allocator holds. It is past `capacity` if the run would fail in that."""
-    allocator = (_ExpandableAllocator if expandable else _Allocator)(capacity)
-    live: dict[int, tuple[_Pool, int, int]] = {}
+def peak_reserved(requests: Iterable[Request], capacity: int, *, expandable: bool) -> int:
+    """The most bytes that the allocator reserves. Above `capacity`, the run is out of memory."""
+    allocator = _ExpandableAllocator(capacity) if expandable else _Allocator(capacity)
+    live: dict[int, tuple[_Pool, _Block]] = {}
     for number, size in requests:
         if size < 0:
-            allocator.give(*live.pop(number))
+            pool, block = live.pop(number)
+            allocator.free(pool, block)
         else:
-            pool = allocator.pools[size > _SMALL]
-            live[number] = pool, *allocator.take(pool, _round_up(size, _GRAIN))
-    return allocator.most
+            pool = allocator.large_pool if size > _MAX_SMALL_REQUEST else allocator.small_pool
+            live[number] = pool, allocator.allocate(pool, _round_up(size, _MIN_BLOCK))
+    return allocator.peak_reserved
 
 
-def first_steps(ledger: Ledger) -> Iterator[Request]:
-    """The requests of two steps. The state is made in the first, in what its passes left cached."""
-    history = ledger.history
+def requests_of_two_steps(timeline: MemoryTimeline) -> Iterator[Request]:
+    """The requests of a run's first two steps, in the order of a real run.
+
+    The optimizer's state is allocated in the first step, in the blocks that the passes left cached.
+    """
+    history = timeline.history
+    # The cache is emptied between loading and training, so only what stays loaded is replayed.
     loaded: dict[str, int] = Counter()
-    for line, size, _ in history["load"]:
-        loaded[line] += size
-    # What loading leaves cached is given back before training: only what stays is replayed.
-    stay = [(line, size, None) for line, size in loaded.items() if size]
-    step, passes = history["step"], history["passes"]
-    return _requests(chain(stay, passes, history["state"], step, passes, step))
+    for entry in history["load"]:
+        loaded[entry.category] += entry.size
+    resident = [HistoryEntry(category, size) for category, size in loaded.items() if size]
+    first_step = chain(history["passes"], history["state"], history["step"])
+    second_step = chain(history["passes"], history["step"])
+    return _to_requests(chain(resident, first_step, second_step))
 
 
-def _requests(entries: Iterable[Entry]) -> Iterator[Request]:
-    """Find the blocks that each release means: the one that it names, or else the newest."""
-    lines: dict[str, dict[int, int]] = defaultdict(dict)
-    named: dict[Hashable, list[int]] = defaultdict(list)
-    for number, (line, size, name) in enumerate(entries):
-        live = lines[line]
+def _to_requests(entries: Iterable[HistoryEntry]) -> Iterator[Request]:
+    """Number the blocks, and match each release with the block that it names, or with new ones."""
+    live_by_category: dict[str, dict[int, int]] = defaultdict(dict)
+    numbers_by_id: dict[Hashable, list[int]] = defaultdict(list)
+    for number, (category, size, block_id) in enumerate(entries):
+        live = live_by_category[category]
         if size > 0:
             live[number] = size
-            named[name].append(number)
-            yield number, size
+            numbers_by_id[block_id].append(number)
+            yield Request(number, size)
             continue
-        meant = named[name].pop() if name and named[name] else -1
-        freed = [meant] if live.get(meant) == -size else _adding_up(live, -size)
-        for each in freed:
-            size += live[each]
-            yield each, -live.pop(each)
-        if size > 0:  # An engine freed a part of what it had counted as one block.
-            live[number] = size
-            yield number, size
+        to_free = -size
+        named = numbers_by_id[block_id].pop() if block_id and numbers_by_id[block_id] else -1
+        freed = [named] if live.get(named) == to_free else _blocks_covering(live, to_free)
+        for freed_number in freed:
+            block_size = live.pop(freed_number)
+            to_free -= block_size
+            yield Request(freed_number, -block_size)
+        if to_free < 0:  # An engine freed a part of what it had counted as one block.
+            live[number] = -to_free
+            yield Request(number, -to_free)
 
 
-def _adding_up(live: dict[int, int], size: int) -> list[int]:
-    """A block of this size, or else blocks that come to it, or else to more."""
-    if (exact := next((n for n in reversed(live) if live[n] == size), None)) is not None:
-        return [exact]
-    chosen, larger = [], []
+def _blocks_covering(live: dict[int, int], size: int) -> list[int]:
+    """The newest block of exactly this size, or else the newest blocks that add up to at least it.
+
+    `live` has the size of each block by its number, the oldest first.
+    """
+    for number in reversed(live):
+        if live[number] == size:
+            return [number]
+    chosen, too_large = [], []
     for number in reversed(live):
         if live[number] <= size:
             chosen.append(number)
             size -= live[number]
         else:
-            larger.append(number)
-    return chosen + larger[: size > 0]
+            too_large.append(number)
+    return chosen + too_large[:1] if size > 0 else chosen
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class _Pool:
+    """The free blocks of some segments. A request takes the best fit, and neighbours merge.
+
+    Args:
+        min_remainder: A block is split only if at least this many bytes would be left over.
+    """
+
+    def __init__(self, segment_size: int, *, min_remainder: int) -> None:
+        self.segment_size = segment_size
+        self._min_remainder = min_remainder
+        #: The size of each segment, by its address.
+        self._segments: dict[int, int] = {}
+        self._next_address = 0
+        #: The free blocks, indexed in three ways. The first is a sorted list of (size, address).
+        self._by_size: list[tuple[int, int]] = []
+        self._size_by_start: dict[int, int] = {}
+        self._start_by_end: dict[int, int] = {}
+
+    def take(self, size: int) -> _Block | None:
+        """A block of at least this size, or None if no free block is large enough."""
+        index = bisect_left(self._by_size, (size, 0))
+        if index == len(self._by_size):
+            return None
+        free_size, address = self._by_size[index]
+        self._remove(address)
+        if free_size - size < self._min_remainder:
+            return _Block(address, free_size)
+        self.put_back(address + size, free_size - size)
+        return _Block(address, size)
+
+    def put_back(self, address: int, size: int) -> None:
+        if address + size in self._size_by_start:
+            size += self._remove(address + size)
+        if address in self._start_by_end:
+            address = self._start_by_end[address]
+            size += self._remove(address)
+        insort(self._by_size, (size, address))
+        self._size_by_start[address] = size
+        self._start_by_end[address + size] = address
+
+    def _remove(self, address: int) -> int:
+        """Remove the free block at this address, and return its size."""
+        size = self._size_by_start.pop(address)
+        del self._start_by_end[address + size]
+        del self._by_size[bisect_left(self._by_size, (size, address))]
+        return size
+
+    def add_segment(self, size: int) -> None:
+        self._segments[self._next_address] = size
+        self.put_back(self._next_address, size)
+        self._next_address += size + 1  # A gap, since blocks of two segments never merge.
+
+    def release_idle_segments(self) -> int:
+        """Release the segments that have no live block, and return their bytes."""
+        released = 0
+        for address, size in list(self._size_by_start.items()):
+            if self._segments.get(address) == size:
+                self._remove(address)
+                released += self._segments.pop(address)
+        return released
+
+
+class _Allocator:
+    """The default allocator. It keeps every segment until one more would exceed `capacity`.
+
+    Then it releases the idle segments. If that is not enough it goes on, as if the GPU were larger.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.reserved = 0
+        self.peak_reserved = 0
+        self.small_pool = _Pool(_SMALL_SEGMENT, min_remainder=_MIN_BLOCK)
+        self.large_pool = _Pool(_LARGE_SEGMENT, min_remainder=_MAX_SMALL_REQUEST + 1)
+
+    def allocate(self, pool: _Pool, size: int) -> _Block:
+        block = pool.take(size)
+        while block is None:
+            dedicated = size >= _MIN_DEDICATED_REQUEST
+            self._reserve(pool, _round_up(size, 2 * _MIB) if dedicated else pool.segment_size)
+            block = pool.take(size)
+        return block
+
+    def _reserve(self, pool: _Pool, segment_size: int) -> None:
+        if self.reserved + segment_size > max(self.capacity, self.peak_reserved):
+            self.reserved -= self.small_pool.release_idle_segments()
+            self.reserved -= self.large_pool.release_idle_segments()
+        pool.add_segment(segment_size)
+        self.reserved += segment_size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+
+    def free(self, pool: _Pool, block: _Block) -> None:
+        pool.put_back(block.address, block.size)
+
+
+class _ExpandableAllocator(_Allocator):
+    """With `expandable_segments`, each pool is one segment, and any idle page can be released.
+
+    `reserved` counts the pages that have a live block.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self.large_pool = _Pool(_LARGE_SEGMENT, min_remainder=_MIN_BLOCK)
+        #: How many live blocks begin or end in each page, by the page's size and number.
+        self._blocks_in_page: Counter[tuple[int, int]] = Counter()
+        #: How far each pool has grown. It stays mapped so far while the GPU is not full.
+        self._mapped = {self.small_pool: 0, self.large_pool: 0}
+        for pool in self._mapped:
+            pool.add_segment(2**60)
+
+    def allocate(self, pool: _Pool, size: int) -> _Block:
+        block = pool.take(size)
+        assert block is not None
+        self._count_pages(pool.segment_size, block, sign=1)
+        end = _round_up(block.address + block.size, pool.segment_size)
+        self._mapped[pool] = max(self._mapped[pool], end)
+        mapped = min(sum(self._mapped.values()), self.capacity)
+        self.peak_reserved = max(self.peak_reserved, self.reserved, mapped)
+        return block
+
+    def free(self, pool: _Pool, block: _Block) -> None:
+        super().free(pool, block)
+        self._count_pages(pool.segment_size, block, sign=-1)
+
+    def _count_pages(self, page_size: int, block: _Block, *, sign: int) -> None:
+        """Add a block's pages to `reserved`, or subtract them. Its end pages may be shared."""
+        first = block.address // page_size
+        last = (block.address + block.size - 1) // page_size
+        self.reserved += sign * page_size * max(last - first - 1, 0)
+        for page in {first, last}:
+            before = self._blocks_in_page[page_size, page]
+            after = self._blocks_in_page[page_size, page] = before + sign
+            if before == 0 or after == 0:
+                self.reserved += sign * page_size

@@ -1,4 +1,4 @@
-"""The measured memory of a Trainer's step."""
+"""`minimoment.MemoryCallback`, which measures a step of transformers' Trainer with `live`."""
 
 from typing import Any
 
@@ -16,31 +16,34 @@ class MemoryCallback(TrainerCallback):
 
     Args:
         step: Which step of this run to measure. The first creates the optimizer's state, so the
-            default is the second. A shorter run has its last measured.
+            default is the second. If the run is shorter, its last step is measured.
 
     Attributes:
-        breakdown: This rank's bytes by line, once the step is over.
+        breakdown: This rank's bytes by category, once the step is over.
     """
 
     def __init__(self, step: int = 2) -> None:
         if not isinstance(step, int) or step < 1:
             raise InputError(f"step must be a whole number of 1 or more, not {step!r}.")
         self.breakdown: Breakdown | None = None
-        self._step, self._begun = step, 0
+        self._step_to_measure = step
+        self._steps_begun = 0
         self._meter: StepMeter | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop()  # A step that raised never ended.
-        self._begun = 0
+        self._stop()  # The meter is still on if an earlier run raised inside its step.
+        self._steps_begun = 0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._begun += 1
-        last = state.global_step + 1 == state.max_steps
-        if self._begun == self._step or (last and self._begun < self._step):
+        self._steps_begun += 1
+        is_last = state.global_step + 1 == state.max_steps
+        steps_to_go = self._step_to_measure - self._steps_begun
+        if steps_to_go == 0 or (is_last and steps_to_go > 0):
             self._meter = StepMeter(kwargs["model"], kwargs["optimizer"]).__enter__()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if meter := self._stop():
+        meter = self._stop()
+        if meter:
             self.breakdown = meter.result()
             if state.is_world_process_zero:
                 print(f"Tensor memory in step {state.global_step}:\n{self.breakdown}")

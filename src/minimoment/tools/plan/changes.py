@@ -1,4 +1,7 @@
-"""What a job would take with other flags: the changes that save memory, and other optimizers."""
+"""The search for flags that make a job fit. `minimoment plan` runs it after the first plan.
+
+Each attempt adds the flags of some `candidates` to the set-up, and makes a new plan from that.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -8,223 +11,274 @@ from typing import NamedTuple
 
 from minimoment.core.algorithms import NAMES, OUR_NAMES
 from minimoment.core.errors import InputError
-from minimoment.tools.plan.job import TrainingJob, job_of
-from minimoment.tools.plan.options import (
-    SMALLEST,
-    Level,
-    Option,
-    for_the_card,
-    options_for,
+from minimoment.tools.plan.candidates import (
+    SMALLEST_OPTIMIZER,
+    Candidate,
+    CostLevel,
+    candidates_for,
+    required_by_card,
     smaller_batches,
 )
+from minimoment.tools.plan.job import TrainingJob, job_of
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import Setup
 from minimoment.tools.runconfig.backward import find_obstacle, sixteen_bit_flags
 from minimoment.tools.runconfig.config_edits import can_spell
 from minimoment.tools.runconfig.hardware import lacks
 
-_IN_BACKWARD = (
+_STEP_IN_BACKWARD_FLAGS = (
     "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
 )
-_OUR_NAMES = {"--per_device_train_batch_size": "batch_size", "--use_liger_kernel": "chunked_loss"}
-#: A change that saves less than this part of the memory is not worth naming.
-_NOTABLE = 0.005
-#: The host memory that an 8-GPU server of 2 TiB has for each. More is listed, but not advised.
-_HOST = 256 * 2**30
+#: The Trainer's flags for which minimoment has a name of its own.
+_OWN_FLAG_NAMES = {
+    "--per_device_train_batch_size": "batch_size",
+    "--use_liger_kernel": "chunked_loss",
+}
+#: A change that saves less than this fraction of the memory is not listed.
+_MIN_SAVING = 0.005
+#: The host memory for each GPU of an 8-GPU server with 2 TiB. A change that needs more is listed,
+#: but never advised as the mildest.
+_HOST_BYTES_PER_GPU = 256 * 2**30
 
 
 class Change(NamedTuple):
-    """Flags to add to a set-up, and the plan that they lead to. `saves` is of the peak."""
+    """Flags to add to a set-up, and the plan that they lead to.
+
+    Attributes:
+        flags: The flags of the candidates, and those that the card requires.
+        saves: The bytes by which the peak falls.
+    """
 
     flags: str
-    options: tuple[Option, ...]
+    candidates: tuple[Candidate, ...]
     saves: int
     plan: MemoryPlan
 
     @property
     def cost(self) -> str:
-        return "; ".join(dict.fromkeys(option.cost for option in self.options if option.cost))
+        costs = [candidate.cost for candidate in self.candidates if candidate.cost]
+        return "; ".join(dict.fromkeys(costs))
 
 
 class Changes:
-    """The changes to one set-up. Each holds what the card needs, and none is planned twice.
+    """Searches for changes to one set-up. Plans are cached, so no job is planned twice.
 
     Args:
-        can_run: Whether a changed set-up is fit to be advised.
+        plan: The plan of the unchanged set-up.
+        can_run: Says whether a changed set-up may be advised.
 
     Attributes:
-        wanted: Whether the run must change. If not, only `full_training` offers anything.
+        must_change: Whether the run is too large, or uses a feature that its card lacks. If not,
+            only `full_training` returns anything.
     """
 
     def __init__(
         self, setup: Setup, plan: MemoryPlan, can_run: Callable[[Setup], bool] = lambda _: True
     ) -> None:
-        self._setup, self._base, self._can_run = setup, plan, can_run
+        self._setup = setup
+        self._original = plan
+        self._can_run = can_run
         self._plans = {plan.job: plan}
-        self.wanted = plan.fits_as_read is False or bool(lacks(plan.job))
+        self.must_change = plan.fits_as_understood is False or bool(lacks(plan.job))
 
     def ranked(self) -> list[Change]:
-        """Each change that saves memory by itself, the largest saving first."""
-        if not self.wanted or _fits(self._start):
+        """Each candidate that saves memory by itself, the largest saving first."""
+        if not self.must_change or _fits(self._baseline):
             return []
-        start = self._start.plan
-        tried = (self._try([option]) for option in self._options(start.job))
-        notable = (change for change in tried if change and _helps(change, start))
-        return sorted(notable, key=lambda change: -change.saves)
+        baseline = self._baseline.plan
+        changes = []
+        for candidate in self._candidates(baseline.job):
+            change = self._try([candidate])
+            if change and _saves_memory(change, baseline):
+                changes.append(change)
+        return sorted(changes, key=lambda change: -change.saves)
 
     @cached_property
     def mildest(self) -> Change | None:
-        """The change, or the few together, that fit and ask least. None if nothing does."""
-        if not self.wanted:
+        """The cheapest change that fits, or None if none does.
+
+        The search goes through the cost levels in order. At each, it tries the level's candidates
+        alone, and then combines them greedily with those of the earlier levels.
+        """
+        if not self.must_change:
             return None
-        best = self._start
-        options = self._options(best.plan.job)
-        for level in Level:
+        best = self._baseline
+        candidates = self._candidates(best.plan.job)
+        for level in CostLevel:
             if _fits(best):
                 break
-            if level == Level.ANOTHER_ALGORITHM and self.small_steps:
-                return self.small_steps
-            new = [option for option in options if option.level == level]
-            for alone in (self._try_in_reach([option]) for option in new):
+            if level == CostLevel.ANOTHER_ALGORITHM and self.step_in_backward:
+                return self.step_in_backward
+            at_level = [candidate for candidate in candidates if candidate.level == level]
+            for candidate in at_level:
+                alone = self._try_within_host_memory([candidate])
                 if alone and _fits(alone):
-                    return self._trimmed(alone)
-            if level == Level.ADAPTERS:  # They may make all before them needless, or refuse it.
-                best = self._start
-            # One that saved nothing before may do so once another has moved the peak.
-            allowed = [option for option in options if option.level <= level]
-            best = self._pile_up(best, [*new, *allowed])
-        return self._trimmed(best) if _fits(best) else None
+                    return self._minimise(alone)
+            if level == CostLevel.ADAPTERS:
+                # Start again, since LoRA may make earlier candidates needless or invalid.
+                best = self._baseline
+            # A candidate that saved nothing before may do so once another has moved the peak.
+            up_to_level = [candidate for candidate in candidates if candidate.level <= level]
+            best = self._add_until_it_fits(best, at_level + up_to_level)
+        return self._minimise(best) if _fits(best) else None
 
     @cached_property
-    def small_steps(self) -> Change | None:
-        """Steps in the backward pass with no momentum, and what else they need to fit.
+    def step_in_backward(self) -> Change | None:
+        """The change to `step_in_backward` without momentum, with whatever else it needs to fit.
 
-        None if they do not fit, or if something milder does with nothing on the host.
+        None if that does not fit, or if a milder change fits without offloading.
         """
-        if not self.wanted:
+        if not self.must_change:
             return None
-        job = self._start.plan.job
-        mild = [option for option in self._options(job) if option.level < Level.HOST_MEMORY]
-        if job.lora_rank or _fits(self._pile_up(self._start, 2 * mild)):
+        job = self._baseline.plan.job
+        if job.lora_rank or _fits(self._add_milder_than(self._baseline, CostLevel.HOST_MEMORY)):
             return None
-        flags = _IN_BACKWARD
+        flags = _STEP_IN_BACKWARD_FLAGS
         if find_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
+            # Move to an engine that supports the mode: FSDP2, or one plain process.
             if job.paddle:
                 return None
-            alone = " --deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
-            sharded = job.gpus > 1 or job.engine == "fsdp"
-            flags += " --fsdp_version 2 --zero_stage 3" if sharded else alone
-        option = Option(flags, "another algorithm", Level.ANOTHER_ALGORITHM)
-        change = self._try([option])
+            if job.gpus > 1 or job.engine == "fsdp":
+                flags += " --fsdp_version 2 --zero_stage 3"
+            elif job.engine == "deepspeed":
+                flags += " --deepspeed None --zero_stage None"
+        candidate = Candidate(flags, "another algorithm", CostLevel.ANOTHER_ALGORITHM)
+        change = self._try([candidate])
         if change and change.plan.job.trained_dtype == "float32":
             flags += f" {sixteen_bit_flags(change.plan.job, job.framework)}"
-            change = self._try([option._replace(flags=flags)])
+            change = self._try([candidate._replace(flags=flags)])
         if change is None:
             return None
-        others = [o for o in self._options(change.plan.job) if o.level < Level.ANOTHER_OPTIMIZER]
-        change = self._pile_up(change, 2 * others)
-        return self._trimmed(change, keep=1) if _fits(change) else None
+        change = self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
+        return self._minimise(change, keep_first=1) if _fits(change) else None
 
     def full_training(self) -> list[Change]:
-        """What training all the weights would take, with each of the usual optimizers."""
-        full = "--lora_rank 0 --quantization_bit 0 " if self._base.job.lora_rank else ""
-        others = ["adamw"] if self._base.job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
-        found: dict[tuple[str, str], Change] = {}
-        for flags in (*(f"--optim {name}" for name in (*others, *OUR_NAMES)), SMALLEST):
-            if change := self._try([Option(full + flags, "", Level.ANOTHER_OPTIMIZER)]):
-                job = change.plan.job  # DeepSpeed may put one optimizer in the place of several.
-                found.setdefault((job.optim, job.optim_args if job.optim in NAMES else ""), change)
-        return list(found.values())
+        """The changes that train all the weights, one for each of the usual optimizers."""
+        job = self._original.job
+        no_lora = "--lora_rank 0 --quantization_bit 0 " if job.lora_rank else ""
+        others = ["adamw"] if job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
+        optimizer_flags = [f"--optim {name}" for name in (*others, *OUR_NAMES)]
+        by_optimizer: dict[tuple[str, str], Change] = {}
+        for flags in (*optimizer_flags, SMALLEST_OPTIMIZER):
+            change = self._try([Candidate(no_lora + flags, "", CostLevel.ANOTHER_OPTIMIZER)])
+            if change:
+                # DeepSpeed may replace several optimizers by the same one, which is listed once.
+                changed = change.plan.job
+                arguments = changed.optim_args if changed.optim in NAMES else ""
+                by_optimizer.setdefault((changed.optim, arguments), change)
+        return list(by_optimizer.values())
 
     @cached_property
-    def _start(self) -> Change:
-        """The job as its card can run it, which every other change builds on."""
-        return self._try(()) or Change("", (), 0, self._base)
+    def _baseline(self) -> Change:
+        """The job with only the flags that its card requires. Every other change builds on it."""
+        return self._try([]) or Change(flags="", candidates=(), saves=0, plan=self._original)
 
-    def _options(self, job: TrainingJob) -> list[Option]:
-        # Accelerate's own section has no key for DeepSpeed's sizes.
-        config = self._setup.deepspeed
-        return options_for(job, sizes=not (config and config.source == "accelerate"))
+    def _candidates(self, job: TrainingJob) -> list[Candidate]:
+        # The DeepSpeed section of Accelerate's config has no keys for DeepSpeed's sizes.
+        deepspeed = self._setup.deepspeed
+        from_accelerate = deepspeed is not None and deepspeed.source == "accelerate"
+        return candidates_for(job, deepspeed_sizes=not from_accelerate)
 
-    def _adjust(self, options: Sequence[Option]) -> tuple[str, Setup]:
-        """The flags for some options, and the set-up with them."""
-        flags = self._flags(options)
-        changed = self._setup.with_flags(flags.split())
-        if adapted := for_the_card(job_of(changed)):  # What it needs depends on what trains.
-            flags = self._flags([*options, adapted])
-            changed = self._setup.with_flags(flags.split())
-        return flags, changed
-
-    def _flags(self, options: Iterable[Option]) -> str:
-        """Options as one list of flags, in which the later wins."""
-        setup = self._setup
-        values: dict[str, str] = {}
-        # Our own name for a setting wins over the Trainer's, so it is kept if it was typed.
-        typed = {flag: f"--{name}" for flag, name in _OUR_NAMES.items() if name in setup.arguments}
-        for option in options:
-            words = [typed.get(word, word) for word in option.flags.split()]
-            values |= dict(zip(words[::2], words[1::2], strict=True))
-            if "--optim" in words and "--optim_args" not in words:  # They were another's.
-                values["--optim_args"] = ""
-        if values.get("--optim_args") == setup.settings.optim_args == "":
-            del values["--optim_args"]
-        # A JSON's own optimizer would win over the one that is asked for.
-        in_json = setup.deepspeed and "optimizer" in setup.deepspeed.written
-        if in_json and values.get("--optim", "adamw_torch_fused") != "adamw_torch_fused":
-            values["--deepspeed_optimizer"] = "false"
-        return " ".join(f"{flag} {text}" if text else f"{flag}=" for flag, text in values.items())
-
-    def _try(self, options: Sequence[Option]) -> Change | None:
-        """None if the options do not go with the set-up, its framework or its card."""
+    def _try(self, candidates: Sequence[Candidate]) -> Change | None:
+        """Plan the set-up with these candidates. None if it, its framework or its card cannot."""
         try:
-            flags, changed = self._adjust(options)
-            job = job_of(changed)
-            if lacks(job) or not self._can_run(changed):
+            flags, setup = self._apply(candidates)
+            job = job_of(setup)
+            if lacks(job) or not self._can_run(setup):
                 return None
-            if not can_spell(self._setup, self._flags(options).split()):
+            if not can_spell(self._setup, self._merge_flags(candidates).split()):
                 return None
             if job not in self._plans:
                 self._plans[job] = make_plan(job)
         except InputError:
             return None
         plan = self._plans[job]
-        return Change(flags, tuple(options), self._base.peak - plan.peak, plan)
+        return Change(flags, tuple(candidates), saves=self._original.peak - plan.peak, plan=plan)
 
-    def _try_in_reach(self, options: Sequence[Option]) -> Change | None:
-        change, most = self._try(options), max(_HOST, self._base.host_peak)
-        return change if change and change.plan.host_peak <= most else None
+    def _try_within_host_memory(self, candidates: Sequence[Candidate]) -> Change | None:
+        change = self._try(candidates)
+        limit = max(_HOST_BYTES_PER_GPU, self._original.host_peak)
+        return change if change and change.plan.host_peak <= limit else None
 
-    def _pile_up(self, best: Change, options: Iterable[Option]) -> Change:
-        """Add to a change each option that helps, until it fits."""
-        for option in options:
+    def _apply(self, candidates: Sequence[Candidate]) -> tuple[str, Setup]:
+        """The flags of the candidates and of the card, and the set-up with those flags."""
+        flags = self._merge_flags(candidates)
+        setup = self._setup.with_flags(flags.split())
+        # What the card requires depends on the candidates, for instance on whether they add LoRA.
+        required = required_by_card(job_of(setup))
+        if required:
+            flags = self._merge_flags([*candidates, required])
+            setup = self._setup.with_flags(flags.split())
+        return flags, setup
+
+    def _merge_flags(self, candidates: Iterable[Candidate]) -> str:
+        """The candidates' flags as one string. Where two set the same flag, the later wins."""
+        setup = self._setup
+        # minimoment's name for a setting overrides the Trainer's, so it is used if the user did.
+        renamed = {
+            flag: f"--{name}" for flag, name in _OWN_FLAG_NAMES.items() if name in setup.arguments
+        }
+        values: dict[str, str] = {}
+        for candidate in candidates:
+            words = [renamed.get(word, word) for word in candidate.flags.split()]
+            values |= dict(zip(words[::2], words[1::2], strict=True))
+            if "--optim" in words and "--optim_args" not in words:
+                values["--optim_args"] = ""  # Clear the previous optimizer's arguments.
+        if values.get("--optim_args") == "" and setup.settings.optim_args == "":
+            del values["--optim_args"]
+        # An optimizer section in the DeepSpeed JSON would override --optim.
+        json_has_optimizer = setup.deepspeed and "optimizer" in setup.deepspeed.written
+        if json_has_optimizer and values.get("--optim") not in (None, "adamw_torch_fused"):
+            values["--deepspeed_optimizer"] = "false"
+        return " ".join(f"{flag} {text}" if text else f"{flag}=" for flag, text in values.items())
+
+    def _add_until_it_fits(self, best: Change, candidates: Iterable[Candidate]) -> Change:
+        """Add each candidate that saves memory to a change, and stop once the change fits."""
+        for candidate in candidates:
             if _fits(best):
                 break
-            if option in best.options:
+            if candidate in best.candidates:
                 continue
-            change = self._try_in_reach([*best.options, option])
-            if change and (_fits(change) or _helps(change, best.plan)):
+            change = self._try_within_host_memory([*best.candidates, candidate])
+            if change and (_fits(change) or _saves_memory(change, best.plan)):
                 best = change
         return best
 
-    def _trimmed(self, best: Change, keep: int = 0) -> Change:
-        """The change without what it can spare of all but its first `keep` options."""
-        for spared in sorted(best.options[keep:], key=lambda option: -option.level):
-            change = self._try_in_reach([option for option in best.options if option != spared])
-            best = change if change and _fits(change) else best
-        for smaller, larger in pairwise(smaller_batches(self._base.job)):
-            if smaller in best.options:
-                change = self._try([larger if o == smaller else o for o in best.options])
-                best = change if change and _fits(change) else best
+    def _add_milder_than(self, change: Change, level: CostLevel) -> Change:
+        """Add candidates below a level. Each gets a second try, after the peak may have moved."""
+        milder = [c for c in self._candidates(change.plan.job) if c.level < level]
+        return self._add_until_it_fits(change, milder + milder)
+
+    def _minimise(self, best: Change, *, keep_first: int = 0) -> Change:
+        """Drop the candidates that a change can fit without, and grow its micro-batch again."""
+        costliest_first = sorted(best.candidates[keep_first:], key=lambda c: -c.level)
+        for dropped in costliest_first:
+            change = self._try_within_host_memory([c for c in best.candidates if c != dropped])
+            if change and _fits(change):
+                best = change
+        for smaller, larger in pairwise(smaller_batches(self._original.job)):
+            if smaller in best.candidates:
+                change = self._try([larger if c == smaller else c for c in best.candidates])
+                if change and _fits(change):
+                    best = change
         return best
 
 
 def _fits(change: Change) -> bool:
-    return bool(change.plan.fits_as_read) and not lacks(change.plan.job)
+    return bool(change.plan.fits_as_understood) and not lacks(change.plan.job)
 
 
-def _helps(change: Change, before: MemoryPlan) -> bool:
-    """The allocator's slack moves a little with any change, so most must lower the tensors too."""
-    in_slack = change.plan.job.expandable_segments != before.job.expandable_segments
-    if in_slack or change.plan.job.vllm_sleeps != before.job.vllm_sleeps:
-        return change.plan.needed <= (1 - _NOTABLE) * before.needed
-    return change.plan.peak <= (1 - _NOTABLE) * before.peak
+def _saves_memory(change: Change, before: MemoryPlan) -> bool:
+    """Whether a change saves enough to be worth making.
+
+    The allocator's slack moves a little with any change. So the overhead counts only for the two
+    settings that aim at it, and every other change must lower the peak of the tensors.
+    """
+    after = change.plan
+    aims_at_overhead = (
+        after.job.expandable_segments != before.job.expandable_segments
+        or after.job.vllm_sleeps != before.job.vllm_sleeps
+    )
+    if aims_at_overhead:
+        return after.needed <= (1 - _MIN_SAVING) * before.needed
+    return after.peak <= (1 - _MIN_SAVING) * before.peak

@@ -1,4 +1,7 @@
-"""Why two plans differ: one job becomes the other a setting at a time."""
+"""Attributes the difference between two plans to settings, for `minimoment diff`.
+
+`explain` turns job A into job B one setting at a time, and makes a plan after each change.
+"""
 
 from dataclasses import dataclass, fields, replace
 
@@ -18,7 +21,7 @@ _OBJECTIVE = (
     *("objective", "reference_model", "num_generations", "completion_len", "vllm_share"),
     "vllm_sleeps",
 )
-_FIRST = (
+_CHANGED_FIRST = (
     *("model", "device", "gpus", *_ENGINE, *_SHARDING, *_TUNING, *_PRECISION),
     *("bf16_master_weights_and_grads", "bf16_optimizer_states"),
     *("lora_rank", "lora_target", "lora_dropout", "modules_to_save"),
@@ -26,14 +29,18 @@ _FIRST = (
     *("batch_size", "seq_len", "gradient_accumulation_steps", "gradient_checkpointing"),
     *("attn_implementation", "logits_dtype", "chunked_loss", "gpu_memory"),
 )
-_LEAVE_MEMORY_ALONE = (
+_NO_EFFECT_ON_MEMORY = (
     *("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
     *("max_grad_norm", "requested_optim", "allgather_bucket_size", "not_understood"),
 )
 #: The settings that a plan depends on, in the order that they are changed.
 SETTINGS = (
-    *_FIRST,
-    *(f.name for f in fields(TrainingJob) if f.name not in (*_FIRST, *_LEAVE_MEMORY_ALONE)),
+    *_CHANGED_FIRST,
+    *(
+        f.name
+        for f in fields(TrainingJob)
+        if f.name not in (*_CHANGED_FIRST, *_NO_EFFECT_ON_MEMORY)
+    ),
 )
 
 
@@ -43,7 +50,7 @@ class Cause:
 
     Attributes:
         settings: Empty for what no setting explains.
-        effects: The change of each line that moves, in the terms of `figures`.
+        effects: The change in bytes of each of the `figures` that changes.
     """
 
     settings: tuple[str, ...]
@@ -51,30 +58,37 @@ class Cause:
 
 
 def figures(plan: MemoryPlan) -> dict[str, int]:
-    """What is compared of a plan."""
-    totals = {"peak": plan.peak, "load": plan.phases["load"], "host": plan.host_peak}
-    return {**plan.lines, **totals, "needed": plan.needed}
-
-
-def change_of(a: dict[str, int], b: dict[str, int]) -> dict[str, int]:
-    """B less A. A line that one lacks is 0 there, but the first release saved no `needed`."""
-    lines = sorted(a | b, key=lambda line: line in ("peak", "load", "host", "needed"))
-    known = [line for line in lines if line != "needed" or (line in a and line in b)]
-    return {line: b.get(line, 0) - a.get(line, 0) for line in known}
-
-
-def with_the_rest(causes: list[Cause], difference: dict[str, int]) -> list[Cause]:
-    """The causes, and one more if they do not add up, as they need not for a saved plan."""
-    rest = {
-        line: size - sum(cause.effects.get(line, 0) for cause in causes)
-        for line, size in difference.items()
+    """The sizes that `diff` compares: each category's maximum, and four totals."""
+    return {
+        **plan.largest,
+        "peak": plan.peak,
+        "load": plan.phases["load"],
+        "host": plan.host_peak,
+        "needed": plan.needed,
     }
-    rest = {line: size for line, size in rest.items() if size}
+
+
+def subtract_figures(a: dict[str, int], b: dict[str, int]) -> dict[str, int]:
+    """B minus A, with the totals last. A category that one side lacks counts as 0 there."""
+    names = sorted(a | b, key=lambda name: name in ("peak", "load", "host", "needed"))
+    if ("needed" in a) != ("needed" in b):  # A plan that the first release saved has no `needed`.
+        names.remove("needed")
+    return {name: b.get(name, 0) - a.get(name, 0) for name in names}
+
+
+def with_unexplained(causes: list[Cause], difference: dict[str, int]) -> list[Cause]:
+    """The causes, and one without settings for any remainder, which a saved plan can leave."""
+    rest = {
+        name: size - sum(cause.effects.get(name, 0) for cause in causes)
+        for name, size in difference.items()
+    }
+    rest = {name: size for name, size in rest.items() if size}
     return [*causes, Cause((), rest)] if rest else causes
 
 
-def _bundles(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
-    """The differing settings. One that makes no sense without another is put with it."""
+def _differing_settings(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
+    """The settings that differ, in bundles. Those that depend on each other share a bundle."""
+    # A setting belongs to the first of these groups that has it.
     together = [_PRECISION, ("optim", "optim_args"), ("quantization_bit", "double_quantization")]
     if "step_in_backward" in a.job.optim_args + b.job.optim_args:
         together.insert(0, ("optim", "optim_args", "step_in_backward"))
@@ -98,22 +112,29 @@ def _bundles(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
 def explain(a: MemoryPlan, b: MemoryPlan) -> list[Cause]:
     """The causes of the difference from A to B. Their effects add up to it exactly."""
     causes: list[Cause] = []
-    pending, current = _bundles(a, b), a
+    pending, current = _differing_settings(a, b), a
     while pending:
         names, plan = _next_step(pending, current, b)
-        effects = change_of(figures(current), figures(plan))
-        causes.append(Cause(tuple(names), {line: size for line, size in effects.items() if size}))
-        pending, current = [bundle for bundle in pending if bundle[0] not in names], plan
+        effects = subtract_figures(figures(current), figures(plan))
+        causes.append(Cause(tuple(names), {name: size for name, size in effects.items() if size}))
+        pending = [bundle for bundle in pending if bundle[0] not in names]
+        current = plan
     return causes
 
 
 def _next_step(
     pending: list[list[str]], current: MemoryPlan, b: MemoryPlan
 ) -> tuple[list[str], MemoryPlan]:
-    """The first change that leaves a job which can run, or else all that are left."""
-    for names in pending if len(pending) > 1 else ():
-        try:
-            return names, make_plan(replace(current.job, **{n: getattr(b.job, n) for n in names}))
-        except InputError:
-            continue
+    """Take B's values for the first bundle that leaves a valid job, or else for all bundles.
+
+    Returns:
+        The settings that were changed, and the resulting plan.
+    """
+    if len(pending) > 1:
+        for names in pending:
+            values = {name: getattr(b.job, name) for name in names}
+            try:
+                return names, make_plan(replace(current.job, **values))
+            except InputError:
+                continue
     return [name for names in pending for name in names], b

@@ -1,4 +1,4 @@
-"""The inputs of a plan."""
+"""The input of a plan: a `TrainingJob`, built from a set-up (the user's files and flags)."""
 
 from dataclasses import dataclass, fields
 from functools import cache
@@ -16,17 +16,25 @@ from minimoment.tools.runconfig.hardware import card_of
 from minimoment.tools.runconfig.settings import Objective, RunSettings
 
 Device = Literal["gpu", "cpu"]
-#: How the logits are made. "whole": at once, and so is their softmax. "selective": at once, with a
-#: softmax for each sequence. "tiled": by TRL's fused head. "chunked": by Liger's loss, which may
-#: add each chunk to the head's gradient "by_copy".
-Logits = Literal["whole", "selective", "tiled", "chunked", "chunked_by_copy"]
-#: The first releases that tile the logits, and that add to the head's gradient in place.
-TILING_TRL, IN_PLACE_LIGER = "1.15", "0.8.3"
+#: How the trainer computes the logits and the loss.
+#:   "whole": all logits at once, and their softmax too.
+#:   "selective": all logits at once, but the softmax for one sequence at a time.
+#:   "tiled": one tile at a time, in TRL's fused head.
+#:   "chunked": a few tokens at a time, in Liger's loss.
+#:   "chunked_by_copy": the same, but each chunk is added to the head's gradient through a copy.
+LogitsMode = Literal["whole", "selective", "tiled", "chunked", "chunked_by_copy"]
+#: The first release of TRL that tiles the logits.
+TILING_TRL = "1.15"
+#: The first release of Liger that adds to the head's gradient in place.
+IN_PLACE_LIGER = "0.8.3"
 
 
 @dataclass(frozen=True)
 class PassSpec:
-    """All that decides what a forward and backward pass allocates. Equal passes share a trace."""
+    """The settings that decide what one forward and backward pass allocates.
+
+    It is the key of the cache of traces, so jobs that differ in other settings share a trace.
+    """
 
     model: str
     device: Device
@@ -48,22 +56,23 @@ class PassSpec:
     gradient_checkpointing: bool
     attn_implementation: str
     logits_dtype: str | None
-    logits: Logits
+    logits: LogitsMode
     tensor_parallel: int
     context_parallel: int
     batch_size: int
     #: One rank's tokens of a sequence, or of a prompt and of its completion.
     seq_len: int
     completion_len: int
-    #: The completions that the model itself makes in one batch.
-    generated_at_once: int
-    #: zero.Init's own linear layer makes gradients that autograd can add to without a copy.
+    #: The number of completions that the model generates in one batch. 0 if vLLM generates them.
+    generation_batch_size: int
+    #: Whether autograd adds up the gradients of a tied weight without a copy, as it can with the
+    #: linear layer that DeepSpeed's zero.Init installs.
     sums_in_place: bool
 
 
 @dataclass(frozen=True)
 class TrainingJob(RunSettings):
-    """A set-up's settings with nothing left open, and the few more that only a plan needs."""
+    """A set-up's settings with every default filled in, and a few that only the planner needs."""
 
     model: str
     dtype: str
@@ -84,9 +93,10 @@ class TrainingJob(RunSettings):
 
     @property
     def trained_dtype(self) -> str:
-        """How the weights that train are stored. Accelerate lifts FSDP's to float32."""
-        lifted = self.engine == "fsdp" and self.mixed_precision and not self.quantization_bit
-        return "float32" if lifted else self.trainable_dtype or self.dtype
+        """The dtype in which the trainable weights are stored."""
+        if self.engine == "fsdp" and self.mixed_precision and not self.quantization_bit:
+            return "float32"  # Accelerate casts FSDP's weights up.
+        return self.trainable_dtype or self.dtype
 
     @property
     def card(self) -> Card | None:
@@ -94,54 +104,54 @@ class TrainingJob(RunSettings):
 
     @property
     def fp32_embeddings(self) -> bool:
-        """axolotl lifts the embeddings, the head and the norms, unless a kernel needs 16 bits."""
-        plain = not (
-            self.lora_rank or self.cut_cross_entropy or self.attn_implementation == "flash"
-        )
-        return self.framework == "axolotl" and plain and self.engine in ("single", "ddp")
+        """Whether axolotl casts the embeddings, the output head and the norms to float32."""
+        if self.lora_rank or self.cut_cross_entropy or self.attn_implementation == "flash":
+            return False
+        return self.framework == "axolotl" and self.engine in ("single", "ddp")
 
     @property
-    def through_trl(self) -> bool:
-        """The Trainer alone has no objective but "sft"."""
+    def uses_trl(self) -> bool:
+        """Whether a trainer of TRL runs. The plain Trainer has no objective but "sft"."""
         return self.framework == "trl" or (self.framework == "trainer" and self.objective != "sft")
 
     @property
-    def can_tile(self) -> bool:
-        return self.through_trl and self.objective not in ("orpo", "reward")
-
-    @property
-    def logits(self) -> Logits:
-        if self.can_tile and not self.logits_dtype and not installed_before("trl", TILING_TRL):
+    def logits(self) -> LogitsMode:
+        can_tile = self.uses_trl and self.objective not in ("orpo", "reward")
+        if can_tile and not self.logits_dtype and not installed_before("trl", TILING_TRL):
             return "tiled"
         if self.objective != "sft":
             return "whole" if self.framework.startswith("llamafactory") else "selective"
         if not self.chunked_loss:
             return "whole"
-        old = installed_before("liger-kernel", IN_PLACE_LIGER) or (self.card and not self.card.bf16)
-        return "chunked_by_copy" if old else "chunked"
+        if installed_before("liger-kernel", IN_PLACE_LIGER) or (self.card and not self.card.bf16):
+            return "chunked_by_copy"
+        return "chunked"
 
     @property
-    def one_pass(self) -> PassSpec:
-        gathered = self.mixed_precision if self.engine == "fsdp" else None
+    def pass_spec(self) -> PassSpec:
+        """The settings of one micro-batch on one rank."""
+        # FSDP casts the weights to the mixed-precision dtype as it gathers them.
+        gathered_dtype = self.mixed_precision if self.engine == "fsdp" else None
         generates = self.objective == "grpo" and not (self.use_vllm or self.vllm_share)
-        own: dict[str, Any] = {
+        examples_per_step = self.batch_size * self.gradient_accumulation_steps
+        derived: dict[str, Any] = {
             "seq_len": -(-self.seq_len // self.context_parallel),
             "completion_len": -(-self.completion_len // self.context_parallel),
-            "generated_at_once": generates * self.batch_size * self.gradient_accumulation_steps,
-            "frozen_dtype": gathered or self.dtype,
-            "trained_dtype": gathered or self.trained_dtype,
+            "generation_batch_size": examples_per_step if generates else 0,
+            "frozen_dtype": gathered_dtype or self.dtype,
+            "trained_dtype": gathered_dtype or self.trained_dtype,
             "autocast": None if self.engine == "deepspeed" else self.mixed_precision,
             "sums_in_place": self.engine == "deepspeed" and self.sharded_loading,
         }
         if not self.lora_rank:
-            own |= {"lora_target": (), "lora_dropout": 0.0, "modules_to_save": ()}
-        same = {f.name: getattr(self, f.name) for f in fields(PassSpec) if f.name not in own}
-        return PassSpec(**same, **own)
+            derived |= {"lora_target": (), "lora_dropout": 0.0, "modules_to_save": ()}
+        copied = {f.name: getattr(self, f.name) for f in fields(PassSpec) if f.name not in derived}
+        return PassSpec(**copied, **derived)
 
 
 @cache
 def installed_before(package: str, release: str) -> bool:
-    """A plan follows the release that is installed here, or else the current one."""
+    """Whether the installed package is older than `release`. A missing one counts as current."""
     try:
         return Version(metadata.version(package)) < Version(release)
     except metadata.PackageNotFoundError:
@@ -149,7 +159,7 @@ def installed_before(package: str, release: str) -> bool:
 
 
 def job_of(setup: Setup) -> TrainingJob:
-    """The job that a set-up describes, with its model's config read."""
+    """Read the model's config, and fill in the settings whose defaults depend on it."""
     if setup.settings.model is None:
         raise InputError(
             "The set-up names no model. Add --model with a Hub name, a folder or a config.json."
@@ -162,8 +172,9 @@ def job_of(setup: Setup) -> TrainingJob:
             "minimoment plans language models."
         )
     setup = setup.with_model(hidden_size=hidden_size, dtype=weight_dtype(config))
-    bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
-    bf16 = bf16 if isinstance(bf16, dict) and bf16.get("enabled") is True else {}
+    deepspeed_bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
+    if not isinstance(deepspeed_bf16, dict) or deepspeed_bf16.get("enabled") is not True:
+        deepspeed_bf16 = {}
     arguments = Arguments([dict(setup.arguments)])
     return TrainingJob(
         **vars(setup.settings),
@@ -175,6 +186,6 @@ def job_of(setup: Setup) -> TrainingJob:
         vllm_ranks=arguments.value(values.whole(1), "vllm_tensor_parallel_size", otherwise=1),
         framework=setup.framework,
         paddle=setup.framework == "paddlenlp",
-        bf16_master_weights_and_grads=bf16.get("bf16_master_weights_and_grads") is True,
-        bf16_optimizer_states=bf16.get("bf16_optimizer_states") is True,
+        bf16_master_weights_and_grads=deepspeed_bf16.get("bf16_master_weights_and_grads") is True,
+        bf16_optimizer_states=deepspeed_bf16.get("bf16_optimizer_states") is True,
     )

@@ -1,4 +1,4 @@
-"""The measured memory of a run in progress."""
+"""`minimoment.memory_breakdown`, which measures a real training step in a plan's categories."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from minimoment.core.errors import InputError
-from minimoment.tools.profiling.memory import PeakMeter, Span, tensor_bytes
+from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 
 
 class Breakdown(dict[str, int]):
-    """Bytes by the name of a plan's line. It prints as a table."""
+    """Bytes by the name of a plan's category. It prints as a table."""
 
     def __str__(self) -> str:
         return "\n".join(
@@ -38,15 +38,18 @@ def memory_breakdown(
     """
     meter = StepMeter(model, optimizer)
     if step is None:
-        return meter.held()
+        return meter.resident()
     with meter:
         step()
     return meter.result()
 
 
-def _innermost(optimizer: Any) -> Optimizer | None:
+def _unwrap_optimizer(optimizer: Any) -> Optimizer | None:
     """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
-    while (inner := getattr(optimizer, "__dict__", {}).get("optimizer")) not in (None, optimizer):
+    while True:
+        inner = getattr(optimizer, "__dict__", {}).get("optimizer")
+        if inner is None or inner is optimizer:
+            break
         optimizer = inner
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
@@ -57,57 +60,63 @@ class StepMeter:
     """Measures the training step that runs inside a `with` block."""
 
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        if not isinstance(model, nn.Module) or not [*model.parameters()]:
+        if not isinstance(model, nn.Module) or not list(model.parameters()):
             raise InputError("model must be a torch.nn.Module that has parameters.")
-        self._model, self._optimizer = model, _innermost(optimizer)
+        self._model = model
+        self._optimizer = _unwrap_optimizer(optimizer)
         devices = [tensor.device for tensor in model.parameters()]
-        self._device = next((each for each in devices if each.type != "cpu"), devices[0])
-        self._gradients = 0
+        self._device = next((device for device in devices if device.type != "cpu"), devices[0])
+        self._gradient_bytes_at_step = 0
 
     def _bytes(self, *holders: object) -> int:
         return tensor_bytes(*holders, device=self._device)
 
     def _weights(self) -> list[Tensor]:
-        # ZeRO-3 empties a parameter and keeps its shard beside it.
+        # ZeRO-3 empties a parameter, and keeps its shard in `ds_tensor`:
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/partition_parameters.py#L1861
         return [getattr(tensor, "ds_tensor", tensor) for tensor in self._model.parameters()]
 
-    def _stepped(self) -> list[Tensor]:
+    def _optimizer_tensors(self) -> list[Tensor]:
+        """The tensors that the optimizer steps: the weights, or an engine's master weights."""
         if self._optimizer is None:
             return []
         groups = self._optimizer.param_groups
         return [*self._optimizer.state, *(tensor for g in groups for tensor in g["params"])]
 
-    def _gradients_now(self) -> list[Tensor | None]:
-        return [tensor.grad for tensor in (*self._model.parameters(), *self._stepped())]
+    def _current_gradients(self) -> list[Tensor | None]:
+        return [tensor.grad for tensor in (*self._model.parameters(), *self._optimizer_tensors())]
 
-    def held(self) -> Breakdown:
+    def resident(self) -> Breakdown:
+        """The categories that can be measured without running a step."""
         states = self._optimizer.state.values() if self._optimizer else ()
         remainders = self._bytes([state.get("remainder") for state in states])
-        packing = [getattr(tensor, "quant_state", None) for tensor in self._model.parameters()]
-        nested = [getattr(each, "state2", None) for each in packing]
+        # bitsandbytes keeps a weight's scales in `quant_state`, and their own scales in `state2`.
+        scales = [getattr(tensor, "quant_state", None) for tensor in self._model.parameters()]
+        nested_scales = [getattr(quant_state, "state2", None) for quant_state in scales]
         weights = self._weights()
-        copies = self._bytes(weights, self._stepped()) - self._bytes(weights)
+        copies = self._bytes(weights, self._optimizer_tensors()) - self._bytes(weights)
         return Breakdown(
-            weights=self._bytes(weights, packing, nested),
-            gradients=max(self._gradients, self._bytes(self._gradients_now())),
+            weights=self._bytes(weights, scales, nested_scales),
+            gradients=max(self._gradient_bytes_at_step, self._bytes(self._current_gradients())),
             master_weights=copies + remainders,
             optimizer_state=self._bytes(self._optimizer) - remainders,
         )
 
     def __enter__(self) -> "StepMeter":
-        held = [self._model, self._weights(), self._optimizer, self._stepped()]
-        meter = self._meter = PeakMeter(self._device, held=[held, self._gradients_now()])
+        holders = [self._model, self._weights(), self._optimizer, self._optimizer_tensors()]
+        meter = self._meter = PeakMeter(self._device, held=[holders, self._current_gradients()])
         with ExitStack() as stack:
             stack.enter_context(meter)
-            for handle in self._hooks():
+            for handle in self._register_hooks():
                 stack.callback(handle.remove)
-            self._close = stack.pop_all()
+            self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._close.close()
+        self._cleanup.close()
 
-    def _hooks(self) -> Iterator[Any]:
+    def _register_hooks(self) -> Iterator[Any]:
+        """Cut the step into labelled spans for the meter, and yield the hooks' handles."""
         mark, model = self._meter.mark, self._model
 
         def after_head(module: nn.Module, args: Any, logits: Any) -> None:
@@ -115,7 +124,8 @@ class StepMeter:
                 logits.register_hook(lambda _: mark("layers"))
 
         def before_step(*_: Any) -> None:
-            self._gradients = max(self._gradients, self._bytes(self._gradients_now()))
+            size = self._bytes(self._current_gradients())
+            self._gradient_bytes_at_step = max(self._gradient_bytes_at_step, size)
             mark("step")
 
         yield model.register_forward_pre_hook(lambda *_: mark("forward"))
@@ -130,16 +140,20 @@ class StepMeter:
             yield self._optimizer.register_step_post_hook(lambda *_: mark("after"))
 
     def result(self) -> Breakdown:
+        """The breakdown, once the `with` block has ended."""
         spans = self._meter.spans
-        pairs = list(zip(spans, [*spans[1:], spans[-1]], strict=True))
-
-        def most(label: str, measure: Callable[[Span, Span], int]) -> int:
-            return max([0, *(measure(*pair) for pair in pairs if pair[0].label == label)])
-
+        temporaries = activations = logits = 0
+        for span, following in zip(spans, [*spans[1:], spans[-1]], strict=True):
+            if span.label == "step":  # What is still allocated after the step is not temporary.
+                temporaries = max(temporaries, span.peak - max(span.start, following.start))
+            elif span.label == "forward":
+                activations = max(activations, following.start - span.start)
+            elif span.label == "logits":
+                logits = max(logits, span.peak - span.start)
         return Breakdown(
-            self.held(),
-            optimizer_temporaries=most("step", lambda s, after: s.peak - max(s.start, after.start)),
-            activations=most("forward", lambda span, after: after.start - span.start),
-            logits=most("logits", lambda span, after: span.peak - span.start),
+            self.resident(),
+            optimizer_temporaries=temporaries,
+            activations=activations,
+            logits=logits,
             peak=self._meter.peak_bytes + self._meter.other_bytes,
         )

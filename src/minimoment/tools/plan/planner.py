@@ -1,38 +1,80 @@
-"""The plan of one job."""
+"""`make_plan`, which predicts the memory of one training job, and its result, `MemoryPlan`."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from minimoment.tools.plan import remarks
 from minimoment.tools.plan.engines import simulate
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.plan.ledger import Ledger, Phase
-from minimoment.tools.plan.refusals import check_job
-from minimoment.tools.plan.room import Allowance, fixed_room, room_for
-from minimoment.tools.plan.skeleton import build_skeleton
-from minimoment.tools.plan.trace import trace_pass
+from minimoment.tools.plan.notes import explanatory_notes, not_modelled
+from minimoment.tools.plan.overhead import Overhead, all_overhead, fixed_overhead, total_size
+from minimoment.tools.plan.timeline import MemoryTimeline, Phase
+from minimoment.tools.plan.tracing.meta_model import unsplit_weights
+from minimoment.tools.plan.tracing.trace import trace_pass
+from minimoment.tools.plan.validation import check_job
 from minimoment.tools.runconfig import NotUnderstood
 
-OPTIMIZER_LINES = ("optimizer_state", "optimizer_temporaries")
+OPTIMIZER_CATEGORIES = ("optimizer_state", "optimizer_temporaries")
+
+
+def make_plan(job: TrainingJob) -> "MemoryPlan":
+    """Predict the memory of the job's fullest device.
+
+    Raises:
+        InputError: If the job could not run, or if the planner cannot count it.
+    """
+    check_job(job)
+
+    # Record what one forward and backward pass of the model allocates.
+    trace = trace_pass(job.pass_spec)
+
+    # Replay that pass inside a whole training step of the job's engine and optimizer.
+    simulation = simulate(job, trace)
+    device, host = simulation.device, simulation.host
+
+    # Read the figures off the timelines. `MemoryPlan.needed` adds the overhead to the peak, and
+    # `MemoryPlan.fits` compares that sum with the GPU.
+    weights = unsplit_weights(job.pass_spec) if job.tensor_parallel > 1 else trace.weights
+    return MemoryPlan(
+        job=job,
+        architecture=trace.architecture,
+        parameters=sum(weight.numel for weight in weights),
+        trainable_parameters=sum(weight.numel for weight in weights if weight.trainable),
+        largest=device.largest,
+        at_peak=device.at_peak,
+        peak=device.peak,
+        phase=device.peak_phase,
+        phases=device.phases,
+        between_steps=simulation.between_steps,
+        host=dict.fromkeys(device.largest, 0) | host.largest,
+        host_peak=host.peak,
+        notes=tuple(explanatory_notes(job, trace)),
+        not_understood=(*job.not_understood, *not_modelled(job, trace)),
+        timeline=device,
+    )
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The tensor memory of the fullest device, in bytes.
+    """The predicted memory of the fullest device, in bytes.
 
     Attributes:
-        lines: Each line at its own largest. They do not all reach that at once.
-        at_peak: The lines at the moment of the peak, which they add up to.
+        largest: The maximum of each category, such as "weights". The maxima are reached at
+            different times, so they do not add up to the peak.
+        at_peak: The size of each category at the moment of the peak. These add up to the peak.
+        peak: The largest total of tensors. It does not include the overhead.
+        phase: The phase in which the peak occurs.
         phases: The peak of each phase.
-        host: What the device's process keeps in host memory under offload, by line.
-        not_understood: What the set-up's reader could not account for, and what a plan cannot.
+        between_steps: The tensors that stay allocated from one step to the next.
+        host: The host memory of the device's process under offload, by category.
+        not_understood: The parts of the set-up that the config reader could not interpret, and
+            the parts of the run that the planner does not model.
     """
 
     job: TrainingJob
     architecture: str
     parameters: int
     trainable_parameters: int
-    lines: dict[str, int]
+    largest: dict[str, int]
     at_peak: dict[str, int]
     peak: int
     phase: Phase
@@ -42,61 +84,37 @@ class MemoryPlan:
     host_peak: int
     notes: tuple[str, ...]
     not_understood: tuple[NotUnderstood, ...]
-    ledger: Ledger = field(repr=False, compare=False)
+    timeline: MemoryTimeline = field(repr=False, compare=False)
 
     @cached_property
-    def room(self) -> dict[str, Allowance]:
-        """What the GPU holds beside the tensors, which the verdict leaves room for."""
-        return room_for(self.job, self.ledger)
+    def overhead(self) -> dict[str, Overhead]:
+        """The GPU memory that is not tensors. It is lazy, since it replays the allocator."""
+        return all_overhead(self.job, self.timeline)
 
     @property
     def needed(self) -> int:
-        """The smallest GPU that the run fits on."""
-        return self.peak + sum(allowance.size for allowance in self.room.values())
+        """The size of the smallest GPU that the run fits on."""
+        return self.peak + total_size(self.overhead)
 
     @property
-    def fits_as_read(self) -> bool | None:
-        """The verdict if all that was not understood leaves memory alone."""
-        if (memory := self.job.gpu_memory) is None:
+    def fits_as_understood(self) -> bool | None:
+        """Whether the run fits, ignoring `not_understood`. None if the GPU's size is unknown."""
+        gpu_memory = self.job.gpu_memory
+        if gpu_memory is None:
             return None
-        least = self.peak + sum(allowance.size for allowance in fixed_room(self.job).values())
-        return least <= memory and self.needed <= memory  # The first spares most replays.
+        if self.peak + total_size(fixed_overhead(self.job)) > gpu_memory:
+            return False  # This shortcut avoids most replays of the allocator.
+        return self.needed <= gpu_memory
 
     @property
     def fits(self) -> bool | None:
-        """None without a GPU's size, and while something unknown could overturn the verdict."""
-        unknown = [each for each in self.not_understood if each.could_change_memory]
-        if all(each.only_saves for each in unknown) and self.fits_as_read:
+        """The verdict. None if the GPU's size is unknown, or `not_understood` could overturn it."""
+        doubts = [entry for entry in self.not_understood if entry.could_change_memory]
+        if all(entry.only_saves for entry in doubts) and self.fits_as_understood:
             return True
-        return None if unknown else self.fits_as_read
+        return None if doubts else self.fits_as_understood
 
     @property
     def optimizer_share(self) -> float:
-        """The part of the peak that the optimizer's state and temporaries take."""
-        return sum(self.at_peak[line] for line in OPTIMIZER_LINES) / self.peak
-
-
-def make_plan(job: TrainingJob) -> MemoryPlan:
-    check_job(job)
-    trace = trace_pass(job.one_pass)
-    engine = simulate(job, trace)
-    weights = trace.weights
-    if job.tensor_parallel > 1:
-        weights = tuple(build_skeleton(replace(job.one_pass, tensor_parallel=1)).weights())
-    return MemoryPlan(
-        job=job,
-        architecture=trace.architecture,
-        parameters=sum(weight.numel for weight in weights),
-        trainable_parameters=sum(weight.numel for weight in weights if weight.trains),
-        lines=engine.device.largest,
-        at_peak=engine.device.at_peak,
-        peak=engine.device.peak,
-        phase=engine.device.peak_phase,
-        phases=engine.device.phases,
-        between_steps=engine.between_steps,
-        host=dict.fromkeys(engine.device.largest, 0) | engine.host.largest,
-        host_peak=engine.host.peak,
-        notes=tuple(remarks.notes(job, trace)),
-        not_understood=(*job.not_understood, *remarks.not_modelled(job, trace)),
-        ledger=engine.device,
-    )
+        """The fraction of the peak that the optimizer's state and temporaries take."""
+        return sum(self.at_peak[category] for category in OPTIMIZER_CATEGORIES) / self.peak

@@ -1,35 +1,45 @@
-"""What each engine allocates around a traced pass. The sizes follow the engines' source."""
+"""Simulates a training step, by replaying a traced pass among an engine's own allocations.
+
+An engine is what holds the weights and reduces the gradients: one process, DDP, ZeRO or FSDP. The
+sizes follow each engine's source. `simulate`, below, picks the simulator. Read `base` first, whose
+`EngineSimulator.run` is the order of a step. `replicas` (the simplest), `zero`, `zero3` and `fsdp`
+fill in its hooks. `device_map` divides a trace among the GPUs of one process.
+"""
 
 from dataclasses import replace
 
 from minimoment.tools.plan.engines.base import EngineSimulator
+from minimoment.tools.plan.engines.device_map import auto_device_map, traces_by_gpu
 from minimoment.tools.plan.engines.fsdp import FsdpSimulator
 from minimoment.tools.plan.engines.replicas import ReplicaSimulator
-from minimoment.tools.plan.engines.zero import ZeroSimulator, fullest_ranks
+from minimoment.tools.plan.engines.zero import ZeroSimulator, ranks_to_simulate
 from minimoment.tools.plan.engines.zero3 import Zero3Simulator
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.plan.placement import balance, traces_by_gpu
-from minimoment.tools.plan.trace import Trace
+from minimoment.tools.plan.tracing.trace import Trace
 
 
 def simulate(job: TrainingJob, trace: Trace) -> EngineSimulator:
-    """The engine of the fullest device, after it has loaded the model and taken a step."""
-    engines: list[EngineSimulator]
-    if job.tensor_parallel > 1:  # The trace is of one part, which is all that the engine sees.
-        ranks = job.gpus // job.tensor_parallel
-        job = replace(job, gpus=ranks, engine="single" if job.engine == "ddp" else job.engine)
+    """Simulate each device that could have the highest peak, and return the one that has."""
+    if job.tensor_parallel > 1:
+        # The trace already has one rank's part of the model. The engine spans only the
+        # data-parallel ranks.
+        engine = "single" if job.engine == "ddp" else job.engine
+        job = replace(job, gpus=job.gpus // job.tensor_parallel, engine=engine)
+    simulators = _simulators(job, trace)
+    for simulator in simulators:
+        simulator.run()
+    return max(simulators, key=lambda simulator: simulator.device.peak)
+
+
+def _simulators(job: TrainingJob, trace: Trace) -> list[EngineSimulator]:
     if job.device_map and job.gpus > 1:
-        gpu_of = balance(trace, ReplicaSimulator(job, trace).size, job.gpus)
+        gpu_of = auto_device_map(trace, ReplicaSimulator(job, trace).weight_bytes, job.gpus)
         parts = traces_by_gpu(trace, gpu_of, autocast=bool(job.mixed_precision))
-        engines = [ReplicaSimulator(job, part) for part in parts]
-    elif job.engine == "deepspeed" and job.zero_stage == 3:
-        engines = [Zero3Simulator(job, trace)]
-    elif job.engine == "deepspeed" and job.zero_stage:
-        engines = [ZeroSimulator(job, trace, rank) for rank in fullest_ranks(job, trace)]
-    elif job.engine == "fsdp" or job.zero_stage == 3:
-        engines = [FsdpSimulator(job, trace)]
-    else:
-        engines = [ReplicaSimulator(job, trace)]
-    for engine in engines:
-        engine.run()
-    return max(engines, key=lambda engine: engine.device.peak)
+        return [ReplicaSimulator(job, part) for part in parts]
+    if job.engine == "deepspeed" and job.zero_stage == 3:
+        return [Zero3Simulator(job, trace)]
+    if job.engine == "deepspeed" and job.zero_stage:
+        return [ZeroSimulator(job, trace, rank) for rank in ranks_to_simulate(job, trace)]
+    if job.engine == "fsdp" or job.zero_stage == 3:
+        return [FsdpSimulator(job, trace)]
+    return [ReplicaSimulator(job, trace)]

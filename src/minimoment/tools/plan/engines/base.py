@@ -1,188 +1,247 @@
-"""The course of a training step, which every engine fills in."""
+"""`EngineSimulator`: the order of a training step, with hooks that each engine fills in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
 from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.plan.ledger import Ledger
-from minimoment.tools.plan.muon import MuonWork
-from minimoment.tools.plan.optimizer_memory import MinimomentMemory, SteppedTensor, optimizer_of
-from minimoment.tools.plan.skeleton import Weight
-from minimoment.tools.plan.trace import Trace
+from minimoment.tools.plan.muon_memory import MuonMemory
+from minimoment.tools.plan.optimizer_memory import (
+    MinimomentMemory,
+    SteppedTensor,
+    optimizer_memory_for,
+)
+from minimoment.tools.plan.timeline import MemoryTimeline
+from minimoment.tools.plan.tracing.meta_model import Weight
+from minimoment.tools.plan.tracing.recorder import Event
+from minimoment.tools.plan.tracing.trace import Trace
 
 
-def share(count: int, ranks: int) -> int:
-    """The largest of `ranks` nearly equal parts."""
-    return -(-count // ranks)
+def ceil_div(count: int, parts: int) -> int:
+    return -(-count // parts)
+
+
+def total_numel(weights: Iterable[Weight]) -> int:
+    return sum(weight.numel for weight in weights)
 
 
 def parameter_groups(weights: Iterable[Weight]) -> list[list[Weight]]:
-    """The Trainer's groups: what decays, then biases and norms."""
-    trained = [weight for weight in weights if weight.trains]
-    groups = ([w for w in trained if w.role.decays == decays] for decays in (True, False))
-    return [group for group in groups if group]
+    """The Trainer's groups: the weights with weight decay, and then the biases and norms."""
+    trainable = [weight for weight in weights if weight.trainable]
+    with_decay = [weight for weight in trainable if weight.role.decays]
+    without_decay = [weight for weight in trainable if not weight.role.decays]
+    return [group for group in (with_decay, without_decay) if group]
 
 
 class EngineSimulator:
-    """One rank's memory, from loading the model to the end of a step after the first.
+    """Writes one rank's allocations to timelines, from loading the model to the end of a step.
+
+    The step is a steady one: the optimizer's state already exists when its passes begin.
 
     Attributes:
-        home: Where the optimizer lives: the device or, under offload, the host.
-        arriving: The line on which the backward pass allocates a gradient.
-        first: Whether this is the first micro-batch of the step.
-        last: Whether it is the last.
+        device: The timeline of the GPU, or of the CPU in a run without GPUs.
+        host: The timeline of what is offloaded.
+        optimizer_device: One of those two: where the optimizer keeps its state and steps.
+        groups: The optimizer's parameter groups.
+        steps_in_backward: Whether a minimoment optimizer steps inside each backward pass, so that
+            no gradient outlives the pass.
+        new_gradient_category: The category in which the backward pass allocates a gradient.
+        first_pass: Whether the current micro-batch is the first of the step.
+        last_pass: Whether the current micro-batch is the last of the step.
+        between_steps: The device's bytes after the step.
     """
 
     def __init__(self, job: TrainingJob, trace: Trace) -> None:
-        self.job, self.trace = job, trace
-        self.device, self.host = Ledger(), Ledger()
-        self.offloads = job.offload_optimizer != "none"
-        self.home = self.host if self.offloads else self.device
-        self.optimizer = optimizer_of(job)
-        ours = OPTIMIZERS.get(NAMES.get(job.optim, ""))
-        self._muon = MuonWork(job) if ours and ours.muon else None
+        self.job = job
+        self.trace = trace
+        self.device = MemoryTimeline()
+        self.host = MemoryTimeline()
+        self.offloads_optimizer = job.offload_optimizer != "none"
+        self.optimizer_device = self.host if self.offloads_optimizer else self.device
+        self.optimizer = optimizer_memory_for(job)
+        uses_muon = job.optim in NAMES and OPTIMIZERS[NAMES[job.optim]].muon
+        self._muon = MuonMemory(job) if uses_muon else None
         self.groups = parameter_groups(trace.weights)
-        #: Whether our optimizer steps in the backward pass, so that no gradient outlives one.
-        self.small_steps = job.step_in_backward and isinstance(self.optimizer, MinimomentMemory)
-        self.arriving = "buffers"
-        self.first = self.last = True
+        is_minimoment = isinstance(self.optimizer, MinimomentMemory)
+        self.steps_in_backward = job.step_in_backward and is_minimoment
+        self.new_gradient_category = "buffers"
+        self.first_pass = True
+        self.last_pass = True
         self.between_steps = 0
 
+    def run(self) -> None:
+        """Load the models, replay the micro-batches of one step, and step the optimizer."""
+        if self.job.reference_model:
+            self._load_reference_model()
+        self.load()
+        # Copies that exist only during loading count towards that phase, not their category.
+        self.device.reset_largest()
+
+        self.device.section = "passes"
+        # A third micro-batch allocates the same as the second.
+        passes = 1 if self.steps_in_backward else min(self.job.gradient_accumulation_steps, 2)
+        for index in range(passes):
+            self.first_pass = index == 0
+            self.last_pass = index == passes - 1
+            self._replay_pass()
+
+        self.device.begin_phase("step")
+        self.device.section = "step"
+        if not self.steps_in_backward:
+            self.step()
+        self.between_steps = self.device.total
+
+    def _load_reference_model(self) -> None:
+        timeline = self.device if self.job.offload_param == "none" else self.host
+        for weight in self.trace.weights:
+            is_adapter = self.job.lora_rank and weight.trainable
+            if not is_adapter:
+                size = self.weight_bytes(weight, self.job.dtype)
+                timeline.allocate("reference_model", self.shard_bytes(size))
+
+    def _replay_pass(self) -> None:
+        """Write the trace's allocations to the device, and call the engine's hooks between them."""
+        device = self.device
+        trainable = {weight.name: weight for weight in self.trace.weights if weight.trainable}
+        without_gradient = dict(trainable)
+        auxiliary_weights = 0
+        device.begin_phase("forward")
+        self.begin_pass()
+        events = iter(self.trace.events)
+        for kind, name, size, block_id in events:
+            if kind == "memory":
+                category = self.new_gradient_category if name == "gradients" else name
+                device.record(category, size, block_id)
+            elif kind == "pre_forward":
+                self.pre_forward(name)
+            elif kind == "post_forward":
+                self.post_forward(name)
+            elif kind == "pre_backward":
+                self.pre_backward(name)
+            elif kind == "gradient":
+                without_gradient.pop(name, None)
+                self.gradient_ready(trainable[name], size)
+            elif kind == "generate" and not self.first_pass:
+                _skip_auxiliary_forward(events)  # The first pass generated for the whole step.
+            elif kind in ("generate", "reference"):
+                generating = kind == "generate"
+                device.begin_phase("generate" if generating else "forward")
+                auxiliary_weights = self.gathered_for_auxiliary_forward(generating=generating)
+                device.allocate("buffers", auxiliary_weights)
+            else:  # An auxiliary forward pass ends, or the backward pass begins.
+                device.free("buffers", auxiliary_weights)
+                auxiliary_weights = 0
+                device.begin_phase(kind)
+        # The trace is of text alone. In a real run, a vision tower gets gradients too.
+        for weight in without_gradient.values():
+            size = weight.numel * ITEM_BYTES[weight.dtype]
+            device.allocate(self.new_gradient_category, size)
+            self.gradient_ready(weight, size)
+        self.end_pass()
+
+    # The hooks that an engine overrides.
+
     def load(self) -> None:
-        """Put the weights in place, then the optimizer's state."""
+        """Allocate the weights, and then the optimizer's state."""
         raise NotImplementedError
 
     def begin_pass(self) -> None:
         """A micro-batch begins."""
 
-    def enter(self, module: str) -> None:
-        """A module's forward pass begins."""
+    def pre_forward(self, module: str) -> None:
+        """A module's forward pass begins. The whole model has the empty name."""
 
-    def leave(self, module: str) -> None:
+    def post_forward(self, module: str) -> None:
         """A module's forward pass ends."""
 
-    def come_back(self, module: str) -> None:
+    def pre_backward(self, module: str) -> None:
         """The backward pass reaches a module."""
 
-    def take(self, weight: Weight, size: int) -> None:
-        """A gradient is complete. It lies on the line `arriving`."""
+    def gradient_ready(self, weight: Weight, size: int) -> None:
+        """A weight's gradient is complete. It has been allocated in `new_gradient_category`."""
         raise NotImplementedError
 
     def end_pass(self) -> None:
         """A backward pass has ended."""
 
     def step(self) -> None:
+        """Step the optimizer, and free the gradients."""
         raise NotImplementedError
 
-    def shard_size(self, size: int) -> int:
-        """What a rank keeps of a weight."""
+    def shard_bytes(self, size: int) -> int:
+        """The bytes that one rank keeps of a weight of `size` bytes."""
         return size
 
-    def gathered_aside(self, generating: bool) -> int:
-        """The whole weights that exist while the model generates, or while its reference runs."""
+    def gathered_for_auxiliary_forward(self, *, generating: bool) -> int:
+        """The bytes of gathered weights while the model generates, or its reference runs."""
         return 0
 
-    def run(self) -> None:
-        if self.job.reference_model:
-            base = (w for w in self.trace.weights if not (self.job.lora_rank and w.trains))
-            home = self.device if self.job.offload_param == "none" else self.host
-            sizes = (self.shard_size(self.size(weight, self.job.dtype)) for weight in base)
-            home.add_each("reference_model", sizes)
-        self.load()
-        self.device.forget_largest()
-        self.device.stage = "passes"
-        passes = min(self.job.gradient_accumulation_steps, 2)  # A third is like the second.
-        passes = 1 if self.small_steps else passes
-        for index in range(passes):
-            self.first, self.last = index == 0, index == passes - 1
-            self._replay()
-        self.device.begin("step")
-        self.device.stage = "step"
-        if not self.small_steps:
-            self.step()
-        self.between_steps = self.device.total
+    # Helpers for the engines.
 
-    def _replay(self) -> None:
-        waiting = {weight.name: weight for weight in self.trace.weights if weight.trains}
-        weights, add = dict(waiting), self.device.add
-        self.device.begin("forward")
-        self.begin_pass()
-        events, aside = iter(self.trace.events), 0
-        for kind, name, size, block in events:
-            if kind == "memory":
-                add(self.arriving if name == "gradients" else name, size, block)
-            elif kind == "enter":
-                self.enter(name)
-            elif kind == "leave":
-                self.leave(name)
-            elif kind == "return":
-                self.come_back(name)
-            elif kind == "gradient":
-                waiting.pop(name, None)
-                self.take(weights[name], size)
-            elif kind == "generate" and not self.first:  # It was done for the whole step.
-                next(event for event in events if event.kind == "forward")
-            elif kind in ("generate", "reference"):
-                self.device.begin("generate" if kind == "generate" else "forward")
-                add("buffers", aside := self.gathered_aside(kind == "generate"))
-            else:
-                add("buffers", -aside)
-                self.device.begin(kind)
-                aside = 0
-        for weight in waiting.values():  # What text does not reach, such as a vision tower.
-            add(self.arriving, size := weight.numel * ITEM_BYTES[weight.dtype])
-            self.take(weight, size)
-        self.end_pass()
-
-    def dtype(self, weight: Weight) -> str:
-        """How a weight is stored."""
+    def storage_dtype(self, weight: Weight) -> str:
         if self.job.fp32_embeddings:
             return weight.dtype
-        return self.job.trained_dtype if weight.trains else self.job.dtype
+        return self.job.trained_dtype if weight.trainable else self.job.dtype
 
-    def size(self, weight: Weight, dtype: str | None = None) -> int:
-        """The bytes of a whole weight. A quantised one has bitsandbytes' layout."""
+    def weight_bytes(self, weight: Weight, dtype: str | None = None) -> int:
+        """The bytes of an unsharded weight. A quantised one has bitsandbytes' layout."""
         if not weight.quantized:
-            return weight.numel * ITEM_BYTES[dtype or self.dtype(weight)]
+            return weight.numel * ITEM_BYTES[dtype or self.storage_dtype(weight)]
         if self.job.quantization_bit == 8:
             return weight.numel + 4 * weight.role.shape[0]
-        blocks = share(weight.numel, 64)
-        scales = blocks + 4 * share(blocks, 256) if self.job.double_quantization else 4 * blocks
-        return share(weight.numel, 2) + scales
+        blocks = ceil_div(weight.numel, 64)
+        scales = blocks + 4 * ceil_div(blocks, 256) if self.job.double_quantization else 4 * blocks
+        return ceil_div(weight.numel, 2) + scales
 
-    def whole_size(self) -> int:
-        return sum(map(self.size, self.trace.weights))
+    def total_bytes(self, weights: Iterable[Weight]) -> int:
+        return sum(self.weight_bytes(weight) for weight in weights)
 
-    def keep_state(self, groups: Iterable[Sequence[SteppedTensor]]) -> None:
-        """Add the optimizer's state, which appears in the first step and stays."""
-        self.device.phase, self.device.stage = "step", "state"
-        self.home.add("optimizer_state", self.optimizer.table_bytes)
+    def allocate_optimizer_state(self, groups: Iterable[Sequence[SteppedTensor]]) -> None:
+        """Allocate what the optimizer creates in its first step and then keeps."""
+        self.device.phase = "step"
+        self.device.section = "state"
+        timeline = self.optimizer_device
+        timeline.allocate("optimizer_state", self.optimizer.shared_state_bytes)
         for group in groups:
-            for held in group:
-                self.home.add_each("optimizer_state", self.optimizer.state(held))
-                self.home.add("master_weights", self.optimizer.remainders(held))
-            if self.small_steps:
-                self._keep_kernels(group)
+            for tensor in group:
+                timeline.allocate("optimizer_state", *self.optimizer.state(tensor))
+                timeline.allocate("master_weights", self.optimizer.remainders(tensor))
+            if self.steps_in_backward:
+                self._allocate_kernel_memory(group)
         if self._muon:
-            # In the backward pass, about a layer's matrices step together.
-            parts = groupby(chain(*self.groups), lambda weight: self.small_steps and weight.layer)
-            self.home.add("buffers", max(self._muon.scratch(part) for _, part in parts))
+            weights = list(chain.from_iterable(self.groups))
+            stepped_together = [weights]
+            if self.steps_in_backward:  # About one layer's matrices step together.
+                stepped_together = [list(run) for _, run in groupby(weights, lambda w: w.layer)]
+            timeline.allocate("buffers", max(self._muon.scratch(run) for run in stepped_together))
 
-    def _keep_kernels(self, group: Sequence[SteppedTensor]) -> None:
-        """Each bucket has kernels of its own, whose memory stays through all passes."""
+    def _allocate_kernel_memory(self, group: Sequence[SteppedTensor]) -> None:
+        """With `step_in_backward`, each bucket has its own kernels, whose memory is never freed."""
         assert isinstance(self.optimizer, MinimomentMemory)
-        self.home.add_each("optimizer_temporaries", self.optimizer.temporaries(group))
-        if self.job.device == "gpu" and not self.offloads:
-            self.home.add("optimizer_temporaries", self.optimizer.scratch(group))
+        timeline = self.optimizer_device
+        timeline.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))
+        if self.job.device == "gpu" and not self.offloads_optimizer:
+            timeline.allocate("optimizer_temporaries", self.optimizer.kernel_scratch(group))
 
-    def update(self, group: Sequence[SteppedTensor]) -> None:
-        self.home.spike("optimizer_temporaries", *self.optimizer.temporaries(group))
-        self.orthogonalise([weight for held in group for weight in held.weights])
+    def step_group(self, group: Sequence[SteppedTensor]) -> None:
+        """Allocate and free the temporaries of one parameter group's update."""
+        temporaries = self.optimizer.temporaries(group)
+        self.optimizer_device.allocate_briefly("optimizer_temporaries", *temporaries)
+        self.orthogonalise([weight for tensor in group for weight in tensor.weights])
 
     def orthogonalise(self, weights: Sequence[Weight]) -> None:
-        """Muon's work. The GPU does it also under offload, on a copy of its scratch."""
-        if muon := self._muon:
-            moved = muon.scratch(weights) if self.offloads and self.job.device == "gpu" else 0
-            self.device.spike("optimizer_temporaries", moved, *muon.temporaries(weights))
+        """Allocate and free Muon's temporaries, if the optimizer is Muon."""
+        if self._muon is None:
+            return
+        # Under offload the GPU still runs Newton-Schulz, on a copy of the scratch buffer.
+        copies_scratch = self.offloads_optimizer and self.job.device == "gpu"
+        scratch_copy = self._muon.scratch(weights) if copies_scratch else 0
+        temporaries = self._muon.temporaries(weights)
+        self.device.allocate_briefly("optimizer_temporaries", scratch_copy, *temporaries)
+
+
+def _skip_auxiliary_forward(events: Iterator[Event]) -> None:
+    for event in events:
+        if event.kind == "forward":
+            return

@@ -1,15 +1,18 @@
 """FSDP as Accelerate sets it up, with each layer a unit. Paddle's stage 3 is counted as FSDP1.
 
-A unit's weights are gathered for its forward pass and again for its backward pass, at whose end
-its gradients are reduced together. With `step_in_backward` that happens in every pass.
+A unit's weights are gathered for its forward pass, and again for its backward pass. At the end of
+that, its gradients are reduce-scattered together: in the step's last micro-batch, or in every
+micro-batch with `step_in_backward`.
+
+FSDP2 gathers into a buffer and copies the weights out of it. FSDP1 uses the buffer itself.
 """
 
 from dataclasses import dataclass, field
 
-from minimoment.tools.plan.engines.base import EngineSimulator, share
-from minimoment.tools.plan.ledger import PASSING
+from minimoment.tools.plan.engines.base import EngineSimulator, ceil_div
 from minimoment.tools.plan.optimizer_memory import SteppedTensor
-from minimoment.tools.plan.skeleton import Weight
+from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
+from minimoment.tools.plan.tracing.meta_model import Weight
 
 
 @dataclass(eq=False)
@@ -17,189 +20,244 @@ class _Unit:
     """Weights that are gathered together.
 
     Attributes:
-        stays: Whether it is left gathered between its forward and its backward pass.
-        size: Its gathered bytes.
-        gradients: The bytes of its whole gradients that wait to be reduced.
+        reshard_after_forward: Whether they are freed between the forward and the backward pass.
+        gathered_bytes: Their size when gathered.
+        gradient_bytes: The size of their unsharded gradients that are not yet reduced.
+        in_flight: Whether their all-gather has started, but they are not yet in use.
     """
 
-    stays: bool
+    reshard_after_forward: bool
     weights: list[Weight] = field(default_factory=list)
-    size: int = 0
-    gradients: int = 0
+    gathered_bytes: int = 0
+    gradient_bytes: int = 0
     gathered: bool = False
-    fetched: bool = False
+    in_flight: bool = False
 
 
 class FsdpSimulator(EngineSimulator):
+    """Any rank under FSDP. The job's `zero_stage` is the sharding strategy, and 0 is none."""
+
     @property
-    def _ranks(self) -> int:
+    def _shard_count(self) -> int:
         return self.job.gpus if self.job.zero_stage else 1
 
-    def shard_size(self, size: int) -> int:
-        return share(size, self._ranks)
+    @property
+    def _is_fsdp2(self) -> bool:
+        return self.job.fsdp_version == 2
 
-    def gathered_aside(self, generating: bool) -> int:
-        """The root and a layer, each with FSDP2's buffer. TRL makes a reference all one unit."""
-        sizes = [unit.size for unit in set(self._units.values()) if unit is not self._rest]
-        whole = self._copies and not generating and not self.job.framework.startswith("llamaf")
-        units = sum(sizes) if whole or self.job.zero_stage < 3 else max(sizes, default=0)
-        return (self._rest.size + units) * (1 + self._copies)
+    def shard_bytes(self, size: int) -> int:
+        return ceil_div(size, self._shard_count)
+
+    def gathered_for_auxiliary_forward(self, *, generating: bool) -> int:
+        """The root unit, and the largest other unit or all of them. FSDP2's buffers double that."""
+        others = set(self._unit_by_module.values()) - {self._root}
+        sizes = [unit.gathered_bytes for unit in others]
+        # Under FSDP2, TRL wraps a reference model as a single unit. LLaMA-Factory does not.
+        is_llamafactory = self.job.framework.startswith("llamafactory")
+        is_one_unit = self._is_fsdp2 and not generating and not is_llamafactory
+        if is_one_unit or self.job.zero_stage < 3:
+            gathered = self._root.gathered_bytes + sum(sizes)
+        else:
+            gathered = self._root.gathered_bytes + max(sizes, default=0)
+        return 2 * gathered if self._is_fsdp2 else gathered
 
     def load(self) -> None:
         job, device = self.job, self.device
-        #: FSDP2 gathers into a buffer and copies the weights out. FSDP1 uses the buffer itself.
-        self._copies = job.fsdp_version == 2
-        if job.offload_param != "none":
-            self.offloads, self.home = True, self.host
+        if job.offload_param != "none":  # FSDP offloads the optimizer along with the weights.
+            self.offloads_optimizer = True
+            self.optimizer_device = self.host
         self._make_units()
-        shards = sum(self._shard_size(weight) for weight in self.trace.weights)
-        self.home.add("weights", shards)
-        largest = max(sum(map(self.size, unit.weights)) for unit in self._units.values())
-        whole = largest if job.sharded_loading else self.whole_size() - device.now["weights"]
-        device.spike("weights", max(whole, 0))
+        shards = sum(self._local_bytes(weight) for weight in self.trace.weights)
+        self.optimizer_device.allocate("weights", shards)
+        if job.sharded_loading:  # One unit is unsharded at a time.
+            extra = max(self.total_bytes(unit.weights) for unit in self._unit_by_module.values())
+        else:
+            extra = self.total_bytes(self.trace.weights) - device.current["weights"]
+        device.allocate_briefly("weights", max(extra, 0))
         self._tensors = [[self._shard(weight) for weight in group] for group in self.groups]
-        self.keep_state(self._tensors)
-        self._staged = self._scattered = 0
-        self._summing: set[Weight] = set()
+        self.allocate_optimizer_state(self._tensors)
+        # The latest buffer of each collective stays alive until the next one, for overlap.
+        self._all_gather_buffer = 0
+        self._reduce_scatter_buffer = 0
+        self._has_gradient: set[Weight] = set()
 
     def _shard(self, weight: Weight) -> SteppedTensor:
-        rows, *rest = weight.role.shape or (1,)
-        by_rows = (share(rows, self._ranks), *rest)
-        shape = by_rows if self._copies else (share(weight.numel, self._ranks),)
-        return SteppedTensor(shape, self.dtype(weight), (weight,))
+        """FSDP2 shards a weight by rows, and FSDP1 flattens it."""
+        if self._is_fsdp2:
+            rows, *rest = weight.role.shape or (1,)
+            shape = (ceil_div(rows, self._shard_count), *rest)
+        else:
+            shape = (ceil_div(weight.numel, self._shard_count),)
+        return SteppedTensor(shape, self.storage_dtype(weight), (weight,))
 
-    def _shard_size(self, weight: Weight) -> int:
+    def _local_bytes(self, weight: Weight) -> int:
         if weight.quantized:
-            return self.shard_size(self.size(weight))
-        return self._shard(weight).size
+            return self.shard_bytes(self.weight_bytes(weight))
+        return self._shard(weight).nbytes
 
     def _make_units(self) -> None:
-        """FSDP2 gets the embedding as a unit, unless it is tied; what is left is the last one."""
-        trace, keeps = self.trace, self.job.zero_stage < 3
-        self._units = {name: _Unit(keeps) for name in trace.layers}
-        self._rest = rest = _Unit(True)
-        holders: dict[Weight, list[str]] = {}
-        for name, weights in trace.owned.items():
+        """Make a unit of each layer and, under FSDP2, of an untied embedding.
+
+        All other weights form the root unit.
+        """
+        trace = self.trace
+        reshard = self.job.zero_stage >= 3
+        self._root = _Unit(reshard_after_forward=False)
+        #: The unit that each module's forward pass gathers.
+        self._unit_by_module = {name: _Unit(reshard_after_forward=reshard) for name in trace.layers}
+        self._unit_by_weight: dict[Weight, _Unit] = {}
+        modules_by_weight: dict[Weight, list[str]] = {}
+        for module, weights in trace.module_weights.items():
             for weight in weights:
-                holders.setdefault(weight, []).append(name)
-        self._unit_of = {}
+                modules_by_weight.setdefault(weight, []).append(module)
+
         for weight in trace.weights:
-            names = holders[weight]
+            modules = modules_by_weight[weight]
             if weight.layer is not None:
-                unit = self._units[trace.layers[weight.layer]]
-            elif self._copies and weight.role.kind == "embedding" and len(names) == 1:
-                unit = self._units.setdefault(names[0], _Unit(keeps))
+                unit = self._unit_by_module[trace.layers[weight.layer]]
+            elif self._is_fsdp2 and weight.role.kind == "embedding" and len(modules) == 1:
+                new_unit = _Unit(reshard_after_forward=reshard)
+                unit = self._unit_by_module.setdefault(modules[0], new_unit)
             else:
-                unit = rest
-                self._units.update(dict.fromkeys(names if self._copies else [""], rest))
+                unit = self._root
+                # FSDP1 gathers its root when the whole model, whose name is "", begins to run.
+                for module in modules if self._is_fsdp2 else [""]:
+                    self._unit_by_module[module] = unit
             unit.weights.append(weight)
-            in_place = not self.job.zero_stage and weight.dtype == self.dtype(weight)
-            unit.size += 0 if in_place else self.size(weight, weight.dtype)
-            self._unit_of[weight] = unit
+            self._unit_by_weight[weight] = unit
+            if self.job.zero_stage or weight.dtype != self.storage_dtype(weight):
+                unit.gathered_bytes += self.weight_bytes(weight, weight.dtype)
 
     def begin_pass(self) -> None:
-        self._order: list[_Unit] = []
-        self._active: _Unit | None = None
-        self._returned: set[_Unit] = set()
+        self._forward_order: list[_Unit] = []
+        self._unit_in_backward: _Unit | None = None
+        self._reached_in_backward: set[_Unit] = set()
 
-    def _fetch(self, unit: _Unit) -> None:
-        if not unit.gathered and not unit.fetched:
-            unit.fetched = True
-            self.device.add("buffers", unit.size)
+    def _start_all_gather(self, unit: _Unit) -> None:
+        if not unit.gathered and not unit.in_flight:
+            unit.in_flight = True
+            self.device.allocate("buffers", unit.gathered_bytes)
 
-    def _gather(self, unit: _Unit, forward: bool) -> None:
+    def _unshard(self, unit: _Unit, *, forward: bool) -> None:
         if unit.gathered:
             return
-        self._fetch(unit)
-        unit.gathered, unit.fetched = True, False
-        if self._copies and forward:  # The buffer lives on, so that the next gather can overlap.
-            self.device.add("buffers", -self._staged)
-            self.device.add("buffers", unit.size)
-            self._staged = unit.size
-        elif self._copies:
-            self.device.spike("buffers", unit.size)
+        self._start_all_gather(unit)
+        unit.gathered = True
+        unit.in_flight = False
+        if self._is_fsdp2 and forward:
+            self.device.free("buffers", self._all_gather_buffer)
+            self.device.allocate("buffers", unit.gathered_bytes)
+            self._all_gather_buffer = unit.gathered_bytes
+        elif self._is_fsdp2:
+            self.device.allocate_briefly("buffers", unit.gathered_bytes)
 
-    def _let_go(self, unit: _Unit) -> None:
-        if unit.gathered or unit.fetched:
-            self.device.add("buffers", -unit.size)
-        unit.gathered = unit.fetched = False
+    def _reshard(self, unit: _Unit) -> None:
+        if unit.gathered or unit.in_flight:
+            self.device.free("buffers", unit.gathered_bytes)
+        unit.gathered = False
+        unit.in_flight = False
 
-    def enter(self, module: str) -> None:
-        if (unit := self._units.get(module)) and self.device.phase == "forward":
-            self._gather(unit, forward=True)
+    def pre_forward(self, module: str) -> None:
+        unit = self._unit_by_module.get(module)
+        if unit and self.device.phase == "forward":
+            self._unshard(unit, forward=True)
 
-    def leave(self, module: str) -> None:
-        if self.device.phase != "forward":
+    def post_forward(self, module: str) -> None:
+        if self.device.phase != "forward":  # A checkpoint is being recomputed.
             return
-        if unit := self._units.get(module):
-            self._order = [*(each for each in self._order if each is not unit), unit]
-            if not unit.stays:
-                self._let_go(unit)
-        if not module:
-            self.device.add("buffers", -self._staged)
-            self._staged = 0
+        unit = self._unit_by_module.get(module)
+        if unit:
+            if unit in self._forward_order:
+                self._forward_order.remove(unit)
+            self._forward_order.append(unit)
+            if unit.reshard_after_forward:
+                self._reshard(unit)
+        if module == "":
+            self.device.free("buffers", self._all_gather_buffer)
+            self._all_gather_buffer = 0
 
-    def come_back(self, module: str) -> None:
-        owned = self.trace.owned.get(module)
-        unit = self._units.get(module) or (self._unit_of[owned[0]] if owned else None)
-        if unit is None or unit is self._active:
+    def pre_backward(self, module: str) -> None:
+        """On reaching another unit: reduce the previous one, gather this one, prefetch the next."""
+        unit = self._unit_by_module.get(module)
+        weights = self.trace.module_weights.get(module)
+        if unit is None and weights:
+            unit = self._unit_by_weight[weights[0]]
+        previous = self._unit_in_backward
+        if unit is None or unit is previous:
             return
-        # A tied embedding, and FSDP1's root, wait for the end of the backward pass.
-        ends_last = any(weight.role.kind == "embedding" for weight in self._rest.weights)
-        if self._active and not (self._active is self._rest and ends_last):
-            self._reduce(self._active)
-        self._active = unit
-        if unit in self._returned:
+        # A root that holds the embedding (a tied one, or any under FSDP1) gets its last gradient
+        # only at the end of the backward pass.
+        root_ends_last = any(weight.role.kind == "embedding" for weight in self._root.weights)
+        if previous and not (previous is self._root and root_ends_last):
+            self._finish_backward(previous)
+        self._unit_in_backward = unit
+        if unit in self._reached_in_backward:
             return
-        self._returned.add(unit)
-        self._gather(unit, forward=False)
-        if at := self._order.index(unit):
-            self._fetch(self._order[at - 1])
+        self._reached_in_backward.add(unit)
+        self._unshard(unit, forward=False)
+        index = self._forward_order.index(unit)
+        if index > 0:
+            self._start_all_gather(self._forward_order[index - 1])
 
-    def take(self, weight: Weight, size: int) -> None:
-        if weight in self._summing:
-            self.device.add("buffers", -size)
+    def gradient_ready(self, weight: Weight, size: int) -> None:
+        if weight in self._has_gradient:  # The new gradient is added to the earlier one.
+            self.device.free("buffers", size)
+            return
+        self._has_gradient.add(weight)
+        self._unit_by_weight[weight].gradient_bytes += size
+        if not self.last_pass:
+            self.device.recategorise(size, source="buffers", target="gradients")
+
+    def _finish_backward(self, unit: _Unit) -> None:
+        self._reshard(unit)
+        # The Trainer reduces only in the last micro-batch. Until then gradients stay unsharded.
+        if self.last_pass and unit.gradient_bytes:
+            self._reduce_scatter(unit)
+
+    def _reduce_scatter(self, unit: _Unit) -> None:
+        device = self.device
+        trainable = [weight for weight in unit.weights if weight.trainable]
+        unsharded = unit.gradient_bytes
+        unit.gradient_bytes = 0
+
+        # The gradients are copied into one input buffer and freed. FSDP2 holds on to the last one
+        # until the reduction is over.
+        device.free("buffers", self._reduce_scatter_buffer)
+        device.allocate("buffers", unsharded)
+        self._reduce_scatter_buffer = unsharded
+        freed_late = 0
+        if self._is_fsdp2 and self._shard_count > 1:
+            freed_late = self.weight_bytes(trainable[-1], trainable[-1].dtype)
+        category = "buffers" if self.first_pass else "gradients"
+        device.free(category, unsharded - freed_late)
+
+        # The output becomes the sharded gradients, unless it must be cast or offloaded.
+        output = self.shard_bytes(unsharded)
+        sharded = sum(self._local_bytes(weight) for weight in trainable)
+        device.allocate(TEMPORARY_GRADIENTS, output)
+        if self.job.device == "cpu" and self._shard_count > 1:  # gloo reduces a copy.
+            device.allocate_briefly("buffers", unsharded)
+        if self.offloads_optimizer or self.job.trained_dtype != self.job.pass_spec.trained_dtype:
+            self.optimizer_device.allocate("gradients", sharded)
+            device.free(TEMPORARY_GRADIENTS, output)
         else:
-            self._unit_of[weight].gradients += size
-            self._summing.add(weight)
-            if not self.last:
-                self.device.move(size, "buffers", "gradients")
+            device.free(TEMPORARY_GRADIENTS, output)
+            device.allocate("gradients", sharded)
+        device.free(category, freed_late)
 
-    def _reduce(self, unit: _Unit) -> None:
-        """The Trainer reduces only after the last micro-batch. Until then gradients stay whole."""
-        device, whole = self.device, unit.gradients
-        self._let_go(unit)
-        if not self.last or not whole:
-            return
-        device.add("buffers", -self._scattered)
-        device.add("buffers", whole)
-        # FSDP2 frees the gradients once it has joined them, but holds on to the last.
-        last = next(weight for weight in reversed(unit.weights) if weight.trains)
-        late = self.size(last, last.dtype) if self._copies and self._ranks > 1 else 0
-        line = "buffers" if self.first else "gradients"
-        device.add(line, late - whole)
-        self._scattered, unit.gradients = whole, 0
-        part = share(whole, self._ranks)
-        kept = sum(self._shard_size(weight) for weight in unit.weights if weight.trains)
-        device.add(PASSING, part)
-        if self.job.device == "cpu" and self._ranks > 1:  # gloo reduces a copy
-            device.spike("buffers", whole)
-        cast = self.offloads or self.job.trained_dtype != self.job.one_pass.trained_dtype
-        device.add(PASSING, 0 if cast else -part)
-        self.home.add("gradients", kept)
-        device.add(PASSING, -part if cast else 0)
-        device.add(line, -late)
-        if self.small_steps:  # The unit steps at once.
-            self.orthogonalise([weight for weight in unit.weights if weight.trains])
-            self.home.add("gradients", -kept)
+        if self.steps_in_backward:
+            self.orthogonalise(trainable)
+            self.optimizer_device.free("gradients", sharded)
 
     def end_pass(self) -> None:
-        for unit in filter(None, dict.fromkeys([self._active, *self._units.values()])):
-            self._reduce(unit)
-        self.device.add("buffers", -self._scattered)
-        self._scattered = 0
+        if self._unit_in_backward:
+            self._finish_backward(self._unit_in_backward)
+        for unit in self._unit_by_module.values():
+            self._finish_backward(unit)
+        self.device.free("buffers", self._reduce_scatter_buffer)
+        self._reduce_scatter_buffer = 0
 
     def step(self) -> None:
         for group in self._tensors:
-            self.update(group)
-        self.device.clear("gradients")
+            self.step_group(group)
+        self.device.free_all("gradients")

@@ -1,20 +1,23 @@
-"""DeepSpeed's ZeRO stage 3, as in `runtime/zero/stage3.py` and its parameter coordinator.
+"""DeepSpeed's ZeRO stage 3.
 
-Every weight is cut into equal shards. A module gathers its weights just before it runs, and with
-them the next ones that will be needed.
+Every weight is cut into equal shards. A module gathers its weights just before it runs, and
+prefetches those that will be needed next. The sizes follow `DeepSpeedZeroOptimizer_Stage3`, and the
+`PartitionedParameterCoordinator` in the same folder:
+https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/stage3.py#L155
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.tools.plan.engines.base import share
-from minimoment.tools.plan.engines.zero import NORM_BYTES, DeepSpeedSimulator
+from minimoment.tools.plan.engines.base import ceil_div, total_numel
+from minimoment.tools.plan.engines.zero import NORM_ITEM_BYTES, DeepSpeedSimulator
 from minimoment.tools.plan.optimizer_memory import SteppedTensor
-from minimoment.tools.plan.skeleton import Weight
+from minimoment.tools.plan.tracing.meta_model import Weight
 
 
 @dataclass
@@ -22,184 +25,244 @@ class _AllGather:
     """Several weights gathered through one buffer, which lives until the last has been used."""
 
     size: int
-    waiting: set[Weight]
+    unused: set[Weight]
     unpacked: bool = False
 
 
-class Zero3Simulator(DeepSpeedSimulator):
-    def shard_size(self, size: int) -> int:
-        return share(size, self.job.gpus)
+class _WeightUse(NamedTuple):
+    visit: int
+    weight: Weight
 
-    def gathered_aside(self, generating: bool) -> int:
-        """TRL gathers all to generate. A reference is down to its head when it makes logits."""
-        sizes = list(map(self._gathered_size, self.trace.weights))
-        if generating:
+
+class Zero3Simulator(DeepSpeedSimulator):
+    """Any rank under ZeRO-3.
+
+    A visit is one run of one module, forward or backward. Visits are numbered in their order.
+    """
+
+    def shard_bytes(self, size: int) -> int:
+        return ceil_div(size, self.job.gpus)
+
+    def gathered_for_auxiliary_forward(self, *, generating: bool) -> int:
+        sizes = [self._gathered_bytes(weight) for weight in self.trace.weights]
+        if generating:  # TRL gathers the whole model to generate.
             return sum(sizes)
-        self.device.spike("buffers", self._prefetched_by_reference)
+        # A reference model prefetches while its layers run. By the time of its logits, only its
+        # output head is still gathered.
+        self.device.allocate_briefly("buffers", self._reference_prefetch_peak)
         return max(sizes)
 
     @cached_property
-    def _prefetched_by_reference(self) -> int:
-        """It has an engine of its own, which gets further ahead with each module that it enters."""
+    def _reference_prefetch_peak(self) -> int:
+        """The most that the reference model gathers. It has its own engine, and no backward."""
         forward = takewhile(lambda event: event.kind != "backward", self.trace.events)
-        events = tuple(event for event in forward if event.kind in ("enter", "leave"))
-        engine = Zero3Simulator(self.job, replace(self.trace, events=events))
-        engine.first = False
-        engine._plan_visits()
-        engine.begin_pass()
+        events = tuple(event for event in forward if event.kind in ("pre_forward", "post_forward"))
+        reference = Zero3Simulator(self.job, replace(self.trace, events=events))
+        reference.first_pass = False
+        reference._learn_module_order()
+        reference.begin_pass()
         for event in events:
-            (engine.enter if event.kind == "enter" else engine.leave)(event.name)
-        return engine.device.peak
+            if event.kind == "pre_forward":
+                reference.pre_forward(event.name)
+            else:
+                reference.post_forward(event.name)
+        return reference.device.peak
 
     def load(self) -> None:
         job, device = self.job, self.device
         weights = self.trace.weights
-        shards = sum(self.shard_size(self.size(weight)) for weight in weights)
-        (self.host if job.offload_param != "none" else device).add("weights", shards)
-        # Without zero.Init, the whole model goes to the device before it is cut.
-        whole = max(map(self.size, weights)) if job.sharded_loading else self.whole_size()
-        device.spike("weights", whole - (0 if job.sharded_loading else device.now["weights"]))
+        offloads_weights = job.offload_param != "none"
+        sizes = [self.weight_bytes(weight) for weight in weights]
+        weights_device = self.host if offloads_weights else device
+        weights_device.allocate("weights", sum(self.shard_bytes(size) for size in sizes))
+        if job.sharded_loading:  # zero.Init shards one weight at a time.
+            device.allocate_briefly("weights", max(sizes))
+        else:  # The whole model goes to the device before it is sharded.
+            device.allocate_briefly("weights", sum(sizes) - device.current["weights"])
 
-        self._slices = list(self._sub_groups())
-        count = sum(held.numel for held in self._slices)
-        offloaded = self.offloads or job.offload_param != "none"
-        if offloaded or self._master_dtype != job.trained_dtype:  # Else it steps the shards.
-            self.home.add("master_weights", sum(held.size for held in self._slices))
-        self.home.add("gradients", count * ITEM_BYTES[job.grad_dtype or job.trained_dtype])
-        if self.offloads:
-            self.host.add("gradients", sum(held.size for held in self._slices))
+        self._sub_groups = list(self._make_sub_groups())
+        local_numel = sum(sub_group.numel for sub_group in self._sub_groups)
+        master_bytes = sum(sub_group.nbytes for sub_group in self._sub_groups)
+        # In any other case the optimizer steps the weights' shards themselves.
+        if self.offloads_optimizer or offloads_weights or self._master_dtype != job.trained_dtype:
+            self.optimizer_device.allocate("master_weights", master_bytes)
+        gradient_bytes = local_numel * ITEM_BYTES[job.grad_dtype or job.trained_dtype]
+        self.optimizer_device.allocate("gradients", gradient_bytes)
+        if self.offloads_optimizer:
+            self.host.allocate("gradients", master_bytes)
         if job.contiguous_gradients:
-            device.add("buffers", job.reduce_bucket_size * self._item)
+            device.allocate("buffers", job.reduce_bucket_size * self._item_bytes)
 
-        self._plan_visits()
+        self._learn_module_order()
         for weight in weights:
-            if weight.numel <= job.param_persistence_threshold:
+            if weight.numel <= job.param_persistence_threshold:  # Small weights stay gathered.
                 self._gather([weight])
-        self.keep_state([held] for held in self._slices)
+        self.allocate_optimizer_state([sub_group] for sub_group in self._sub_groups)
 
-    def _sub_groups(self) -> Iterator[SteppedTensor]:
+    def _make_sub_groups(self) -> Iterator[SteppedTensor]:
+        """The flat tensors that the optimizer steps, each of about `sub_group_size` elements."""
         for group in self.groups:
             members: list[Weight] = []
-            count = 0
+            numel = 0
             for weight in group:
                 members.append(weight)
-                count += share(weight.numel, self.job.gpus)
-                if count >= self.job.sub_group_size or weight is group[-1]:
-                    parts = tuple(share(each.numel, self.job.gpus) for each in members)
-                    yield SteppedTensor((count,), self._master_dtype, tuple(members), parts)
-                    members, count = [], 0
+                numel += ceil_div(weight.numel, self.job.gpus)
+                if numel >= self.job.sub_group_size or weight is group[-1]:
+                    numels = tuple(ceil_div(member.numel, self.job.gpus) for member in members)
+                    yield SteppedTensor((numel,), self._master_dtype, tuple(members), numels)
+                    members, numel = [], 0
 
-    def _plan_visits(self) -> None:
-        """The modules in the order that they run, which DeepSpeed learns in the first step."""
-        self._live = 0
-        self._present: set[Weight] = set()
+    def _learn_module_order(self) -> None:
+        """List the visits of a pass, as DeepSpeed does in the first step. Nothing is gathered."""
+        self._gathered: set[Weight] = set()
+        self._gathered_numel = 0
         self._in_flight: dict[Weight, _AllGather] = {}
-        names = (event.name for event in self.trace.events if event.kind in ("enter", "return"))
-        self._visits = [self.trace.owned.get(name, ()) for name in names]
-        counts = (sum(weight.numel for weight in visit) for visit in self._visits)
-        self._passed = list(accumulate(counts, initial=0))
-        self._queue = [(at, weight) for at, visit in enumerate(self._visits) for weight in visit]
-        self._uses: dict[Weight, list[int]] = {}
-        for at, weight in self._queue:
-            self._uses.setdefault(weight, []).append(at)
+        #: The weights that each visit needs.
+        self._visits = [
+            self.trace.module_weights.get(event.name, ())
+            for event in self.trace.events
+            if event.kind in ("pre_forward", "pre_backward")
+        ]
+        #: For each visit, the elements that all earlier visits need.
+        self._numel_before = list(accumulate(map(total_numel, self._visits), initial=0))
+        self._prefetch_queue: list[_WeightUse] = []
+        self._visits_using: dict[Weight, list[int]] = {}
+        for visit, weights in enumerate(self._visits):
+            for weight in weights:
+                self._prefetch_queue.append(_WeightUse(visit, weight))
+                self._visits_using.setdefault(weight, []).append(visit)
 
-    def _gathered_size(self, weight: Weight) -> int:
-        in_place = self.job.gpus == 1 and self.job.offload_param == "none"
-        return 0 if in_place else self.size(weight)
+    def _gathered_bytes(self, weight: Weight) -> int:
+        shard_is_whole_weight = self.job.gpus == 1 and self.job.offload_param == "none"
+        return 0 if shard_is_whole_weight else self.weight_bytes(weight)
 
     def _gather(self, weights: list[Weight]) -> None:
-        size = sum(map(self._gathered_size, weights))
-        self.device.add("buffers", size)
-        if self.job.device == "cpu" and self.job.gpus > 1:  # gloo gathers into a copy
-            self.device.spike("buffers", size)
-        self._present.update(weights)
-        self._live += sum(weight.numel for weight in weights)
+        """Start one all-gather of these weights."""
+        size = sum(self._gathered_bytes(weight) for weight in weights)
+        self.device.allocate("buffers", size)
+        if self.job.device == "cpu" and self.job.gpus > 1:  # gloo gathers into a copy.
+            self.device.allocate_briefly("buffers", size)
+        self._gathered.update(weights)
+        self._gathered_numel += total_numel(weights)
         if len(weights) > 1 and self.job.gpus > 1:
-            self._in_flight.update(dict.fromkeys(weights, _AllGather(size, set(weights))))
+            all_gather = _AllGather(size, unused=set(weights))
+            self._in_flight.update(dict.fromkeys(weights, all_gather))
 
-    def _wait(self, weight: Weight) -> None:
-        if flight := self._in_flight.pop(weight, None):
-            self.device.add("buffers", 0 if flight.unpacked else flight.size)
-            flight.unpacked = True
-            flight.waiting.remove(weight)
-            self.device.add("buffers", 0 if flight.waiting else -flight.size)
+    def _wait_for(self, weight: Weight) -> None:
+        """The first wait copies an all-gather's weights out of its buffer. The last frees that."""
+        all_gather = self._in_flight.pop(weight, None)
+        if all_gather is None:
+            return
+        if not all_gather.unpacked:
+            self.device.allocate("buffers", all_gather.size)
+            all_gather.unpacked = True
+        all_gather.unused.remove(weight)
+        if not all_gather.unused:
+            self.device.free("buffers", all_gather.size)
 
     def begin_pass(self) -> None:
-        self._at = -1
-        self._next = 0
-        self._returned: tuple[Weight, ...] = ()
+        self._visit = -1
+        #: The index of the first entry of the prefetch queue that has not been fetched.
+        self._queue_head = 0
+        #: The weights of the module whose backward pass is running.
+        self._backward_weights: tuple[Weight, ...] = ()
         #: Generating makes DeepSpeed forget the order of the modules, which the next pass learns.
-        self._foresees = not (self.first and self.job.one_pass.generated_at_once)
+        self._knows_order = not (self.first_pass and self.job.pass_spec.generation_batch_size)
 
-    def enter(self, module: str) -> None:
-        self._at += 1
-        needed = self._visits[self._at]
-        self._gather([weight for weight in needed if weight not in self._present])
+    def pre_forward(self, module: str) -> None:
+        self._begin_visit()
+
+    def post_forward(self, module: str) -> None:
+        # After a checkpoint's recomputation, the running backward pass still needs its weights.
+        weights = self.trace.module_weights.get(module, ())
+        self._release(weight for weight in weights if weight not in self._backward_weights)
+
+    def pre_backward(self, module: str) -> None:
+        self._release(self._backward_weights)
+        self._backward_weights = self.trace.module_weights.get(module, ())
+        self._begin_visit()
+
+    def _begin_visit(self) -> None:
+        self._visit += 1
+        needed = self._visits[self._visit]
+        self._gather([weight for weight in needed if weight not in self._gathered])
         for weight in needed:
-            self._wait(weight)
-        queue = self._queue
-        while self._next < len(queue) and queue[self._next][0] <= self._at:
-            self._next += 1
-        room = min(self.job.max_live_parameters - self._live, self.job.prefetch_bucket_size)
-        ahead: list[Weight] = []
-        while self._foresees and room > 0 and self._next < len(queue):
-            _, weight = queue[self._next]
-            self._next += 1
-            if weight not in self._present and weight not in ahead:
-                ahead.append(weight)
-                room -= weight.numel
-        self._gather(ahead)
+            self._wait_for(weight)
+        queue = self._prefetch_queue
+        while self._queue_head < len(queue) and queue[self._queue_head].visit <= self._visit:
+            self._queue_head += 1
+        if self._knows_order:
+            self._prefetch()
 
-    def leave(self, module: str) -> None:
-        self._release([w for w in self.trace.owned.get(module, ()) if w not in self._returned])
+    def _prefetch(self) -> None:
+        job, queue = self.job, self._prefetch_queue
+        budget = min(job.max_live_parameters - self._gathered_numel, job.prefetch_bucket_size)
+        weights: list[Weight] = []
+        while budget > 0 and self._queue_head < len(queue):
+            weight = queue[self._queue_head].weight
+            self._queue_head += 1
+            if weight not in self._gathered and weight not in weights:
+                weights.append(weight)
+                budget -= weight.numel
+        self._gather(weights)
 
-    def come_back(self, module: str) -> None:
-        self._release(list(self._returned))
-        self._returned = self.trace.owned.get(module, ())
-        self.enter(module)
-
-    def _release(self, weights: list[Weight]) -> None:
-        """Let go of weights, unless they are small, or already wanted again, or will be soon."""
-        fetched = self._queue[self._next - 1][0] if self._next else -1
+    def _release(self, weights: Iterable[Weight]) -> None:
+        """Free gathered weights, except the small ones and those that are needed again soon."""
         for weight in weights:
-            uses = self._uses.get(weight, []) if self._foresees else []
-            again = uses[bisect_right(uses, self._at) :][:1]
-            distance = self._passed[again[0]] - self._passed[self._at + 1] if again else 0
-            if again and (again[0] <= fetched or distance < self.job.max_reuse_distance):
-                continue
-            if weight in self._present and weight.numel > self.job.param_persistence_threshold:
-                self._wait(weight)
-                self._present.remove(weight)
-                self._live -= weight.numel
-                self.device.add("buffers", -self._gathered_size(weight))
+            persistent = weight.numel <= self.job.param_persistence_threshold
+            if weight in self._gathered and not persistent and not self._is_reused_soon(weight):
+                self._wait_for(weight)
+                self._gathered.remove(weight)
+                self._gathered_numel -= weight.numel
+                self.device.free("buffers", self._gathered_bytes(weight))
 
-    def _reduce(self) -> None:
-        device, size = self.device, self._filled * self._item
-        # The gradients are joined again, in the order of their ranks.
-        joined = size if len(self._bucket) > 1 or self._filled % self.job.gpus else 0
-        device.add("buffers", joined)
-        if self.job.device == "cpu":  # gloo reduces a copy
-            device.spike("buffers", size)
-        if self.offloads and self.last and self._bucket:
-            largest = max(share(weight.numel, self.job.gpus) for weight in self._bucket)
-            device.spike("buffers", largest * NORM_BYTES)
-        device.add("buffers", -joined)
-        super()._reduce()
+    def _is_reused_soon(self, weight: Weight) -> bool:
+        """Whether the weight's next visit is already prefetched, or within `max_reuse_distance`."""
+        if not self._knows_order:
+            return False
+        visits = self._visits_using.get(weight, [])
+        index = bisect_right(visits, self._visit)
+        if index == len(visits):
+            return False
+        next_visit = visits[index]
+        if self._queue_head and next_visit <= self._prefetch_queue[self._queue_head - 1].visit:
+            return True
+        distance = self._numel_before[next_visit] - self._numel_before[self._visit + 1]
+        return distance < self.job.max_reuse_distance
+
+    def _reduce_bucket(self) -> None:
+        device = self.device
+        size = self._bucket_numel * self._item_bytes
+        # For the reduce-scatter, the gradients are copied into one buffer in the ranks' order.
+        needs_copy = len(self._bucket) > 1 or self._bucket_numel % self.job.gpus
+        copy_bytes = size if needs_copy else 0
+        device.allocate("buffers", copy_bytes)
+        if self.job.device == "cpu":  # gloo reduces a copy.
+            device.allocate_briefly("buffers", size)
+        if self.offloads_optimizer and self.last_pass and self._bucket:
+            largest = max(ceil_div(weight.numel, self.job.gpus) for weight in self._bucket)
+            device.allocate_briefly("buffers", largest * NORM_ITEM_BYTES)
+        device.free("buffers", copy_bytes)
+        super()._reduce_bucket()
 
     def end_pass(self) -> None:
-        self._reduce()
-        self._at = len(self._visits) - 1
-        self._release([weight for weight in self.trace.weights if weight in self._present])
+        self._reduce_bucket()
+        self._visit = len(self._visits) - 1
+        self._release(self.trace.weights)
 
     def step(self) -> None:
-        job, line = self.job, "optimizer_temporaries"
-        summed = job.grad_dtype or job.trained_dtype
-        if not self.offloads:
+        job, device = self.job, self.device
+        gradient_dtype = job.grad_dtype or job.trained_dtype
+        if not self.offloads_optimizer:
             largest = max(weight.numel for group in self.groups for weight in group)
-            self.device.spike(line, NORM_BYTES * share(largest, job.gpus))
-        for held in self._slices:
-            if not self.offloads:
-                self.device.add(line, held.size)
-                self.device.spike(line, held.numel * ITEM_BYTES[summed] * (summed != held.dtype))
-            self.update([held])
-            self.device.clear(line)
+            norm_bytes = NORM_ITEM_BYTES * ceil_div(largest, job.gpus)
+            device.allocate_briefly("optimizer_temporaries", norm_bytes)
+        for sub_group in self._sub_groups:
+            if not self.offloads_optimizer:
+                # The gradients are flattened, and then cast to the master weights' dtype.
+                device.allocate("optimizer_temporaries", sub_group.nbytes)
+                if gradient_dtype != sub_group.dtype:
+                    flat_bytes = sub_group.numel * ITEM_BYTES[gradient_dtype]
+                    device.allocate_briefly("optimizer_temporaries", flat_bytes)
+            self.step_group([sub_group])
+            device.free_all("optimizer_temporaries")

@@ -1,24 +1,29 @@
-"""What a plan says beside its figures: how it counted, and what it could not count."""
+"""The text that comes with a plan's figures. `make_plan` collects it.
+
+`not_modelled` lists the parts of a run that the plan leaves out, and these can withhold the
+verdict. `explanatory_notes` says how the run was counted, and has no effect on the verdict.
+"""
 
 from collections.abc import Iterator
 
 from minimoment.core.algorithms import NAMES
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.step.recipes import parse_recipe
 from minimoment.tools.hf.models import nearest_config
 from minimoment.tools.plan.job import IN_PLACE_LIGER, TILING_TRL, TrainingJob
-from minimoment.tools.plan.small_steps import small_step_notes
-from minimoment.tools.plan.trace import Trace
-from minimoment.tools.plan.trained import part_of
+from minimoment.tools.plan.tracing.trace import Trace
+from minimoment.tools.plan.tracing.trainable import model_part
 from minimoment.tools.runconfig import NotUnderstood, Origin
+from minimoment.tools.runconfig.backward import sixteen_bit_flags
 
 
 def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
-    """The parts of a run that its plan leaves out or only approaches, so that it has no verdict."""
+    """The settings whose effect on memory the plan leaves out or only approximates."""
 
-    def setting(name: str, why: str, only_saves: bool = False) -> NotUnderstood:
+    def setting(name: str, why: str, *, only_saves: bool = False) -> NotUnderstood:
         return NotUnderstood(Origin("flag", key=name), why, only_saves=only_saves)
 
-    if any(weight.trains and part_of(weight.name) == "tower" for weight in trace.weights):
+    if any(weight.trainable and model_part(weight.name) == "tower" for weight in trace.weights):
         yield setting(
             "freeze_vision_tower",
             "is off, and the activations of a tower that trains depend on the images",
@@ -34,33 +39,30 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
         )
     if job.tensor_parallel > 1 and job.optim == "muon":
         yield setting("optim", "is planned without the matrices that Muon gathers")
-    copy = sum(weight.numel for weight in trace.weights) * 2 / job.vllm_ranks
-    if job.gpu_memory and 0 < job.vllm_share * job.gpu_memory < copy:
-        yield setting("vllm_share", f"is too small for vLLM's {_gib(copy)} of 16-bit weights")
-    if (
-        job.through_trl
-        and job.objective == "sft"
-        and job.logits == "whole"
-        and not job.logits_dtype
-    ):
+    vllm_weights = sum(weight.numel for weight in trace.weights) * 2 / job.vllm_ranks
+    if job.gpu_memory and 0 < job.vllm_share * job.gpu_memory < vllm_weights:
+        why = f"is too small for vLLM's {_gib(vllm_weights)} of 16-bit weights"
+        yield setting("vllm_share", why)
+    if job.uses_trl and job.objective == "sft" and job.logits == "whole" and not job.logits_dtype:
         why = f"can be chunked_nll before TRL {TILING_TRL}, whose saving is not counted"
         yield setting("loss_type", why, only_saves=True)
     if job.chunked_loss and job.logits == "selective" and job.objective != "reward":
-        yield setting("chunked_loss", f"is not counted under {job.objective.upper()}", True)
+        why = f"is not counted under {job.objective.upper()}"
+        yield setting("chunked_loss", why, only_saves=True)
 
 
-def notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
-    yield from _on_the_model(job, trace)
-    yield from _on_the_loss(job, trace)
-    yield from _on_the_engine(job)
-    yield from _on_the_optimizer(job)
+def explanatory_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    yield from _model_notes(job, trace)
+    yield from _loss_notes(job, trace)
+    yield from _engine_notes(job)
+    yield from _optimizer_notes(job)
 
 
 def _gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _on_the_model(job: TrainingJob, trace: Trace) -> Iterator[str]:
+def _model_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
     config, remote = nearest_config(job.model)
     if remote:
         yield (
@@ -69,11 +71,12 @@ def _on_the_model(job: TrainingJob, trace: Trace) -> Iterator[str]:
         )
     if hasattr(config, "vision_config") or hasattr(config, "audio_config"):
         yield "The activations are those of text alone. Images and audio add their own."
-    stacked = sum(w.numel for w in trace.weights if "expert" in w.name and len(w.role.shape) == 3)
-    if job.quantization_bit and stacked:
+    stacked_experts = [w for w in trace.weights if "expert" in w.name and len(w.role.shape) == 3]
+    expert_bytes = sum(weight.numel for weight in stacked_experts) * ITEM_BYTES[job.dtype]
+    if job.quantization_bit and expert_bytes:
         yield (
             "bitsandbytes quantises only linear layers, and this model's experts are stacked "
-            f"tensors. They stay in {job.dtype}, and take {_gib(stacked * ITEM_BYTES[job.dtype])}."
+            f"tensors. They stay in {job.dtype}, and take {_gib(expert_bytes)}."
         )
     if job.attn_implementation != "eager" and not trace.fused_attention:
         yield f"{trace.architecture} has no {job.attn_implementation} attention: eager is counted."
@@ -86,7 +89,7 @@ def _on_the_model(job: TrainingJob, trace: Trace) -> Iterator[str]:
         yield "The activations are traced on transformers' version of the model, not on Paddle's."
 
 
-def _on_the_loss(job: TrainingJob, trace: Trace) -> Iterator[str]:
+def _loss_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
     if job.logits == "tiled":
         yield (
             f"The logits are counted in tiles, as TRL makes them since {TILING_TRL}. An older TRL "
@@ -94,7 +97,7 @@ def _on_the_loss(job: TrainingJob, trace: Trace) -> Iterator[str]:
         )
     elif job.logits.startswith("chunked"):
         yield "Only the chunked loss is counted. Liger's other kernels save some activations too."
-        if trace.head and trace.head.trains:
+        if trace.head and trace.head.trainable:
             counted = "is" if job.logits == "chunked_by_copy" else "is not"
             yield (
                 f"Before {IN_PLACE_LIGER}, and on cards without bf16, Liger's chunked loss adds to "
@@ -109,7 +112,7 @@ def _on_the_loss(job: TrainingJob, trace: Trace) -> Iterator[str]:
             yield "vLLM runs as a server, whose GPUs are not in this plan."
 
 
-def _on_the_engine(job: TrainingJob) -> Iterator[str]:
+def _engine_notes(job: TrainingJob) -> Iterator[str]:
     accumulates = job.gradient_accumulation_steps > 1 and not job.step_in_backward
     if job.engine == "fsdp" and accumulates and job.zero_stage:
         yield "While gradients accumulate, the Trainer has FSDP keep them whole on every device."
@@ -118,10 +121,10 @@ def _on_the_engine(job: TrainingJob) -> Iterator[str]:
     if "nvme" in (job.offload_optimizer, job.offload_param):
         yield "What goes to NVMe is counted under host memory."
     if job.device_map and job.gpus > 1:
-        yield 'The layers are dealt out as device_map="auto" does. This is the fullest GPU.'
+        yield 'The layers are placed as device_map="auto" does. This is the fullest GPU.'
 
 
-def _on_the_optimizer(job: TrainingJob) -> Iterator[str]:
+def _optimizer_notes(job: TrainingJob) -> Iterator[str]:
     if job.optim != job.requested_optim and job.requested_optim != "adamw_torch_fused":
         yield f"DeepSpeed replaces {job.requested_optim} by {job.optim}, which is what is counted."
     if job.optim == "adam_mini_package" and job.engine == "deepspeed" and job.zero_stage:
@@ -133,8 +136,49 @@ def _on_the_optimizer(job: TrainingJob) -> Iterator[str]:
     if job.optim.startswith("paged_"):
         yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
     if job.step_in_backward and job.optim in NAMES:
-        yield from small_step_notes(job)
+        yield from _step_in_backward_notes(job)
     elif job.step_in_backward:
-        yield f"{job.optim} has no step_in_backward(): it is counted as one optimizer a weight."
+        yield f"{job.optim} has no step_in_backward(): each weight is given its own optimizer."
         if job.max_grad_norm:
             yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."
+
+
+def _step_in_backward_notes(job: TrainingJob) -> Iterator[str]:
+    differences = step_in_backward_differences(job)
+    if differences:
+        yield f"With step_in_backward the training differs: {'; '.join(differences)}."
+    state_format = parse_recipe(job.optim, job.optim_args).format_of(job.trained_dtype)
+    noise_matters = job.gradient_accumulation_steps > 1 or not state_format.has_momentum
+    if state_format.weight == "float32":
+        if not job.lora_rank:
+            yield (
+                "The weights train in float32, which undoes much of step_in_backward's saving. "
+                f"Add {sixteen_bit_flags(job, job.framework)}."
+            )
+    elif state_format.master_bits == 16 and noise_matters:
+        yield (
+            "With step_in_backward, master_bits=16 adds rounding noise that costs loss over a "
+            "long run. Use master_bits=20 if it fits: see docs/one-card.md."
+        )
+
+
+def step_in_backward_differences(job: TrainingJob) -> list[str]:
+    """Phrases on how `step_in_backward` differs from ordinary accumulation and clipping."""
+    recipe = parse_recipe(job.optim, job.optim_args)
+    passes = job.gradient_accumulation_steps
+    differences = []
+    if not recipe.options.get("momentum", True):
+        differences.append("there is no momentum")
+    if passes > 1:
+        differences.append(
+            f"each of the {passes} micro-batches takes a small step at lr / sqrt({passes})"
+        )
+    if job.max_grad_norm:
+        ratio = recipe.arguments(job.max_grad_norm).get("max_grad_ratio")
+        if ratio:
+            differences.append(
+                f"max_grad_norm becomes max_grad_ratio={ratio:g}, a clip for each tensor"
+            )
+        else:
+            differences.append("max_grad_norm is not applied")
+    return differences

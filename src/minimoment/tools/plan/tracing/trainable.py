@@ -1,4 +1,4 @@
-"""Which of a model's weights train: all but its frozen parts, or adapters beside them."""
+"""Freezes parts of the model and adds LoRA adapters, for `build_meta_model`."""
 
 import re
 from collections.abc import Callable
@@ -15,13 +15,14 @@ from minimoment.tools.runconfig.settings import PEFT_TARGETS
 from minimoment.tools.runconfig.values import is_pattern
 
 #: How transformers' multimodal models name their parts. A projector may lie inside its tower.
-_PARTS = {
+_PART_PATTERNS = {
     "projector": re.compile(r"projector|merger|connector|aligner|resampler|embed_(vision|audio)"),
     "tower": re.compile(r"vision|visual|audio"),
 }
 _QKV = ("q_proj", "k_proj", "v_proj")
-#: What the layers of remote-code models are called in the architectures that stand in for them.
-_RENAMED = {
+#: A model that needs remote code is planned as a built-in architecture. This table gives that
+#: architecture's names for the remote code's layers.
+_BUILT_IN_NAMES = {
     **dict.fromkeys(("c_attn", "W_pack", "wqkv", "query_key_value"), _QKV),
     **dict.fromkeys(("wo", "dense"), ("o_proj",)),
     "c_proj": ("o_proj", "down_proj"),
@@ -34,9 +35,12 @@ _RENAMED = {
 }
 
 
-def part_of(name: str) -> str:
+def model_part(name: str) -> str:
     """Whether a module or weight is of the "projector", a "tower" or the "language" model."""
-    return next((part for part, pattern in _PARTS.items() if pattern.search(name)), "language")
+    for part, pattern in _PART_PATTERNS.items():
+        if pattern.search(name):
+            return part
+    return "language"
 
 
 def linear_layers(model: Any) -> dict[str, nn.Module]:
@@ -49,39 +53,40 @@ def linear_layers(model: Any) -> dict[str, nn.Module]:
     }
 
 
-def choose_trained(model: Any, spec: PassSpec, in_chosen_layer: Callable[[str], bool]) -> None:
+def set_trainable(model: Any, spec: PassSpec, in_trainable_layer: Callable[[str], bool]) -> None:
     """Freeze what does not train, and add the adapters to the rest."""
-    multimodal = any(part_of(name) != "language" for name, _ in model.named_parameters())
+    multimodal = any(model_part(name) != "language" for name, _ in model.named_parameters())
     frozen = {
         "projector": spec.freeze_projector,
         "tower": spec.freeze_vision_tower,
         "language": spec.freeze_language_model and multimodal,
     }
 
-    def trains(name: str) -> bool:
-        part = part_of(name)
-        return not frozen[part] and (part != "language" or in_chosen_layer(name))
+    def is_trainable(name: str) -> bool:
+        part = model_part(name)
+        return not frozen[part] and (part != "language" or in_trainable_layer(name))
 
     for name, tensor in model.named_parameters():
-        tensor.requires_grad_(tensor.requires_grad and trains(name))
+        tensor.requires_grad_(tensor.requires_grad and is_trainable(name))
     if not any(tensor.requires_grad for tensor in model.parameters()):
         raise InputError(f"Every part of {spec.model} is frozen, so nothing would train.")
-    if frozen["language"]:  # The gradients of what trains still come through it.
+    if frozen["language"]:  # The other parts' gradients still flow through the language model.
         model.enable_input_require_grads()
     if spec.lora_rank:
-        _add_adapters(model, spec, [name for name, _ in model.named_modules() if not trains(name)])
+        excluded = [name for name, _ in model.named_modules() if not is_trainable(name)]
+        _add_adapters(model, spec, excluded)
 
 
-def _add_adapters(model: Any, spec: PassSpec, left_out: list[str]) -> None:
+def _add_adapters(model: Any, spec: PassSpec, excluded: list[str]) -> None:
     require("peft", extra="hf")
     import peft
 
     config = peft.LoraConfig(
         r=spec.lora_rank,
-        target_modules=_targets(model, spec.lora_target),
-        exclude_modules=left_out or None,
+        target_modules=_lora_targets(model, spec.lora_target),
+        exclude_modules=excluded or None,
         lora_dropout=spec.lora_dropout,
-        modules_to_save=_known(model, "modules_to_save", spec.modules_to_save) or None,
+        modules_to_save=_existing_targets(model, "modules_to_save", spec.modules_to_save) or None,
         init_lora_weights=False,
     )
     try:
@@ -92,27 +97,34 @@ def _add_adapters(model: Any, spec: PassSpec, left_out: list[str]) -> None:
         raise InputError(f"PEFT cannot put adapters on {spec.model}: {cause}") from error
 
 
-def _targets(model: nn.Module, wanted: tuple[str, ...]) -> list[str] | str | None:
-    if wanted == (PEFT_TARGETS,):
+def _lora_targets(model: nn.Module, requested: tuple[str, ...]) -> list[str] | str | None:
+    """PEFT's `target_modules`: a list of names, a regular expression, or None for its default."""
+    if requested == (PEFT_TARGETS,):
         return None
-    if len(wanted) == 1 and is_pattern(wanted[0]):
-        return wanted[0]
-    return _known(model, "lora_target", wanted) or list(linear_layers(model))
+    if len(requested) == 1 and is_pattern(requested[0]):
+        return requested[0]
+    return _existing_targets(model, "lora_target", requested) or list(linear_layers(model))
 
 
-def _known(model: nn.Module, option: str, wanted: tuple[str, ...]) -> list[str]:
-    """The module names that the model has. Like PEFT, it takes a list in which some are not."""
-    names = [f".{name}" for name, module in model.named_modules() if [*module.parameters(False)]]
+def _existing_targets(model: nn.Module, option: str, requested: tuple[str, ...]) -> list[str]:
+    """The requested names that match a module. As in PEFT, it is an error only if none does."""
+    names = [
+        f".{name}"
+        for name, module in model.named_modules()
+        if list(module.parameters(recurse=False))
+    ]
 
     def exists(target: str) -> bool:
         return any(name.endswith(f".{target}") for name in names)
 
-    options = (each for t in wanted for each in ([t] if exists(t) else _RENAMED.get(t, ())))
-    found = list(filter(exists, dict.fromkeys(options)))
-    if wanted and not found:
+    candidates: list[str] = []
+    for target in requested:
+        candidates += [target] if exists(target) else _BUILT_IN_NAMES.get(target, ())
+    targets = [target for target in dict.fromkeys(candidates) if exists(target)]
+    if requested and not targets:
         leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
         raise InputError(
-            f"{option} names no layer of the model: {', '.join(wanted)}. "
-            f"{nearest(wanted[0], leaves)}"
+            f"{option} names no layer of the model: {', '.join(requested)}. "
+            f"{nearest(requested[0], leaves)}"
         )
-    return found
+    return targets

@@ -1,4 +1,4 @@
-"""Code that allocates what a GPU kernel would, for a pass traced on fake CPU tensors.
+"""Stand-ins for GPU kernels, which allocate the same memory in a pass on fake CPU tensors.
 
 Only the sizes and the lifetimes of the results matter: a fake tensor has no values.
 """
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from minimoment.tools.plan.job import PassSpec
 
-#: What CUDA's autocast runs in float32 and the CPU's does not.
+#: The operators that CUDA's autocast runs in float32, and the CPU's autocast does not.
 _FLOAT32_ON_CUDA = frozenset(
     {
         *("softmax", "log_softmax", "layer_norm", "group_norm", "softplus"),
@@ -21,18 +21,20 @@ _FLOAT32_ON_CUDA = frozenset(
 )
 
 
-class AsOnGpu(TorchFunctionMode):
-    """Sends the operators whose memory differs between devices down CUDA's path."""
+class CudaOperatorMode(TorchFunctionMode):
+    """Makes the operators whose memory depends on the device allocate as they do on CUDA."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes
+            # CUDA saves a mask of one byte for each element.
+            output, _mask = torch.native_dropout(args[0], kwargs["p"], train=True)
+            return output
         if func is functional.cross_entropy and (args[0].dim(), args[1].dim()) == (2, 1):
             # CUDA's autocast casts up after the softmax, and the CPU's before it.
             return functional.nll_loss(args[0].log_softmax(-1), args[1])
         if func is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
-            kwargs = {**kwargs, "dropout_p": 0.0}  # which on a CPU would undo the fusion
+            kwargs = {**kwargs, "dropout_p": 0.0}  # On a CPU, dropout disables the fused kernel.
         elif getattr(func, "__name__", "") in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):
             first = args[0] if args else None
             if isinstance(first, Tensor) and first.is_floating_point() and not kwargs.get("dtype"):
@@ -40,23 +42,31 @@ class AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def attention_workspace(spec: PassSpec, args: Any, backward: bool) -> list[int]:
-    """The blocks that a fused attention takes while it runs, from the arguments of its operator."""
-    query, key, value = (tensor.numel() * tensor.element_size() for tensor in args[backward:][:3])
+def attention_workspace(spec: PassSpec, args: Any, *, backward: bool) -> list[int]:
+    """The sizes of a fused attention's temporaries, from the arguments of its operator."""
+    # The backward operator takes the output's gradient first.
+    query, key, value = args[1:4] if backward else args[:3]
+    query_bytes, key_bytes, value_bytes = (
+        tensor.numel() * tensor.element_size() for tensor in (query, key, value)
+    )
     sizes = []
     if backward and spec.device == "gpu":
-        # It sums dQ in float32, and dK and dV for every query head.
-        sizes += [4 * args[1].numel(), *[query] * 2 * (key != query)]
-    if (ranks := spec.context_parallel) > 1:
-        # A ring gathers the keys and values of all ranks. Ulysses trades its own for other heads'.
-        sizes += [max(ranks * (key + value), 2 * query + key + value)] * (1 + backward)
+        sizes.append(4 * query.numel())  # dQ is accumulated in float32.
+        if key_bytes != query_bytes:  # Grouped keys get a dK and a dV for every query head.
+            sizes += [query_bytes, query_bytes]
+    if spec.context_parallel > 1:
+        # Ring attention gathers the keys and values of all ranks. Ulysses exchanges this rank's
+        # part of every head for the whole sequence of some heads.
+        ring = spec.context_parallel * (key_bytes + value_bytes)
+        ulysses = 2 * query_bytes + key_bytes + value_bytes
+        sizes += [max(ring, ulysses)] * (2 if backward else 1)
     return sizes
 
 
 def flash_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Attention that needs no mask, whatever its window, and no copies of grouped keys."""
+    """Allocates as FlashAttention: no mask, even for a window, and no copies of grouped keys."""
     width = value.shape[-1]
     if width < query.shape[-1]:
         value = functional.pad(value, (0, query.shape[-1] - width))
@@ -66,8 +76,8 @@ def flash_attention(
     return result[..., :width].transpose(1, 2).contiguous(), None
 
 
-class _Dequantizing(torch.autograd.Function):
-    """bitsandbytes unpacks a weight for each product, and saves nothing in between."""
+class _DequantizedMatmul(torch.autograd.Function):
+    """bitsandbytes dequantises the weight in each direction, and saves no tensor in between."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, shape: torch.Size) -> Tensor:
@@ -80,8 +90,8 @@ class _Dequantizing(torch.autograd.Function):
 
 
 class QuantizedLinear(nn.Linear):
-    """A frozen layer of 4 or 8 bits, which computes in the dtype of its stand-in weight."""
+    """A frozen layer of 4 or 8 bits. `weight` keeps the full shape, and gives the compute dtype."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product = _Dequantizing.apply(inputs.to(self.weight.dtype), self.weight.shape)
+        product = _DequantizedMatmul.apply(inputs.to(self.weight.dtype), self.weight.shape)
         return product.to(inputs.dtype)

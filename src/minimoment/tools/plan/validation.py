@@ -1,17 +1,18 @@
-"""The jobs that get no plan: those that could not run, and those that a plan cannot count."""
+"""The first phase of `make_plan`: reject a job that could not run, or that cannot be counted."""
 
 from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
 from minimoment.step.backward import refusal
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.plan.optimizer_memory import optimizer_of
+from minimoment.tools.plan.optimizer_memory import optimizer_memory_for
 from minimoment.tools.runconfig.backward import find_obstacle
 from minimoment.tools.runconfig.hardware import card_of
 
 
 def check_job(job: TrainingJob) -> None:
-    card_of(job)  # A saved plan may name one that is not known here.
+    """Raise an `InputError` with the cause and the fix, if the job can get no plan."""
+    card_of(job)  # This raises for an unknown card, which a saved plan may name.
     _check_parallelism(job)
     if job.dtype not in WEIGHT_DTYPES:
         raise InputError(
@@ -29,7 +30,7 @@ def check_job(job: TrainingJob) -> None:
 def _check_parallelism(job: TrainingJob) -> None:
     if job.pipeline_parallel > 1:
         raise InputError(
-            f"A plan does not cover pipeline parallelism, Megatron's or another's, and "
+            "A plan does not cover pipeline parallelism, Megatron's or any other, and "
             f"pipeline_parallel is {job.pipeline_parallel}. Measure a step instead."
         )
     if job.engine == "megatron":
@@ -50,9 +51,12 @@ def _check_parallelism(job: TrainingJob) -> None:
         )
     if job.context_parallel > 1 and job.attn_implementation == "eager":
         raise InputError("Context parallelism needs fused attention. Use sdpa or FlashAttention.")
-    if job.tensor_parallel == 1:
-        return
-    others = {
+    if job.tensor_parallel > 1:
+        _check_tensor_parallelism(job)
+
+
+def _check_tensor_parallelism(job: TrainingJob) -> None:
+    unsupported = {
         "a quantised base": job.quantization_bit,
         "FSDP1": job.fsdp_version == 1,
         "ZeRO-3": job.engine == "deepspeed" and job.zero_stage == 3,
@@ -60,15 +64,16 @@ def _check_parallelism(job: TrainingJob) -> None:
         "GRPO": job.objective == "grpo",
         "a loss in chunks": job.logits.startswith("chunked"),
     }
-    if other := next((name for name, present in others.items() if present), None):
-        raise InputError(
-            f"A plan does not cover tensor parallelism with {other}. It covers it alone, on "
-            f"--gpus {job.tensor_parallel}, and under FSDP2."
-        )
+    for feature, present in unsupported.items():
+        if present:
+            raise InputError(
+                f"A plan does not cover tensor parallelism with {feature}. It covers tensor "
+                f"parallelism alone, on --gpus {job.tensor_parallel}, and under FSDP2."
+            )
 
 
 def _check_optimizer(job: TrainingJob) -> None:
-    optimizer_of(job)
+    optimizer_memory_for(job)  # This raises for an optimizer that the planner does not know.
     if job.optim == "muon" and (job.fsdp_version == 1 or (job.zero_stage and job.engine != "fsdp")):
         raise InputError(
             "torch.optim.Muon needs the shapes of the weights, which ZeRO and FSDP1 take away. "
@@ -79,13 +84,14 @@ def _check_optimizer(job: TrainingJob) -> None:
     if obstacle := find_obstacle(job, job.framework):
         raise refusal(obstacle.cause, obstacle.fix)
     if job.step_in_backward and job.optim not in NAMES:
-        obstacles = {
+        is_unmet = {
             "--gpus 1 and no FSDP or Paddle": job.engine != "single" or job.paddle,
             "--gradient_accumulation_steps 1": job.gradient_accumulation_steps > 1,
             "--bf16 in place of --fp16 and its loss scaler": job.mixed_precision == "float16",
         }
-        if needs := [need for need, stands in obstacles.items() if stands]:
+        requirements = [requirement for requirement, unmet in is_unmet.items() if unmet]
+        if requirements:
             raise InputError(
-                f"With {job.optim}, step_in_backward needs {'; '.join(needs)}. "
+                f"With {job.optim}, step_in_backward needs {'; '.join(requirements)}. "
                 "--optim adamw_factored does not."
             )

@@ -65,7 +65,7 @@ def test_with_few_tokens_the_largest_gradient_makes_the_peak(llama, tmp_path):
 def test_it_is_offered_where_nothing_milder_fits(llama, flags, more):
     words = llama, "--gpu_memory 24", flags
     plan = plan_of(*words)
-    offer = Changes(setup_of(*words), plan).small_steps
+    offer = Changes(setup_of(*words), plan).step_in_backward
     assert plan.fits is False
     assert (offer and offer.flags) == (more and f"{IN_BACKWARD}=20 {more}")
     if offer:
@@ -100,22 +100,22 @@ def test_the_scratch_is_what_the_gpus_tables_allocate(tmp_path, monkeypatch, opt
     import minimoment as mm
     from minimoment.core.algorithms import CLASS_NAMES, NAMES
     from minimoment.kernels.gpu.tables import Tables
-    from minimoment.step import stepper
+    from minimoment.step import kernel_cache
     from minimoment.tools.profiling.memory import tensor_bytes
     from tests.tools.plan.measure import build_model
 
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 1}
     path = write_model(tmp_path, "llama", **sizes, vocab_size=16000)
     plan = plan_of(f"--model {path} --seq_len 8 {IN_BACKWARD}=20 --optim {optim}")
-    allocated, build = [], stepper.build_kernel
+    allocated, build = [], kernel_cache.build_kernel
 
-    def build_beside(backend, entries, arrays):
-        tables = Tables(entries, arrays)
+    def build_beside(backend, entries, ops):
+        tables = Tables(entries, ops)
         programs = sum(each.summing.programs + each.updating.programs for each in tables.passes)
         allocated.append(tensor_bytes(tables.sums, tables._kept) + 12 * programs)
-        return build(backend, entries, arrays)
+        return build(backend, entries, ops)
 
-    monkeypatch.setattr(stepper, "build_kernel", build_beside)
+    monkeypatch.setattr(kernel_cache, "build_kernel", build_beside)
     model = build_model(plan.job)
     getattr(mm, CLASS_NAMES[NAMES[optim]])(model, momentum=False).step_in_backward()
     model(torch.zeros(1, 1, dtype=torch.int64)).logits.sum().backward()

@@ -1,11 +1,11 @@
-"""torch's allocator replayed, and the room that a verdict leaves beside the tensors."""
+"""torch's allocator replayed, and the overhead that a verdict adds to the tensors."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimoment.tools.plan.allocator import first_steps, most_reserved
-from minimoment.tools.plan.room import CONTEXT
+from minimoment.tools.plan.allocator import peak_reserved, requests_of_two_steps
+from minimoment.tools.plan.overhead import CUDA_CONTEXT_BYTES
 from tests.tools.plan.cases import plan_of, write_model
 
 MIB, GIB = 2**20, 2**30
@@ -21,7 +21,7 @@ def reserved(*changes, capacity=GIB, expandable=False):
         else:
             live.append((number, size))
         requests.append((number, int(size * MIB)))
-    return most_reserved(requests, capacity, expandable=expandable) / MIB
+    return peak_reserved(requests, capacity, expandable=expandable) / MIB
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_allocator_holds_at_least_what_lives(steps, expandable):
         if freed < len(live):
             number, size = live.pop(freed)
             requests.append((number, -size))
-    assert most_reserved(requests, 0, expandable=expandable) >= most
+    assert peak_reserved(requests, 0, expandable=expandable) >= most
 
 
 @pytest.fixture(scope="module")
@@ -74,17 +74,17 @@ def model(tmp_path_factory):
 )
 def test_the_replayed_steps_reach_the_plans_peak(model, flags):
     plan, total, most = plan_of(model, flags), 0, 0
-    for _, size in first_steps(plan.ledger):
+    for _, size in requests_of_two_steps(plan.timeline):
         total += size
         most = max(most, total)
     assert most == pytest.approx(plan.peak, rel=1e-3)
 
 
-def test_the_verdict_leaves_room_and_the_peak_is_tensors_alone(model):
+def test_the_verdict_adds_the_overhead_and_the_peak_is_tensors_alone(model):
     plan = plan_of(model)
-    assert plan.needed == plan.peak + CONTEXT + plan.room["allocator_slack"].size
+    assert plan.needed == plan.peak + CUDA_CONTEXT_BYTES + plan.overhead["allocator_slack"].size
     assert plan_of(model, "--gpu_memory", 1.001 * plan.needed / GIB).fits is True
-    tight = plan_of(model, "--gpu_memory", (plan.peak + CONTEXT) / GIB)
+    tight = plan_of(model, "--gpu_memory", (plan.peak + CUDA_CONTEXT_BYTES) / GIB)
     assert (tight.peak, tight.fits) == (plan.peak, False)
     assert plan_of(model, "--expandable_segments true").needed < plan.needed
-    assert "nccl" in plan_of(model, "--gpus 2").room.keys() - plan.room.keys()
+    assert "nccl" in plan_of(model, "--gpus 2").overhead.keys() - plan.overhead.keys()

@@ -1,0 +1,201 @@
+"""`trace_pass`, which gives `make_plan` the allocations of one forward and backward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from minimoment.core.errors import InputError
+from minimoment.tools.hf.models import brief, quiet
+from minimoment.tools.plan.job import PassSpec
+from minimoment.tools.plan.tracing.meta_model import MetaModel, Weight, build_meta_model
+from minimoment.tools.plan.tracing.micro_batch import MicroBatch
+from minimoment.tools.plan.tracing.recorder import BlockId, Event, LayerSegment, MemoryChange
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One forward and backward pass of the full model.
+
+    Attributes:
+        module_weights: The weights that each module holds directly, by the module's name. A tied
+            weight appears under several modules.
+        layers: The names of the modules that are the model's layers.
+        head: The weight of the output head, if the model has one.
+        fused_attention: Whether the pass used a fused attention. Some models have none.
+    """
+
+    architecture: str
+    weights: tuple[Weight, ...]
+    module_weights: dict[str, tuple[Weight, ...]]
+    layers: tuple[str, ...]
+    head: Weight | None
+    events: tuple[Event, ...]
+    fused_attention: bool
+
+
+@lru_cache(maxsize=16)
+def trace_pass(spec: PassSpec, *, every_layer: bool = False) -> Trace:
+    """Trace a few layers of the model, and repeat their events for the other layers."""
+    with quiet():
+        meta = build_meta_model(spec, every_layer=every_layer)
+        weights = meta.weights()
+        module_weights = _module_weights(meta, weights)
+        segments = _record(meta, spec)
+    events = tuple(_expand_to_all_layers(meta, segments))
+
+    # Where layers share tensors, the repeated allocations and releases do not cancel out.
+    if _leaked_bytes(events) and not every_layer:
+        return trace_pass(spec, every_layer=True)
+
+    model = meta.model
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    head_names = {name for name, tensor in model.named_parameters() if tensor is head}
+    return Trace(
+        architecture=type(model).__name__,
+        weights=tuple(weights),
+        module_weights=module_weights,
+        layers=tuple(f"{meta.layers_name}.{index}" for index in range(len(meta.representatives))),
+        head=next((weight for weight in weights if weight.name in head_names), None),
+        events=events,
+        fused_attention=model.config._attn_implementation != "eager",
+    )
+
+
+def _leaked_bytes(events: tuple[Event, ...]) -> int:
+    """The bytes that the events neither free nor hand to the engine as gradients."""
+    allocated = sum(event.size for event in events if event.kind == "memory")
+    gradients = sum(event.size for event in events if event.kind == "gradient")
+    return allocated - gradients
+
+
+def _module_weights(meta: MetaModel, weights: list[Weight]) -> dict[str, tuple[Weight, ...]]:
+    weight_by_name = {weight.name: weight for weight in weights}
+    name_by_id = {id(tensor): name for name, tensor in meta.model.named_parameters()}
+    represented = meta.layers_represented_by()
+    module_weights = {}
+    for module_name, module in meta.model.named_modules():
+        names = [name_by_id[id(tensor)] for tensor in module.parameters(recurse=False)]
+        if not names:
+            continue
+        traced = meta.layer_containing(module_name)
+        # Outside the layers, `name_in_layer` changes only the name of a weight tied into a layer.
+        for layer in [0] if traced is None else represented[traced]:
+            module_weights[meta.name_in_layer(module_name, layer)] = tuple(
+                weight_by_name[meta.name_in_layer(name, layer)] for name in names
+            )
+    return module_weights
+
+
+def _record(meta: MetaModel, spec: PassSpec) -> list[LayerSegment]:
+    """Run one micro-batch of the shortened model on fake tensors."""
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True), _no_packing(), torch.enable_grad():
+            _make_tensors_fake(meta.model)
+            return MicroBatch(meta, spec).record()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{type(meta.model).__name__} could not be traced on {spec.batch_size} x "
+            f"{spec.seq_len} tokens without weights: {brief(error)}. Measure a real step "
+            "with minimoment.memory_breakdown instead."
+        ) from error
+
+
+@contextmanager
+def _no_packing() -> Iterator[None]:
+    """Make transformers treat each row as one sequence, and not as several packed ones.
+
+    `find_packed_sequence_indices` cannot read fake positions. It would assume packing, and the
+    model would build a mask that a real run does not have:
+    https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/masking_utils.py#L760
+    """
+    from transformers import masking_utils
+
+    original = getattr(masking_utils, "find_packed_sequence_indices", None)
+    masking_utils.find_packed_sequence_indices = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
+
+
+def _make_tensors_fake(model: nn.Module) -> None:
+    """Replace the meta parameters and buffers by fake CPU tensors. Tied weights stay tied."""
+    fakes: dict[Tensor, Any] = {}
+    for module in model.modules():
+        tables: tuple[Any, ...] = (module._parameters, module._buffers)
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None and tensor not in fakes:
+                    fake = torch.empty(tensor.shape, dtype=tensor.dtype)
+                    if isinstance(tensor, nn.Parameter):
+                        fake = nn.Parameter(fake, requires_grad=tensor.requires_grad)
+                    fakes[tensor] = fake
+                table[name] = fakes.get(tensor)
+
+
+def _expand_to_all_layers(meta: MetaModel, segments: list[LayerSegment]) -> Iterator[Event]:
+    """The events of the full model, from the segments of the shortened one."""
+    represented = meta.layers_represented_by()
+    # The traced layers of one sweep through the model, forward or backward, in the order they ran.
+    sweep: dict[int, LayerSegment] = {}
+    for segment in segments:
+        if segment.layer is not None:
+            sweep[segment.layer] = segment
+            continue
+        yield from _expand_sweep(meta, sweep)
+        sweep = {}
+        for entry in segment.entries:
+            if isinstance(entry, Event):
+                yield entry
+                continue
+            # What a traced layer left allocated, such as autocast's copies of its weights, is
+            # freed for every layer that it represents.
+            origin = entry.allocation.position
+            for position in represented.get(origin, [origin]):
+                yield _memory_event(entry, position)
+
+
+def _expand_sweep(meta: MetaModel, sweep: dict[int, LayerSegment]) -> Iterator[Event]:
+    """Repeat each traced layer's segment for the layers that it represents."""
+    representatives = meta.representatives
+    traced_layers = set(representatives)
+    nothing_skipped = len(traced_layers) == len(representatives)
+    layers = [layer for layer, traced in enumerate(representatives) if traced in sweep]
+    if list(sweep) != sorted(sweep):  # The sweep is a backward pass.
+        layers.reverse()
+    last_repeat = {representatives[layer]: layer for layer in layers}
+
+    for layer in layers:
+        traced = representatives[layer]
+        for entry in sweep[traced].entries:
+            if isinstance(entry, Event):
+                yield entry._replace(name=meta.name_in_layer(entry.name, layer))
+                continue
+            origin = entry.allocation.position
+            if origin not in traced_layers:
+                # A tensor that all layers share, such as a mask, is freed only once.
+                if layer == last_repeat[traced]:
+                    yield _memory_event(entry, origin)
+            elif nothing_skipped:
+                yield _memory_event(entry, origin)
+            elif origin == traced:
+                yield _memory_event(entry, layer)
+            else:  # The tensor is the output of a neighbouring layer.
+                yield _memory_event(entry, layer + 1 if origin > traced else layer - 1)
+
+
+def _memory_event(change: MemoryChange, position: int) -> Event:
+    allocation = change.allocation
+    # Neighbours in the full model may have different representatives. So a tensor that passes
+    # between layers is identified by its size, which is the same for all of them.
+    key = -allocation.size if allocation.freed_by_another_layer else id(allocation)
+    size = -allocation.size if change.freed else allocation.size
+    return Event("memory", allocation.category, size, BlockId(position, key))
