@@ -1,7 +1,8 @@
 """The time and memory that `watch` adds to SmolLM2-135M's training: `make watch-cost`.
 
-Two whole runs differ by more than the watch's share, so its own work is timed inside the step.
-Only the first check and the step before it have the full length. The earlier ones warm up.
+The times of two whole runs vary by more than the watch adds, so its hooks are timed in the step.
+Only the first check and the step before it have sequences of full length.
+The earlier steps warm up.
 """
 
 import functools
@@ -26,30 +27,37 @@ OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "torch's fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), 1e-5, fused=True),
     "`mm.AdamFactored`": lambda model: mm.AdamFactored(model, lr=1e-5),
 }
-#: Every way into the watch during a step of one process.
-ENTRIES = ("_begin_pass", "_made", "_end_pass", "_before_step", "_summed", "_after_step")
+#: The methods of `Watch` that a step of one process enters. None of them calls another.
+WATCH_HOOKS = (
+    "_before_backward",
+    "_on_gradient",
+    "_after_backward",
+    "_before_optimizer_step",
+    "_on_update",
+    "_after_optimizer_step",
+)
 
 
 class Clock(transformers.TrainerCallback):
     """The CPU seconds of each step, and the watch's part of them."""
 
     def __init__(self) -> None:
-        self.steps: list[float] = []
-        self.own: list[float] = []
+        self.step_seconds: list[float] = []
+        self.watch_seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.steps.append(-time.process_time())
-        self.own.append(0.0)
+        self.step_seconds.append(-time.process_time())
+        self.watch_seconds.append(0.0)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.steps[-1] += time.process_time()
+        self.step_seconds[-1] += time.process_time()
 
     def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def timed(*args: Any) -> Any:
             start = time.process_time()
             result = method(*args)
-            self.own[-1] += time.process_time() - start
+            self.watch_seconds[-1] += time.process_time() - start
             return result
 
         return timed
@@ -57,7 +65,7 @@ class Clock(transformers.TrainerCallback):
     @contextmanager
     def timing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for name in ENTRIES:
+            for name in WATCH_HOOKS:
                 timed = self._timed(getattr(Watch, name))
                 stack.enter_context(mock.patch.object(Watch, name, timed))
             yield
@@ -95,14 +103,17 @@ def time_row(name: str, folder: str) -> list[str]:
         handle = mm.watch(model, optimizer, folder)
         trainer.train()
     handle.remove()
-    ordinary, check = clock.own[-2:]
-    step = (sum(clock.steps[-2:]) - ordinary - check) / 2
+    ordinary, check = clock.watch_seconds[-2:]
+    step = (sum(clock.step_seconds[-2:]) - ordinary - check) / 2
     share = ((EVERY - 1) * ordinary + check) / (EVERY * step)
     return [name, f"{step:.1f} s", f"{ordinary:.2f} s", f"{check:.2f} s", f"{share:.2%}"]
 
 
 def peak_bytes(model: Any, folder: str | None) -> int:
-    """Of tensors, plus that of Python and NumPy, in two checks. SGD hides nothing under its own."""
+    """The peak memory of tensors, Python and NumPy in two steps, each of them a check.
+
+    The optimizer is SGD, which has no temporaries whose peak could hide the watch's.
+    """
     optimizer, inputs = torch.optim.SGD(model.parameters(), 1e-5), batch(4)
     with PeakMeter() as meter:
         tracemalloc.start()
@@ -120,7 +131,7 @@ def peak_bytes(model: Any, folder: str | None) -> int:
 
 def memory_row(dtype: torch.dtype, folder: str) -> list[str]:
     model = load(dtype)
-    # Tied, the peak lies where autograd adds their two gradients, and would hide the watch's.
+    # Untie the embeddings: the peak where autograd adds their gradients would hide the watch's.
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     added = peak_bytes(model, folder) - peak_bytes(model, None)
     return [str(dtype).removeprefix("torch."), f"{added / 2**20:.1f} MiB"]

@@ -37,7 +37,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what went wrong in a watched run. Exits with 1 if any finding is an error."""
-    from minimoment.tools.watch.findings import FINDING_KEYS
+    from minimoment.tools.watch.records import FINDING_KEYS
     from minimoment.tools.watch.reporting.divergence import differing_settings, find_divergence
     from minimoment.tools.watch.reporting.reader import read_run
     from minimoment.tools.watch.reporting.summary import summarise

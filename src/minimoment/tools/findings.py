@@ -47,3 +47,8 @@ class Finding:
 
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
+
+
+def count_tensors(count: int, total: int) -> str:
+    """A phrase for a finding's message, such as "3 of 21 tensors" or "all 21 tensors"."""
+    return f"all {total} tensors" if count == total > 1 else f"{count} of {total} tensors"

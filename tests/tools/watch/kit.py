@@ -122,9 +122,9 @@ def brief(*folders, notes=False):
 def recorded(folder, figure):
     """A figure by step, where it is recorded."""
     steps = read_run(str(folder)).timeline().items()
-    return {step: each.figures[figure] for step, (_, each) in steps if figure in each.figures}
+    return {step: each.metrics[figure] for step, (_, each) in steps if figure in each.metrics}
 
 
 def norms(folder, step):
     start, record = read_run(str(folder)).timeline()[step]
-    return dict(zip(start.parameters, start.sizes(record), strict=True))
+    return dict(zip(start.parameters, start.grad_norms(record), strict=True))

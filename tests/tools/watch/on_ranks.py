@@ -53,8 +53,8 @@ def assert_sizes_of_one_process(folder, name, world=2):
         for part in range(passes):
             kit.loss_of(model, 1, part, rank).div(passes).backward()
     for key, norm in kit.norms(folder / name, 1).items():
-        due = model.get_parameter(key).grad.norm().item() / (rank + 1)
-        assert math.isclose(norm, due, rel_tol=1e-4), key
+        expected = model.get_parameter(key).grad.norm().item() / (rank + 1)
+        assert math.isclose(norm, expected, rel_tol=1e-4), key
 
 
 def passes_of(words):
@@ -194,14 +194,14 @@ def run(folder, name):
     finish = meter.Meter.finish
 
     def failing(self):
-        if "failure" in words and (self.facts.step, rank) == (2, 1):
+        if "failure" in words and (self.info.step, rank) == (2, 1):
             raise MemoryError("planted")
         finish(self)
 
     with (
         warnings.catch_warnings(record=True) as caught,
         mock.patch.object(meter.Meter, "finish", failing),
-        mock.patch.object(ranks, "PATIENCE", datetime.timedelta(seconds=1)),
+        mock.patch.object(ranks, "AGREEMENT_TIMEOUT", datetime.timedelta(seconds=1)),
     ):
         warnings.simplefilter("always")
         weights = train(words, watch)

@@ -67,9 +67,9 @@ def test_the_recorded_sizes_are_the_gradients_norms(tmp_path, optimizer):
     model, optimizer = watched(tmp_path, optimizer, "qwen2")
     loss = loss_of(model, 0)
     loss.backward()
-    due = {name: weight.grad.norm().item() for name, weight in model.named_parameters()}
+    expected = {name: weight.grad.norm().item() for name, weight in model.named_parameters()}
     optimizer.step()
-    assert norms(tmp_path, 1) == pytest.approx(due, rel=1e-4)
+    assert norms(tmp_path, 1) == pytest.approx(expected, rel=1e-4)
     assert recorded(tmp_path, "loss") == {1: pytest.approx(loss.item())}
 
 
@@ -104,7 +104,7 @@ def test_an_ordinary_step_reads_no_value_of_a_tensor(tmp_path):
 def test_all_measuring_stays_on_the_device(tmp_path, monkeypatch):
     """Meta tensors take the path of a GPU's, and have no values that the host could read."""
     sent = []
-    monkeypatch.setattr(Exchange, "send", lambda _, __, buffers: sent.append(buffers.flat_sums))
+    monkeypatch.setattr(Exchange, "send", lambda _, __, buffers: sent.append(buffers.flat_summed))
     monkeypatch.setattr(meter, "_peak_memory", lambda _: 0)
     model = torch.nn.Linear(4, 4, device="meta", dtype=torch.bfloat16)
     optimizer = torch.optim.SGD(model.parameters())
@@ -152,7 +152,9 @@ def test_a_folder_that_cannot_be_made_gives_one_warning(tmp_path, recwarn):
     assert "cannot write to" in only_warning(recwarn)
 
 
-@pytest.mark.parametrize("method", ["made", "end_pass", "received", "finish"])
+@pytest.mark.parametrize(
+    "method", ["add_backward_grad", "end_pass", "add_optimizer_grads", "finish"]
+)
 def test_a_failure_of_its_own_gives_one_warning(tmp_path, recwarn, monkeypatch, method):
     monkeypatch.setattr(meter.Meter, method, lambda *_, **__: 1 / 0)
     assert all(map(torch.equal, outcome("torch", tmp_path), outcome("torch")))
@@ -234,8 +236,8 @@ def test_a_closure_and_a_sparse_gradient(tmp_path):
 
     optimizer.step(closure)
     optimizer.step(closure=closure)
-    due = model[0].weight.grad.to_dense().norm().item()
-    assert norms(tmp_path, 2)["0.weight"] == pytest.approx(due, rel=1e-4)
+    expected = model[0].weight.grad.to_dense().norm().item()
+    assert norms(tmp_path, 2)["0.weight"] == pytest.approx(expected, rel=1e-4)
     assert brief(tmp_path) == []
 
 

@@ -1,32 +1,32 @@
-"""The size of the records, and the precision of the gradients' sizes in them."""
+"""The size of the records, and the precision of the gradient norms in them."""
 
 import math
 
 import numpy as np
 import pytest
 
-from minimoment.tools.watch import sizes
+from minimoment.tools.watch import norm_codec
 from minimoment.tools.watch.judging.judge import Judge
 from minimoment.tools.watch.readings import Parameters, Reading
-from minimoment.tools.watch.records import Journal
+from minimoment.tools.watch.records import RecordWriter
 
 
 @pytest.mark.parametrize("digits", [2, 4])
 def test_sizes_come_back(digits):
     norms = np.array([0, math.inf, math.nan, *np.geomspace(1e-11, 1e7, 200)])
-    back = sizes.decode(sizes.encode(norms, digits), len(norms))
+    back = norm_codec.decode(norm_codec.encode(norms, digits), len(norms))
     assert back[0] == 0
     assert np.isnan(back[1:3]).all()
-    assert back[3:] == pytest.approx(norms[3:], rel=0.51 * sizes.precision(digits), abs=0)
+    assert back[3:] == pytest.approx(norms[3:], rel=0.51 * norm_codec.precision(digits), abs=0)
 
 
-def bytes_of(folder, count, steps, made=lambda _: 1.0):
+def bytes_of(folder, count, steps, norm_at=lambda _: 1.0):
     parameters = Parameters([f"layers.{i}.weight" for i in range(count)], np.ones(count), [""])
-    judge = Judge(parameters, Journal(folder, {}, pytest.fail))
+    judge = Judge(parameters, RecordWriter(folder, {}, pytest.fail))
     for step in steps:
-        norms, order = np.full(count, made(step) / 3), np.arange(count)
+        norms, order = np.full(count, norm_at(step) / 3), np.arange(count)
         figures = (1 / 3, 1e-5 / 3, 65536.0, False)
-        judge.consider(Reading(step, 8, 8, *figures, norms, norms, order, False, None))
+        judge.process(Reading(step, 8, 8, *figures, norms, norms, order, False, None))
     return (folder / "start-0001.jsonl").stat().st_size
 
 
@@ -35,7 +35,7 @@ def test_100_000_steps_stay_under_100_mb(tmp_path, count):
     """Each check adds four figures, and the fine steps take 3 MB more."""
     late = bytes_of(tmp_path, count, range(99_947, 100_001)) / 54
     assert 100_000 * (late + 120 / 10) + 3e6 < 100e6
-    assert sum(count * 4 for n in range(1, 100_001) if sizes.digits_at(n, count) == 4) <= 3e6
+    assert sum(count * 4 for n in range(1, 100_001) if norm_codec.digits_at(n, count) == 4) <= 3e6
 
 
 def test_a_fault_that_keeps_coming_back_fills_neither_the_records_nor_the_log(tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 
 import pytest
 import torch
@@ -156,9 +157,19 @@ def test_bf16_weights_lose_small_updates_without_a_remainder(tmp_path, optimizer
 def test_the_ends_of_a_schedule_lose_no_updates(tmp_path):
     model, optimizer = watched(tmp_path, every=1)
     rates = [1e-13, 1e-12, 1e-3, 1e-3, 1e-12, 0]
-    train(model, optimizer, 6, before=lambda n: optimizer.param_groups[0].update(lr=rates[n - 1]))
+    weights_before = {}
+
+    def before(step):
+        optimizer.param_groups[0].update(lr=rates[step - 1])
+        weights_before[step] = [weight.detach().clone() for weight in model.parameters()]
+
+    train(model, optimizer, 6, before=before)
     assert brief(tmp_path) == []
-    assert recorded(tmp_path, "update_ratio")[4] == pytest.approx(1e-3 / 0.02, rel=0.6)
+    pairs = zip(weights_before[4], weights_before[5], strict=True)
+    exact = statistics.median(((new - old).norm() / old.norm()).item() for old, new in pairs)
+    # The watch samples 512 elements of each tensor, so each of the two norms is off by about
+    # 1 / sqrt(2 * 512) = 3%. The median over the tensors is closer than a single ratio.
+    assert recorded(tmp_path, "update_ratio")[4] == pytest.approx(exact, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -1,68 +1,84 @@
-"""Finding the model and the optimizer of a script that does not call `watch` itself."""
+"""Finds the model and the optimizer of a script that does not call `watch`, and calls it for them.
+
+request.py starts this in each process of `minimoment run --watch`. Most imports are inside the
+functions, because launchers and data workers import torch too, and never train.
+"""
 
 import atexit
-import gc
-import os
 import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from minimoment.tools.watch.request import EVERY, FOLDER
-from minimoment.tools.watch.taps import tap
+from minimoment.core.introspection import live_instances
+from minimoment.tools.watch.patching import patch_call
+
+_discovery: "Discovery | None" = None
 
 
-@cache
-def begin() -> "Discovery":
-    return Discovery(os.environ[FOLDER], int(os.environ.get(EVERY, 10)))
+class Target(NamedTuple):
+    model: nn.Module
+    optimizer: Any
+
+
+def start_discovery(folder: str, every: int) -> None:
+    """Start the one `Discovery` of this process. Later calls do nothing."""
+    global _discovery
+    if _discovery is None:
+        _discovery = Discovery(folder, every)
 
 
 class Discovery:
-    """It looks at a `backward()`, and again once the optimizer that it found is gone."""
+    """Looks for a target at each `backward()`.
+
+    A Trainer's model and optimizer are taken as they are. Without a Trainer it searches the live
+    objects, and searches again once the optimizer that it found has been freed.
+    """
 
     def __init__(self, folder: str, every: int) -> None:
-        self._folder, self._every, self._misses = folder, every, 0
-        self._watched: weakref.ref[Any] | None = None
-        self._untap = tap(torch.autograd, "backward", self._around_backward)
-        atexit.register(self._warn_if_blind)
+        self._folder = folder
+        self._every = every
+        self._passes_without_target = 0
+        self._watched_optimizer: weakref.ref[Any] | None = None
+        self._unpatch = patch_call(torch.autograd, "backward", self._around_backward)
+        atexit.register(self._warn_if_nothing_was_found)
 
     @contextmanager
     def _around_backward(self, *_: Any, **__: Any) -> Iterator[None]:
         try:
-            self._look()
+            self._watch_new_target()
         except Exception as error:
-            self._untap()
+            self._unpatch()
             message = f"minimoment run --watch has stopped ({error!r}). The run goes on."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         yield
 
-    def _look(self) -> None:
-        # Not at the top: launchers and data workers import torch too, and never train.
+    def _watch_new_target(self) -> None:
         from minimoment.tools.watch.handle import watch
         from minimoment.torch.callers.trainers import calling_trainer
         from minimoment.trainers.backward import innermost
 
-        watched, trainer = self._watched and self._watched(), calling_trainer()
+        watched = self._watched_optimizer() if self._watched_optimizer else None
+        trainer = calling_trainer()
+        target = None
         if trainer and trainer.optimizer is not None:
-            found = trainer.model, innermost(trainer.optimizer)
-        elif watched is not None:
-            return
-        else:
-            # A search is slow, so it is made after 1, 2, 4 ... passes.
-            self._misses += 1
-            if self._misses.bit_count() > 1 or not (found := _search()):
-                return
-        if found[1] is not watched:
-            self._watched, self._misses = weakref.ref(found[1]), 0
-            watch(*found, self._folder, every=self._every)
+            target = Target(trainer.model, innermost(trainer.optimizer))
+        elif watched is None:
+            # A search is slow, so it runs only at passes 1, 2, 4, 8 and so on.
+            self._passes_without_target += 1
+            if self._passes_without_target.bit_count() == 1:
+                target = _search_live_objects()
+        if target and target.optimizer is not watched:
+            self._watched_optimizer = weakref.ref(target.optimizer)
+            self._passes_without_target = 0
+            watch(target.model, target.optimizer, self._folder, every=self._every)
 
-    def _warn_if_blind(self) -> None:
-        if self._misses and not self._watched:
+    def _warn_if_nothing_was_found(self) -> None:
+        if self._passes_without_target and not self._watched_optimizer:
             warnings.warn(
                 "minimoment run --watch saw backward passes, but found no torch optimizer with its "
                 "model. Call minimoment.watch(model, optimizer, folder) in the script.",
@@ -71,27 +87,33 @@ class Discovery:
             )
 
 
-def _search() -> Any:
-    """The outermost module and the optimizer that have most weights in common, or None.
+def _search_live_objects() -> Target | None:
+    """The top-level module and the optimizer that have the most weights in common.
 
-    Neither has a link to the other, so only the garbage collector can name them.
+    The script passes neither of them to us, and neither refers to the other, so the only way to
+    find them is to go through all live objects.
     """
-    from minimoment.tools.watch.measuring.model import places
-    from minimoment.tools.watch.session import tensors_of
+    from minimoment.tools.watch.measuring.watched_model import named_uses, optimizer_params
     from minimoment.torch.engines.deepspeed import RunningEngine
 
-    if engine := next(RunningEngine.alive(), None):
-        return engine.model, engine.optimizer
-    objects = gc.get_objects()
-    modules = [x for x in objects if issubclass(type(x), nn.Module) and "_modules" in vars(x)]
-    inner = {id(child) for module in modules for child in module.children()}
-    optimizers = [x for x in objects if issubclass(type(x), torch.optim.Optimizer)]
-    optimizers = [x for x in optimizers if "param_groups" in vars(x)]
-    best, most = None, 0
-    for model in (module for module in modules if optimizers and id(module) not in inner):
-        sizes = [(id(use.tensor), torch.Size(use.shape).numel()) for _, use in places(model)]
+    engine = next(RunningEngine.alive(), None)
+    if engine:
+        return Target(engine.model, engine.optimizer)
+
+    # An object whose `__init__` has not run lacks these attributes.
+    optimizers = [x for x in live_instances(torch.optim.Optimizer) if "param_groups" in vars(x)]
+    if not optimizers:
+        return None
+    modules = [module for module in live_instances(nn.Module) if "_modules" in vars(module)]
+    child_ids = {id(child) for module in modules for child in module.children()}
+    top_level = [module for module in modules if id(module) not in child_ids]
+
+    best, most_shared = None, 0
+    for model in top_level:
+        uses = [use for _, use in named_uses(model)]
         for optimizer in optimizers:
-            stepped = set(map(id, tensors_of(optimizer)))
-            if (common := sum(size for key, size in sizes if key in stepped)) > most:
-                best, most = (model, optimizer), common
+            ids = {id(tensor) for tensor in optimizer_params(optimizer)}
+            shared = sum(torch.Size(use.shape).numel() for use in uses if id(use.tensor) in ids)
+            if shared > most_shared:
+                best, most_shared = Target(model, optimizer), shared
     return best

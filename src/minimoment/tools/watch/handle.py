@@ -1,9 +1,31 @@
-"""`minimoment.watch`: where a step begins and ends under any loop, and what a failure does."""
+"""`minimoment.watch`, and the hooks through which it follows any training loop.
+
+A watched step runs through the methods of `Watch` in this order:
+
+1. For each micro-batch, `backward()` calls
+   - `_before_backward`, which starts a `Session` the first time, and hooks the parameters;
+   - `_on_gradient` for each gradient, before an engine reduces it or a clip scales it;
+   - `_after_backward`, which records the loss.
+2. If a `GradScaler` or DeepSpeed wraps the optimizer, `_around_wrapper_step` records the loss
+   scale. The wrapper then runs 3, or skips it after an overflow.
+3. `optimizer.step()` calls
+   - `_before_optimizer_step`, and through it `_measure_optimizer_input`, which measures the
+     gradients that reached the optimizer;
+   - `_on_update`, if the optimizer is one of ours, which hands over the norms that it has summed
+     anyway. Under `step_in_backward()`, this is called during 1;
+   - `_after_optimizer_step`.
+4. When the outermost `step()` returns, `_end_step` sums the measurements over the ranks, and starts
+   their copy to the host.
+5. `_judge_arrived` takes the steps whose copies have arrived. Rank 0 applies the rules to them, and
+   writes the records.
+
+states.py has the states that these methods pass through, and session.py does the measuring. An
+exception in the watch never reaches the training loop: see `_fail`.
+"""
 
 import atexit
 import logging
 import os
-import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +39,12 @@ from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.tools.watch.measuring.hooks import GradientHooks
-from minimoment.tools.watch.measuring.model import WatchedModel
-from minimoment.tools.watch.measuring.ranks import Agreement
-from minimoment.tools.watch.records import check_request
-from minimoment.tools.watch.session import Session, Stopped, tensors_of
-from minimoment.tools.watch.taps import tap
+from minimoment.tools.watch.measuring.ranks import RankAgreement
+from minimoment.tools.watch.measuring.watched_model import WatchedModel
+from minimoment.tools.watch.patching import patch_call
+from minimoment.tools.watch.records import check_arguments
+from minimoment.tools.watch.session import AllRanksStop, Session
+from minimoment.tools.watch.states import BackwardPhase, Status, StepPhase, WatchState
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.trainers import calling_trainer
@@ -31,23 +54,21 @@ from minimoment.trainers.backward import innermost
 from minimoment.trainers.trainer import is_ours
 
 Method = TypeVar("Method", bound=Callable[..., None])
-#: An optimizer with such an option or state keeps what a weight's rounding drops, or its mean.
-_COMPENSATES = re.compile("kahan|compensat|stochastic|master|error|remainder")
 
 
 def watch(
     model: nn.Module, optimizer: Any, folder: str | os.PathLike[str], *, every: int = 10
 ) -> "Watch":
-    """Watch a model train, say at once what goes wrong, and keep records for `minimoment report`.
+    """Watch a model train, log faults as they happen, and keep records for `minimoment report`.
 
     Call it on every rank, before or after the model is wrapped or sharded. It changes nothing in
     the training, and lasts as long as the optimizer, or until the handle's `remove()`.
 
     Args:
         optimizer: Any torch optimizer, or Accelerate's or DeepSpeed's wrapper of one.
-        folder: Where the first rank writes. A resumed run may use the same.
-        every: At every so many steps it also checks the engine's gradients, the replicas, the
-            updates and the peak memory. The host waits for the device only there.
+        folder: Where rank 0 writes the records. A resumed run may use the same folder.
+        every: The number of steps between two checks of the engine's gradients, the replicas, the
+            updates and the peak memory. The host waits for the device only at a check.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -58,15 +79,15 @@ def watch(
         )
     if not isinstance(innermost(optimizer), torch.optim.Optimizer):
         raise InputError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
-    return Watch(model, innermost(optimizer), check_request(folder, every), int(every))
+    return Watch(model, innermost(optimizer), check_arguments(folder, every), int(every))
 
 
-def _guarded(method: Method) -> Method:
-    """After its first failure the watch measures nothing more, and the run goes on."""
+def _while_measuring(method: Method) -> Method:
+    """Run a method only in `Status.MEASURING`, uncompiled, and pass any exception to `_fail`."""
 
     @wraps(method)
     def guarded(self: "Watch", *args: Any) -> None:
-        if not self._failed:
+        if self._state.status is Status.MEASURING:
             try:
                 method(self, *args)
             except Exception as error:
@@ -78,262 +99,289 @@ def _guarded(method: Method) -> Method:
 class Watch:
     """The handle that `watch` returns.
 
-    It looks at the model only when the first step is under way: by then every engine has done its
-    wrapping, and the engine and the Trainer are among the callers.
+    Only the hooks on the optimizer refer to it strongly, so it lives as long as the optimizer.
     """
 
     def __init__(self, model: nn.Module, optimizer: Any, folder: Path, every: int) -> None:
-        self._model, self._optimizer, self._folder, self._every = model, optimizer, folder, every
+        self._model = model
+        self._optimizer = optimizer
+        self._folder = folder
+        self._every = every
+        self._state = WatchState()
+        self._warn_once = _WarnOnce()
+        # These three are set during the first step, when every engine has wrapped the model.
         self._session: Session | None = None
         self._engine: RunningEngine | None = None
         self._gradient_hooks: GradientHooks | None = None
-        self._failed = self._warned = self._in_backward = self._wrapped = self._begun = False
-        self._undo, self._undo_optimizer = ExitStack(), ExitStack()
-        self._undo.push(self._undo_optimizer)
-        self._undo.callback(tap(torch.autograd, "backward", self._around_backward))
-        self._undo.callback(tap(torch.amp.GradScaler, "step", self._around_scaler))
+
+        self._optimizer_hooks = ExitStack()
+        self._patches = ExitStack()
         self._hook_optimizer()
-        _ALIVE.add(self)
+        # torch has no hook around a whole backward pass. `Tensor.backward` calls this function:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_tensor.py#L623
+        self._patch(torch.autograd, "backward", self._around_backward)
+        # A step that the scaler skips calls none of the optimizer's hooks.
+        self._patch(torch.amp.GradScaler, "step", self._around_scaler_step)
+        _LIVE_WATCHES.add(self)
 
     def remove(self) -> None:
-        """Stop watching, and finish the records. All ranks call it at the same step."""
-        self._judge(True)
-        self._undo.close()
-        self._failed, self._session = True, None
+        """Stop watching, and finish the records. All ranks must call it at the same step."""
+        self._judge_arrived(wait=True)
+        self._patches.close()
+        self._optimizer_hooks.close()
         if self._gradient_hooks:
             self._gradient_hooks.remove()
+        self._session = None
+        self._state.remove()
 
-    def _warn(self, problem: str) -> None:
-        if not self._warned:
-            self._warned, message = True, f"minimoment.watch {problem}. The run goes on."
-            try:
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            except RuntimeWarning:
-                logging.getLogger("minimoment.watch").warning(message)
-
-    def _fail(self, error: Exception) -> None:
-        self._failed = True
-        if isinstance(error, Stopped):
-            self._warn(str(error))
-        else:
-            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            self._warn(f"has stopped ({kind}{str(error).rstrip('.')})")
-        if isinstance(error, Stopped) or not self._session:
-            self.remove()
-
-    def _hook_optimizer(self) -> None:
-        """These hooks are all that keeps the watch alive."""
-        self._undo_optimizer.close()
-        optimizer = self._optimizer
-        self._undo_optimizer.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        self._undo_optimizer.enter_context(optimizer.register_step_post_hook(self._after_step))
-        if is_ours(optimizer):
-            self._undo_optimizer.enter_context(optimizer.register_update_hook(self._summed))
-
-    def _current(self) -> Session:
-        """The session, which starts anew if more parameters are trained from this step on."""
-        old = self._session
-        if old and (old.meter or not any(tensor.requires_grad for tensor in old.model.frozen)):
-            return old
-        self._judge(True)
-        self._session, trainer = None, calling_trainer()
-        try:
-            if not old:
-                self._join_callers(trainer)
-            earlier = {info.name for info in old.model.infos} if old else set()
-            model = WatchedModel(self._model, self._engine, earlier)
-            self._session = Session(
-                *(model, self._optimizer, self._engine, trainer, self._folder, self._every),
-                steps_taken=old.steps if old else None,
-                on_failure=self._warn,
-            )
-        except Exception:
-            Agreement(None)  # The other ranks need not wait for this one.
-            raise
-        if self._gradient_hooks:
-            self._gradient_hooks.remove()
-        self._gradient_hooks = GradientHooks(model.uses, self._made)
-        return self._session
-
-    def _join_callers(self, trainer: Any) -> None:
-        inner = unwrapped(self._model)
-        ours = (each for each in RunningEngine.alive() if inner in each.model.modules())
-        if engine := next(ours, None):
-            # Accelerate and DeepSpeed may each have put another optimizer in its place.
-            self._engine, self._model, self._optimizer = engine, engine.model, engine.optimizer
-            self._hook_optimizer()
-            if engine.wrapper:
-                self._undo.callback(tap(engine.wrapper, "step", self._around_engine))
-        if trainer:
-            self._undo.callback(tap(trainer, "log", self._around_log))
+    # 1. Each backward pass.
 
     @contextmanager
     def _around_backward(self, tensors: Any = None, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """Reentrant activation checkpointing runs passes of its own inside the user's."""
-        if self._in_backward:
+        if self._state.backward is BackwardPhase.RUNNING:
+            # Reentrant activation checkpointing nests passes of its own, in CheckpointFunction:
+            # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L331
             yield
             return
-        self._begin_pass()
-        self._in_backward = True
+        self._before_backward()
+        self._state.enter_backward()
         try:
             yield
         finally:
-            self._in_backward = False
-        self._end_pass(tensors)
+            self._state.exit_backward()
+        self._after_backward(tensors)
 
-    @_guarded
-    def _begin_pass(self) -> None:
-        self._judge(False)
-        session = self._current()
+    @_while_measuring
+    def _before_backward(self) -> None:
+        self._judge_arrived(wait=False)
+        session = self._ensure_session()
         assert self._gradient_hooks
-        self._gradient_hooks.renew()
-        if is_ours(self._optimizer) and self._optimizer.steps_in_backward:
-            session.measuring().will_step(tensors_of(self._optimizer))
+        self._gradient_hooks.refresh()
+        session.begin_backward()
 
-    @_guarded
-    def _made(self, rows: Sequence[int], gradient: Tensor, earlier: Tensor | None) -> None:
-        """Outside `backward()` it is `torch.autograd.grad`, whose result no optimizer gets."""
-        if self._in_backward and self._session:
-            self._session.measuring().made(rows, gradient, earlier)
+    @_while_measuring
+    def _on_gradient(self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None) -> None:
+        if self._state.backward is BackwardPhase.RUNNING and self._session:
+            self._session.current_meter().add_backward_grad(rows, grad, accumulated)
 
-    @_guarded
-    def _end_pass(self, roots: Any) -> None:
-        if self._session and self._session.meter:
-            root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
-            is_loss = isinstance(root, Tensor) and root.numel() == 1
-            if is_loss and self._engine and self._engine.left_unscaled(root):
-                self._session.meter.facts.scale_omitted = True
-            self._session.meter.end_pass(root if is_loss else None)
+    @_while_measuring
+    def _after_backward(self, roots: Any) -> None:
+        if self._session:
+            self._session.end_backward(roots)
 
-    @torch.compiler.disable
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Lightning and L-BFGS run the backward pass in a closure, inside the step."""
-        self._begun = self._begun or not engines.is_start_up_step()
-        if not self._begun:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            return self._receive(kwargs)
-
-        def watched() -> Any:
-            loss = closure()
-            self._receive(kwargs)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], watched, *args[2:]), kwargs
-        return args, {**kwargs, "closure": watched}
-
-    @_guarded
-    def _receive(self, keywords: dict[str, Any]) -> None:
-        meter, optimizer = self._current().measuring(), self._optimizer
-        meter.facts.stepped = True
-        meter.will_step(tensors_of(optimizer))
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            meter.unscale = 1 / scale
-        elif self._engine and (factor := self._engine.deferred_factor(keywords)) is not None:
-            meter.unscale = factor
-        if is_ours(optimizer):
-            meter.facts.guarded |= optimizer.max_grad_norm is not None
-            return
-        for group in optimizer.param_groups:
-            must_move = meter.facts.checking and _must_move(optimizer, group)
-            meter.received(group["params"], must_move=must_move)
-
-    @_guarded
-    def _summed(self, inputs: Any, norms: Any) -> None:
-        if self._session and self._session.meter:
-            self._session.meter.summed(inputs, norms)
-
-    def _after_step(self, *_: Any) -> None:
-        if not self._wrapped:
-            self._end_step()
+    # 2. The step of a wrapper around the optimizer, if there is one.
 
     @contextmanager
-    def _around_scaler(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> Iterator[None]:
+    def _around_scaler_step(
+        self, scaler: Any, optimizer: Any, *_: Any, **__: Any
+    ) -> Iterator[None]:
         if innermost(optimizer) is not self._optimizer or not scaler.is_enabled():
             yield
             return
-        with self._wrapping(partial(scalers.loss_scale, scaler)):
+        with self._around_wrapper_step(partial(scalers.loss_scale, scaler)):
             yield
 
     @contextmanager
-    def _around_engine(self, *_: Any, **__: Any) -> Iterator[None]:
-        with self._wrapping(lambda: self._engine and self._engine.loss_scale):
+    def _around_deepspeed_step(self, *_: Any, **__: Any) -> Iterator[None]:
+        with self._around_wrapper_step(lambda: self._engine and self._engine.loss_scale):
             yield
 
     @contextmanager
-    def _wrapping(self, loss_scale: Callable[[], Any]) -> Iterator[None]:
-        """Within it the optimizer steps once, or once for each partition, or is skipped."""
-        outer, self._wrapped, self._begun = self._wrapped, True, True
-        self._note_scale(loss_scale)
+    def _around_wrapper_step(self, get_loss_scale: Callable[[], Any]) -> Iterator[None]:
+        is_outermost = self._state.step is not StepPhase.IN_WRAPPER
+        self._state.enter_wrapper_step()
+        self._record_loss_scale(get_loss_scale)
         try:
             yield
         finally:
-            self._wrapped = outer
-        if not outer:
+            if is_outermost:
+                self._state.exit_step()
+        if is_outermost:
             self._end_step()
 
-    @_guarded
-    def _note_scale(self, loss_scale: Callable[[], Any]) -> None:
-        meter = self._current().measuring()
-        if not meter.facts.scaled and (scale := loss_scale()) is not None:
-            meter.note("loss_scale", scale)
-            meter.facts.scaled = meter.facts.guarded = True
+    @_while_measuring
+    def _record_loss_scale(self, get_loss_scale: Callable[[], Any]) -> None:
+        self._ensure_session().record_loss_scale(get_loss_scale)
+
+    # 3. The optimizer's own step.
+
+    @torch.compiler.disable
+    def _before_optimizer_step(
+        self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """torch's step pre-hook. `args[0]` is the optimizer. Returns new arguments, or None."""
+        # DeepSpeed and torch.distributed.checkpoint step once on zeros, only to create the state.
+        if self._state.step is StepPhase.IDLE and engines.is_start_up_step():
+            return None
+        self._state.enter_optimizer_step()
+
+        closure_is_positional = len(args) > 1
+        closure = args[1] if closure_is_positional else kwargs.get("closure")
+        if not callable(closure):
+            self._measure_optimizer_input(kwargs)
+            return None
+
+        # Lightning and L-BFGS run the backward pass in the closure, so measure after it.
+        def closure_then_measure() -> Any:
+            loss = closure()
+            self._measure_optimizer_input(kwargs)
+            return loss
+
+        if closure_is_positional:
+            return (args[0], closure_then_measure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_then_measure}
+
+    @_while_measuring
+    def _measure_optimizer_input(self, step_kwargs: dict[str, Any]) -> None:
+        self._ensure_session().measure_optimizer_input(step_kwargs)
+
+    @_while_measuring
+    def _on_update(self, inputs: Any, norms: Any) -> None:
+        if self._session and self._session.meter:
+            self._session.meter.add_update_norms(inputs, norms)
+
+    @torch.compiler.disable
+    def _after_optimizer_step(self, *_: Any) -> None:
+        if self._state.step is StepPhase.IN_OPTIMIZER:
+            self._state.exit_step()
+            self._end_step()
+
+    # 4. The end of the step.
 
     @torch.compiler.disable
     def _end_step(self) -> None:
-        """Not guarded: a rank that has failed must still take its part in the exchange."""
+        """This runs in `Status.FAILED` too: the other ranks wait for this one in the all-reduce."""
         session = self._session
-        begun, self._begun = self._begun, False
-        if not (session and begun):
+        if session is None:
             return
-        self._finish()
+        self._finish_measuring(session)
         try:
-            session.send(failed=self._failed)
+            session.send(failed=self._state.status is not Status.MEASURING)
         except Exception as error:
             self._session = None
             self._fail(error)
-        self._judge(False)
+        self._judge_arrived(wait=False)
 
-    @_guarded
-    def _finish(self) -> None:
-        assert self._session
-        meter = self._session.measuring()
-        if (lr := self._optimizer.param_groups[0].get("lr")) is not None:
-            meter.note("lr", lr)
-        meter.finish()
+    @_while_measuring
+    def _finish_measuring(self, session: Session) -> None:
+        session.finish_measuring()
 
-    def _judge(self, wait: bool) -> None:
-        if session := self._session:
-            try:
-                for reading in session.arrived(wait=wait):
-                    if session.judge and not self._failed:
-                        session.judge.consider(reading)
-            except Exception as error:
-                self._fail(error)
+    # 5. The steps whose measurements have reached the host.
+
+    def _judge_arrived(self, *, wait: bool) -> None:
+        session = self._session
+        if session is None:
+            return
+        try:
+            for reading in session.arrived_readings(wait=wait):
+                if session.judge and self._state.status is Status.MEASURING:
+                    session.judge.process(reading)
+        except Exception as error:
+            self._fail(error)
 
     @contextmanager
-    def _around_log(self, logs: dict[str, float], *_: Any, **__: Any) -> Iterator[None]:
-        if "loss" in logs and self._session and self._session.judge and not self._failed:
-            self._judge(False)
-            logs |= {f"watch/{name}": x for name, x in self._session.judge.figures.items()}
+    def _around_trainer_log(self, logs: dict[str, float], *_: Any, **__: Any) -> Iterator[None]:
+        """Add the latest metrics to each of the Trainer's log entries for a training step."""
+        judge = self._session.judge if self._session else None
+        if "loss" in logs and judge and self._state.status is Status.MEASURING:
+            self._judge_arrived(wait=False)
+            logs |= {f"watch/{name}": value for name, value in judge.metrics.items()}
         yield
 
+    # Setting up.
 
-def _must_move(optimizer: Any, group: dict[str, Any]) -> bool:
-    """Whether an update that does not change a weight is lost."""
-    state: Any = next(iter(optimizer.state.values()), {})
-    options = {**vars(optimizer), **group, **(state if isinstance(state, dict) else {})}
-    is_on = (str(key) for key, value in options.items() if value is not None and value is not False)
-    return bool(group.get("lr")) and not any(map(_COMPENSATES.search, is_on))
+    def _ensure_session(self) -> Session:
+        """The session. A new one starts at the first step, and when a parameter is unfrozen."""
+        previous = self._session
+        if previous and not previous.is_outdated():
+            return previous
+        self._judge_arrived(wait=True)
+        self._session = None
+        trainer = calling_trainer()
+        try:
+            if previous is None:
+                self._attach_to_deepspeed()
+                if trainer:
+                    self._patch(trainer, "log", self._around_trainer_log)
+            watched_before = {info.name for info in previous.model.infos} if previous else set()
+            model = WatchedModel(self._model, self._engine, watched_before)
+            self._session = Session(
+                model,
+                self._optimizer,
+                engine=self._engine,
+                trainer=trainer,
+                folder=self._folder,
+                every=self._every,
+                steps_taken=previous.steps_taken if previous else None,
+                on_write_failure=self._warn_once,
+            )
+        except Exception:
+            RankAgreement(None)  # Disagree at once, so that the other ranks do not wait.
+            raise
+        if self._gradient_hooks:
+            self._gradient_hooks.remove()
+        self._gradient_hooks = GradientHooks(model.uses, self._on_gradient)
+        return self._session
+
+    def _attach_to_deepspeed(self) -> None:
+        """If a DeepSpeed engine trains the model, follow that engine's model and optimizer."""
+        module = unwrapped(self._model)
+        for engine in RunningEngine.alive():
+            if module in engine.model.modules():
+                # Accelerate or DeepSpeed may have replaced the optimizer that the user passed.
+                self._engine, self._model, self._optimizer = engine, engine.model, engine.optimizer
+                self._hook_optimizer()
+                if engine.wrapper:
+                    self._patch(engine.wrapper, "step", self._around_deepspeed_step)
+                return
+
+    def _hook_optimizer(self) -> None:
+        """Hook `self._optimizer`, and unhook the one that it has replaced."""
+        hooks, optimizer = self._optimizer_hooks, self._optimizer
+        hooks.close()
+        hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer_step))
+        hooks.enter_context(optimizer.register_step_post_hook(self._after_optimizer_step))
+        if is_ours(optimizer):
+            hooks.enter_context(optimizer.register_update_hook(self._on_update))
+
+    def _patch(self, owner: Any, name: str, listener: Any) -> None:
+        self._patches.callback(patch_call(owner, name, listener))
+
+    # Failing.
+
+    def _fail(self, error: Exception) -> None:
+        """Warn, and stop measuring. Keep the hooks only while the other ranks need this one."""
+        self._state.fail()
+        if isinstance(error, AllRanksStop):
+            self._warn_once(str(error))
+        else:
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            self._warn_once(f"has stopped ({kind}{str(error).rstrip('.')})")
+        if isinstance(error, AllRanksStop) or self._session is None:
+            self.remove()
 
 
-_ALIVE: weakref.WeakSet[Watch] = weakref.WeakSet()
+class _WarnOnce:
+    """Reports the first problem of a watch, and drops the later ones, which follow from it."""
+
+    def __init__(self) -> None:
+        self._message: str | None = None
+
+    def __call__(self, problem: str) -> None:
+        if self._message is not None:
+            return
+        self._message = f"minimoment.watch {problem}. The run goes on."
+        try:
+            warnings.warn(self._message, RuntimeWarning, stacklevel=2)
+        except RuntimeWarning:  # Under `-W error`, the warning must not end the run.
+            logging.getLogger("minimoment.watch").warning(self._message)
+
+
+_LIVE_WATCHES: weakref.WeakSet[Watch] = weakref.WeakSet()
 
 
 @atexit.register
 def _finish_records() -> None:
-    """The last step's figures may still be on their way from the device."""
-    for each in list(_ALIVE):
-        each._judge(True)
+    """At exit, the last step's measurements may still be on their way from the device."""
+    for handle in list(_LIVE_WATCHES):
+        handle._judge_arrived(wait=True)

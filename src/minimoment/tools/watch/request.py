@@ -1,6 +1,7 @@
-"""`minimoment run --watch`: asking this process, and those that it starts, to watch themselves.
+"""Makes this process, and those that it starts, watch themselves: `minimoment run --watch`.
 
-The request is in the environment. Nothing is imported for it until the script imports torch.
+Environment variables carry the folder and the interval. Each process imports discovery.py only when
+its script imports torch.
 """
 
 import os
@@ -8,19 +9,23 @@ from importlib import import_module
 
 import wrapt
 
-from minimoment.tools.watch.records import check_request
+from minimoment.tools.watch.records import check_arguments
 from minimoment.trainers.children import call_in_children
 
-FOLDER, EVERY = "MINIMOMENT_WATCH", "MINIMOMENT_WATCH_EVERY"
+FOLDER_VARIABLE = "MINIMOMENT_WATCH"
+EVERY_VARIABLE = "MINIMOMENT_WATCH_EVERY"
 
 
 def request_watch(folder: str, every: int) -> None:
-    os.environ.update({FOLDER: str(check_request(folder, every)), EVERY: str(every)})
-    call_in_children(honour_request)
-    honour_request()
+    os.environ[FOLDER_VARIABLE] = str(check_arguments(folder, every))
+    os.environ[EVERY_VARIABLE] = str(every)
+    call_in_children(watch_once_torch_is_imported)
+    watch_once_torch_is_imported()
 
 
-def honour_request() -> None:
-    wrapt.register_post_import_hook(
-        lambda _: import_module(f"{__package__}.discovery").begin(), "torch"
-    )
+def watch_once_torch_is_imported() -> None:
+    def start(torch_module: object) -> None:
+        folder, every = os.environ[FOLDER_VARIABLE], int(os.environ.get(EVERY_VARIABLE, 10))
+        import_module(f"{__package__}.discovery").start_discovery(folder, every)
+
+    wrapt.register_post_import_hook(start, "torch")

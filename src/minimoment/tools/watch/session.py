@@ -1,116 +1,223 @@
-"""Watching one set of tensors under one engine, from step to step."""
+"""Measures one fixed set of parameters from step to step. The hooks in handle.py call it.
 
+Every rank has a session and measures. Only that of rank 0 has a `Judge`, which writes the records.
+"""
+
+import re
 from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from minimoment.core.errors import InputError
 from minimoment.step.state import records_of
 from minimoment.tools.watch.judging.judge import Judge
-from minimoment.tools.watch.measuring.buffers import Buffers, Facts, read
+from minimoment.tools.watch.measuring.buffers import Buffers, StepInfo, to_reading
 from minimoment.tools.watch.measuring.meter import Meter
-from minimoment.tools.watch.measuring.model import WatchedModel
-from minimoment.tools.watch.measuring.ranks import Agreement, Exchange, place
-from minimoment.tools.watch.records import Journal
-from minimoment.tools.watch.settings import releases, settings_of
+from minimoment.tools.watch.measuring.ranks import Exchange, RankAgreement, rank_and_world_size
+from minimoment.tools.watch.measuring.watched_model import WatchedModel, optimizer_params
+from minimoment.tools.watch.readings import Reading
+from minimoment.tools.watch.records import RecordWriter
+from minimoment.tools.watch.run_settings import collect_settings, loaded_releases
 from minimoment.torch.engines.deepspeed import RunningEngine
+from minimoment.trainers.trainer import is_ours
+
+#: An optimizer with an option or a state of such a name makes up for the rounding of its weights.
+_COMPENSATION_NAMES = re.compile("kahan|compensat|stochastic|master|error|remainder")
 
 
-class Stopped(Exception):
-    """The watch must end, and all ranks know it."""
+class AllRanksStop(Exception):
+    """The watch must end. Every rank raises this at the same step, so each may remove its hooks."""
 
 
 class Session:
-    """All ranks measure, and the first judges and writes.
+    """The methods stand in the order in which a step calls them.
+
+    Args:
+        trainer: The Hugging Face Trainer that runs the loop, or None.
+        steps_taken: The count of the session before. None takes it from the run's own state.
 
     Attributes:
-        meter: That of the step under way, if one is.
+        meter: The measurements of the step that is under way. None between two steps.
+        judge: None on every rank but 0.
     """
 
     def __init__(
         self,
         model: WatchedModel,
         optimizer: Any,
+        *,
         engine: RunningEngine | None,
         trainer: Any,
         folder: Path,
         every: int,
         steps_taken: int | None,
-        on_failure: Callable[[str], None],
+        on_write_failure: Callable[[str], None],
     ) -> None:
-        if not engine and model.stepped.keys().isdisjoint(map(id, tensors_of(optimizer))):
+        if not engine and not model.find_stepped(optimizer_params(optimizer)):
             raise InputError("the optimizer has none of the model's trained parameters")
-        self.model, self._every, self._parameters = model, every, model.describe()
-        self.steps = (
-            _steps_taken(optimizer, engine, trainer) if steps_taken is None else steps_taken
-        )
-        leaves = (use.leaf() for use in model.uses)
-        devices = [leaf.device for leaf in leaves if leaf is not None]
-        self._device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-        self._exchange, (rank, self._ranks) = Exchange(), place()
+        if steps_taken is None:
+            steps_taken = _steps_before_resuming(optimizer, engine, trainer)
+        self.model = model
+        self.steps_taken = steps_taken
         self.meter: Meter | None = None
         self.judge: Judge | None = None
+        self._optimizer = optimizer
+        self._engine = engine
+        self._every = every
+        self._parameters = model.describe()
+        self._device = model.gradient_device()
+        self._exchange = Exchange()
+        rank, self._ranks = rank_and_world_size()
         if rank == 0:
             header = {
                 "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "every": every,
                 "ranks": self._ranks,
-                "releases": releases(),
-                "settings": settings_of(model, optimizer, engine, trainer),
+                "releases": loaded_releases(),
+                "settings": collect_settings(model, optimizer, engine, trainer),
                 "parameters": self._parameters.names,
             }
-            self.judge = Judge(self._parameters, Journal(folder, header, on_failure))
-        subject = self._parameters.names, self._parameters.numels.tolist(), every, self.steps
-        self._agreement: Agreement | None = Agreement(subject)
+            self.judge = Judge(self._parameters, RecordWriter(folder, header, on_write_failure))
+        subject = self._parameters.names, self._parameters.numels.tolist(), every, steps_taken
+        #: The first `send` waits for it, and then drops it.
+        self._agreement: RankAgreement | None = RankAgreement(subject)
 
-    def _blank(self) -> tuple[Buffers, Facts]:
-        facts = Facts(self.steps + 1, self._ranks, checking=(self.steps + 1) % self._every == 0)
-        return Buffers(len(self._parameters.names), facts.checking, self._device), facts
+    def is_outdated(self) -> bool:
+        """Whether a frozen parameter has become trainable. A step under way is finished first."""
+        return self.meter is None and any(tensor.requires_grad for tensor in self.model.frozen)
 
-    def measuring(self) -> Meter:
-        """The meter of this step, which begins with the first call."""
-        self.meter = self.meter or Meter(self.model, *self._blank())
+    def current_meter(self) -> Meter:
+        """The meter of this step. The first call after `send` creates it."""
+        if self.meter is None:
+            self.meter = Meter(self.model, *self._empty_step())
         return self.meter
 
+    def _empty_step(self) -> tuple[Buffers, StepInfo]:
+        step = self.steps_taken + 1
+        info = StepInfo(step, self._ranks, is_check=step % self._every == 0)
+        return Buffers(len(self._parameters.names), self._device, is_check=info.is_check), info
+
+    def begin_backward(self) -> None:
+        if is_ours(self._optimizer) and self._optimizer.steps_in_backward:
+            # The weights will change during this pass, before `step()` is called.
+            self.current_meter().before_update(optimizer_params(self._optimizer))
+
+    def end_backward(self, roots: Any) -> None:
+        """`roots` is the first argument of `torch.autograd.backward`. One scalar is the loss."""
+        if self.meter is None:
+            return
+        root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
+        is_loss = isinstance(root, Tensor) and root.numel() == 1
+        if is_loss and self._engine and self._engine.left_unscaled(root):
+            self.meter.info.scale_omitted = True
+        self.meter.end_pass(root if is_loss else None)
+
+    def record_loss_scale(self, get_loss_scale: Callable[[], Any]) -> None:
+        """Of nested wrappers, the outermost that has a scale gives it."""
+        meter = self.current_meter()
+        if meter.info.has_loss_scale:
+            return
+        scale = get_loss_scale()
+        if scale is not None:
+            meter.add_scalar("loss_scale", scale)
+            meter.info.has_loss_scale = True
+            meter.info.skips_nonfinite = True
+
+    def measure_optimizer_input(self, step_kwargs: dict[str, Any]) -> None:
+        """Measure the weights and gradients that the optimizer is about to step with."""
+        meter, optimizer = self.current_meter(), self._optimizer
+        meter.info.optimizer_called = True
+        meter.before_update(optimizer_params(optimizer))
+
+        # A fused optimizer gets scaled gradients, and `GradScaler.step` gives it the scale:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/grad_scaler.py#L459
+        grad_scale = getattr(optimizer, "grad_scale", None)
+        if grad_scale is not None:
+            meter.grad_multiplier = 1 / grad_scale
+        elif self._engine:
+            factor = self._engine.deferred_factor(step_kwargs)
+            if factor is not None:
+                meter.grad_multiplier = factor
+
+        if is_ours(optimizer):
+            # Its update hook will bring the norms, so the gradients need not be read here.
+            meter.info.skips_nonfinite |= optimizer.max_grad_norm is not None
+            return
+        for group in optimizer.param_groups:
+            count_lost = meter.info.is_check and _can_lose_updates(optimizer, group)
+            meter.add_optimizer_grads(group["params"], count_lost_updates=count_lost)
+
+    def finish_measuring(self) -> None:
+        meter = self.current_meter()
+        lr = self._optimizer.param_groups[0].get("lr")
+        if lr is not None:
+            meter.add_scalar("lr", lr)
+        meter.finish()
+
     def send(self, *, failed: bool) -> None:
-        """End the step. A rank that has failed says so until the next check, where all stop."""
+        """End the step: sum its buffers over the ranks, and start their copy to the host.
+
+        A rank that has `failed` sends empty buffers with a flag, until all stop at the next check.
+        """
         if self._agreement and not self._agreement.holds():
-            raise Stopped(
+            raise AllRanksStop(
                 "needs every rank to watch the same parameters, from the same step and with the "
                 "same `every`, and has stopped"
             )
-        meter, self.meter, self._agreement = self.meter, None, None
-        buffers, facts = self._blank() if failed or not meter else (meter.buffers, meter.facts)
-        buffers.sums["failed"] += failed
-        self.steps += 1
-        self._exchange.send(facts, buffers)
+        self._agreement = None
+        meter, self.meter = self.meter, None
+        if failed or meter is None:
+            buffers, info = self._empty_step()
+        else:
+            buffers, info = meter.buffers, meter.info
+        buffers.summed["failed"] += failed
+        self.steps_taken += 1
+        self._exchange.send(info, buffers)
 
-    def arrived(self, *, wait: bool = False) -> list[Any]:
-        """The readings that have reached the host. It waits only for a check."""
+    def arrived_readings(self, *, wait: bool) -> list[Reading]:
+        """The readings that have reached the host. After a check it always waits for them."""
+        after_check = self.steps_taken % self._every == 0
         readings = []
-        for facts, sums, own in self._exchange.arrived(wait=wait or self.steps % self._every == 0):
-            if reading := read(facts, self._parameters.numels, sums, own):
+        for info, summed, per_rank in self._exchange.arrived(wait=wait or after_check):
+            reading = to_reading(info, self._parameters.numels, summed, per_rank)
+            if reading:
                 readings.append(reading)
-            elif facts.checking or facts.ranks == 1:
-                raise Stopped(
+            elif info.is_check or info.ranks == 1:
+                # Only a check is read by all ranks at the same step, so only there can they stop.
+                raise AllRanksStop(
                     "has failed on another rank, whose log has the cause, and has stopped"
                 )
         return readings
 
 
-def tensors_of(optimizer: Any) -> list[torch.Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+def _can_lose_updates(optimizer: Any, group: dict[str, Any]) -> bool:
+    """Whether an update that leaves a weight's bits unchanged is lost for good.
+
+    It is not if the learning rate is 0, or if the optimizer compensates for rounding. Optimizers
+    share no interface for that, so the names of their attributes, options and state are searched.
+    """
+    if not group.get("lr"):
+        return False
+    first_state: Any = next(iter(optimizer.state.values()), {})
+    options = {**vars(optimizer), **group}
+    if isinstance(first_state, dict):
+        options.update(first_state)
+    enabled = [key for key, value in options.items() if value is not None and value is not False]
+    return not any(_COMPENSATION_NAMES.search(str(key)) for key in enabled)
 
 
-def _steps_taken(optimizer: Any, engine: RunningEngine | None, trainer: Any) -> int:
-    """So that a resumed run goes on counting."""
+def _steps_before_resuming(optimizer: Any, engine: RunningEngine | None, trainer: Any) -> int:
+    """The steps that the run has already taken, so that a resumed run continues the count."""
     if trainer:
         return int(trainer.state.global_step)
     if engine:
         return engine.steps_taken
-    states = (state for state in optimizer.state.values() if isinstance(state, dict))
-    records = [*optimizer.param_groups, *(record for s in states for record in records_of(s))]
+    records = list(optimizer.param_groups)
+    for state in optimizer.state.values():
+        if isinstance(state, dict):
+            records += records_of(state)
+    # Under `step_in_backward(accumulate=N)`, "step" counts backward passes and "passes" is N.
     return max(int(record.get("step", 0)) // record.get("passes", 1) for record in records)

@@ -1,92 +1,141 @@
-"""Whether what reached the optimizer is the mean of what the backward passes made.
+"""Checks that the optimizer's gradients are those of the backward passes, summed and averaged.
 
-Both are known by a few signed sums for each tensor. They may differ by one common factor, which is
-the clip's. Where they differ by more, least squares gives the weight that each pass really got.
+Both are known by a few random projections of each tensor. They may differ by one factor that all
+tensors share, which a clip by norm causes. Where they differ by more, `fit_weights` finds the
+weight that each pass really got. The rule engine-gradients-wrong puts the result into words.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from minimoment.tools.gradient_fit import GradientFit, fit_weights
 from minimoment.tools.watch.readings import Array, Check, Reading
 
-#: The tensors whose own factor is tried as the common one.
-_CANDIDATES = 64
-#: fp16's smallest step.
-_FP16_STEP = 2.0**-24
+#: At most this many tensors have their own factor tried as the common one.
+_MAX_CANDIDATES = 64
+_SMALLEST_FP16 = 2.0**-24
 
 
 @dataclass(frozen=True)
 class Audit:
-    """The outcome, for the tensors in `rows`.
+    """The result of one check.
 
     Attributes:
-        errors: The size of each one's difference, as a share of its gradient.
-        wrong: The rows beyond the tolerance, the worst first.
-        weights: If they explain those: each pass's, and last that of an earlier step's gradient.
+        rows: The tensors that could be compared.
+        errors: For each of `rows`, the relative error of its gradient at the optimizer.
+        common_factor: The factor between the two gradients that most tensors share.
+        wrong_rows: The tensors whose error is above the tolerance, the worst first.
+        weights: The weights that explain the wrong tensors: one for each pass, and last one for
+            the gradient left over from the previous step. None if no weights explain them.
     """
 
     rows: Array
     errors: Array
-    tolerance: float
-    factor: float
-    wrong: Array
+    common_factor: float
+    wrong_rows: Array
     weights: Array | None
 
 
-def _size(probes: Array) -> Array:
-    """A signed sum's mean square is the square of the tensor's norm."""
-    return np.sqrt(np.square(probes).mean(-1))
+@dataclass(frozen=True)
+class _Comparison:
+    """The two gradients of the compared tensors, as [tensor, projection].
+
+    Attributes:
+        norms: The exact norms of `optimizer_grad`.
+        error_floor: The least norm that a tensor's error is taken relative to.
+    """
+
+    optimizer_grad: Array
+    expected_grad: Array
+    norms: Array
+    error_floor: Array
+
+    def errors(self, factor: float) -> Array:
+        """Each tensor's relative error, if `optimizer_grad` should be `factor * expected_grad`."""
+        difference = _estimated_norm(self.optimizer_grad - factor * self.expected_grad)
+        return difference / np.maximum(factor * self.error_floor, self.norms)
 
 
 def audit(reading: Reading, check: Check, numels: Array) -> Audit | None:
-    """None if the step allows no verdict."""
-    finite = np.isfinite(reading.made).all() and np.isfinite(reading.received).all()
-    rows = np.flatnonzero(check.comparable & (reading.made + reading.received > 0))
-    if reading.skipped or not (finite and reading.passes and len(rows)):
+    """None if the step was skipped, is not finite, or has no tensor that can be compared."""
+    backward_norms, optimizer_norms = reading.backward_grad_norms, reading.optimizer_grad_norms
+    finite = np.isfinite(backward_norms).all() and np.isfinite(optimizer_norms).all()
+    rows = np.flatnonzero(check.comparable & (backward_norms + optimizer_norms > 0))
+    if reading.skipped or not finite or reading.passes == 0 or len(rows) == 0:
         return None
-    terms, received, norms = check.terms[:, rows], check.received[rows], reading.received[rows]
-    due, additions = terms.sum(0), reading.passes + reading.ranks
+
     # Engines add in 16 bits even for a model in fp32, and each addition rounds.
+    additions = reading.passes + reading.ranks
     tolerance = 0.02 + 0.006 * additions**0.5
-    # Terms that cancel leave their rounding behind, so the unit is never less than their size.
-    least = reading.made[rows] / reading.ranks**0.5
-    least = np.maximum(least, 1e-7 * least.max())
+    # Terms that cancel leave their rounding errors behind, so their own size is the floor.
+    error_floor = backward_norms[rows] / reading.ranks**0.5
+    error_floor = np.maximum(error_floor, 1e-7 * error_floor.max())
     if reading.in_fp16:
-        underflow = _FP16_STEP * additions * np.sqrt(numels[rows]) / (reading.loss_scale or 1)
-        least = np.maximum(least, underflow / tolerance)
+        underflow = _SMALLEST_FP16 * additions * np.sqrt(numels[rows]) / (reading.loss_scale or 1)
+        error_floor = np.maximum(error_floor, underflow / tolerance)
+    comparison = _Comparison(
+        optimizer_grad=check.optimizer_grad[rows],
+        expected_grad=check.backward_grad[:, rows].sum(0),
+        norms=optimizer_norms[rows],
+        error_floor=error_floor,
+    )
 
-    def errors_at(factor: float) -> Array:
-        return _size(received - factor * due) / np.maximum(factor * least, norms)
-
-    own = (received * due).sum(1) / np.square(due).sum(1)
-    own = np.sort(own[np.isfinite(own) & (own > 0)])
-    candidates = [1.0, *own[:: len(own) // _CANDIDATES + 1]]
-    agreeing = max((errors_at(each) <= tolerance for each in candidates), key=np.sum)
-    fitted = agreeing if agreeing.any() else ~agreeing
-    factor = _fit(due[None, fitted], received[fitted], norms[fitted])[0][0]
-    errors = errors_at(factor := float(factor) if factor > 0 else 1.0)
-    is_wrong = (errors > tolerance) & ~_clipped_by_value(check.extremes[rows], received, due)
-    wrong, weights = np.flatnonzero(is_wrong), None
-    if len(wrong):
-        columns = np.concatenate([terms, check.leftover[None, rows]])[:, wrong]
-        weights, residual = _fit(columns, received[wrong], norms[wrong])
-        explained = residual <= tolerance and received[wrong].size >= 2 * len(columns)
-        weights = weights if explained else None
-    worst_first = rows[wrong[np.argsort(-errors[wrong], kind="stable")]]
-    return Audit(rows, errors, tolerance, factor, worst_first, weights)
-
-
-def _fit(columns: Array, received: Array, norms: Array) -> tuple[Array, float]:
-    """The columns' weights that come nearest, with every tensor counting alike, and the rest."""
-    units = np.where(norms > 0, norms, np.inf)[:, None]
-    matrix, target = (columns / units).reshape(len(columns), -1).T, (received / units).ravel()
-    weights = np.linalg.lstsq(matrix, target, rcond=1e-9)[0]
-    return weights, float(_size(matrix @ weights - target))
+    common_factor = _find_common_factor(comparison, tolerance)
+    errors = comparison.errors(common_factor)
+    is_wrong = (errors > tolerance) & ~_is_clipped_by_value(comparison, check.extremes[rows])
+    wrong_rows = rows[is_wrong]
+    weights = _fit_passes(reading, check, wrong_rows, tolerance) if len(wrong_rows) else None
+    worst_first = np.argsort(-errors[is_wrong], kind="stable")
+    return Audit(
+        rows=rows,
+        errors=errors,
+        common_factor=common_factor,
+        wrong_rows=wrong_rows[worst_first],
+        weights=weights,
+    )
 
 
-def _clipped_by_value(extremes: Array, received: Array, due: Array) -> Array:
-    """`clip_grad_value_` shrinks tensors, and leaves several ends at exactly the largest size."""
+def _estimated_norm(projections: Array) -> Array:
+    """The mean square of a random ±1 projection is the squared norm of the tensor."""
+    return np.sqrt(np.square(projections).mean(-1))
+
+
+def _find_common_factor(comparison: _Comparison, tolerance: float) -> float:
+    """The factor that most tensors agree on, so that a few wrong tensors cannot distort it."""
+    optimizer_grad, expected_grad = comparison.optimizer_grad, comparison.expected_grad
+    factors = (optimizer_grad * expected_grad).sum(1) / np.square(expected_grad).sum(1)
+    factors = np.sort(factors[np.isfinite(factors) & (factors > 0)])
+    candidates = [1.0, *factors[:: len(factors) // _MAX_CANDIDATES + 1]]
+    agreeing = max((comparison.errors(factor) <= tolerance for factor in candidates), key=np.sum)
+    if not agreeing.any():
+        agreeing = np.ones_like(agreeing)
+    fit = _normalised_fit(
+        optimizer_grad[agreeing], expected_grad[None, agreeing], comparison.norms[agreeing]
+    )
+    (factor,) = fit.weights
+    return float(factor) if factor > 0 else 1.0
+
+
+def _is_clipped_by_value(comparison: _Comparison, extremes: Array) -> Array:
+    """`clip_grad_value_` shrinks tensors, and leaves several extremes at exactly the same bound."""
     at_bound = (extremes == extremes.max()) & (extremes > 0)
-    shrunk = _size(received) <= 1.5 * _size(due)
-    return at_bound.any(1) & shrunk & (at_bound.sum() > 1)
+    expected_norms = _estimated_norm(comparison.expected_grad)
+    not_grown = _estimated_norm(comparison.optimizer_grad) <= 1.5 * expected_norms
+    return at_bound.any(1) & not_grown & (at_bound.sum() > 1)
+
+
+def _fit_passes(reading: Reading, check: Check, rows: Array, tolerance: float) -> Array | None:
+    """`Audit.weights` for these rows."""
+    terms = np.concatenate([check.backward_grad, check.leftover_grad[None]])[:, rows]
+    optimizer_grad = check.optimizer_grad[rows]
+    fit = _normalised_fit(optimizer_grad, terms, reading.optimizer_grad_norms[rows])
+    # With few more numbers than weights, any gradient would fit.
+    overdetermined = optimizer_grad.size >= 2 * len(terms)
+    return fit.weights if overdetermined and _estimated_norm(fit.residual) <= tolerance else None
+
+
+def _normalised_fit(gradient: Array, terms: Array, norms: Array) -> GradientFit:
+    """Fit with each tensor divided by its norm, so that all count alike. A norm of 0 drops it."""
+    divisors = np.where(norms > 0, norms, np.inf)[:, None]
+    return fit_weights(gradient / divisors, terms / divisors)

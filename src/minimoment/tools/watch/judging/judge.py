@@ -1,4 +1,4 @@
-"""Applying the rules to each reading, and keeping and saying what they find."""
+"""Applies the rules to each reading, logs what they find, and passes both to the records."""
 
 import logging
 from collections import Counter
@@ -11,81 +11,94 @@ from minimoment.tools.runconfig.origins import printable
 from minimoment.tools.watch.judging.audit import audit
 from minimoment.tools.watch.judging.rules import RULES, Evidence, GradientSpike, NoGradient
 from minimoment.tools.watch.readings import Parameters, Reading
-from minimoment.tools.watch.records import Journal
+from minimoment.tools.watch.records import RecordWriter
 
 _logger = logging.getLogger("minimoment.watch")
-#: The findings of one rule that are kept, for each severity. Later ones are only counted.
-_MOST = {"error": 20, "warning": 20, "note": 1}
+#: How many findings of one rule and severity are logged and recorded. Later ones are only counted.
+_MAX_FINDINGS = {"error": 20, "warning": 20, "note": 1}
 
 
 class Judge:
-    """A fault is a finding when it begins or grows graver, and not again while it lasts.
+    """Reports a fault when it begins or changes severity, and not again while it lasts.
 
     Attributes:
-        figures: The latest main figures, for a Trainer's loggers.
+        metrics: The latest value of each metric, for a Trainer's loggers.
     """
 
-    def __init__(self, parameters: Parameters, journal: Journal) -> None:
-        self._parameters, self._journal = parameters, journal
+    def __init__(self, parameters: Parameters, writer: RecordWriter) -> None:
+        self._parameters, self._writer = parameters, writer
         self._rules = [rule(parameters) for rule in RULES]
-        self._lasting: dict[str, Finding | None] = {}
+        self._previous_finding: dict[str, Finding | None] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
-        self.figures: dict[str, float] = {"findings": 0, "skipped_steps": 0}
+        self.metrics: dict[str, float] = {"findings": 0, "skipped_steps": 0}
 
     @np.errstate(all="ignore")
-    def consider(self, reading: Reading) -> None:
-        check = reading.check
-        outcome = audit(reading, check, self._parameters.numels) if check else None
-        evidence = Evidence(reading, outcome)
-        seen = []
-        for rule in (rule for rule in self._rules if rule.applies(evidence)):
-            finding, before = rule.judge(evidence), self._lasting.get(rule.id)
-            self._lasting[rule.id] = finding
-            seen += [rule.id] if finding and finding.severity != "note" else []
-            if finding and before and _is_same_fault(finding, before):
+    def process(self, reading: Reading) -> None:
+        result = audit(reading, reading.check, self._parameters.numels) if reading.check else None
+        evidence = Evidence(reading, result)
+        fired_rules = []
+        for rule in self._rules:
+            if not rule.observe(evidence):
                 continue
-            if before and rule.id == NoGradient.id:
-                self._journal.withdraw(rule.id)
-            if finding:
-                self._announce(finding)
-        figures = _figures(evidence)
-        self.figures |= figures
-        self.figures["skipped_steps"] += reading.skipped
-        self._journal.add_step(reading, figures, seen)
+            finding = rule.find_fault(evidence)
+            self._report_if_new(rule.id, finding)
+            if finding and finding.severity != "note":
+                fired_rules.append(rule.id)
+        metrics = _step_metrics(evidence)
+        self.metrics |= metrics
+        self.metrics["skipped_steps"] += reading.skipped
+        self._writer.add_step(reading, metrics, fired_rules)
 
-    def _announce(self, finding: Finding) -> None:
+    def _report_if_new(self, rule_id: str, finding: Finding | None) -> None:
+        previous = self._previous_finding.get(rule_id)
+        self._previous_finding[rule_id] = finding
+        if finding and previous and _is_same_fault(finding, previous):
+            return
+        if previous and rule_id == NoGradient.id:  # The tensor has got a gradient after all.
+            self._writer.withdraw(rule_id)
+        if finding:
+            self._report(finding)
+
+    def _report(self, finding: Finding) -> None:
         rule, severity = finding.rule, finding.severity
         self._counts[rule, severity] += 1
-        self.figures["findings"] += severity != "note"
-        if self._counts[rule, severity] > _MOST[severity]:
+        if severity != "note":
+            self.metrics["findings"] += 1
+        if self._counts[rule, severity] > _MAX_FINDINGS[severity]:
             return
-        self._journal.add_finding(finding)
+        self._writer.add_finding(finding)
         if severity != "note":
             line = (
                 f"minimoment: {severity} {rule} at {finding.where}: {finding.message} "
-                f"See: {self._journal.command}"
+                f"See: {self._writer.report_command}"
             )
             _logger.log(logging.ERROR if severity == "error" else logging.WARNING, printable(line))
 
 
-def _is_same_fault(now: Finding, before: Finding) -> bool:
-    about_one_tensor = now.rule in (NoGradient.id, GradientSpike.id)
-    moved = about_one_tensor and now.parameter != before.parameter
-    return now.severity == before.severity and not moved
+def _is_same_fault(finding: Finding, previous: Finding) -> bool:
+    is_about_one_tensor = finding.rule in (NoGradient.id, GradientSpike.id)
+    if is_about_one_tensor and finding.parameter != previous.parameter:
+        return False
+    return finding.severity == previous.severity
 
 
-def _figures(evidence: Evidence) -> dict[str, float]:
-    reading, check, outcome = evidence.reading, evidence.reading.check, evidence.audit
-    figures: dict[str, SupportsFloat] = {"backward_norm": np.linalg.norm(reading.made)}
+def _step_metrics(evidence: Evidence) -> dict[str, float]:
+    """The metrics that this step has. docs/watching.md describes each."""
+    reading, check = evidence.reading, evidence.reading.check
+    metrics: dict[str, SupportsFloat] = {}
+    metrics["backward_norm"] = np.linalg.norm(reading.backward_grad_norms)
     if not reading.skipped:
-        figures["optimizer_norm"] = np.linalg.norm(reading.received)
+        metrics["optimizer_norm"] = np.linalg.norm(reading.optimizer_grad_norms)
     if reading.loss_scale:
-        figures["loss_scale"] = reading.loss_scale
-    if outcome:
-        figures["gradient_error"] = np.median(outcome.errors)
-        figures["worst_gradient_error"] = outcome.errors.max()
+        metrics["loss_scale"] = reading.loss_scale
+    if evidence.audit:
+        metrics["gradient_error"] = np.median(evidence.audit.errors)
+        metrics["worst_gradient_error"] = evidence.audit.errors.max()
     if check and check.peak_memory:
-        figures["peak_memory"] = check.peak_memory
-    if check and not reading.skipped and (sampled := check.weights > 0).any():
-        figures["update_ratio"] = np.median(np.sqrt(check.updates / check.weights)[sampled])
-    return {name: float(value) for name, value in figures.items()}
+        metrics["peak_memory"] = check.peak_memory
+    if check and not reading.skipped:
+        sampled = check.weight_squares > 0
+        if sampled.any():
+            ratios = np.sqrt(check.update_squares / check.weight_squares)
+            metrics["update_ratio"] = np.median(ratios[sampled])
+    return {name: float(value) for name, value in metrics.items()}

@@ -1,1 +1,11 @@
-"""From the tensors of a step to a `Reading`, with no copy of any and no wait for the device."""
+"""Reduces the tensors of a step to a `Reading`, without copying one or waiting for the device.
+
+Read in this order:
+
+    watched_model.py    finds each parameter's gradient and shard, under any engine
+    hooks.py            calls back with each gradient as autograd produces it
+    meter.py            collects one step's measurements on this rank's device
+    reductions.py       the norms, projections, checksums and samples that the meter takes
+    buffers.py          the two flat tensors that the meter fills, and how they become a `Reading`
+    ranks.py            combines the buffers over the ranks, and copies them to the host
+"""

@@ -1,7 +1,8 @@
-"""A step's figures as they travel between ranks and to the host, and what they mean there.
+"""The two flat tensors that hold a step's measurements, and their conversion to a `Reading`.
 
-Their sizes follow from the number of tensors alone, so a rank whose own measuring has failed can
-still take its part, and leaves no other waiting.
+One is all-reduced at every step. The other is all-gathered, at a check only. Their sizes depend
+only on the number of rows, so a rank whose measuring has failed can still send zeros of the right
+size, and leaves no other rank waiting.
 """
 
 import math
@@ -11,105 +12,140 @@ from typing import Any
 import numpy as np
 import torch
 
-from minimoment.tools.watch.measuring.reductions import PROBES
+from minimoment.tools.watch.measuring.reductions import PROJECTIONS
 from minimoment.tools.watch.readings import Array, Check, Reading
 
-#: The backward passes of one step that are told apart.
-PASSES = 8
+#: How many backward passes of one step a check keeps apart.
+MAX_PASSES = 8
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass
-class Facts:
-    """What the host knows of a step.
+class StepInfo:
+    """What the host knows of a step without asking the device.
 
     Attributes:
-        order: Its keys are the rows, as the backward passes came to them.
-        guarded: A gradient that is not finite makes the optimizer skip the step.
+        passes: The backward passes that have ended.
+        backward_order: An ordered set of the rows, as the backward passes reached them.
+        skips_nonfinite: A NaN or inf in a gradient makes a scaler or the optimizer skip the step.
+        in_fp16, scale_omitted: As in `Reading`.
     """
 
     step: int
     ranks: int
-    checking: bool
+    is_check: bool
     passes: int = 0
-    order: dict[int, None] = field(default_factory=dict)
-    stepped: bool = False
-    scaled: bool = False
-    guarded: bool = False
+    backward_order: dict[int, None] = field(default_factory=dict)
+    optimizer_called: bool = False
+    has_loss_scale: bool = False
+    skips_nonfinite: bool = False
     in_fp16: bool = False
     scale_omitted: bool = False
 
 
-def _summed_shapes(n: int, checking: bool) -> Shapes:
-    shapes: Shapes = dict.fromkeys(("failed", "loss", "lr", "loss_scale"), ())
-    shapes |= dict.fromkeys(("made", "received", "held"), (n,))
-    if checking:
-        shapes |= dict.fromkeys(("unknown", "updates", "weights", "tried", "lost"), (n,))
-        shapes |= {"terms": (PASSES, n, PROBES), "leftover": (n, PROBES), "probes": (n, PROBES)}
+def _summed_shapes(rows: int, *, is_check: bool) -> Shapes:
+    """The fields that are added over the ranks. `Reading` and `Check` describe most of them."""
+    shapes: Shapes = {
+        "failed": (),
+        "loss": (),
+        "lr": (),
+        "loss_scale": (),
+        "backward_grad_squares": (rows,),
+        "optimizer_grad_squares": (rows,),
+        "stepped_numel": (rows,),  # how many of the row's elements this rank's optimizer has
+    }
+    if is_check:
+        shapes |= {
+            "incomparable": (rows,),  # above 0 for a sparse gradient, or one that differs by rank
+            "update_squares": (rows,),
+            "weight_squares": (rows,),
+            "attempted_updates": (rows,),
+            "lost_updates": (rows,),
+            "backward_grad": (MAX_PASSES, rows, PROJECTIONS),
+            "leftover_grad": (rows, PROJECTIONS),
+            "optimizer_grad": (rows, PROJECTIONS),
+        }
     return shapes
 
 
-def _own_shapes(n: int) -> Shapes:
-    return {"checksums": (n,), "shards": (n,), "extremes": (n, 2), "peak_memory": ()}
+def _per_rank_shapes(rows: int) -> Shapes:
+    """The fields that are gathered from the ranks. "extremes" has the bits of float32 values."""
+    return {"checksums": (rows,), "shard_ids": (rows,), "extremes": (rows, 2), "peak_memory": ()}
 
 
-def _views(flat: Any, shapes: Shapes) -> dict[str, Any]:
-    """The named parts of a tensor's or an array's last dimension."""
+def _numel(shapes: Shapes) -> int:
+    return sum(math.prod(shape) for shape in shapes.values())
+
+
+def _named_views(flat: Any, shapes: Shapes) -> dict[str, Any]:
+    """Split the last dimension of a tensor or an array into the named fields."""
     views, start = {}, 0
     for name, shape in shapes.items():
-        part = flat[..., start : (start := start + math.prod(shape))]
-        views[name] = part.reshape((*flat.shape[:-1], *shape))
+        end = start + math.prod(shape)
+        views[name] = flat[..., start:end].reshape((*flat.shape[:-1], *shape))
+        start = end
     return views
 
 
 class Buffers:
-    """Zeros to fill: `sums`, which are added over the ranks, and at a check each rank's `own`."""
+    """Zeros for the meter to fill. `summed` and `per_rank` are named views of the flat tensors."""
 
-    def __init__(self, rows: int, checking: bool, device: torch.device) -> None:
-        summed, own = _summed_shapes(rows, checking), _own_shapes(rows) if checking else {}
-        sizes = [sum(map(math.prod, shapes.values())) for shapes in (summed, own)]
-        self.flat_sums = torch.zeros(sizes[0], dtype=torch.float32, device=device)
-        self.flat_own = torch.zeros(sizes[1], dtype=torch.int64, device=device)
-        self.sums, self.own = _views(self.flat_sums, summed), _views(self.flat_own, own)
+    def __init__(self, rows: int, device: torch.device, *, is_check: bool) -> None:
+        summed = _summed_shapes(rows, is_check=is_check)
+        per_rank = _per_rank_shapes(rows) if is_check else {}
+        self.flat_summed = torch.zeros(_numel(summed), dtype=torch.float32, device=device)
+        self.flat_per_rank = torch.zeros(_numel(per_rank), dtype=torch.int64, device=device)
+        self.summed = _named_views(self.flat_summed, summed)
+        self.per_rank = _named_views(self.flat_per_rank, per_rank)
 
 
 @np.errstate(all="ignore")
-def read(facts: Facts, numels: Array, flat_sums: Array, flat_own: Array) -> Reading | None:
-    """The reading in all ranks' buffers, or None if any rank has failed."""
-    sums = _views(flat_sums.astype(np.float64), _summed_shapes(len(numels), facts.checking))
-    if sums["failed"]:
+def to_reading(
+    info: StepInfo, numels: Array, flat_summed: Array, flat_per_rank: Array
+) -> Reading | None:
+    """Turn the sums over the ranks into means, and undo the loss scale. None if a rank failed."""
+    rows, ranks = len(numels), info.ranks
+    shapes = _summed_shapes(rows, is_check=info.is_check)
+    summed = _named_views(flat_summed.astype(np.float64), shapes)
+    if summed["failed"]:
         return None
-    ranks, loss_scale = facts.ranks, float(sums["loss_scale"]) / facts.ranks or None
-    scale = 1.0 if facts.scale_omitted else loss_scale or 1.0
-    copies = np.maximum(np.rint(sums["held"] / numels), 1)
-    made, received = np.sqrt(sums["made"] / ranks) / scale, np.sqrt(sums["received"] / copies)
-    overflowed = not np.isfinite(received).all()
+    loss_scale = float(summed["loss_scale"]) / ranks or None
+    applied_scale = loss_scale if loss_scale and not info.scale_omitted else 1.0
+    # How many ranks step each element: 1 where a tensor is sharded, and all of them under DDP.
+    replicas = np.maximum(np.rint(summed["stepped_numel"] / numels), 1)
+    optimizer_grad_norms = np.sqrt(summed["optimizer_grad_squares"] / replicas)
+    overflowed = not np.isfinite(optimizer_grad_norms).all()
+
     check = None
-    if facts.checking:
-        own = _views(flat_own, _own_shapes(len(numels)))
+    if info.is_check:
+        per_rank = _named_views(flat_per_rank, _per_rank_shapes(rows))
         check = Check(
-            terms=sums["terms"][: facts.passes] / (ranks * scale),
-            leftover=sums["leftover"] / (ranks * scale),
-            received=sums["probes"] / copies[:, None],
-            comparable=(sums["unknown"] == 0) & (sums["held"] > 0.999 * numels),
-            extremes=own["extremes"].astype(np.int32).view(np.float32).max(0),
-            checksums=own["checksums"],
-            shards=own["shards"],
-            peak_memory=int(own["peak_memory"].max()),
-            **{name: sums[name] for name in ("updates", "weights", "tried", "lost")},
+            backward_grad=summed["backward_grad"][: info.passes] / (ranks * applied_scale),
+            leftover_grad=summed["leftover_grad"] / (ranks * applied_scale),
+            optimizer_grad=summed["optimizer_grad"] / replicas[:, None],
+            comparable=(summed["incomparable"] == 0) & (summed["stepped_numel"] > 0.999 * numels),
+            extremes=per_rank["extremes"].astype(np.int32).view(np.float32).max(0),
+            update_squares=summed["update_squares"],
+            weight_squares=summed["weight_squares"],
+            attempted_updates=summed["attempted_updates"],
+            lost_updates=summed["lost_updates"],
+            checksums=per_rank["checksums"],
+            shard_ids=per_rank["shard_ids"],
+            peak_memory=int(per_rank["peak_memory"].max()),
         )
+    unreached = [row for row in reversed(range(rows)) if row not in info.backward_order]
     return Reading(
-        step=facts.step,
-        passes=facts.passes,
+        step=info.step,
+        passes=info.passes,
         ranks=ranks,
-        loss=float(sums["loss"]) / (ranks * scale) if facts.passes else math.nan,
-        lr=float(sums["lr"]) / ranks,
+        loss=float(summed["loss"]) / (ranks * applied_scale) if info.passes else math.nan,
+        lr=float(summed["lr"]) / ranks,
         loss_scale=loss_scale,
-        skipped=not facts.stepped or (overflowed and facts.guarded),
-        made=made,
-        received=received,
-        order=np.array([*(facts.order | dict.fromkeys(reversed(range(len(numels)))))]),
-        in_fp16=facts.in_fp16,
+        skipped=not info.optimizer_called or (overflowed and info.skips_nonfinite),
+        backward_grad_norms=np.sqrt(summed["backward_grad_squares"] / ranks) / applied_scale,
+        optimizer_grad_norms=optimizer_grad_norms,
+        backward_order=np.array([*info.backward_order, *unreached]),
+        in_fp16=info.in_fp16,
         check=check,
-        scale_omitted=facts.scale_omitted,
+        scale_omitted=info.scale_omitted,
     )

@@ -1,50 +1,67 @@
-"""Seeing each gradient as autograd makes it, before an engine reduces or a clip scales it."""
+"""Calls the watch with each gradient as autograd produces it, before any engine or clip sees it."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from minimoment.torch.engines.base import Gathered
 
-#: It gets the leaf's rows, its new gradient, and the one to which that will be added.
-Receiver = Callable[[Sequence[int], Tensor, Tensor | None], None]
+#: It gets a leaf's rows, its new gradient, and the `.grad` to which autograd will add that.
+#: A leaf has several rows if it is a flat buffer of several parameters, as under FSDP1.
+GradientCallback = Callable[[Sequence[int], Tensor, Tensor | None], None]
+
+
+class _HookedLeaf(NamedTuple):
+    leaf: Tensor
+    handle: RemovableHandle
 
 
 class GradientHooks:
-    """One hook on each leaf. The garbage collector cannot see through them, so they hold little."""
+    """One tensor hook on each autograd leaf.
 
-    def __init__(self, uses: Sequence[Gathered], receiver: Receiver) -> None:
-        self._uses, self._receiver = uses, receiver
-        self._hooked: dict[int, tuple[Tensor, RemovableHandle]] = {}
+    The garbage collector cannot free a cycle that runs through such a hook. So a hook refers to
+    this object only weakly, and to its leaf only by id.
+    """
 
-    def renew(self) -> None:
-        """Hook the leaves that have appeared, and stay behind any hook that changes a gradient."""
+    def __init__(self, uses: Sequence[Gathered], callback: GradientCallback) -> None:
+        self._uses, self._callback = uses, callback
+        self._hooked: dict[int, _HookedLeaf] = {}
+
+    def refresh(self) -> None:
+        """Hook any new leaf. Move each hook behind the user's, which may change the gradient."""
         leaves: dict[int, tuple[Tensor, list[int]]] = {}
         for row, use in enumerate(self._uses):
-            if (leaf := use.leaf()) is not None and leaf.requires_grad:
-                leaves.setdefault(id(leaf), (leaf, []))[1].append(row)
-        for key, (leaf, rows) in leaves.items():
-            if key in self._hooked:
-                if _is_last(handle := self._hooked[key][1]):
+            leaf = use.leaf()
+            if leaf is not None and leaf.requires_grad:
+                _, rows = leaves.setdefault(id(leaf), (leaf, []))
+                rows.append(row)
+        for leaf_id, (leaf, rows) in leaves.items():
+            if leaf_id in self._hooked:
+                handle = self._hooked[leaf_id].handle
+                if _runs_last(handle):
                     continue
                 handle.remove()
-            hook = partial(_on_gradient, weakref.ref(self), key, rows)
-            self._hooked[key] = leaf, leaf.register_hook(hook)
+            hook = partial(_on_gradient, weakref.ref(self), leaf_id, rows)
+            self._hooked[leaf_id] = _HookedLeaf(leaf, leaf.register_hook(hook))
 
     def remove(self) -> None:
         while self._hooked:
-            self._hooked.popitem()[1][1].remove()
+            _, hooked = self._hooked.popitem()
+            hooked.handle.remove()
 
 
-def _is_last(handle: RemovableHandle) -> bool:
-    return next(reversed(handle.hooks_dict_ref() or ()), None) == handle.id
+def _runs_last(handle: RemovableHandle) -> bool:
+    hook_ids = handle.hooks_dict_ref() or ()
+    return next(reversed(hook_ids), None) == handle.id
 
 
 def _on_gradient(
-    home: "weakref.ref[GradientHooks]", key: int, rows: Sequence[int], gradient: Tensor | None
+    hooks_ref: "weakref.ref[GradientHooks]", leaf_id: int, rows: Sequence[int], grad: Tensor | None
 ) -> None:
-    if (hooks := home()) and gradient is not None and key in hooks._hooked:
-        hooks._receiver(rows, gradient, hooks._hooked[key][0].grad)
+    hooks = hooks_ref()
+    if hooks and grad is not None and leaf_id in hooks._hooked:
+        hooks._callback(rows, grad, hooks._hooked[leaf_id].leaf.grad)

@@ -1,4 +1,7 @@
-"""Summing up one step on this rank's device."""
+"""Collects one step's measurements on this rank's device. `Session` creates a meter for each step.
+
+Nothing here reads a tensor's value on the host, so nothing waits for the device.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,234 +16,282 @@ from minimoment.core.shards import FlatShard
 from minimoment.step.inputs import StepInput
 from minimoment.step.parameters import Fragment, ParameterInfo
 from minimoment.tools.watch.measuring import reductions
-from minimoment.tools.watch.measuring.buffers import PASSES, Buffers, Facts
-from minimoment.tools.watch.measuring.model import Stepped, WatchedModel
+from minimoment.tools.watch.measuring.buffers import MAX_PASSES, Buffers, StepInfo
+from minimoment.tools.watch.measuring.watched_model import LocalTensor, WatchedModel
 from minimoment.torch.base import SquaredNorms
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
 
-#: The elements that are sampled to see the updates: of one tensor, and of all.
-_SAMPLE, _ALL_SAMPLES = 512, 1 << 18
+#: Updates are measured on a sample of the elements. These bound it, for one row and for all rows.
+_MAX_SAMPLES_PER_ROW, _MAX_SAMPLES = 512, 1 << 18
 
 
-class Tally:
-    """Small tensors, each for one row of a table. They go there in a few launches, not one each."""
+class RowQueue:
+    """Queues small tensors, each for one row of a table, to add them in a few kernel launches."""
 
     def __init__(self) -> None:
-        self._waiting: dict[torch.device, list[tuple[int, Tensor]]] = {}
+        self._queued: dict[torch.device, list[tuple[int, Tensor]]] = {}
 
     def add(self, row: int, value: Tensor) -> None:
-        self._waiting.setdefault(value.device, []).append((row, value))
+        self._queued.setdefault(value.device, []).append((row, value))
 
-    def pour(self, table: Tensor, *, squared: bool = False) -> Tensor:
-        while self._waiting:
-            rows, values = zip(*self._waiting.popitem()[1], strict=True)
-            stacked = torch.stack(values)
-            _add_rows(table, rows, stacked.square() if squared else stacked)
+    def flush_into(self, table: Tensor, *, squared: bool = False) -> Tensor:
+        """Add the queued values, or their squares, to their rows. Returns the table."""
+        while self._queued:
+            _, entries = self._queued.popitem()
+            rows = [row for row, _ in entries]
+            values = torch.stack([value for _, value in entries])
+            _add_to_rows(table, rows, values.square() if squared else values)
         return table
 
 
-def _add_rows(table: Tensor, rows: Sequence[int], values: Tensor) -> None:
-    where = TorchOps(table.device).upload(np.array(rows))
-    table.index_add_(0, where, _moved(values, table))
+def _add_to_rows(table: Tensor, rows: Sequence[int], values: Tensor) -> None:
+    index = TorchOps(table.device).upload(np.array(rows))
+    table.index_add_(0, index, _like(values, table))
 
 
-def _moved(values: Tensor, beside: Tensor) -> Tensor:
-    """Only on CUDA may a copy of a temporary be left to finish later."""
-    return values.to(beside.device, beside.dtype, non_blocking=beside.is_cuda)
+def _like(values: Tensor, target: Tensor) -> Tensor:
+    """`values` on the device and in the dtype of `target`."""
+    # Only on CUDA is a non-blocking copy safe when its source is a temporary.
+    return values.to(target.device, target.dtype, non_blocking=target.is_cuda)
 
 
 class Meter:
-    """One step's figures, which stay on the device.
+    """Fills the `Buffers` of one step. The public methods stand in the order in which they run.
 
     Attributes:
-        unscale: What the optimizer itself multiplies the gradients by.
+        grad_multiplier: The factor that the optimizer itself applies to the gradients, such as the
+            inverse of the loss scale. A float or a tensor.
     """
 
-    def __init__(self, model: WatchedModel, buffers: Buffers, facts: Facts) -> None:
-        self._model, self.buffers, self.facts = model, buffers, facts
-        self._sums, self._checking = buffers.sums, facts.checking
-        self.unscale: Any = 1.0
-        self._made, self._terms, self._leftover = Tally(), Tally(), Tally()
-        self._received, self._probes, self._extremes = Tally(), Tally(), Tally()
-        self._before, self._tried = Tally(), Tally()
-        self._summed = torch.zeros_like(self._sums["received"])
-        self._samples = max(8, min(_SAMPLE, _ALL_SAMPLES // len(model.infos)))
-        self._held = np.zeros(len(model.infos), np.float32)
-        self._sampled: dict[int, Stepped] = {}
-        self._taken: set[int] = set()
-        self._in_pass = False
+    def __init__(self, model: WatchedModel, buffers: Buffers, info: StepInfo) -> None:
+        self.buffers = buffers
+        self.info = info
+        self.grad_multiplier: Any = 1.0
+        self._model = model
+        self._summed = buffers.summed
+        self._device = buffers.flat_summed.device
+        self._rows = len(model.infos)
+        self._samples_per_row = max(8, min(_MAX_SAMPLES_PER_ROW, _MAX_SAMPLES // self._rows))
 
-    def made(self, rows: Sequence[int], gradient: Tensor, earlier: Tensor | None) -> None:
-        """Autograd has made a leaf's gradient, and will add it to the `earlier` one."""
-        parts = list(self._cut(rows, gradient))
-        weight = dtensor.parts(gradient)
-        self._in_pass = True
-        self.facts.in_fp16 |= gradient.dtype == torch.float16
-        for (row, _), norm in zip(parts, reductions.norms([x for _, x in parts]), strict=True):
-            self._made.add(row, norm if weight == 1 else norm * weight**0.5)
-        if self._checking:
-            first = not self.facts.passes and rows[0] not in self.facts.order
-            self._probe_leaf(self._terms, rows, gradient)
-            if first and earlier is not None and earlier.shape == gradient.shape:
-                self._probe_leaf(self._leftover, rows, earlier)
-        self.facts.order.update(dict.fromkeys(reversed(rows)))
+        # From the backward passes.
+        self._pass_has_gradients = False
+        self._backward_norms = RowQueue()
+        self._backward_projections = RowQueue()
+        self._leftover_projections = RowQueue()
 
-    def _cut(self, rows: Sequence[int], gradient: Tensor) -> Iterator[tuple[int, Tensor]]:
-        local = dtensor.local(gradient).detach()
+        # From the optimizer. The keys are ids of its tensors.
+        self._stepped: dict[int, LocalTensor] = {}
+        self._stepped_numel = np.zeros(self._rows, np.float32)
+        self._measured_since_backward: set[int] = set()
+        self._optimizer_norms = RowQueue()
+        self._update_hook_squares = torch.zeros_like(self._summed["optimizer_grad_squares"])
+        self._optimizer_projections = RowQueue()
+        self._extremes = RowQueue()
+        self._old_weight_samples = RowQueue()
+        self._grad_samples = RowQueue()
+
+    def add_scalar(self, name: str, value: float | Tensor) -> None:
+        """Add to "loss", "lr" or "loss_scale"."""
+        total = self._summed[name]
+        if isinstance(value, Tensor):
+            value = _like(dtensor.local(value).detach().reshape(()), total)
+        total += value
+
+    # The backward passes.
+
+    def add_backward_grad(
+        self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None
+    ) -> None:
+        """Measure a leaf's new gradient, which autograd is about to add to `accumulated`."""
+        self._pass_has_gradients = True
+        self.info.in_fp16 |= grad.dtype == torch.float16
+        # `to_reading` takes the mean over the ranks, but the parts of a DTensor must be summed.
+        parts = dtensor.parts(grad)
+        norms = reductions.norms([values for _, values in self._split_by_row(rows, grad)])
+        for row, norm in zip(rows, norms, strict=True):
+            self._backward_norms.add(row, norm if parts == 1 else norm * parts**0.5)
+
+        if self.info.is_check:
+            self._project_leaf_grad(self._backward_projections, rows, grad)
+            is_first_of_step = self.info.passes == 0 and rows[0] not in self.info.backward_order
+            if is_first_of_step and accumulated is not None and accumulated.shape == grad.shape:
+                self._project_leaf_grad(self._leftover_projections, rows, accumulated)
+        self.info.backward_order.update(dict.fromkeys(reversed(rows)))
+
+    def _split_by_row(self, rows: Sequence[int], grad: Tensor) -> Iterator[tuple[int, Tensor]]:
+        local = dtensor.local(grad).detach()
         for row in rows:
             start, numel = self._model.uses[row].start, self._model.infos[row].role.numel
             yield row, local if start is None else local[start : start + numel]
 
-    def _probe_leaf(self, tally: Tally, rows: Sequence[int], gradient: Tensor) -> None:
-        for row, values in self._cut(rows, gradient):
-            info, shard = self._model.infos[row], None
+    def _project_leaf_grad(self, queue: RowQueue, rows: Sequence[int], grad: Tensor) -> None:
+        for row, values in self._split_by_row(rows, grad):
             if values.is_sparse:
-                self._sums["unknown"][row] += 1
+                self._summed["incomparable"][row] += 1
                 continue
-            if dtensor.is_dtensor(gradient):
-                shard = dtensor.layout(gradient, info, of_gradient=True).fragments[0].shard
-            whole = FlatShard(0, info.role.numel)
-            sums = reductions.signed_sums(values, info.role.view, shard or whole)
-            tally.add(row, sums * dtensor.parts(gradient))
+            parameter = self._model.infos[row]
+            if dtensor.is_dtensor(grad):
+                shard = dtensor.layout(grad, parameter, of_gradient=True).fragments[0].shard
+            else:
+                shard = FlatShard(0, parameter.role.numel)
+            projections = reductions.project(values, parameter.role.view, shard)
+            queue.add(row, projections * dtensor.parts(grad))
 
     def end_pass(self, loss: Tensor | None) -> None:
-        """A pass that reached none of the parameters was another model's, and does not count."""
-        if not self._in_pass:
+        if not self._pass_has_gradients:  # It was another model's pass.
             return
-        self._made.pour(self._sums["made"], squared=True)
-        self.note("loss", np.nan if loss is None else loss)
-        if self._checking:
-            terms = self._sums["terms"]
-            if self.facts.passes >= PASSES:
-                terms[-2] += terms[-1]
-                terms[-1] = 0
-            self._terms.pour(terms[min(self.facts.passes, PASSES - 1)])
-            self._leftover.pour(self._sums["leftover"])
-        self.facts.passes += 1
-        self._in_pass = False
-        self._taken.clear()
+        self._backward_norms.flush_into(self._summed["backward_grad_squares"], squared=True)
+        self.add_scalar("loss", np.nan if loss is None else loss)
+        if self.info.is_check:
+            by_pass = self._summed["backward_grad"]
+            if self.info.passes >= MAX_PASSES:
+                # The latest pass keeps an entry of its own, since engines treat the last specially.
+                by_pass[-2] += by_pass[-1]
+                by_pass[-1] = 0
+            self._backward_projections.flush_into(by_pass[min(self.info.passes, MAX_PASSES - 1)])
+            self._leftover_projections.flush_into(self._summed["leftover_grad"])
+        self.info.passes += 1
+        self._pass_has_gradients = False
+        self._measured_since_backward.clear()
 
-    def note(self, name: str, value: Any) -> None:
-        """Add to a scalar."""
-        total = self._sums[name]
-        if isinstance(value, Tensor):
-            value = _moved(dtensor.local(value).detach().reshape(()), total)
-        total += value
+    # The optimizer's step. ZeRO calls it once for each partition, so these may run several times.
 
-    def _find(self, tensors: Iterable[Tensor]) -> list[Stepped]:
-        return [self._model.stepped[id(x)] for x in tensors if id(x) in self._model.stepped]
-
-    def will_step(self, tensors: Iterable[Tensor]) -> None:
-        """The optimizer has these tensors, and has not changed them yet."""
-        for each in self._find(tensors):
-            if id(each.tensor) not in self._sampled:
-                self._sampled[id(each.tensor)] = each
-                for fragment in each.fragments:
-                    self._held[fragment.info.ordinal] = fragment.shard.numel
-                if self._checking:
-                    self._sample(self._before, each, each.tensor)
-
-    def _sample(self, tally: Tally, stepped: Stepped, values: Tensor) -> None:
-        for fragment, part in stepped.parts(values):
-            if not part.is_sparse:
-                tally.add(fragment.info.ordinal, reductions.sample(part, self._samples))
-
-    def received(self, tensors: Iterable[Tensor], *, must_move: bool) -> None:
-        """Measure the gradients that the optimizer has for these tensors, unless that is done."""
-        rows, parts = [], []
-        for each in self._find(tensors):
-            if (gradient := each.tensor.grad) is None or id(each.tensor) in self._taken:
+    def before_update(self, params: Iterable[Tensor]) -> None:
+        """Note which elements this rank steps. At a check, sample them before they change."""
+        for local in self._model.find_stepped(params):
+            if id(local.tensor) in self._stepped:
                 continue
-            self._taken.add(id(each.tensor))
-            gradient = dtensor.local_part(each.tensor, gradient)
-            for fragment, part in each.parts(gradient):
+            self._stepped[id(local.tensor)] = local
+            for fragment in local.fragments:
+                self._stepped_numel[fragment.info.ordinal] = fragment.shard.numel
+            if self.info.is_check:
+                self._sample(self._old_weight_samples, local, local.tensor)
+
+    def add_optimizer_grads(self, params: Iterable[Tensor], *, count_lost_updates: bool) -> None:
+        """Measure the `.grad` of each tensor, for an optimizer that is not one of ours."""
+        rows, pieces = [], []
+        for local in self._model.find_stepped(params):
+            tensor = local.tensor
+            if tensor.grad is None or id(tensor) in self._measured_since_backward:
+                continue
+            self._measured_since_backward.add(id(tensor))
+            grad = dtensor.local_part(tensor, tensor.grad)
+            for fragment, piece in local.split(grad):
                 rows.append(fragment.info.ordinal)
-                parts.append(part)
-            if self._checking:
-                self._probe_stepped(each, gradient)
-                if must_move:
-                    self._sample(self._tried, each, gradient)
-        for row, norm in zip(rows, reductions.norms(parts), strict=True):
-            self._received.add(row, norm)
+                pieces.append(piece)
+            if self.info.is_check:
+                self._project_optimizer_grad(local, grad)
+                if count_lost_updates:
+                    self._sample(self._grad_samples, local, grad)
+        for row, norm in zip(rows, reductions.norms(pieces), strict=True):
+            self._optimizer_norms.add(row, norm)
 
-    def _probe_stepped(self, stepped: Stepped, gradient: Tensor) -> None:
-        for each, part in stepped.parts(gradient):
-            if not part.is_sparse:
-                sums = reductions.signed_sums(part, each.info.role.view, each.shard)
-                self._probes.add(each.info.ordinal, sums)
-                self._extremes.add(each.info.ordinal, reductions.extremes(part))
-
-    def summed(self, inputs: Iterable[StepInput], norms: Sequence[SquaredNorms]) -> None:
-        """One of our optimizers has stepped, and has each tensor's sum of g² already."""
-        ours: dict[ParameterInfo, Fragment] = {}
+    def add_update_norms(self, inputs: Iterable[StepInput], norms: Sequence[SquaredNorms]) -> None:
+        """Take the squared norms that one of our optimizers has summed during its update."""
+        # The optimizer has its own `ParameterInfo`s. Match them to our fragments by their offsets.
+        watched: dict[ParameterInfo, Fragment] = {}
         for item in inputs:
-            for stepped in self._find([item.tensor]):
-                self._taken.add(id(item.tensor))
-                at = {each.offset: each for each in stepped.fragments}
-                ours |= {f.info: at[f.offset] for f in item.layout.fragments if f.shard.numel}
-                if self._checking and item.gradient is not None:
-                    self._probe_stepped(stepped, item.gradient)
-        for each in norms:
-            rows, shares = [0] * len(each.parameters), np.zeros(len(each.parameters), np.float32)
-            for entry, fragment in enumerate(map(ours.get, each.parameters)):
-                if fragment:
-                    # A sum that is already that of all shards must not count once for each.
-                    share = fragment.shard.numel / fragment.info.role.numel
-                    rows[entry] = fragment.info.ordinal
-                    shares[entry] = share if each.all_reduced else 1
-            totals, weights = each.values, TorchOps(each.values.device).upload(shares)
-            _add_rows(self._summed, rows, torch.where(weights > 0, totals * weights, 0))
+            for local in self._model.find_stepped([item.tensor]):
+                self._measured_since_backward.add(id(item.tensor))
+                by_offset = {fragment.offset: fragment for fragment in local.fragments}
+                for fragment in item.layout.fragments:
+                    if fragment.shard.numel:
+                        watched[fragment.info] = by_offset[fragment.offset]
+                if self.info.is_check and item.gradient is not None:
+                    self._project_optimizer_grad(local, item.gradient)
+        for squared_norms in norms:
+            self._add_squared_norms(squared_norms, watched)
+
+    def _add_squared_norms(
+        self, norms: SquaredNorms, watched: dict[ParameterInfo, Fragment]
+    ) -> None:
+        # A parameter that is not watched keeps row 0 and a share of 0.
+        rows = [0] * len(norms.parameters)
+        shares = np.zeros(len(norms.parameters), np.float32)
+        for index, parameter in enumerate(norms.parameters):
+            fragment = watched.get(parameter)
+            if fragment:
+                rows[index] = fragment.info.ordinal
+                # Our all-reduce must not count a sum over all shards once for each shard.
+                share_of_rank = fragment.shard.numel / fragment.info.role.numel
+                shares[index] = share_of_rank if norms.all_reduced else 1
+        weights = TorchOps(norms.values.device).upload(shares)
+        values = torch.where(weights > 0, norms.values * weights, 0)
+        _add_to_rows(self._update_hook_squares, rows, values)
+
+    def _project_optimizer_grad(self, local: LocalTensor, grad: Tensor) -> None:
+        for fragment, piece in local.split(grad):
+            if not piece.is_sparse:
+                row, view = fragment.info.ordinal, fragment.info.role.view
+                self._optimizer_projections.add(
+                    row, reductions.project(piece, view, fragment.shard)
+                )
+                self._extremes.add(row, reductions.extremes(piece))
+
+    def _sample(self, queue: RowQueue, local: LocalTensor, values: Tensor) -> None:
+        for fragment, piece in local.split(values):
+            if not piece.is_sparse:
+                queue.add(fragment.info.ordinal, reductions.sample(piece, self._samples_per_row))
+
+    # The end of the step.
 
     def finish(self) -> None:
-        """Fill the buffers. The weights have been updated."""
-        sums, unscale = self._sums, self.unscale
-        if isinstance(unscale, Tensor):
-            unscale = _moved(unscale.reshape(()), self._summed)
-        self._received.pour(sums["received"], squared=True).mul_(unscale**2).add_(self._summed)
-        sums["held"] += TorchOps(self._summed.device).upload(self._held)
-        if self._checking:
-            self._probes.pour(sums["probes"]).mul_(unscale)
-            sums["unknown"][self._model.apart] += 1
+        """Complete the buffers, once the weights have been updated."""
+        summed, multiplier = self._summed, self.grad_multiplier
+        squares = summed["optimizer_grad_squares"]
+        if isinstance(multiplier, Tensor):
+            multiplier = _like(multiplier.reshape(()), squares)
+        self._optimizer_norms.flush_into(squares, squared=True)
+        squares.mul_(multiplier**2)
+        squares.add_(self._update_hook_squares)  # Our optimizers have unscaled these already.
+        summed["stepped_numel"] += TorchOps(self._device).upload(self._stepped_numel)
+        if self.info.is_check:
+            self._optimizer_projections.flush_into(summed["optimizer_grad"]).mul_(multiplier)
+            summed["incomparable"][self._model.rank_specific_rows] += 1
             self._measure_updates()
-            self._fill_own_figures()
+            self._fill_per_rank_buffer()
 
     def _measure_updates(self) -> None:
-        sums, after = self._sums, Tally()
-        for each in self._sampled.values():
-            self._sample(after, each, each.tensor)
-        shape = len(self._held), self._samples
-        old, new, gradients = (
-            tally.pour(self._summed.new_zeros(shape))
-            for tally in (self._before, after, self._tried)
-        )
-        sums["updates"] += (new - old).square().sum(1)
-        sums["weights"] += old.square().sum(1)
-        sums["tried"] += (gradients != 0).sum(1)
-        sums["lost"] += ((gradients != 0) & (new == old)).sum(1)
+        new_weight_samples = RowQueue()
+        for local in self._stepped.values():
+            self._sample(new_weight_samples, local, local.tensor)
+        old = self._old_weight_samples.flush_into(self._new_table(self._samples_per_row))
+        new = new_weight_samples.flush_into(self._new_table(self._samples_per_row))
+        has_grad = self._grad_samples.flush_into(self._new_table(self._samples_per_row)) != 0
+        self._summed["update_squares"] += (new - old).square().sum(1)
+        self._summed["weight_squares"] += old.square().sum(1)
+        self._summed["attempted_updates"] += has_grad.sum(1)
+        self._summed["lost_updates"] += (has_grad & (new == old)).sum(1)
 
-    def _fill_own_figures(self) -> None:
-        own, checksums = self.buffers.own, Tally()
-        shards = np.zeros(len(self._held), np.int64)
-        for each in self._model.own.values() if self.facts.ranks > 1 else ():
-            for fragment, part in each.parts(each.tensor):
-                checksums.add(fragment.info.ordinal, reductions.checksum(part))
-                shards[fragment.info.ordinal] = 1 + crc32(repr(fragment.shard).encode())
-        shards[self._model.apart] = 0
-        checksums.pour(own["checksums"])
-        own["shards"] += TorchOps(self._summed.device).upload(shards)
-        extremes = self._extremes.pour(self._summed.new_zeros(len(shards), 2))
-        own["extremes"] += extremes.view(torch.int32)
-        own["peak_memory"] += _peak_memory(self._summed.device)
+    def _fill_per_rank_buffer(self) -> None:
+        checksums = RowQueue()
+        shard_ids = np.zeros(self._rows, np.int64)
+        if self.info.ranks > 1:
+            for local in self._model.weights.values():
+                for fragment, piece in local.split(local.tensor):
+                    checksums.add(fragment.info.ordinal, reductions.checksum(piece))
+                    shard_ids[fragment.info.ordinal] = 1 + crc32(repr(fragment.shard).encode())
+        shard_ids[self._model.rank_specific_rows] = 0
+
+        per_rank = self.buffers.per_rank
+        checksums.flush_into(per_rank["checksums"])
+        per_rank["shard_ids"] += TorchOps(self._device).upload(shard_ids)
+        per_rank["extremes"] += self._extremes.flush_into(self._new_table(2)).view(torch.int32)
+        per_rank["peak_memory"] += _peak_memory(self._device)
+
+    def _new_table(self, columns: int) -> Tensor:
+        return self.buffers.flat_summed.new_zeros(self._rows, columns)
 
 
 def _peak_memory(device: torch.device) -> int:
-    """Of an accelerator's tensors, or of the whole process on a CPU; 0 where nothing tells."""
-    if measure := getattr(torch.get_device_module(device), "max_memory_allocated", None):
-        return measure(device)
+    """The peak bytes of an accelerator's tensors, or of the process on a CPU. 0 if unknown."""
+    max_memory_allocated = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    if max_memory_allocated:
+        return max_memory_allocated(device)
     if sys.platform == "win32":
         return 0
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts KiB.

@@ -110,7 +110,7 @@ def _explain_start(start: Start, known_faults: dict[str, Finding]) -> list[Findi
 
 def _with_count(finding: Finding, start: Start) -> Finding:
     """Add how often the finding's rule fired, if it did so more than once."""
-    steps = [step for step, record in start.steps.items() if finding.rule in record.seen]
+    steps = [step for step, record in start.steps.items() if finding.rule in record.fired_rules]
     if len(steps) <= 1:
         return finding
     message = f"{finding.message} Seen {len(steps)} times, last at step {max(steps)}."

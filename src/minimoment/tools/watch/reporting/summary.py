@@ -1,4 +1,4 @@
-"""How much of a run was seen, so that "no findings" can be judged."""
+"""Summarises a run for the report, so that the user can tell how much "no findings" covers."""
 
 import math
 from typing import Any
@@ -7,12 +7,15 @@ from minimoment.tools.watch.reporting.reader import RecordedRun
 
 
 def summarise(run: RecordedRun) -> dict[str, Any]:
-    records, latest = [record for _, record in run.timeline().values()], run.starts[-1]
+    """One entry of "runs" in the output of `minimoment report --json`."""
+    records = [entry.record for entry in run.timeline().values()]
+    latest = run.starts[-1]
 
     def series(name: str) -> list[float]:
-        return [record.figures[name] for record in records if name in record.figures]
+        return [record.metrics[name] for record in records if name in record.metrics]
 
-    losses, errors = series("loss") or [math.nan], series("worst_gradient_error")
+    losses = series("loss") or [math.nan]
+    errors = series("worst_gradient_error")
     return {
         "name": run.name,
         "starts": len(run.starts),
