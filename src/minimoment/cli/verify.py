@@ -1,4 +1,4 @@
-"""`minimoment verify`."""
+"""`minimoment verify`: runs tools/verify on a set-up, and prints its report."""
 
 import time
 from functools import partial
@@ -45,37 +45,39 @@ def command(
 
     setup = read_words(words)
     job = prepare(setup, compile_ops=compile_ops)
-    speaks = not launcher_rank()
+    prints = launcher_rank() in (None, 0)
 
     def announce(phase: str) -> None:
-        if speaks:
+        if prints:
             say(f"{phase}...", style="dim", stderr=True)
 
+    show_log = partial(say, stderr=True) if verbose else None
     try:
-        report = launch(job, timeout, announce, partial(say, stderr=True) if verbose else None)
+        report = launch(job, timeout, announce, show_log)
     except (CouldNotRun, OSError) as error:
         say(f"error: could not run. {error}", stderr=True)
         raise typer.Exit(2) from None
-    if speaks and as_json:
+    if prints and as_json:
         print_json(report | {"notes": list(setup.notes)})
-    elif speaks:
+    elif prints:
         print_notes(setup)
-        _print(report)
+        _print_report(report)
     elif not report["sound"]:
         time.sleep(_LINGER_SECONDS)
     raise typer.Exit(0 if report["sound"] else 1)
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     run = report["run"]
     say(f"DeepSpeed {run['deepspeed']} on {run['ranks']} {run['device']} rank(s)", style="bold")
     clipping = f"clipping at {run['max_grad_norm']:g}" if run["max_grad_norm"] else "no clipping"
-    stepped = f", {run['optimizer']}" if run["optimizer"] else ""
+    optimizer = f", {run['optimizer']}" if run["optimizer"] else ""
     say(
         f"ZeRO stage {run['zero_stage']}, {run['dtype']}, {run['gradient_accumulation_steps']} "
-        f"micro-batch(es) a step, {clipping}{stepped}\n"
+        f"micro-batch(es) a step, {clipping}{optimizer}\n"
     )
-    print_table(["check", "error", "tolerance", "result"], map(_row, report["checks"]), align="<>>")
+    rows = [_check_row(check) for check in report["checks"]]
+    print_table(["check", "error", "tolerance", "result"], rows, align="<>>")
     for title, key in (("Adapted", "adapted"), ("Not exercised", "not_exercised")):
         if report[key]:
             say(f"\n{title}:", style="bold")
@@ -88,7 +90,7 @@ def _print(report: dict[str, Any]) -> None:
         say("Sound: all that was exercised agrees with one plain process.", style="bold green")
 
 
-def _row(check: dict[str, Any]) -> list[str | Text]:
+def _check_row(check: dict[str, Any]) -> list[str | Text]:
     tolerance = f"{check['tolerance']:.2g}"
     if check["error"] is None:
         return [check["name"], "-", tolerance, "not judged"]

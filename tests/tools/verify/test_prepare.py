@@ -22,7 +22,7 @@ def job(tmp_path):
 
 def test_no_path_or_service_of_the_user_reaches_the_ranks(job):
     nvme = {"device": "nvme", "nvme_path": "/theirs/nvme"}
-    made = job(
+    prepared = job(
         {
             "zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme},
             "tensorboard": {"enabled": True, "output_path": "/theirs/board"},
@@ -31,21 +31,21 @@ def test_no_path_or_service_of_the_user_reaches_the_ranks(job):
             "a_future_monitor": {"folder": "/theirs/new"},
         }
     )
-    assert "theirs" not in json.dumps(made.config)
-    assert made.config["zero_optimization"]["offload_param"] == {"device": "cpu"}
-    said = " ".join(made.not_exercised)
+    assert "theirs" not in json.dumps(prepared.config)
+    assert prepared.config["zero_optimization"]["offload_param"] == {"device": "cpu"}
+    said = " ".join(prepared.not_exercised)
     assert all(word in said for word in ("NVMe", "tensorboard", "wandb", "a_future_monitor"))
 
 
 def test_sizes_shrink_and_switches_stay(job):
     zero = {"stage": 3, "reduce_bucket_size": 5e8, "prefetch_bucket_size": 0, "overlap_comm": False}
-    made = job({"zero_optimization": zero, "prescale_gradients": True})
-    zero = made.config["zero_optimization"]
+    prepared = job({"zero_optimization": zero, "prescale_gradients": True})
+    zero = prepared.config["zero_optimization"]
     assert (zero["reduce_bucket_size"], zero["sub_group_size"]) == (6000, 4000)
     assert (zero["stage3_prefetch_bucket_size"], zero["overlap_comm"]) == (0, False)
     assert "prefetch_bucket_size" not in zero
-    assert made.config["prescale_gradients"] is True
-    assert any("scaled down" in line for line in made.adapted)
+    assert prepared.config["prescale_gradients"] is True
+    assert any("scaled down" in line for line in prepared.adapted)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +58,9 @@ def test_sizes_shrink_and_switches_stay(job):
     ],
 )
 def test_accumulation_follows_the_set_up(job, config, flags, accumulation):
-    made = job(config, flags)
-    assert made.accumulation == accumulation
-    assert "train_batch_size" not in made.config
+    prepared = job(config, flags)
+    assert prepared.accumulation == accumulation
+    assert "train_batch_size" not in prepared.config
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_limit_is_the_one_that_the_user_wrote(job, config, flags, clip):
 
 
 @pytest.mark.parametrize(
-    ("section", "flags", "algorithm", "replaced"),
+    ("section", "flags", "algorithm", "overruled"),
     [
         ({"type": "AdamW"}, "", "adamw", False),
         ({"type": "Adam"}, "--optim adamw_torch", "adamw", False),
@@ -88,10 +88,10 @@ def test_the_limit_is_the_one_that_the_user_wrote(job, config, flags, clip):
     ],
 )
 def test_an_optimizer_section_is_a_fault_only_if_another_was_asked_for(
-    job, section, flags, algorithm, replaced
+    job, section, flags, algorithm, overruled
 ):
-    made = job({"optimizer": section}, flags)
-    assert (made.algorithm, made.replaced) == (algorithm, replaced)
+    prepared = job({"optimizer": section}, flags)
+    assert (prepared.algorithm, prepared.overruled) == (algorithm, overruled)
 
 
 def test_decay_is_raised_only_if_there_is_any(job):
@@ -100,9 +100,9 @@ def test_decay_is_raised_only_if_there_is_any(job):
 
 
 def test_an_optimizer_without_a_reference_is_said_to_go_unchecked(job):
-    made = job({}, "--optim adafactor")
-    assert made.algorithm is None
-    assert any("adafactor" in line for line in made.not_exercised)
+    prepared = job({}, "--optim adafactor")
+    assert prepared.algorithm is None
+    assert any("adafactor" in line for line in prepared.not_exercised)
 
 
 def test_a_set_up_without_deepspeed_is_refused():

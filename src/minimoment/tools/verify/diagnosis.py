@@ -1,173 +1,209 @@
-"""Name the cause of a wrong gradient.
+"""Finds the cause of a wrong gradient, for judge.py.
 
-The right gradient is a sum with one term for each rank and micro-batch, and the terms are nearly
-orthogonal. Least squares gives the weight that each really got: all are 1 in a sound run, and each
-kind of fault leaves its own pattern.
+The expected gradient is a sum with one term for each rank and micro-batch. `fit_weights` gives the
+weight that each term really got. All are 1 in a sound run, and their pattern names the fault.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from minimoment.core.errors import some_of
-from minimoment.tools.verify.job import Cause, Mismatch
+from minimoment.tools.findings import Finding
+from minimoment.tools.gradient_fit import fit_weights
+from minimoment.tools.verify.job import Cause, mismatch
 from minimoment.tools.verify.reference import Reference
 
-#: Two weights that are closer than this are taken for the same.
-_SAME = 0.05
-CORRUPTION = (
+#: Two weights that differ by less than this count as equal.
+_WEIGHT_TOLERANCE = 0.05
+CORRUPTION_HINT = (
     "A buffer may have been overwritten or read too early: try overlap_comm false, or another "
     "DeepSpeed release."
 )
 
 
 @dataclass(frozen=True)
-class _Fit:
-    """This step's weights as [band, micro-batch], and the largest weight of the step before."""
+class _Weights:
+    """The weights that explain a gradient.
 
-    weights: Tensor
+    Attributes:
+        current: Of this step's terms, as [band of ranks, micro-batch].
+        leftover: The largest weight of any term of the previous step.
+    """
+
+    current: Tensor
     leftover: float
 
     @property
     def cause(self) -> Cause | None:
-        """None where all terms have one weight, which more than one fault can do."""
-        weights, margin = self.weights, _SAME * float(self.weights.abs().max())
-        if abs(self.leftover) > _SAME:
+        """None if all terms have the same weight, which more than one fault can cause."""
+        weights = self.current
+        margin = _WEIGHT_TOLERANCE * float(weights.abs().max())
+        if abs(self.leftover) > _WEIGHT_TOLERANCE:
             return "zeroing"
         if not weights.any():
             return "weights"
-        if (weights.amax(0) - weights.amin(0)).max() > margin:
+        if _spread(weights, dim=0).max() > margin:
             return "averaging"
-        if (weights.amax(1) - weights.amin(1)).max() > margin:
+        if _spread(weights, dim=1).max() > margin:
             return "accumulation"
         return None
 
 
-def _fit(seen: Tensor, terms: Tensor, earlier: Tensor | None, tolerance: float) -> _Fit | None:
-    """None if no sum of the terms explains what was seen."""
-    columns = terms.flatten(0, 1)
-    count = len(columns)
-    if earlier is not None:
-        columns = torch.cat([columns, earlier.flatten(0, 1)])
-    if len(seen) < 3 * len(columns) or not (seen.isfinite().all() and columns.isfinite().all()):
-        return None
-    columns, seen = columns.double().T, seen.double()
-    weights = torch.linalg.lstsq(columns, seen[:, None], driver="gelsd").solution[:, 0]
-    if (columns @ weights - seen).norm() > max(tolerance, 0.01) * seen.norm():
-        return None
-    leftover = max(weights[count:].tolist(), key=abs, default=0.0)
-    return _Fit(weights[:count].view(terms.shape[:2]), leftover)
-
-
-def along(seen: Tensor, due: Tensor) -> float:
-    """The factor on `due` that comes nearest to `seen`."""
-    return float(seen @ due / (due @ due))
-
-
 def diagnose(
-    reference: Reference, seen: Tensor, terms: Tensor, earlier: Tensor | None, tolerance: float
-) -> Mismatch | float:
-    """Explain a wrong gradient, or return the one factor by which it is wrong.
+    reference: Reference,
+    optimizer_grad: Tensor,
+    terms: Tensor,
+    *,
+    previous_terms: Tensor | None,
+    tolerance: float,
+) -> Finding | float:
+    """Explain a wrong gradient. If all of it is off by one factor, return that factor instead.
 
     Args:
-        terms: The step's contributions.
-        earlier: Those of the step before, if there was one.
+        terms: This step's `Reference.gradient_terms`.
+        previous_terms: Those of the previous step, if there was one.
     """
-    due = terms.sum((0, 1))
-    factor = along(seen, due)
-    if 0 < factor < 1e-3 and factor * due.norm() > 0.7 * seen.norm():
-        return factor  # So small that fp16 kept too few of its digits for a fit.
-    wrong = reference.errors(seen, due) > tolerance
-    where = wrong.repeat_interleave(torch.tensor(reference.sizes)).nonzero()[:, 0]
+    expected_grad = terms.sum((0, 1))
+    factor = best_factor(optimizer_grad, expected_grad)
+    if 0 < factor < 1e-3 and factor * expected_grad.norm() > 0.7 * optimizer_grad.norm():
+        return factor  # The gradient is so small that fp16 kept too few of its digits for a fit.
+    is_wrong = reference.errors(optimizer_grad, expected_grad) > tolerance
+    wrong_elements = is_wrong.repeat_interleave(torch.tensor(reference.numels)).nonzero().flatten()
 
-    def fit(at: Tensor) -> _Fit | None:
-        before = None if earlier is None else earlier[..., at]
-        return _fit(seen[at], terms[..., at], before, tolerance)
+    def fit(elements: Tensor) -> _Weights | None:
+        previous = None if previous_terms is None else previous_terms[..., elements]
+        return _fit(optimizer_grad[elements], terms[..., elements], previous, tolerance)
 
-    found = fit(where)
-    everywhere = found is not None
-    if found is None:
-        # Under ZeRO each rank's partition can be wrong in its own way, so look at short stretches.
-        stretches = where.split(max(256, 8 * terms.shape[0] * terms.shape[1]))
-        off = [at for at in stretches if not (seen - due)[at].norm() <= tolerance * due[at].norm()]
-        found = _commonest([fit(at) for at in off])
-    names = [name for name, bad in zip(reference.names, wrong, strict=True) if bad]
-    tensors = "every tensor" if wrong.all() else some_of(names, 3)
-    if found is None:
-        what = "is not finite" if not seen.isfinite().all() else "is no sum of the ranks' gradients"
-        message = f"What reached the optimizer {what}, in {tensors}. {CORRUPTION}"
-        return Mismatch("gradients", message)
-    if found.cause is None and everywhere and wrong.all():
-        return float(found.weights.mean())
-    place = f"In {tensors}" if everywhere else f"In parts of {tensors}"
-    return Mismatch(found.cause or "gradients", f"{place}, {_describe(found, reference)}")
+    weights = fit(wrong_elements)
+    fits_everywhere = weights is not None
+    if weights is None:
+        # Under ZeRO each rank's partition can be wrong in its own way, so fit short segments.
+        bands, micro_batches, _ = terms.shape
+        fits = []
+        for segment in wrong_elements.split(max(256, 8 * bands * micro_batches)):
+            error = (optimizer_grad[segment] - expected_grad[segment]).norm()
+            if not error <= tolerance * expected_grad[segment].norm():  # NaN counts as wrong
+                fits.append(fit(segment))
+        weights = _commonest(fits)
+
+    names = [name for name, wrong in zip(reference.names, is_wrong, strict=True) if wrong]
+    tensors = "every tensor" if is_wrong.all() else some_of(names, 3)
+    if weights is None:
+        is_finite = optimizer_grad.isfinite().all()
+        problem = "is no sum of the ranks' gradients" if is_finite else "is not finite"
+        message = f"What reached the optimizer {problem}, in {tensors}. {CORRUPTION_HINT}"
+        return mismatch("gradients", message)
+    if weights.cause is None and fits_everywhere and is_wrong.all():
+        return float(weights.current.mean())
+    place = f"In {tensors}" if fits_everywhere else f"In parts of {tensors}"
+    return mismatch(weights.cause or "gradients", f"{place}, {_describe(weights, reference)}")
 
 
-def _commonest(fits: Sequence[_Fit | None]) -> _Fit | None:
+def best_factor(optimizer_grad: Tensor, expected_grad: Tensor) -> float:
+    """The factor on `expected_grad` that comes nearest to `optimizer_grad`."""
+    return float(optimizer_grad @ expected_grad / (expected_grad @ expected_grad))
+
+
+def _fit(
+    optimizer_grad: Tensor, terms: Tensor, previous_terms: Tensor | None, tolerance: float
+) -> _Weights | None:
+    """None if no weighted sum of the terms explains the gradient, or it is too short to tell."""
+    all_terms = terms.flatten(0, 1)
+    current_count = len(all_terms)
+    if previous_terms is not None:
+        all_terms = torch.cat([all_terms, previous_terms.flatten(0, 1)])
+    if len(optimizer_grad) < 3 * len(all_terms):
+        return None
+    if not (optimizer_grad.isfinite().all() and all_terms.isfinite().all()):
+        return None
+    gradient = optimizer_grad.double().numpy()
+    fit = fit_weights(gradient, all_terms.numpy())
+    if np.linalg.norm(fit.residual) > max(tolerance, 0.01) * np.linalg.norm(gradient):
+        return None
+    return _Weights(
+        current=torch.from_numpy(fit.weights[:current_count]).view(terms.shape[:2]),
+        leftover=max(fit.weights[current_count:].tolist(), key=abs, default=0.0),
+    )
+
+
+def _spread(weights: Tensor, *, dim: int) -> Tensor:
+    return weights.amax(dim) - weights.amin(dim)
+
+
+def _commonest(fits: Sequence[_Weights | None]) -> _Weights | None:
+    """A fit with the commonest cause. None unless more than half of the segments have a fit."""
     explained = [fit for fit in fits if fit is not None]
     if 2 * len(explained) <= len(fits):
         return None
-    cause = Counter(fit.cause for fit in explained).most_common(1)[0][0]
+    [(cause, _)] = Counter(fit.cause for fit in explained).most_common(1)
     return next(fit for fit in explained if fit.cause == cause)
 
 
-def _describe(fit: _Fit, reference: Reference) -> str:
-    weights = fit.weights
+def _describe(fit: _Weights, reference: Reference) -> str:
+    """The second half of a sentence that begins with "In every tensor,"."""
+    weights = fit.current
     if fit.cause == "zeroing":
         return (
-            f"the step before's gradient is still there, with weight {fit.leftover:.2f}: "
+            f"the previous step's gradient is still there, with weight {fit.leftover:.2f}: "
             "gradients are not zeroed between steps."
         )
     if fit.cause == "weights":
         return "the optimizer got no gradient, or its result never reached the model's weights."
     if fit.cause == "averaging":
-        uneven = weights.amax(0) - weights.amin(0)
-        micro = int(uneven.argmax())
-        only = f" in micro-batch {micro + 1}" if uneven.min() < uneven.max() / 2 else ""
-        who = "ranks" if reference.bands == reference.ranks else "bands of neighbouring ranks"
-        return f"the {who} count with weights {_listed(weights[:, micro])}{only}, where 1 is due."
+        spreads = _spread(weights, dim=0)
+        worst = int(spreads.argmax())
+        when = f" in micro-batch {worst + 1}" if spreads.min() < spreads.max() / 2 else ""
+        ranks = "ranks" if reference.bands == reference.ranks else "bands of neighbouring ranks"
+        listed = _format_weights(weights[:, worst])
+        return f"the {ranks} count with weights {listed}{when}, where each should be 1."
     if fit.cause == "accumulation":
-        micro_batches = weights.mean(0)
-        last = micro_batches[:-1].abs().max() < _SAME * micro_batches[-1]
-        return (
-            f"the micro-batches count with weights {_listed(micro_batches)}, where 1 is due"
-            f"{': only the last one is kept' if last else ''}."
-        )
-    return f"the gradient is {weights.mean():.3g} times what is due."
+        by_micro_batch = weights.mean(0)
+        only_last = by_micro_batch[:-1].abs().max() < _WEIGHT_TOLERANCE * by_micro_batch[-1]
+        ending = ": only the last one is kept." if only_last else "."
+        listed = _format_weights(by_micro_batch)
+        return f"the micro-batches count with weights {listed}, where each should be 1{ending}"
+    return f"the gradient is {weights.mean():.3g} times what it should be."
 
 
-def _listed(weights: Tensor) -> str:
+def _format_weights(weights: Tensor) -> str:
+    # `or 0` keeps -0.0 from being printed as "-0".
     return ", ".join(f"{round(weight, 2) or 0:g}" for weight in weights.tolist())
 
 
-def explain_factor(factor: float, alone: float, ranks: int, accumulation: int) -> list[Mismatch]:
-    """Split a factor on the whole gradient, which is `alone` with one micro-batch a step."""
+def explain_factor(
+    factor: float, *, factor_without_accumulation: float, ranks: int, accumulation: int
+) -> list[Finding]:
+    """Split a factor on the whole gradient into a part from accumulation, and the rest."""
+    base = factor_without_accumulation
+    from_accumulation = factor / base if base else 1.0
+    accumulation_is_wrong = abs(from_accumulation - 1) > _WEIGHT_TOLERANCE
     findings = []
-    rest = factor / alone if alone else 1.0
-    accumulated = abs(rest - 1) > _SAME
-    if abs(alone - 1) > _SAME or not accumulated:
-        hint = _hint(alone, ranks, "ranks")
+    if abs(base - 1) > _WEIGHT_TOLERANCE or not accumulation_is_wrong:
+        hint = _averaging_hint(base, ranks, "ranks")
         cause: Cause = "averaging" if hint else "gradients"
-        if not hint and not 0.01 < abs(alone) < 100:
+        if not hint and not 0.01 < abs(base) < 100:
             hint = ": a loss scale may be applied and not removed, or removed and not applied"
-        message = f"The gradient is {alone:.3g} times the mean of the ranks' gradients{hint}."
-        findings.append(Mismatch(cause, message))
-    if accumulated:
-        hint = _hint(rest, accumulation, "micro-batches")
+        message = f"The gradient is {base:.3g} times the mean of the ranks' gradients{hint}."
+        findings.append(mismatch(cause, message))
+    if accumulation_is_wrong:
+        hint = _averaging_hint(from_accumulation, accumulation, "micro-batches")
         message = (
-            f"With {accumulation} micro-batches a step, the gradient is {rest:.3g} times what it "
-            f"is with one{hint}."
+            f"With {accumulation} micro-batches a step, the gradient is {from_accumulation:.3g} "
+            f"times what it is with one{hint}."
         )
-        findings.append(Mismatch("accumulation", message))
+        findings.append(mismatch("accumulation", message))
     return findings
 
 
-def _hint(factor: float, count: int, things: str) -> str:
-    if count > 1 and abs(factor / count - 1) < _SAME:
+def _averaging_hint(factor: float, count: int, things: str) -> str:
+    """A clause for the message, if the factor is `count` or its inverse."""
+    if count > 1 and abs(factor / count - 1) < _WEIGHT_TOLERANCE:
         return f": the {things} are summed, and not averaged"
-    if count > 1 and abs(factor * count - 1) < _SAME:
+    if count > 1 and abs(factor * count - 1) < _WEIGHT_TOLERANCE:
         return f": it is divided by the number of {things} twice"
     return ""

@@ -1,4 +1,7 @@
-"""Run the ranks as child processes in a temporary folder, and end them whatever happens."""
+"""Runs the ranks as child processes in a temporary folder, and ends them whatever happens.
+
+cli/verify.py calls `launch`. rank.py is the other side, and describes the files that they share.
+"""
 
 import json
 import os
@@ -8,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -20,13 +23,19 @@ from minimoment.tools.verify.job import CouldNotRun, VerifyJob
 Child = subprocess.Popen[bytes]
 
 LOCAL_RANKS = 2
-#: Where the libraries keep what they compile.
-_CACHES = (
-    *("TMPDIR", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR"),
-    *("TRITON_CACHE_DIR", "TRITON_HOME", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR"),
+#: The variables that say where libraries keep what they compile. All get the temporary folder.
+_CACHE_VARIABLES = (
+    "TMPDIR",
+    "XDG_CACHE_HOME",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TRITON_HOME",
+    "CUDA_CACHE_PATH",
+    "NUMBA_CACHE_DIR",
     "MINIMOMENT_CACHE_DIR",
 )
-_RANK = (sys.executable, "-m", "minimoment.tools.verify.rank")
+_RANK_COMMAND = (sys.executable, "-m", "minimoment.tools.verify.rank")
 
 
 def launcher_rank() -> int | None:
@@ -51,24 +60,32 @@ def launch(
             )
     if os.name != "posix":
         raise CouldNotRun("verify needs Linux or macOS.")
-    own = launcher_rank()
-    ranks = range(LOCAL_RANKS) if own is None else [own]
+    own_rank = launcher_rank()
+    standalone = own_rank is None
+    ranks = range(LOCAL_RANKS) if own_rank is None else [own_rank]
     with _ending_on_signals(), ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="minimoment-verify-")))
-        rendezvous = f"file://{folder / 'rendezvous'}" if own is None else None
-        order = {"job": asdict(job), "rendezvous": rendezvous, "timeout": timeout + 10}
-        (folder / "job.json").write_text(json.dumps(order))
+        rendezvous = f"file://{folder / 'rendezvous'}" if standalone else None
+        request = {"job": asdict(job), "rendezvous": rendezvous, "timeout": timeout + 10}
+        (folder / "job.json").write_text(json.dumps(request))
         if show_log:
-            stack.callback(lambda: [show_log(_log(folder, rank)) for rank in ranks])
-        children = {rank: stack.enter_context(_child(folder, rank, own is None)) for rank in ranks}
+            stack.callback(_show_logs, folder, ranks, show_log)
+        children = {
+            rank: stack.enter_context(_child(folder, rank, standalone=standalone)) for rank in ranks
+        }
         _wait(folder, children, timeout, announce)
         return _read(folder, ranks[0], "report")
 
 
-def _environment(folder: Path, rank: int, local: bool) -> dict[str, str]:
+def _show_logs(folder: Path, ranks: Iterable[int], show_log: Callable[[str], None]) -> None:
+    for rank in ranks:
+        show_log(_log(folder, rank))
+
+
+def _environment(folder: Path, rank: int, *, standalone: bool) -> dict[str, str]:
     environment = {
         **os.environ,
-        **dict.fromkeys(_CACHES, str(folder)),
+        **dict.fromkeys(_CACHE_VARIABLES, str(folder)),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",
@@ -78,7 +95,7 @@ def _environment(folder: Path, rank: int, local: bool) -> dict[str, str]:
             [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
         ),
     }
-    if local:
+    if standalone:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(LOCAL_RANKS))
@@ -89,12 +106,13 @@ def _environment(folder: Path, rank: int, local: bool) -> dict[str, str]:
 
 
 @contextmanager
-def _child(folder: Path, rank: int, local: bool) -> Iterator[Child]:
+def _child(folder: Path, rank: int, *, standalone: bool) -> Iterator[Child]:
+    """Start a rank, and kill its process group on leaving. `standalone` means no launcher."""
     with (
         (folder / f"{rank}.log").open("wb") as log,
         subprocess.Popen(
-            [*_RANK, str(folder)],
-            env=_environment(folder, rank, local),
+            [*_RANK_COMMAND, str(folder)],
+            env=_environment(folder, rank, standalone=standalone),
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=log,
@@ -112,10 +130,15 @@ def _child(folder: Path, rank: int, local: bool) -> Iterator[Child]:
 def _wait(
     folder: Path, children: dict[int, Child], timeout: float, announce: Callable[[str], None]
 ) -> None:
-    first, deadline, phase = min(children), time.monotonic() + timeout, None
+    """Announce each new phase, until all ranks have ended or one has failed."""
+    first_rank = min(children)
+    deadline = time.monotonic() + timeout
+    phase = None
     while True:
         codes = {rank: child.poll() for rank, child in children.items()}
-        if phase != (phase := _read(folder, first, "phase")):
+        new_phase = _read(folder, first_rank, "phase")
+        if new_phase != phase:
+            phase = new_phase
             announce(phase)
         if any(codes.values()) or None not in codes.values():
             break
@@ -125,22 +148,23 @@ def _wait(
                 "If the machine is only slow, raise --timeout."
             )
         time.sleep(0.05)
-    if _read(folder, first, "report") is None:
-        raise CouldNotRun(_failure(folder, codes))
+    if _read(folder, first_rank, "report") is None:
+        raise CouldNotRun(_failure_message(folder, codes))
 
 
-def _failure(folder: Path, codes: dict[int, int | None]) -> str:
-    """Blame the rank that failed first: the others only lose their connection to it."""
-    more = "--verbose shows the ranks' output."
+def _failure_message(folder: Path, codes: dict[int, int | None]) -> str:
+    """Describe the rank that failed first. The others have only lost their connection to it."""
+    hint = "--verbose shows the ranks' output."
     for rank, code in codes.items():
         if code is not None and _read(folder, rank, "error") is None:
             how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-            last = "".join(_log(folder, rank).strip().splitlines()[-1:])
-            return f"Rank {rank} {how}. {f'Its last line: {last}' if last else ''}\n{more}"
-    first = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-    rank = int(first.stem)
+            lines = _log(folder, rank).strip().splitlines()
+            last_line = f"Its last line: {lines[-1]}" if lines else ""
+            return f"Rank {rank} {how}. {last_line}\n{hint}"
+    oldest_error = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+    rank = int(oldest_error.stem)
     phase, error = _read(folder, rank, "phase"), _read(folder, rank, "error")
-    return f"Rank {rank} failed while {phase}. {error.strip()[:2000]}\n{more}"
+    return f"Rank {rank} failed while {phase}. {error.strip()[:2000]}\n{hint}"
 
 
 def _read(folder: Path, rank: int, kind: str) -> Any:
@@ -155,7 +179,7 @@ def _log(folder: Path, rank: int) -> str:
 
 @contextmanager
 def _ending_on_signals() -> Iterator[None]:
-    """Unwind on a scheduler's SIGTERM or a closed terminal, as Python does on Ctrl-C."""
+    """Raise `SystemExit` on SIGTERM or SIGHUP, so that clean-up runs as it does on Ctrl-C."""
 
     def leave(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
@@ -164,5 +188,6 @@ def _ending_on_signals() -> Iterator[None]:
         for number in (signal.SIGTERM, signal.SIGHUP):
             in_main = threading.current_thread() is threading.main_thread()
             if in_main and signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, leave))
+                previous_handler = signal.signal(number, leave)
+                stack.callback(signal.signal, number, previous_handler)
         yield

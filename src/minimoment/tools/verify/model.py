@@ -1,8 +1,8 @@
-"""The tiny model and its data.
+"""The tiny model that verify trains, and its data.
 
-It is one transformer block with tied embeddings and sizes that do not divide evenly. Each weight
-is added to a fixed random one, and starts at zero. So whatever an optimizer writes into the weights
-keeps the model healthy, and can be read back to the full precision of their dtype.
+The model is one transformer block, with tied embeddings and sizes that do not divide evenly. Each
+trained weight starts at zero, and is added to a fixed random base. So the model still works
+whatever an optimizer writes into the weights, and that can be read back at their full precision.
 """
 
 import numpy as np
@@ -16,36 +16,36 @@ from minimoment.tools.verify.job import HIDDEN_SIZE, MICRO_BATCH
 _VOCABULARY, _INNER, _HEADS, _LENGTH = 131, 107, 3, 32
 
 
-def _fixed(random: np.random.Generator, rows: int, columns: int) -> Tensor:
-    """Numbers that every dtype holds exactly. NumPy draws them, as zero.Init patches torch."""
-    steps = np.round(random.normal(size=(rows, columns)) * 128 / np.sqrt(columns))
-    return torch.from_numpy((steps / 128).astype(np.float32))
+def _random_base(random: np.random.Generator, rows: int, columns: int) -> Tensor:
+    """Multiples of 1/128, exact in every dtype. NumPy draws them, since zero.Init patches torch."""
+    multiples = np.round(random.normal(size=(rows, columns)) * 128 / np.sqrt(columns))
+    return torch.from_numpy((multiples / 128).astype(np.float32))
 
 
 class _Linear(nn.Linear):
-    def __init__(self, fixed: Tensor, bias: bool = False) -> None:
-        super().__init__(fixed.shape[1], fixed.shape[0], bias=bias)
-        self.fixed = fixed
+    def __init__(self, base: Tensor, bias: bool = False) -> None:
+        super().__init__(base.shape[1], base.shape[0], bias=bias)
+        self.base = base
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) + input @ self.fixed.to(input).T
+        return super().forward(input) + input @ self.base.to(input).T
 
 
 class _Embedding(nn.Embedding):
-    def __init__(self, fixed: Tensor) -> None:
-        super().__init__(fixed.shape[0], fixed.shape[1])
-        self.fixed = fixed
+    def __init__(self, base: Tensor) -> None:
+        super().__init__(base.shape[0], base.shape[1])
+        self.base = base
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = super().forward(input)
-        return rows + 8 * self.fixed.to(rows)[input]
+        return rows + 8 * self.base.to(rows)[input]
 
 
 class _RMSNorm(nn.Module):
@@ -54,9 +54,9 @@ class _RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(HIDDEN_SIZE))
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)
-        return torch.addcmul(unit.to(x.dtype), unit.to(x.dtype), self.weight)
+        x_fp32 = x.float()
+        normed = x_fp32 * torch.rsqrt(x_fp32.square().mean(-1, keepdim=True) + 1e-6)
+        return torch.addcmul(normed.to(x.dtype), normed.to(x.dtype), self.weight)
 
 
 class _Attention(nn.Module):
@@ -64,7 +64,7 @@ class _Attention(nn.Module):
         super().__init__()
         self.num_heads, self.head_dim = _HEADS, HIDDEN_SIZE // _HEADS
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            _Linear(_fixed(random, HIDDEN_SIZE, HIDDEN_SIZE)) for _ in range(4)
+            _Linear(_random_base(random, HIDDEN_SIZE, HIDDEN_SIZE)) for _ in range(4)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,8 +82,8 @@ class _DecoderLayer(nn.Module):
         self.attention_norm = _RMSNorm()
         self.attention = _Attention(random)
         self.mlp_norm = _RMSNorm()
-        self.up_proj = _Linear(_fixed(random, _INNER, HIDDEN_SIZE), bias=True)
-        self.down_proj = _Linear(_fixed(random, HIDDEN_SIZE, _INNER))
+        self.up_proj = _Linear(_random_base(random, _INNER, HIDDEN_SIZE), bias=True)
+        self.down_proj = _Linear(_random_base(random, HIDDEN_SIZE, _INNER))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
@@ -91,16 +91,16 @@ class _DecoderLayer(nn.Module):
 
 
 class TinyModel(nn.Module):
-    """Its call returns the loss. `reentrant` turns on that kind of gradient checkpointing."""
+    """Returns the loss. Unless it is None, `reentrant` is gradient checkpointing's setting."""
 
     def __init__(self, reentrant: bool | None = None) -> None:
         super().__init__()
         random = np.random.default_rng(0)
         self.reentrant = reentrant
-        self.embed_tokens = _Embedding(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
+        self.embed_tokens = _Embedding(_random_base(random, _VOCABULARY, HIDDEN_SIZE))
         self.block = _DecoderLayer(random)
         self.norm = _RMSNorm()
-        self.lm_head = _Linear(_fixed(random, _VOCABULARY, HIDDEN_SIZE))
+        self.lm_head = _Linear(_random_base(random, _VOCABULARY, HIDDEN_SIZE))
         self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the ranks step with: a probe that shows the gradient, and the user's optimizer."""
+"""The optimizers that verify steps with: a probe that reveals the gradient, and the user's own."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 from minimoment.core.algorithms import NAMES
 from minimoment.tools.verify.job import VerifyJob
 
-_TORCH: dict[str, Any] = {
+_TORCH_OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "sgd": torch.optim.SGD,
@@ -18,12 +18,12 @@ _TORCH: dict[str, Any] = {
 class Probe(torch.optim.Optimizer):
     """Overwrites each weight with its gradient, times `gain`.
 
-    DeepSpeed then gathers the weights as always. So the model shows exactly what an optimizer is
-    handed, after accumulation, averaging, unscaling and clipping, in any release and any layout.
+    DeepSpeed then gathers the weights as usual. So the weights show exactly what an optimizer is
+    given, after accumulation, averaging, unscaling and clipping, in any release and any layout.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__(groups(model), {"lr": 1.0})
+        super().__init__(_param_groups(model), {"lr": 1.0})
         self.gain = 1.0
 
     @torch.no_grad()
@@ -36,33 +36,37 @@ class Probe(torch.optim.Optimizer):
                     weight.copy_(weight.grad * self.gain)
 
 
-def groups(model: nn.Module) -> list[dict[str, Any]]:
+def _param_groups(model: nn.Module) -> list[dict[str, Any]]:
     """The Trainer's two groups: biases and norms do not decay."""
     decayed: list[nn.Parameter] = []
-    rest: list[nn.Parameter] = []
+    not_decayed: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
-        (rest if "norm" in name or "bias" in name else decayed).append(parameter)
-    return [{"params": decayed}, {"params": rest, "weight_decay": 0.0}]
+        if "norm" in name or "bias" in name:
+            not_decayed.append(parameter)
+        else:
+            decayed.append(parameter)
+    return [{"params": decayed}, {"params": not_decayed, "weight_decay": 0.0}]
 
 
-def for_engine(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
-    """What the Trainer builds when the config has no "optimizer" section."""
-    fused = {"fused": True} if job.asked == "adamw_torch_fused" else {}
-    return _build(job, model, groups(model), fused)
+def engine_optimizer(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
+    """The optimizer that the Trainer builds when the config has no "optimizer" section."""
+    fused = {"fused": True} if job.requested == "adamw_torch_fused" else {}
+    return _build(job, model, _param_groups(model), fused)
 
 
-def for_reference(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
+def reference_optimizer(job: VerifyJob, model: nn.Module) -> torch.optim.Optimizer:
+    """The optimizer whose updates DeepSpeed's are compared with."""
     # With an "optimizer" section the Trainer passes the parameters as one group, all decayed.
-    parameters = list(model.parameters()) if "optimizer" in job.config else groups(model)
+    parameters = list(model.parameters()) if "optimizer" in job.config else _param_groups(model)
     return _build(job, model, parameters, {"backend": "portable"} if job.algorithm in NAMES else {})
 
 
-def _build(job: VerifyJob, model: nn.Module, parameters: Any, more: dict[str, Any]) -> Any:
-    options = {**job.options, **more}
+def _build(job: VerifyJob, model: nn.Module, parameters: Any, extra_options: dict[str, Any]) -> Any:
+    options = {**job.options, **extra_options}
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
     if job.algorithm in NAMES:
         from minimoment.torch.optimizers import optimizer_class
 
         return optimizer_class(NAMES[job.algorithm])(parameters, model=model, **options)
-    return _TORCH[str(job.algorithm)](parameters, **options)
+    return _TORCH_OPTIMIZERS[str(job.algorithm)](parameters, **options)

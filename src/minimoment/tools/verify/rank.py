@@ -1,6 +1,7 @@
-"""One rank's process: `python -m minimoment.tools.verify.rank FOLDER`.
+"""One rank's process, which launch.py starts as `python -m minimoment.tools.verify.rank FOLDER`.
 
-It reads the folder's job.json, and writes its phase and then its report or its error beside it.
+It reads FOLDER/job.json. It answers in the same folder, with the JSON files RANK.phase while it
+runs, and RANK.report or RANK.error at the end.
 """
 
 import gc
@@ -18,13 +19,16 @@ from minimoment.tools.verify.job import CouldNotRun, VerifyJob
 
 
 def end_with_parent() -> None:
-    """The parent holds our stdin open. If it is killed outright, so are we and our compilers."""
+    """Kill this process and any compiler that it has started, as soon as the parent is gone.
 
-    def watch() -> None:
+    The parent holds our stdin open and never writes to it, so a read returns only when it dies.
+    """
+
+    def wait_and_kill() -> None:
         os.read(sys.stdin.fileno(), 1)
         os.killpg(os.getpid(), signal.SIGKILL)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait_and_kill, daemon=True).start()
 
 
 def start(rendezvous: str | None, timeout: float, use_cpu: bool) -> None:
@@ -32,23 +36,25 @@ def start(rendezvous: str | None, timeout: float, use_cpu: bool) -> None:
     import torch
 
     # A launcher has already decided how many ranks share this node's GPUs.
-    needed = int(os.environ["WORLD_SIZE"]) if rendezvous else 1
-    if use_cpu or torch.cuda.device_count() < needed:
-        chosen = os.environ.get("DS_ACCELERATOR", "cuda")
-        if use_cpu or chosen in ("cuda", "cpu"):
+    gpus_needed = int(os.environ["WORLD_SIZE"]) if rendezvous else 1
+    if use_cpu or torch.cuda.device_count() < gpus_needed:
+        accelerator = os.environ.get("DS_ACCELERATOR", "cuda")
+        if use_cpu or accelerator in ("cuda", "cpu"):
             os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     from minimoment.tools.verify import engine
 
     engine.connect(rendezvous, timeout)
-    gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts an engine.
+    gc.freeze()  # This speeds up the dozen collections with which DeepSpeed starts an engine.
 
 
 def main(folder: Path) -> None:
     end_with_parent()
-    rank, order = os.environ["RANK"], json.loads((folder / "job.json").read_text())
-    job = VerifyJob(**order["job"])
+    rank = os.environ["RANK"]
+    request = json.loads((folder / "job.json").read_text())
+    job = VerifyJob(**request["job"])
 
     def write(kind: str, value: Any) -> None:
+        # Write and then rename, so that the parent never reads half a file.
         draft = folder / f"{rank}.draft"
         draft.write_text(json.dumps(value))
         draft.replace(folder / f"{rank}.{kind}")
@@ -56,7 +62,7 @@ def main(folder: Path) -> None:
     status = 2
     try:
         write("phase", "importing DeepSpeed and connecting")
-        start(order["rendezvous"], order["timeout"], job.use_cpu)
+        start(request["rendezvous"], request["timeout"], use_cpu=job.use_cpu)
         from torch.distributed import barrier
 
         from minimoment.tools.verify.measure import measure
@@ -66,11 +72,11 @@ def main(folder: Path) -> None:
         status = 0
     except Exception as error:
         traceback.print_exc()
-        ours = isinstance(error, CouldNotRun | InputError)
-        write("error", str(error) if ours else f"{type(error).__name__}: {error}")
+        has_clear_message = isinstance(error, CouldNotRun | InputError)
+        write("error", str(error) if has_clear_message else f"{type(error).__name__}: {error}")
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status)  # Tearing down a process group can hang, or crash after the verdict.
+    os._exit(status)  # Tearing down a process group can hang, or crash after the report.
 
 
 if __name__ == "__main__":
