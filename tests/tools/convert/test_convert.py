@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import minimoment as mm
 from minimoment.cli import app
 from minimoment.core.errors import InputError
-from minimoment.tools.convert import geometry
+from minimoment.tools.convert import block_search
 from minimoment.tools.convert.folder import convert_checkpoint
 from tests.models import tiny_causal_lm, tiny_qwen2
 from tests.released import FOLDER
@@ -83,7 +83,7 @@ def test_real_models_and_their_adapters_need_no_config(family, lora, tmp_path):
 
 @pytest.mark.slow
 def test_the_config_is_read_where_shapes_do_not_tell(tmp_path, monkeypatch):
-    monkeypatch.setattr(geometry, "from_shape", lambda *_: ())
+    monkeypatch.setattr(block_search, "candidates_from_shape", lambda *_: ())
     model = tiny_qwen2(num_hidden_layers=1)
     optimizer = saved(tmp_path / "in", model, mm.AdamMini)
     with pytest.raises(InputError, match="follow neither from its shape"):

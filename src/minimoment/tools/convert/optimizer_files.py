@@ -1,8 +1,14 @@
-"""Rewrite the optimizer's files: that of whole parameters, or those of ZeRO's ranks."""
+"""Translate one optimizer file into torch's format. `folder.py` calls this for each file.
+
+A file holds either whole parameters (optimizer.pt or optimizer.bin) or one ZeRO rank's partitions.
+The new file is first written with placeholders for its moments. They are then decoded into it, one
+tensor at a time, so the whole fp32 state is never in memory.
+"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,8 +16,8 @@ from minimoment.core.errors import InputError
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment
 from minimoment.step.state import State, has_moments, user_entries
-from minimoment.tools.convert import files
-from minimoment.tools.convert.geometry import Geometry
+from minimoment.tools.convert import torch_files
+from minimoment.tools.convert.block_search import BlockSearch
 from minimoment.torch.checkpoints import LOW_BITS, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
 from minimoment.torch.checkpoints.loading import saved_shapes, saved_values, unpack
@@ -20,114 +26,145 @@ from minimoment.torch.engines import deepspeed
 from minimoment.torch.registry import Group
 from minimoment.torch.roles import clean_name
 
+#: Called as `report(label, done, total)` to show progress.
 Report = Callable[[str, int, int], None]
-Shapes = dict[str, tuple[int, ...]]
-#: The shapes that a state without momentum lists, by ordinal.
-Listed = dict[int, tuple[int, ...]]
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+ShapesByName = dict[str, tuple[int, ...]]
+ShapesByOrdinal = dict[int, tuple[int, ...]]
 
 
-class Rewriter(NamedTuple):
-    """What the files of one checkpoint have in common."""
+@dataclass(frozen=True)
+class FileConverter:
+    """Converts the optimizer files of one checkpoint.
 
-    geometry: Geometry
+    Attributes:
+        fused: Whether the new groups select torch's fused AdamW.
+        zero_shapes: The parameters' shapes if this is a ZeRO checkpoint, and otherwise None.
+    """
+
+    block_search: BlockSearch
     fused: bool
+    zero_shapes: ShapesByName | None
     report: Report
 
-    def rewrite(self, source: Path, target: Path, shapes: Shapes | None = None) -> bool:
-        """Convert a file, and say whether it had remainders. `shapes` marks a ZeRO rank's."""
-        whole = files.read(source)
-        state_dict = _optimizer_in(whole, shapes)
-        groups, old = unpack(state_dict)
+    def convert(self, file: Path, target: Path) -> bool:
+        """Write the translation of `file` to `target`. Returns whether remainders were dropped."""
+        contents = torch_files.read(file)
+        state_dict = self._state_dict_in(contents)
+        groups, old_state = unpack(state_dict)
         if not any(VERSION_KEY in group for group in groups):
-            raise InputError(f"{source} was not saved by minimoment, and needs no converting.")
-        listed = saved_shapes(state_dict)
-        found = {
-            key: list(self._sources(group, key, old, shapes, listed))
-            for group in groups
-            for key in group["params"]
-            if has_moments(old.get(key))
-        }
-        state, blanks = {}, list[torch.Tensor]()
-        for key, sources in found.items():
-            shape = _partition_shape(old[key]) if shapes else sources[0].fragment.info.role.shape
-            moments = {name: files.blank(shape) for name in _MOMENTS}
-            blanks += moments.values()
-            step = max((adamw_step(each) for each in sources), key=float)
-            # Under ZeRO, DeepSpeed's own Adam may take torch's place. Both accept a plain count.
-            state[key] = {
-                **user_entries(old[key]),
-                "step": int(step) if shapes else step,
-                **moments,
-            }
-        more: Group = {"fused": self.fused or None} | ({"bias_correction": True} if shapes else {})
-        state_dict["state"] = state
-        state_dict["param_groups"] = [adamw_group(g, g["params"]) | more for g in groups]
+            raise InputError(f"{file} was not saved by minimoment, and needs no converting.")
+        sources_by_key = self._checked_sources(groups, old_state, saved_shapes(state_dict))
 
-        mapped = _optimizer_in(files.write(whole, blanks, target), shapes)["state"]
-        for done, (key, sources) in enumerate(found.items(), 1):
-            for each in sources:
-                start, size = each.fragment.offset, each.fragment.shard.numel
-                write_moments(
-                    each, *(mapped[key][m].view(-1)[start : start + size] for m in _MOMENTS)
-                )
-            self.report(source.name, done, len(found))
-        return any("remainder" in old[key] for key in found)
+        new_state, placeholders = {}, []
+        for key, sources in sources_by_key.items():
+            new_state[key] = self._placeholder_state(old_state[key], sources)
+            placeholders += [new_state[key]["exp_avg"], new_state[key]["exp_avg_sq"]]
+        state_dict["state"] = new_state
+        state_dict["param_groups"] = [self._new_group(group) for group in groups]
+        mapped_contents = torch_files.write(contents, placeholders, target)
 
-    def _sources(
-        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes | None, listed: Listed
-    ) -> Iterator[SavedFragment]:
-        for source in (
-            self._fragments(group, key, state, shapes)
-            if shapes
-            else [self._whole(group, key, state, listed)]
-        ):
-            source.check(torch.empty(0))
-            source.check_not_cast(group)
-            yield source
+        mapped_state = self._state_dict_in(mapped_contents)["state"]
+        for done, (key, sources) in enumerate(sources_by_key.items(), start=1):
+            momentum = mapped_state[key]["exp_avg"].view(-1)
+            variance = mapped_state[key]["exp_avg_sq"].view(-1)
+            for source in sources:
+                start = source.fragment.offset
+                stop = start + source.fragment.shard.numel
+                write_moments(source, momentum[start:stop], variance[start:stop])
+            self.report(file.name, done, len(sources_by_key))
+        return any("remainder" in old_state[key] for key in sources_by_key)
 
-    def _whole(
-        self, group: Group, key: Any, state: dict[Any, State], listed: Listed
+    def _state_dict_in(self, contents: Any) -> Any:
+        return deepspeed.saved_rank(contents).state_dict if self.zero_shapes else contents
+
+    def _checked_sources(
+        self, groups: list[Group], state: dict[Any, State], listed_shapes: ShapesByOrdinal
+    ) -> dict[Any, list[SavedFragment]]:
+        """For each key that has a state: one source, or one for each parameter of a partition."""
+        sources_by_key = {}
+        for group in groups:
+            for key in group["params"]:
+                if not has_moments(state.get(key)):
+                    continue
+                if self.zero_shapes:
+                    sources = list(self._partition_sources(group, state[key], self.zero_shapes))
+                else:
+                    sources = [self._parameter_source(group, key, state, listed_shapes)]
+                for source in sources:
+                    source.check(torch.empty(0))  # No live tensor exists. Any plain one will do.
+                    source.check_not_cast(group)
+                sources_by_key[key] = sources
+        return sources_by_key
+
+    def _parameter_source(
+        self, group: Group, key: Any, state: dict[Any, State], listed_shapes: ShapesByOrdinal
     ) -> SavedFragment:
-        values, names = saved_values(group, key, state), group.get("param_names")
-        named = names and not isinstance(key, str) and len(names) == len(group["params"])
-        name = group["param_names"][group["params"].index(key)] if named else str(key)
+        values, name = saved_values(group, key, state), _parameter_name(group, key)
         if RECORDS_KEY in group and not isinstance(key, str):
             raise InputError("This is one rank's part of an FSDP1 or ZeRO state, not a full one.")
         if "exp_avg" in values:
             shape = tuple(values["exp_avg"].shape)
-        elif (ordinal := values["ordinal"] & LOW_BITS) in listed:
-            shape = listed[ordinal]
         else:
-            raise InputError(f"The saved state of {name!r} has neither an exp_avg nor a shape.")
-        info = self.geometry.info(repr(name), shape, values)
-        return SavedFragment(Fragment(info, FlatShard(0, info.role.numel)), values, False, 0.0)
+            ordinal = values["ordinal"] & LOW_BITS
+            if ordinal not in listed_shapes:
+                raise InputError(f"The saved state of {name!r} has neither an exp_avg nor a shape.")
+            shape = listed_shapes[ordinal]
+        info = self.block_search.parameter_info(repr(name), shape, values)
+        fragment = Fragment(info, FlatShard(0, info.role.numel))
+        return SavedFragment(fragment, values, local=False, beta2=0.0)
 
-    def _fragments(
-        self, group: Group, key: Any, state: dict[Any, State], shapes: Shapes
+    def _partition_sources(
+        self, group: Group, partition: State, shapes: ShapesByName
     ) -> Iterator[SavedFragment]:
-        for name, start, stop, offset in state[key]["pieces"]:
+        for name, start, stop, offset in partition["pieces"]:
             if name not in shapes:
                 raise InputError(f"DeepSpeed saved no shape for {name!r}. Was it given its model=?")
             record = group[RECORDS_KEY][name]
-            info = self.geometry.info(repr(name), shapes[name], record)
-            yield flat_source(Fragment(info, FlatShard(start, stop), offset), state[key], record, 0)
+            info = self.block_search.parameter_info(repr(name), shapes[name], record)
+            fragment = Fragment(info, FlatShard(start, stop), offset)
+            yield flat_source(fragment, partition, record, beta2=0.0)
+
+    def _placeholder_state(self, old: State, sources: list[SavedFragment]) -> State:
+        """torch's state for one key, with placeholders for the two moments."""
+        step: Any = max((adamw_step(source) for source in sources), key=float)
+        if self.zero_shapes:
+            shape = tuple(old["exp_avg"].shape) if "exp_avg" in old else (old["partition_size"],)
+            # Under ZeRO, DeepSpeed's own Adam may replace torch's. Both accept a plain int.
+            step = int(step)
+        else:
+            shape = sources[0].fragment.info.role.shape
+        return {
+            **user_entries(old),
+            "step": step,
+            "exp_avg": torch_files.placeholder(shape),
+            "exp_avg_sq": torch_files.placeholder(shape),
+        }
+
+    def _new_group(self, old: Group) -> Group:
+        group = adamw_group(old, keys=old["params"])
+        group["fused"] = True if self.fused else None
+        if self.zero_shapes:
+            # DeepSpeed's own Adam needs this option. See `FusedAdam.step`:
+            # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/ops/adam/fused_adam.py#L127
+            group["bias_correction"] = True
+        return group
 
 
-def zero_shapes(ranks: list[Path], record: Path) -> Shapes:
-    """The parameters' shapes, if the checkpoint has the files of all its ranks."""
-    if len(ranks) != (due := deepspeed.saved_ranks(files.read(ranks[0]))):
+def _parameter_name(group: Group, key: Any) -> str:
+    """The name to use in messages. Without `param_names`, that is the key."""
+    names = group.get("param_names")
+    if names and not isinstance(key, str) and len(names) == len(group["params"]):
+        return names[group["params"].index(key)]
+    return str(key)
+
+
+def read_zero_shapes(rank_files: list[Path], engine_file: Path) -> ShapesByName:
+    """Check that no rank's file is missing, and read the parameters' shapes from `engine_file`."""
+    rank_count = deepspeed.saved_ranks(torch_files.read(rank_files[0]))
+    if len(rank_files) != rank_count:
         raise InputError(
-            f"A rank's file is missing: {record.parent} has {len(ranks)} of {due}. Gather those of "
-            "all nodes there."
+            f"A rank's file is missing: {engine_file.parent} has {len(rank_files)} of "
+            f"{rank_count}. Gather those of all nodes there."
         )
-    shapes = deepspeed.saved_shapes(files.read(record))
+    shapes = deepspeed.saved_shapes(torch_files.read(engine_file))
     return {clean_name(name): shape for name, shape in shapes.items()}
-
-
-def _partition_shape(state: State) -> tuple[int, ...]:
-    return tuple(state["exp_avg"].shape) if "exp_avg" in state else (state["partition_size"],)
-
-
-def _optimizer_in(file: Any, shapes: Shapes | None) -> Any:
-    return deepspeed.saved_rank(file).state_dict if shapes else file

@@ -1,4 +1,9 @@
-"""Decide which saved parameter is which of ours. A `torch.optim` state is only positional."""
+"""Decide which saved parameter belongs to which live one.
+
+A state dict refers to each parameter by a key. That is its position, unless FSDP or
+`torch.distributed.checkpoint` has replaced it by a name. The groups may also list `param_names`.
+`loading.py` calls `match_parameters`, and `torch_muon.py` calls `match_subset`.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -10,124 +15,175 @@ from minimoment.step.parameters import ParameterInfo
 from minimoment.torch.registry import Group, Registry
 from minimoment.torch.roles import clean_name
 
+#: The saved key of each live parameter that has one.
+Matches = dict[ParameterInfo, Any]
+
+
+def group_parameters(group: Group, registry: Registry) -> list[ParameterInfo]:
+    """The parameters of a live group, including those inside its flat buffers."""
+    records = {id(record.group): record for record in registry.groups}
+    return [info for member in records[id(group)].members for info in member.parameters]
+
 
 def match_parameters(
-    saved: Sequence[Group],
-    has_state: Mapping[Any, Any],
-    groups: Sequence[Sequence[ParameterInfo]],
+    *,
+    saved_groups: Sequence[Group],
+    state: Mapping[Any, Any],
+    live_groups: Sequence[Sequence[ParameterInfo]],
     trained: Collection[ParameterInfo],
     registry: Registry,
-) -> dict[ParameterInfo, Any]:
-    """The saved key of each parameter: by name, else by structure, else in the model's order.
+) -> Matches:
+    """Match by name, or else by position in groups of equal sizes, or else in the model's order.
 
-    Only those that are `trained` must have one.
+    Every `trained` parameter must get a key, and every key that has a state must get a parameter.
     """
-    ours = [info for group in groups for info in group]
-    keys = [key for group in saved for key in group["params"]]
-    names = _saved_names(saved, keys)
+    parameters = [info for group in live_groups for info in group]
+    keys = [key for group in saved_groups for key in group["params"]]
+
+    names = _saved_names(saved_groups, keys)
     if names:
-        found = _by_name(ours, names, keys)
-        if found:
-            _check_cover(trained, names, keys, found, has_state)
-            return found
-    if [len(group["params"]) for group in saved] == [len(group) for group in groups]:
-        return dict(zip(ours, keys, strict=True))
-    if len(saved) == 1 and registry.model_order:
-        given = [ordinal for ordinal in registry.model_order if ordinal is not None]
-        for order in (given, registry.model_order):
-            if len(order) == len(keys):
-                places = zip(order, keys, strict=True)
-                found = {registry.parameters[i]: key for i, key in places if i is not None}
-                labels = [f"parameter {place}" for place in range(len(keys))]
-                _check_cover(trained, labels, keys, found, has_state)
-                return found
+        matches = _match_by_name(parameters, names, keys)
+        if matches:
+            _check_trained_are_matched(trained, matches)
+            _check_states_are_matched(names, keys, state, matches)
+            return matches
+
+    saved_sizes = [len(group["params"]) for group in saved_groups]
+    live_sizes = [len(group) for group in live_groups]
+    if saved_sizes == live_sizes:
+        return dict(zip(parameters, keys, strict=True))
+
+    if len(saved_groups) == 1 and registry.model_order:
+        # The one group may have been `model.parameters()` without the frozen ones, or with them.
+        without_frozen = [ordinal for ordinal in registry.model_order if ordinal is not None]
+        for ordinals in (without_frozen, registry.model_order):
+            if len(ordinals) == len(keys):
+                matches = {
+                    registry.parameters[ordinal]: key
+                    for ordinal, key in zip(ordinals, keys, strict=True)
+                    if ordinal is not None
+                }
+                labels = [f"parameter {position}" for position in range(len(keys))]
+                _check_trained_are_matched(trained, matches)
+                _check_states_are_matched(labels, keys, state, matches)
+                return matches
+
     raise InputError(
-        f"The saved groups have {[len(group['params']) for group in saved]} parameters and this "
-        f"optimizer's have {[len(group) for group in groups]} ({some_of(t.name for t in ours)}), "
+        f"The saved groups have {saved_sizes} parameters and this optimizer's have {live_sizes} "
+        f"({some_of(info.name for info in parameters)}), "
         "and no names or model order match them up. Build it with the groups that were saved, or "
         "save from an optimizer that was given model.named_parameters()."
     )
 
 
-def match_some(
-    saved: Sequence[Group],
+def match_subset(
+    *,
+    saved_groups: Sequence[Group],
     shapes: Mapping[Any, tuple[int, ...] | None],
-    ours: Sequence[ParameterInfo],
-    likely: Sequence[ParameterInfo],
-) -> dict[ParameterInfo, Any]:
-    """The keys with a state, of an optimizer that trained a part of the model.
+    parameters: Sequence[ParameterInfo],
+    candidates: Sequence[ParameterInfo],
+) -> Matches:
+    """Match the state of an optimizer that trained only a part of the model.
 
-    Without names, those of each shape must be in one group, and are the `likely` ones in order.
+    Args:
+        saved_groups: That optimizer's groups.
+        shapes: The shape of each key's saved moment, or None if the key has no state.
+        parameters: All live parameters. They are used if the saved ones have names.
+        candidates: The live parameters that such an optimizer usually trains, in the model's
+            order. Without names, the saved tensors of each shape are matched to these in order,
+            which is safe only if they were all in one group.
     """
-    keys = [key for group in saved for key in group["params"]]
-    if names := _saved_names(saved, keys):
-        found = _by_name(ours, names, keys)
-        _check_cover((), names, keys, found, shapes)
-        return {info: key for info, key in found.items() if shapes[key] is not None}
-    alike: dict[Any, list[tuple[int, Any]]] = defaultdict(list)
-    for index, group in enumerate(saved):
-        for key in (key for key in group["params"] if shapes[key] is not None):
-            alike[shapes[key]].append((index, key))
-    found = {}
-    for shape, theirs in alike.items():
-        own = [info for info in likely if info.role.shape == shape]
-        if len(own) != len(theirs) or theirs[0][0] != theirs[-1][0]:
+    keys = [key for group in saved_groups for key in group["params"]]
+    names = _saved_names(saved_groups, keys)
+    if names:
+        matches = _match_by_name(parameters, names, keys)
+        _check_states_are_matched(names, keys, shapes, matches)
+        return {info: key for info, key in matches.items() if shapes[key] is not None}
+
+    keys_by_shape: dict[Any, list[Any]] = defaultdict(list)
+    groups_by_shape: dict[Any, set[int]] = defaultdict(set)
+    for group_index, group in enumerate(saved_groups):
+        for key in group["params"]:
+            if shapes[key] is not None:
+                keys_by_shape[shapes[key]].append(key)
+                groups_by_shape[shapes[key]].add(group_index)
+    matches = {}
+    for shape, shape_keys in keys_by_shape.items():
+        infos = [info for info in candidates if info.role.shape == shape]
+        if len(infos) != len(shape_keys) or len(groups_by_shape[shape]) > 1:
             raise InputError(
-                f"The saved state has no names, and its {len(theirs)} tensors of shape {shape} "
-                f"cannot be matched to the {len(own)} that follow the same rule here. Put their "
+                f"The saved state has no names, and its {len(shape_keys)} tensors of shape {shape} "
+                f"cannot be matched to the {len(infos)} that follow the same rule here. Put their "
                 'names under "param_names" in each saved group, or choose the rules with blocks=.'
             )
-        found |= {info: key for info, (_, key) in zip(own, theirs, strict=True)}
-    return found
+        matches.update(zip(infos, shape_keys, strict=True))
+    return matches
 
 
-def _saved_names(saved: Sequence[Group], keys: Sequence[Any]) -> list[str] | None:
-    if all(isinstance(key, str) for key in keys) and not all(map(str.isdigit, keys)):
+def _saved_names(saved_groups: Sequence[Group], keys: Sequence[Any]) -> list[str] | None:
+    """A distinct name for each key, or None if the checkpoint has none."""
+    keys_are_strings = all(isinstance(key, str) for key in keys)
+    if keys_are_strings and not all(key.isdigit() for key in keys):
         return list(keys)
-    if all(len(group.get("param_names", ())) == len(group["params"]) for group in saved):
-        names = [name for group in saved for name in group.get("param_names", ())]
+    if all(len(group.get("param_names", ())) == len(group["params"]) for group in saved_groups):
+        names = [name for group in saved_groups for name in group.get("param_names", ())]
         return names if len(set(names)) == len(names) else None
-    return list(keys) if all(isinstance(key, str) for key in keys) else None
+    # Digits may be names too, such as those in an `nn.ParameterList`.
+    return list(keys) if keys_are_strings else None
 
 
-def _by_name(
-    ours: Sequence[ParameterInfo], names: Sequence[str], keys: Sequence[Any]
-) -> dict[ParameterInfo, Any]:
-    """The key of each that has a saved name, if need be without a prefix that all names share."""
-    own, theirs = [_plain(info.name) for info in ours], [*map(_plain, names)]
-    if set(own).isdisjoint(theirs) and set(_bare(own)) == set(_bare(theirs)):
-        own, theirs = _bare(own), _bare(theirs)
-    by_name = dict(zip(theirs, keys, strict=True))
-    return {t: by_name[name] for t, name in zip(ours, own, strict=True) if name in by_name}
+def _match_by_name(
+    parameters: Sequence[ParameterInfo], names: Sequence[str], keys: Sequence[Any]
+) -> Matches:
+    """If no name matches at all, the names are compared without each side's common prefix."""
+    live_names = [_unwrapped_name(info.name) for info in parameters]
+    saved_names = [_unwrapped_name(name) for name in names]
+    if set(live_names).isdisjoint(saved_names):
+        short_live, short_saved = (
+            _strip_common_prefix(live_names),
+            _strip_common_prefix(saved_names),
+        )
+        if set(short_live) == set(short_saved):
+            live_names, saved_names = short_live, short_saved
+    key_of_name = dict(zip(saved_names, keys, strict=True))
+    return {
+        info: key_of_name[name]
+        for info, name in zip(parameters, live_names, strict=True)
+        if name in key_of_name
+    }
 
 
-def _bare(names: Sequence[str]) -> list[str]:
+def _strip_common_prefix(names: Sequence[str]) -> list[str]:
     paths = [name.split(".") for name in names]
-    shared = len(commonprefix([path[:-1] for path in paths]))  # noqa: RUF071  (of lists)
-    return [".".join(path[shared:]) for path in paths]
+    prefix = commonprefix([path[:-1] for path in paths])  # noqa: RUF071  (of lists)
+    return [".".join(path[len(prefix) :]) for path in paths]
 
 
-def _plain(name: str) -> str:
-    """A name as it is without DDP, `torch.compile` or another wrapper."""
+def _unwrapped_name(name: str) -> str:
+    """A parameter's name without the parts that DDP, `torch.compile` or another wrapper adds."""
     return clean_name(name).removeprefix("module.")
 
 
-def _check_cover(
-    trained: Collection[ParameterInfo],
-    names: Sequence[str],
-    keys: Sequence[Any],
-    found: Mapping[ParameterInfo, Any],
-    has_state: Mapping[Any, Any],
-) -> None:
-    if missing := [info for info in trained if info not in found]:
+def _check_trained_are_matched(trained: Collection[ParameterInfo], matches: Matches) -> None:
+    missing = [info.name for info in trained if info not in matches]
+    if missing:
         raise InputError(
-            f"The saved state knows nothing of {some_of(info.name for info in missing)}. "
+            f"The saved state knows nothing of {some_of(missing)}. "
             "Load it into an optimizer of the saved parameters, then use add_param_group."
         )
-    used = set(found.values())
-    left = [n for n, key in zip(names, keys, strict=True) if key not in used and has_state.get(key)]
-    if left:
+
+
+def _check_states_are_matched(
+    names: Sequence[str], keys: Sequence[Any], state: Mapping[Any, Any], matches: Matches
+) -> None:
+    matched_keys = set(matches.values())
+    unmatched = [
+        name
+        for name, key in zip(names, keys, strict=True)
+        if key not in matched_keys and state.get(key)
+    ]
+    if unmatched:
         raise InputError(
-            f"The saved state has moments for {some_of(left)}, which this optimizer does not "
+            f"The saved state has moments for {some_of(unmatched)}, which this optimizer does not "
             "train. Give it the same parameters."
         )

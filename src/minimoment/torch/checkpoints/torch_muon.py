@@ -1,8 +1,13 @@
-"""The state of `torch.optim.Muon`, and of the AdamW that ran beside it, as one of AdamW's kind."""
+"""Translate the state of `torch.optim.Muon` into a state dict of AdamW's form.
+
+torch's Muon trains only the hidden matrices, so an AdamW usually trains the other parameters. A
+checkpoint here is Muon's state dict, or a list of both optimizers' state dicts. Our
+`Muon.load_state_dict` calls `as_adamw`, and then loads the result in the ordinary way.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,62 +16,96 @@ from minimoment.core.errors import InputError, some_of
 from minimoment.step.parameters import ParameterInfo
 from minimoment.step.state import State
 from minimoment.torch.checkpoints.loading import unpack
-from minimoment.torch.checkpoints.matching import match_some
+from minimoment.torch.checkpoints.matching import group_parameters, match_subset
 from minimoment.torch.registry import Group, Registry
 
 
+class _SavedParameter(NamedTuple):
+    values: State
+    group: Group
+
+
 def is_torch_muon(checkpoint: Any) -> bool:
-    """Whether this is such a state dict, or a list of it and AdamW's."""
+    """Whether the checkpoint is a state dict of torch's Muon, or a list that contains one."""
     if isinstance(checkpoint, list | tuple):
-        return any(map(is_torch_muon, checkpoint))
+        return any(is_torch_muon(item) for item in checkpoint)
     groups = checkpoint.get("param_groups") if isinstance(checkpoint, Mapping) else None
-    return isinstance(groups, list) and any(isinstance(g, dict) and "ns_steps" in g for g in groups)
+    if not isinstance(groups, list):
+        return False
+    return any(isinstance(group, dict) and "ns_steps" in group for group in groups)
 
 
 def as_adamw(checkpoint: Any, groups: Sequence[Group], registry: Registry) -> dict[str, Any]:
-    """The moments by name, in groups that have the options of `groups`, as those are now."""
-    found: dict[ParameterInfo, tuple[State, Group]] = {}
-    for each in checkpoint if isinstance(checkpoint, list | tuple) else [checkpoint]:
-        (saved, state), muon = unpack(each), is_torch_muon(each)
-        home = {key: group for group in saved for key in group["params"]}
-        moment = "momentum_buffer" if muon else "exp_avg"
-        shapes = {key: _shape(state.get(key), moment, key) for key in home}
-        likely = [info for info in registry.in_model_order() if info.muon == muon]
-        for info, key in match_some(saved, shapes, registry.parameters, likely).items():
-            if info in found:
-                raise InputError(f"Two of the state dicts have moments for {info.name}.")
-            found[info] = state[key], home[key]
-    state, packed, fresh = {}, [], []
-    records = {id(record.group): record for record in registry.groups}
+    """Build a state dict with the saved moments, keyed by name, and the live groups' options."""
+    state_dicts = checkpoint if isinstance(checkpoint, list | tuple) else [checkpoint]
+    saved = _match_state_dicts(state_dicts, registry)
+    state, new_groups, missing = {}, [], []
     for group in groups:
-        infos = [info for member in records[id(group)].members for info in member.parameters]
-        options = {key: group[key] for key in ("betas", "weight_decay")}
-        packed.append({**options, "amsgrad": False, "params": [info.name for info in infos]})
-        fresh += [info.name for info in infos if info not in found]
-        state |= {i.name: _moments(*found[i], group["betas"][1]) for i in infos if i in found}
-    if fresh:
+        infos = group_parameters(group, registry)
+        new_groups.append(
+            {
+                "betas": group["betas"],
+                "weight_decay": group["weight_decay"],
+                "amsgrad": False,  # `loading.py` knows a group of torch's AdamW by this key.
+                "params": [info.name for info in infos],
+            }
+        )
+        for info in infos:
+            if info in saved:
+                state[info.name] = _adamw_values(saved[info], beta2=group["betas"][1])
+            else:
+                missing.append(info.name)
+    if missing:
         warnings.warn(
-            f"The saved state has no moments for {some_of(fresh)}, which start at zero. If AdamW "
+            f"The saved state has no moments for {some_of(missing)}, which start at zero. If AdamW "
             "trained them, load a list of both optimizers' state dicts.",
             stacklevel=3,
         )
-    return {"state": state, "param_groups": packed}
+    return {"state": state, "param_groups": new_groups}
 
 
-def _shape(values: State | None, moment: str, key: Any) -> tuple[int, ...] | None:
+def _match_state_dicts(
+    state_dicts: Sequence[Any], registry: Registry
+) -> dict[ParameterInfo, _SavedParameter]:
+    saved: dict[ParameterInfo, _SavedParameter] = {}
+    for state_dict in state_dicts:
+        saved_groups, state = unpack(state_dict)
+        is_muon = is_torch_muon(state_dict)
+        moment_key = "momentum_buffer" if is_muon else "exp_avg"
+        group_of_key = {key: group for group in saved_groups for key in group["params"]}
+        matches = match_subset(
+            saved_groups=saved_groups,
+            shapes={key: _moment_shape(state, key, moment_key) for key in group_of_key},
+            parameters=registry.parameters,
+            candidates=[info for info in registry.in_model_order() if info.muon == is_muon],
+        )
+        for info, key in matches.items():
+            if info in saved:
+                raise InputError(f"Two of the state dicts have moments for {info.name}.")
+            saved[info] = _SavedParameter(state[key], group_of_key[key])
+    return saved
+
+
+def _moment_shape(state: Mapping[Any, State], key: Any, moment_key: str) -> tuple[int, ...] | None:
+    values = state.get(key)
     if not values:
         return None
-    if not isinstance(values.get(moment), Tensor):
-        raise InputError(f"The saved state of parameter {key} has no tensor under {moment}.")
-    return tuple(values[moment].shape)
+    if not isinstance(values.get(moment_key), Tensor):
+        raise InputError(f"The saved state of parameter {key} has no tensor under {moment_key}.")
+    return tuple(values[moment_key].shape)
 
 
-def _moments(values: State, group: Group, beta2: float) -> State:
-    """Muon has no v. It gets that of one step, at the size that m has where gradients are noise."""
-    if "ns_steps" not in group:
-        return values
-    m, beta = values["momentum_buffer"], group.get("momentum")
+def _adamw_values(saved: _SavedParameter, beta2: float) -> State:
+    """Return a parameter's state under AdamW's keys. torch's Muon has no v, so it is estimated.
+
+    If the gradients g are pure noise, a momentum m with decay beta has
+    E[g²] = E[m²] (1 + beta) / (1 - beta). The estimate is the v after one step with that g².
+    """
+    if "ns_steps" not in saved.group:
+        return saved.values
+    momentum, beta = saved.values["momentum_buffer"], saved.group.get("momentum")
     if not isinstance(beta, int | float) or not 0 <= beta < 1:
         raise InputError(f"The saved momentum is {beta!r}, where a number below 1 is needed.")
-    gain = (1 - float(beta2)) * (1 + beta) / (1 - beta)
-    return {"step": 1, "exp_avg": m, "exp_avg_sq": m.to(torch.bfloat16).square().mul_(gain)}
+    factor = (1 - float(beta2)) * (1 + beta) / (1 - beta)
+    variance = momentum.to(torch.bfloat16).square().mul_(factor)
+    return {"step": 1, "exp_avg": momentum, "exp_avg_sq": variance}
