@@ -1,19 +1,26 @@
-"""The saved state. docs/paddle.md specifies it.
+"""Save and load a Paddle optimizer's state. docs/paddle.md specifies the format.
 
-The Trainers' checkpoint code knows only the four keys of Paddle's AdamW and `master_weights`, so
-everything travels under those.
+The Trainers' checkpoint code knows only `master_weights` and the four tensors that Paddle's AdamW
+keeps for each parameter. So our state is saved under the same four keys:
+
+    moment1_0        the momentum
+    moment2_0        v, either shared or per element
+    beta1_pow_acc_0  the record: six int64 values (see `_Record`)
+    beta2_pow_acc_0  the bias correction
+
+`Optimizer.state_dict` calls `export` for each parameter. `Optimizer.set_state_dict` calls
+`sort_by_parameter`, then `read_state` for each parameter, then `read_masters` and `read_skips`.
 """
 
 import math
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
-from minimoment.core.blocks import blocks_for
+from minimoment.core.blocks import Blocks, blocks_for
 from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import InputError, some_of
 from minimoment.core.roles import vector
@@ -27,228 +34,355 @@ from minimoment.paddle.state import ShardState
 from minimoment.step.parameters import ParameterInfo
 from minimoment.step.state import State, StateOptions, StateSpec, rms_bits, rms_values, stream_of
 
-#: Version 2 has a checksum of the parameter's name in its model, above that of its blocks.
-#: Version 3 has the last two gradients' sizes, and the skipped steps.
-VERSION, LATEST_VERSION = 1, 3
+#: A parameter is saved with the lowest version that can describe it, starting from this one.
+VERSION = 1
+#: The highest version that this release reads and writes.
+LATEST_VERSION = 3
+
 MASTERS, SCHEDULER = "master_weights", "LR_Scheduler"
-KEYS = ("moment1_0", "moment2_0", "beta1_pow_acc_0", "beta2_pow_acc_0")
-#: Paddle and the Trainers put this after the name of a 16-bit parameter.
-_INFIX = "_fp32_master_0"
-_RECORD = ("version", "step", "stream", "blocks", "start", "stop")
-_LOW = 0xFFFFFFFF
-#: The skipped steps lie above so many bits of `start`.
+_MOMENTUM_KEY, _VARIANCE_KEY = "moment1_0", "moment2_0"
+_RECORD_KEY, _CORRECTION_KEY = "beta1_pow_acc_0", "beta2_pow_acc_0"
+#: The state dict has "{parameter's name}_{key}" for each of these.
+KEYS = (_MOMENTUM_KEY, _VARIANCE_KEY, _RECORD_KEY, _CORRECTION_KEY)
+#: Paddle and the Trainers put this between a 16-bit parameter's name and the key. See
+#: `Optimizer._gen_master_weight_var_name`:
+#: https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/optimizer/optimizer.py#L967
+_MASTER_INFIX = "_fp32_master_0"
+#: `paddle.save` may add this key. See `_build_saved_state_dict`:
+#: https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/framework/io.py#L185
+_NAME_TABLE_KEY = "StructuredToParameterName@@"
+
+_LOW_BITS = 0xFFFFFFFF
+#: `_Record.start` has this many bits for the shard's start. The skipped steps take the rest.
 _START_BITS = 40
-_NO_MOMENTUM = "bool"
-_SMALLEST_NORMAL = 2.0**-126
+_MAX_SKIPPED_STEPS = (1 << (63 - _START_BITS)) - 1
+#: Every parameter needs all four keys, so a missing momentum is saved as one element of this dtype.
+_NO_MOMENTUM_DTYPE = "bool"
+_SMALLEST_NORMAL_FLOAT32 = 2.0**-126
+
+
+class _Record(NamedTuple):
+    """The six saved integers of a parameter. Versions 2 and 3 add their numbers in spare bits.
+
+    Attributes:
+        version: Its lowest byte is the version. Version 2 has (passes - 1) from bit 32. Version 3
+            has (passes - 1) from bit 8, and the last gradient's RMS from bit 32.
+        stream: The seed of the stochastic rounding. Version 3 has the RMS of the gradient before
+            the last from bit 32.
+        blocks: The checksum of the parameter's blocks. Versions 2 and 3 may have the checksum of
+            its name in the model from bit 32.
+        start: The first element of this rank's shard. Version 3 has the skipped steps from bit 40.
+        stop: The end of that shard.
+    """
+
+    version: int
+    step: int
+    stream: int
+    blocks: int
+    start: int
+    stop: int
+
+
+_RECORD_SIZE = len(_Record._fields)
 
 
 def export(
     name: str, state: State, seed: int, path: str | None = None, skipped: int = 0
 ) -> dict[str, Tensor]:
-    """One parameter's four tensors. The moments are the live ones, as Paddle's are.
+    """Return one parameter's four saved tensors. As in Paddle, the moments are not copied.
 
-    `path` is the parameter's name in its model, which does not depend on the order of making.
+    Args:
+        name: Paddle's name for the parameter, which depends on the order of creation.
+        path: The parameter's name in its model, which does not.
+        skipped: The optimizer's `skipped_steps`.
     """
-    version, label = (VERSION, 0) if path in (None, name) else (2, _label(str(path)))
-    stream, passes = stream_of(state, seed), state.get("passes", 1) - 1
-    (last, earlier), (start, stop) = rms_bits(state), astuple(state["shard"])
-    if last or skipped:
-        version, stream = last << 32 | passes << 8 | 3, earlier << 32 | stream & _LOW
-        start |= min(skipped, (1 << 63 - _START_BITS) - 1) << _START_BITS
-    elif passes:
-        version = passes << 32 | 2
-    numbers = [version, state["step"].item(), stream, label << 32 | state["blocks"], start, stop]
-    record = paddle.to_tensor(numbers, "int64", state["step"].place)
-    v = state["shared_sq"] if "shared_sq" in state else state["exp_avg_sq"]
-    # Every parameter needs all four keys, so a missing momentum is a single byte.
-    momentum = state.get("exp_avg", paddle.zeros([1], _NO_MOMENTUM, device=v.place))
-    tensors = (momentum, v, record, state["correction"][:1].clone())
-    saved = {f"{name}_{key}": tensor for key, tensor in zip(KEYS, tensors, strict=True)}
+    record = _encode_record(state, seed, None if path == name else path, skipped)
+    variance = state["shared_sq"] if "shared_sq" in state else state["exp_avg_sq"]
+    no_momentum = paddle.zeros([1], _NO_MOMENTUM_DTYPE, device=variance.place)
+    saved = {
+        f"{name}_{_MOMENTUM_KEY}": state.get("exp_avg", no_momentum),
+        f"{name}_{_VARIANCE_KEY}": variance,
+        f"{name}_{_RECORD_KEY}": paddle.to_tensor(list(record), "int64", state["step"].place),
+        f"{name}_{_CORRECTION_KEY}": state["correction"][:1].clone(),
+    }
     for key, tensor in saved.items():
         tensor.name = key
     return saved
 
 
-def _label(path: str) -> int:
+def _encode_record(state: State, seed: int, path: str | None, skipped: int) -> _Record:
+    version, blocks = VERSION, state["blocks"]
+    stream, start = stream_of(state, seed), state["shard"].start
+    if path is not None:
+        version = 2
+        blocks |= _path_checksum(path) << 32
+    extra_passes = state.get("passes", 1) - 1
+    last_rms, earlier_rms = rms_bits(state)
+    if last_rms or skipped:
+        version = (last_rms << 32) | (extra_passes << 8) | 3
+        stream = (earlier_rms << 32) | (stream & _LOW_BITS)
+        start |= min(skipped, _MAX_SKIPPED_STEPS) << _START_BITS
+    elif extra_passes:
+        version = (extra_passes << 32) | 2
+    return _Record(version, state["step"].item(), stream, blocks, start, state["shard"].stop)
+
+
+def _path_checksum(path: str) -> int:
+    """31 bits, so that the sign bit of the saved int64 stays clear."""
     return zlib.crc32(path.encode()) >> 1
-
-
-def _new_names(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, str]:
-    """Paddle's present name for each saved one, if the model's names tell all of them apart."""
-    ours = {_label(member.info.name): name for name, member in members.items()}
-    names, suffix = {}, f"_{KEYS[2]}"
-    for key in (key for key in saved if str(key).endswith(suffix)):
-        record = as_tensor(key, saved[key]).reshape([-1])
-        numbers = record.tolist() if dtype_name(record.dtype) == "int64" else []
-        if len(numbers) != len(_RECORD) or numbers[3] >> 32 not in ours:
-            return {}
-        names[key.removesuffix(suffix).removesuffix(_INFIX)] = ours[numbers[3] >> 32]
-    return names if len(ours) == len(members) and len({*names.values()}) == len(names) else {}
 
 
 def sort_by_parameter(
     saved: Any, members: Mapping[str, Member], expected: Collection[str]
 ) -> dict[str, dict[str, Any]]:
-    """The saved tensors of each parameter. Strangers are fine while none `expected` lacks any."""
+    """Return the saved tensors of each live parameter, as {name: {key: tensor}}.
+
+    The state may also have unknown parameters, provided that it has all the `expected` ones and at
+    least one of `members`.
+    """
     if not isinstance(saved, Mapping):
         raise InputError(f"An optimizer's state is a dict, not a {type(saved).__name__}.")
     if not isinstance(saved.get(SCHEDULER) or {}, Mapping):
         raise InputError(f"{SCHEDULER} must be a dict, not a {type(saved[SCHEDULER]).__name__}.")
-    found: dict[str, dict[str, Any]] = {}
-    for label, value in saved.items():
-        key = next((key for key in KEYS if str(label).endswith(f"_{key}")), None)
+    by_name: dict[str, dict[str, Any]] = {}
+    for full_key, value in saved.items():
+        key = next((key for key in KEYS if str(full_key).endswith(f"_{key}")), None)
         if key is not None:
-            found.setdefault(label[: -len(key) - 1].removesuffix(_INFIX), {})[key] = value
-        elif label not in (MASTERS, SCHEDULER, "StructuredToParameterName@@"):
+            by_name.setdefault(_name_in(full_key, key), {})[key] = value
+        elif full_key not in (MASTERS, SCHEDULER, _NAME_TABLE_KEY):
             raise InputError(
-                f"The state has the key {label!r}, so neither minimoment.paddle nor "
+                f"The state has the key {full_key!r}, so neither minimoment.paddle nor "
                 "paddle.optimizer.AdamW with its default options saved it."
             )
-    names = _new_names(saved, members)
-    found = {names.get(name, name): tensors for name, tensors in found.items()}
-    missing = [name for name in expected if name not in found]
-    unknown = [name for name in found if name not in members]
-    if unknown and (missing or len(unknown) == len(found)):
+    live_names = _live_names(saved, members)
+    by_name = {live_names.get(name, name): tensors for name, tensors in by_name.items()}
+    missing = [name for name in expected if name not in by_name]
+    unknown = [name for name in by_name if name not in members]
+    if unknown and (missing or len(unknown) == len(by_name)):
         raise InputError(
             f"The state is for other parameters: it has {some_of(unknown, 3)}, and the optimizer "
             f"has {some_of(missing or members, 3)}. Paddle numbers parameters as they are made, so "
             "build the same model first in its process, or inside paddle.utils.unique_name.guard()."
         )
-    return {name: tensors for name, tensors in found.items() if name in members}
+    return {name: tensors for name, tensors in by_name.items() if name in members}
+
+
+def _name_in(full_key: str, key: str) -> str:
+    """The parameter's name in a key of the state dict."""
+    return full_key.removesuffix(f"_{key}").removesuffix(_MASTER_INFIX)
+
+
+def _live_names(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, str]:
+    """Map Paddle's names at the save to its names in this process, by the checksums of the paths.
+
+    The result is empty unless every saved parameter has a checksum and the match is one to one.
+    """
+    name_of_checksum = {_path_checksum(member.info.name): name for name, member in members.items()}
+    live_names = {}
+    for full_key in saved:
+        if not str(full_key).endswith(f"_{_RECORD_KEY}"):
+            continue
+        tensor = _as_tensor(full_key, saved[full_key]).reshape([-1])
+        if not _is_our_record(tensor) or tensor.size != _RECORD_SIZE:
+            return {}
+        checksum = _Record(*tensor.tolist()).blocks >> 32
+        if checksum not in name_of_checksum:
+            return {}
+        live_names[_name_in(full_key, _RECORD_KEY)] = name_of_checksum[checksum]
+    if len(name_of_checksum) != len(members) or len(set(live_names.values())) != len(live_names):
+        return {}
+    return live_names
+
+
+def _is_our_record(tensor: Tensor) -> bool:
+    """Paddle's AdamW has a float under the record's key."""
+    return dtype_name(tensor.dtype) == "int64"
 
 
 def read_state(
-    saved: Mapping[str, Any], member: Member, storage: StateOptions, beta2: float
+    saved: Mapping[str, Any], member: Member, options: StateOptions, beta2: float
 ) -> State:
-    """A checked copy of one parameter's saved state, with its blocks and in this format."""
-    parameter, info, _ = member
-    if absent := [key for key in KEYS if key not in saved]:
-        raise InputError(f"The state of {info.name} lacks {some_of(absent)}.")
-    tensors = [as_tensor(info.name, saved[key]) for key in KEYS]
-    ours = dtype_name(tensors[2].dtype) == "int64"
-    old = _read_ours(info, *tensors) if ours else _read_adamw(info, beta2, *tensors)
+    """Check one parameter's saved state, and convert a copy to its present blocks and format."""
+    parameter, info = member.parameter, member.info
+    missing = [key for key in KEYS if key not in saved]
+    if missing:
+        raise InputError(f"The state of {info.name} lacks {some_of(missing)}.")
+    tensors = {key: _as_tensor(info.name, saved[key]) for key in KEYS}
+    if _is_our_record(tensors[_RECORD_KEY]):
+        old = _read_our_state(info, tensors)
+    else:
+        old = _read_adamw_state(info, tensors, beta2)
     layout = layout_of(info, old.values["shard"])
     _check_tensors(info, old, layout.shape)
-    history = [old.values["correction"].item(), *old.values.pop("sizes", (0.0, 0.0))]
+
+    # A live `correction` has the two gradient RMS values after the bias correction.
+    history = [old.values["correction"].item(), *old.values.pop("gradient_rms", (0.0, 0.0))]
     old.values["correction"] = paddle.to_tensor(history, "float32")
-    form = Format(moments=storage.moments, has_momentum=storage.momentum)
     if dtype_name(parameter.dtype) in WEIGHT_DTYPES:
-        form = storage.format_of(parameter, layout)
-    return old.fitted(StateSpec(ADAPTER, parameter, layout, form, storage.seed))
+        form = options.format_of(parameter, layout)
+    else:
+        form = Format(moments=options.moments, has_momentum=options.momentum)
+    return old.fitted(StateSpec(ADAPTER, parameter, layout, form, options.seed))
 
 
-def read_skips(found: Mapping[str, Mapping[str, Any]]) -> int:
-    """`skipped_steps`, from the records of parameters that `read_state` has checked."""
-    records = (as_tensor(name, saved[KEYS[2]]).reshape([-1]) for name, saved in found.items())
-    words = (record[4].item() for record in records if dtype_name(record.dtype) == "int64")
-    return max((word >> _START_BITS for word in words), default=0)
+def read_skips(by_name: Mapping[str, Mapping[str, Any]]) -> int:
+    """Read `skipped_steps` from the records of parameters that `read_state` has checked."""
+    counts = []
+    for name, saved in by_name.items():
+        tensor = _as_tensor(name, saved[_RECORD_KEY]).reshape([-1])
+        if _is_our_record(tensor):
+            counts.append(_Record(*tensor.tolist()).start >> _START_BITS)
+    return max(counts, default=0)
 
 
 def read_masters(saved: Mapping[str, Any], members: Mapping[str, Member]) -> dict[str, Tensor]:
-    """The master weights of these parameters. Their sizes depend on the sharding."""
+    """Read these parameters' master weights. Their sizes depend on sharding, and are unchecked."""
     masters = saved.get(MASTERS) or {}
     if not isinstance(masters, Mapping):
         raise InputError(f"{MASTERS} must be a dict, not a {type(masters).__name__}.")
-    names = _new_names(saved, members)
-    masters = {names.get(name, name): master for name, master in masters.items()}
-    known = (name for name in masters if name in members)
-    return {name: as_tensor(name, masters[name]).astype("float32") for name in known}
+    live_names = _live_names(saved, members)
+    masters = {live_names.get(name, name): master for name, master in masters.items()}
+    return {
+        name: _as_tensor(name, master).astype("float32")
+        for name, master in masters.items()
+        if name in members
+    }
 
 
-def as_tensor(name: str, value: Any) -> Tensor:
-    """`paddle.load` gives NumPy arrays with `return_numpy=True`."""
-    if isinstance(value, tuple) and len(value) == 2:  # how Paddle pickles a tensor, with its name
-        value = value[1]
-    if not isinstance(value, Tensor) and not hasattr(value, "__array__"):
+def _as_tensor(name: str, value: Any) -> Tensor:
+    """Accept a tensor, or the NumPy array that `paddle.load(return_numpy=True)` gives for it."""
+    # Paddle pickles a tensor as (name, array). See `reduce_varbase`:
+    # https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/framework/io.py#L432
+    if isinstance(value, tuple) and len(value) == 2:
+        _, value = value
+    if isinstance(value, Tensor):
+        return value.detach().contiguous()
+    if not hasattr(value, "__array__"):
         raise InputError(f"The state of {name} holds a {type(value).__name__}, not a tensor.")
-    return value.detach().contiguous() if isinstance(value, Tensor) else paddle.to_tensor(value)
+    return paddle.to_tensor(value)
 
 
-def _read_ours(
-    info: ParameterInfo, m: Tensor, v: Tensor, record: Tensor, correction: Tensor
-) -> ShardState:
-    numbers = record.reshape([-1]).tolist()
-    if len(numbers) != len(_RECORD) or not VERSION <= numbers[0] & 0xFF <= LATEST_VERSION:
+def _read_our_state(info: ParameterInfo, tensors: Mapping[str, Tensor]) -> ShardState:
+    record_tensor = tensors[_RECORD_KEY].reshape([-1])
+    numbers = record_tensor.tolist()
+    if len(numbers) != _RECORD_SIZE or not VERSION <= numbers[0] & 0xFF <= LATEST_VERSION:
         raise InputError(
             f"The state of {info.name} has the record {numbers}, and this release reads version "
-            f"1 to {LATEST_VERSION}: {', '.join(_RECORD)}. If the version is later, upgrade "
-            "minimoment."
+            f"1 to {LATEST_VERSION}: {', '.join(_Record._fields)}. If the version is later, "
+            "upgrade minimoment."
         )
-    version, step, stream, fingerprint, start, stop = numbers
-    passes, sizes = version >> 32, (0.0, 0.0)
-    if version & 0xFF >= 3:
-        passes, sizes = (version & _LOW) >> 8, rms_values(version >> 32, stream >> 32)
-        stream, start = noise.wrap(stream), start & (1 << _START_BITS) - 1
-    shard, blocks, fingerprint = FlatShard(start, stop), info.blocks, fingerprint & _LOW
-    if step < 0 or not 0 <= start <= stop <= info.role.numel or stream != noise.wrap(stream):
+    record = _Record(*numbers)
+    if record.version & 0xFF >= 3:
+        extra_passes = (record.version & _LOW_BITS) >> 8
+        gradient_rms = rms_values(record.version >> 32, record.stream >> 32)
+        stream, start = noise.wrap(record.stream), record.start & ((1 << _START_BITS) - 1)
+    else:
+        extra_passes = record.version >> 32
+        gradient_rms = (0.0, 0.0)
+        stream, start = record.stream, record.start
+    shard_fits = 0 <= start <= record.stop <= info.role.numel
+    if record.step < 0 or not shard_fits or stream != noise.wrap(stream):
         raise InputError(f"The record {numbers} does not fit {info.name}.")
-    if fingerprint == 0 and shard.numel == info.role.numel:
-        blocks = blocks_for("adamw", info.role)
-    elif _is_old_beta(info, fingerprint) and v.size:
-        v = v.reshape([-1])[:1].tile([blocks.shared])
-    elif fingerprint != blocks.fingerprint:
-        raise InputError(
-            f"The state of {info.name} has other blocks than this optimizer's (one v for each "
-            f"{blocks.label}). Resume with the class, model=, blocks= and factor_embeddings= that "
-            "saved it."
-        )
-    has_momentum = dtype_name(m.dtype) != _NO_MOMENTUM
-    if has_momentum and moments_of(m.dtype) is None:
-        raise InputError(f"The momentum of {info.name} has been cast to {dtype_name(m.dtype)}.")
-    values: State = {"step": record.reshape([-1])[1], "correction": correction, "sizes": sizes}
-    values |= {"noise_stream": stream}
-    values |= {"shard": shard, "shared_sq" if blocks.shared else "exp_avg_sq": v}
-    values |= {"exp_avg": m} if has_momentum else {}
-    values |= {"passes": passes + 1} if passes > 0 else {}
+
+    shard = FlatShard(start, record.stop)
+    blocks, variance = _read_variance(
+        info, tensors[_VARIANCE_KEY], fingerprint=record.blocks & _LOW_BITS, shard=shard
+    )
+    values: State = {
+        "step": record_tensor[_Record._fields.index("step")],
+        "correction": tensors[_CORRECTION_KEY],
+        "gradient_rms": gradient_rms,
+        "noise_stream": stream,
+        "shard": shard,
+    }
+    values["shared_sq" if blocks.shared else "exp_avg_sq"] = variance
+    momentum = tensors[_MOMENTUM_KEY]
+    if dtype_name(momentum.dtype) != _NO_MOMENTUM_DTYPE:
+        if moments_of(momentum.dtype) is None:
+            raise InputError(
+                f"The momentum of {info.name} has been cast to {dtype_name(momentum.dtype)}."
+            )
+        values["exp_avg"] = momentum
+    if extra_passes > 0:
+        values["passes"] = extra_passes + 1
     return ShardState(values, blocks)
 
 
-def _is_old_beta(info: ParameterInfo, fingerprint: int) -> bool:
-    """Release 0.1.0 kept one v for a norm's `beta`, which as a bias has one for each element."""
+def _read_variance(
+    info: ParameterInfo, variance: Tensor, *, fingerprint: int, shard: FlatShard
+) -> tuple[Blocks, Tensor]:
+    """Return the blocks over which the saved v is shared, and that v."""
+    if fingerprint == 0 and shard.numel == info.role.numel:  # A whole per-element v always loads.
+        return blocks_for("adamw", info.role), variance
+    if _is_old_norm_bias(info, fingerprint) and variance.size:
+        return info.blocks, variance.reshape([-1])[:1].tile([info.blocks.shared])
+    if fingerprint != info.blocks.fingerprint:
+        raise InputError(
+            f"The state of {info.name} has other blocks than this optimizer's (one v for each "
+            f"{info.blocks.label}). Resume with the class, model=, blocks= and factor_embeddings= "
+            "that saved it."
+        )
+    return info.blocks, variance
+
+
+def _is_old_norm_bias(info: ParameterInfo, fingerprint: int) -> bool:
+    """Whether this is a norm's bias named `beta`, as release 0.1.0 saved it.
+
+    That release kept a single v for it. As a bias, it needs a v for each element.
+    """
     one_block = blocks_for("mini", vector("norm", info.role.shape)).fingerprint
     is_beta = info.role.kind == "bias" and f".{info.name}".endswith(".beta")
     return is_beta and info.blocks.rule == "columns" and fingerprint == one_block
 
 
-def _read_adamw(
-    info: ParameterInfo, beta2: float, m: Tensor, v: Tensor, first: Tensor, power: Tensor
+def _read_adamw_state(
+    info: ParameterInfo, tensors: Mapping[str, Tensor], beta2: float
 ) -> ShardState:
-    """Paddle's AdamW counts no steps, but keeps beta2 ** (step + 1)."""
-    if first.size == len(_RECORD):
+    """Read the state of Paddle's AdamW. It has no step count, but it has beta2 ** (step + 1).
+
+    See `AdamW._add_moments_pows`:
+    https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/optimizer/adamw.py#L434
+    """
+    beta1_power, beta2_power = tensors[_RECORD_KEY], tensors[_CORRECTION_KEY]
+    if beta1_power.size == _RECORD_SIZE:  # This is our record after all, in a wrong dtype.
         raise InputError(
-            f"The state of {info.name} has been cast to {dtype_name(first.dtype)}, which changes "
-            "its meaning. Load it in the dtypes that it was saved in."
+            f"The state of {info.name} has been cast to {dtype_name(beta1_power.dtype)}, which "
+            "changes its meaning. Load it in the dtypes that it was saved in."
         )
-    value = power.astype("float32").item() if power.size == 1 else math.nan
-    if not (0 <= value < 1 and beta2 > 0):
-        raise InputError(f"The step of {info.name} cannot be told from its {KEYS[3]}.")
-    step = max(round(math.log(max(value, _SMALLEST_NORMAL)) / math.log(beta2)) - 1, 0)
+    power = beta2_power.astype("float32").item() if beta2_power.size == 1 else math.nan
+    if not (0 <= power < 1 and beta2 > 0):
+        raise InputError(f"The step of {info.name} cannot be told from its {_CORRECTION_KEY}.")
+    power = max(power, _SMALLEST_NORMAL_FLOAT32)  # It underflows in a long run.
+    step = max(round(math.log(power) / math.log(beta2)) - 1, 0)
     correction = (1 - beta2**step) ** -0.5 if step else 0.0
     values = {
         "step": paddle.to_tensor(step),
         "correction": paddle.to_tensor([correction], "float32"),
         "shard": FlatShard(0, info.role.numel),
-        "exp_avg": m.astype("float32"),
-        "exp_avg_sq": v.astype("float32"),
+        "exp_avg": tensors[_MOMENTUM_KEY].astype("float32"),
+        "exp_avg_sq": tensors[_VARIANCE_KEY].astype("float32"),
     }
     return ShardState(values, blocks_for("adamw", info.role))
 
 
-def _check_tensors(info: ParameterInfo, state: ShardState, shape: Any) -> None:
-    """The kernels work on raw memory, so every size and dtype must be right."""
-    values, shared = state.values, state.blocks.shared
-    m, v = values.get("exp_avg"), values["shared_sq" if shared else "exp_avg_sq"]
-    own = Format(moments=moments_of((v if m is None else m).dtype) or "fp32").variance.dtype
-    checks = [
-        (KEYS[1], v, ([shared], "float32") if shared else (list(shape), own)),
-        (KEYS[3], values["correction"], ([1], "float32")),
-    ]
-    if m is not None:
-        checks.insert(0, (KEYS[0], m, (list(shape), dtype_name(m.dtype))))
-    for key, tensor, wanted in checks:
-        if (list(tensor.shape), dtype_name(tensor.dtype)) != wanted:
+def _check_tensors(info: ParameterInfo, state: ShardState, shard_shape: Any) -> None:
+    """Check every size and dtype, because the kernels work on raw memory."""
+
+    def check(key: str, tensor: Tensor, shape: list[int], dtype: str) -> None:
+        if list(tensor.shape) != shape or dtype_name(tensor.dtype) != dtype:
             raise InputError(
                 f"The {key} of {info.name} is {list(tensor.shape)} in "
-                f"{dtype_name(tensor.dtype)}, and should be {wanted[0]} in {wanted[1]}. Only "
+                f"{dtype_name(tensor.dtype)}, and should be {shape} in {dtype}. Only "
                 "minimoment's own state, or that of Paddle's AdamW for whole parameters, loads."
             )
+
+    momentum = state.values.get("exp_avg")
+    if momentum is not None:
+        check(_MOMENTUM_KEY, momentum, list(shard_shape), dtype_name(momentum.dtype))
+    if state.blocks.shared:
+        check(_VARIANCE_KEY, state.values["shared_sq"], [state.blocks.shared], "float32")
+    else:
+        variance = state.values["exp_avg_sq"]
+        moments = moments_of(variance.dtype if momentum is None else momentum.dtype) or "fp32"
+        check(_VARIANCE_KEY, variance, list(shard_shape), Format(moments=moments).variance.dtype)
+    check(_CORRECTION_KEY, state.values["correction"], [1], "float32")

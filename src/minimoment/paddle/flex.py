@@ -1,8 +1,15 @@
-"""Flex checkpoints, the default of paddleformers, for whole parameters.
+"""Save and load flex checkpoints, the default format of paddleformers, for whole parameters.
 
-Their loader calls no `set_state_dict`. It has the optimizer create an empty state, and fills the
-tensors of `sharded_state_dict` in place. So it is lent a blank state dict, which is read back and
-checked like any other before the optimizer is next used.
+Their loader never calls `set_state_dict`. It asks the optimizer to create an empty state, and then
+fills the tensors of `sharded_state_dict` in place. So a load has three phases:
+
+1. `blank` makes an empty state dict, which the optimizer keeps apart from its live state.
+2. `as_sharded` gives its tensors to the loader. A save uses the same function.
+3. Before the optimizer is next used, `filled` turns it into an ordinary state dict, which
+   `set_state_dict` checks and loads.
+
+The loader's first phase is `init_optimizer`:
+https://github.com/PaddlePaddle/PaddleFormers/blob/0245e50d54e9281574c34377990f6ecd16a56f8e/paddleformers/trainer/trainer_utils.py
 """
 
 import math
@@ -23,20 +30,23 @@ from minimoment.paddle.registry import Member
 from minimoment.step.state import StateOptions, StateSpec
 
 Saved = dict[str, Any]
-#: The loader casts what it reads, so each parameter also saves a number for its `moments`.
-_FORMAT, _CODES = "moments", {"fp32": 0, "bf16": 1, "fp8": 2}
+#: The loader casts what it reads, which would corrupt fp8 codes. So each parameter also saves a
+#: number for its `moments` under this key, and a load with other `moments` is refused.
+_MOMENTS_KEY = "moments"
+_MOMENTS_CODES = {"fp32": 0, "bf16": 1, "fp8": 2}
 
 
-def blank(members: Iterable[Member], storage: StateOptions) -> Saved:
-    """A state dict from before the first step. Its master weights are NaN until they are loaded."""
+def blank(members: Iterable[Member], options: StateOptions) -> Saved:
+    """Make the state dict of an optimizer before its first step, with NaN as master weights."""
     saved: Saved = {MASTERS: {}}
     for parameter, info, _ in members:
-        layout, form = engines.locate(parameter, parameter, info)[1], storage.format_of(parameter)
-        state = StateSpec(
-            ADAPTER, parameter, layout, replace(form, master_bits=16, packed=False)
-        ).new()
+        _, layout = engines.locate(parameter, parameter, info)
+        form = options.format_of(parameter)
+        # A checkpoint has master weights in place of remainders.
+        without_remainder = replace(form, master_bits=16, packed=False)
+        state = StateSpec(ADAPTER, parameter, layout, without_remainder).new()
         state["shard"] = layout.fragments[0].shard
-        saved |= checkpoints.export(parameter.name, state, storage.seed)
+        saved |= checkpoints.export(parameter.name, state, options.seed)
         if form.remainder:
             saved[MASTERS][parameter.name] = paddle.full(
                 parameter.shape, math.nan, "float32", device="cpu"
@@ -44,41 +54,58 @@ def blank(members: Iterable[Member], storage: StateOptions) -> Saved:
     return saved
 
 
-def as_sharded(saved: Saved, moments: str, model: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors of a state dict under the model's names. The formats are added to `saved`."""
+def as_sharded(saved: Saved, moments: str, model_weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Wrap a state dict's tensors as `ShardedWeight`s, under the parameters' names in the model.
+
+    The numbers for `moments` are also added to `saved`, where `filled` finds them after a load.
+    """
     from paddle.distributed import ShardedWeight
 
-    # A tied weight goes by the first of its names.
-    paths = {weight.local_tensor.name: path for path, weight in sorted(model.items())[::-1]}
+    # A tied weight has several names in the model. The first in sorted order is used.
+    path_of_name = {}
+    for path in sorted(model_weights, reverse=True):
+        path_of_name[model_weights[path].local_tensor.name] = path
+
     tensors: dict[str, Tensor] = {}
-    for name, path in paths.items():
+    for name, path in path_of_name.items():
         if f"{name}_{KEYS[0]}" in saved:
-            code = paddle.to_tensor([_code(moments)])
-            tensors[f"{path}.{_FORMAT}"] = saved.setdefault(_FORMAT, {}).setdefault(path, code)
-            tensors |= {f"{path}.{key}": saved[f"{name}_{key}"] for key in KEYS}
+            codes = saved.setdefault(_MOMENTS_KEY, {})
+            if path not in codes:
+                codes[path] = paddle.to_tensor([_moments_code(moments)])
+            tensors[f"{path}.{_MOMENTS_KEY}"] = codes[path]
+            for key in KEYS:
+                tensors[f"{path}.{key}"] = saved[f"{name}_{key}"]
         if name in saved.get(MASTERS, ()):
             tensors[f"{path}.w_0"] = saved[MASTERS][name]
     return {
         key: ShardedWeight(
-            key, tensor, tuple(tensor.shape), tuple(tensor.shape), (0,) * tensor.ndim
+            key=key,
+            local_tensor=tensor,
+            local_shape=tuple(tensor.shape),
+            global_shape=tuple(tensor.shape),
+            global_offset=(0,) * tensor.ndim,
         )
         for key, tensor in tensors.items()
     }
 
 
 def filled(saved: Saved, moments: str) -> Saved:
-    """A lent state dict as `set_state_dict` takes it."""
-    for path, code in saved.get(_FORMAT, {}).items():
-        if code.item() != _code(moments):
-            theirs = next((name for name in MOMENTS if _code(name) == code.item()), "another")
+    """Turn the state dict that the loader has filled into one that `set_state_dict` takes."""
+    for path, code in saved.get(_MOMENTS_KEY, {}).items():
+        if code.item() != _moments_code(moments):
+            name_of_code = {_moments_code(name): name for name in MOMENTS}
+            saved_moments = name_of_code.get(code.item(), "another")
             raise InputError(
-                f"The flex checkpoint has {path} with moments={theirs!r}, and cannot be converted "
-                f"to {moments!r}. Resume with the moments that saved it."
+                f"The flex checkpoint has {path} with moments={saved_moments!r}, and cannot be "
+                f"converted to {moments!r}. Resume with the moments that saved it."
             )
-    whole = {key: value for key, value in saved.items() if key != _FORMAT}
-    masters = {name: each for name, each in saved[MASTERS].items() if not each.isnan().all()}
-    return {**whole, MASTERS: masters}
+    state_dict = {key: value for key, value in saved.items() if key != _MOMENTS_KEY}
+    # A master weight that is still all NaN was not in the checkpoint.
+    state_dict[MASTERS] = {
+        name: master for name, master in saved[MASTERS].items() if not master.isnan().all()
+    }
+    return state_dict
 
 
-def _code(moments: str) -> int:
-    return _CODES.get(moments, zlib.crc32(moments.encode()))
+def _moments_code(moments: str) -> int:
+    return _MOMENTS_CODES.get(moments, zlib.crc32(moments.encode()))
