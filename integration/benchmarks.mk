@@ -1,4 +1,8 @@
-.PHONY: quality quality-one-card quality-muon performance
+.PHONY: quality quality-one-card quality-muon performance test-benchmarks
+
+# Tests the scripts in benchmarks/ on tiny models. Run it after changing them or what they import.
+test-benchmarks: $(READY)
+	$(BIN)/pytest integration/benchmarks
 
 # `make quality DATA=python-docs.txt` runs the benchmark of docs/quality.md, or resumes it.
 quality: $(READY)

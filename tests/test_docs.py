@@ -9,7 +9,9 @@ import pytest
 from benchmarks.one_card import quality
 from benchmarks.performance.__main__ import PARTS
 from benchmarks.quality import muon
+from benchmarks.quality.__main__ import tables
 from benchmarks.quality.results import Results
+from benchmarks.quality.sweep import TASKS
 from benchmarks.quality.tables import sweep_table
 from minimoment import __version__
 
@@ -43,20 +45,16 @@ def test_the_performance_pages_show_the_published_figures(part):
     assert PARTS[part].as_table(published(part)) in page
 
 
-MISSED = pytest.mark.xfail(
-    strict=True, reason="docs/performance.md lists the floors that are missed"
-)
-
-
-@pytest.mark.parametrize(
-    "part", ["host", "instructions", *(pytest.param(n, marks=MISSED) for n in ("steps", "avx2"))]
-)
-def test_the_published_figures_meet_their_floors(part):
-    assert not list(PARTS[part].below_floor(published(part)))
-
-
 def published(part):
     return json.loads((ROOT / f"benchmarks/performance/published/{part}.json").read_text())
+
+
+def test_the_quality_page_shows_the_published_results():
+    results = Results(ROOT / "benchmarks/quality/published/results.jsonl")
+    page = (ROOT / "docs/quality.md").read_text("utf-8")
+    assert all(map(results.finished, TASKS))
+    for table in tables(results, TASKS):
+        assert table in page
 
 
 def test_the_one_card_page_shows_the_published_losses():

@@ -1,185 +1,49 @@
-import copy
-import json
-import math
-from dataclasses import replace
-from pathlib import Path
+"""The main formats of docs/quality.md train a small Llama as well as torch's AdamW does."""
 
 import pytest
 import torch
-import transformers
 
-from benchmarks.quality.__main__ import main, tables
-from benchmarks.quality.results import Results
-from benchmarks.quality.sweep import (
-    ENTRANTS,
-    FACTORED,
-    FORMATS,
-    MINI,
-    SMALLEST,
-    TASKS,
-    TORCH,
-    Entrant,
-    Task,
-    llama,
-)
-from benchmarks.quality.tables import gap_table, sweep_table
-from minimoment.core.errors import InputError
-from minimoment.tools.bench.batches import Batch, Batches
-from minimoment.tools.bench.contenders import BASELINE
+from minimoment.tools.bench.batches import Tokenizer, make_batches
 from minimoment.tools.bench.data import builtin_documents
-from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.optimizer_choice import BASELINE, choose_optimizers
 from minimoment.tools.bench.training import TrainingConfig, train
-from tests.heap import frozen_heap  # noqa: F401
+from tests.models import tiny_llama
 
-ROOT = Path(__file__).parent.parent
-TINY = Task("tiny", "Tiny", {TORCH: [1e-2]}, 4, 2, 16, 1, factor=4, noise_seeds=2, evaluations=2)
-EXACT = Entrant("AdamW", "fp32")
-TINY = replace(TINY, entrants=(*ENTRANTS, EXACT))
+CONFIG = TrainingConfig(1e-2, evaluations=1, upcast=True)
 
 
-@pytest.fixture
-def run(monkeypatch, tmp_path):
-    """`run` on a little text, with a back end that compiles nothing."""
-    data = tmp_path / "text.txt"
-    data.write_text(builtin_documents()[0][0].text[:9000], "utf-8")
-    for options in FORMATS.values():
-        monkeypatch.setitem(options, "backend", "portable")
-
-    def run(path, *flags):
-        main(["run", "--results", str(path), "--data", str(data), "--width", "24", *flags], [TINY])
-        return Results(path)
-
-    return run
+@pytest.fixture(scope="module")
+def batches():
+    as_bytes = Tokenizer(lambda text: list(text.encode()))
+    return make_batches(builtin_documents(), as_bytes, steps=20, batch_size=4, sequence_length=16)
 
 
-@pytest.mark.slow
-def test_a_sweep_runs_resumes_and_reports(run, tmp_path, capsys):
-    path = tmp_path / "new" / "results.jsonl"
-    first = run(path)
-    assert "| `AdamFactored`, smallest |" in capsys.readouterr().out
-    assert path.with_name("loss.png").read_bytes().startswith(b"\x89PNG")
-    best = [first.best(TINY, entrant) for entrant in ENTRANTS]
-    assert len({record["curve"][0][1] for record in best}) == 1
-    assert all(record["curve"][-1][1] < record["curve"][0][1] for record in best)
-    assert first.final(TINY, EXACT) == pytest.approx(first.final(TINY, TORCH), abs=1e-4)
-    state = [record["state_bytes"] // record["parameters"] for record in best]
-    assert state == [8, 2, 1, 3, 0, 2, 1]
-
-    lines = path.read_text().splitlines(keepends=True)
-    path.write_text("".join(lines[:-2]))
-    curves = [[each["curve"] for each in runs.records.values()] for runs in (first, run(path))]
-    assert curves[0] == curves[1]
-    assert len(path.read_text().splitlines()) == len(lines)
-
-    with pytest.raises(SystemExit, match="2"):
-        run(path, "--steps", "5")
-    assert "Name a new file" in capsys.readouterr().err
+def loss_reduction(model, choice, batches):
+    result = train(model, choice, batches, CONFIG, measure_peak=False)
+    return result.initial_loss - result.final_loss
 
 
-@pytest.mark.slow
-def test_flags_alone_set_up_a_run_as_for_a_gpu(run, tmp_path):
-    flags = "--passes bf16 --batch_size 4 --accumulation 2 --layers 1 --vocabulary 300 --rate 0.02"
-    results = run(tmp_path / "results.jsonl", *flags.split())
-    record = results.best(TINY, SMALLEST)
-    assert 0.02 in results.sweep(TINY, TORCH)
-    assert (record["job"]["passes"], record["parameters"]) == ("bf16", 21_384)
-    assert record["curve"][-1][1] < record["curve"][0][1]
-
-
-def test_the_documented_flags_make_a_llama_of_a_billion_parameters():
-    config = transformers.LlamaConfig(**llama(2048, 18, 32_000))
-    assert ModelSource(config).count_parameters() == pytest.approx(1e9, rel=0.05)
-
-
-def test_upcast_computes_in_fp32_and_keeps_the_weights_in_bf16():
-    narrow = find_model(None).build()
-    narrow.lm_head.weight = narrow.model.embed_tokens.weight
-    for weight in narrow.parameters():
-        weight.data = weight.data.bfloat16()
-    wide = copy.deepcopy(narrow).float()
-    tokens = torch.randint(1024, (2, 9))
-    batch = Batch(tokens[:, :-1], tokens[:, 1:])
-    settings, batches = TrainingConfig(1e-3, upcast=True), Batches([batch], [batch])
-    ours, theirs = (
-        train(model, BASELINE, batches, settings, measure_peak=False) for model in (narrow, wide)
-    )
-    assert ours.training_loss == theirs.training_loss
-    assert ours.curve[1][1] < ours.curve[0][1] == theirs.curve[0][1]
-    assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
-    assert ours.peak_bytes is None
-
-
-def filled(path, task, loss):
-    results = Results(path)
-    for _, entrant, rate, seed in results.missing(task):
-        record = {"task": task.name, **entrant._asdict(), "rate": rate, "seed": seed}
-        results.append(
-            {**record, "curve": [[0, 9], [4, loss(entrant, rate, seed)]], "parameters": 1}
-        )
-    return results
-
-
-def test_each_sweep_widens_until_its_best_is_inside(tmp_path):
-    def loss(entrant, rate, seed):
-        best = 1e-3 if entrant == MINI else 4e-2
-        return math.nan if rate > 0.05 else 2 + abs(math.log2(rate / best)) + seed / 10
-
-    task = replace(TINY, sweeps={TORCH: [1e-2], MINI: [4e-3]}, factor=2, noise_seeds=3)
-    results = filled(tmp_path / "results.jsonl", task, loss)
-    assert list(results.sweep(task, TORCH)) == [5e-3, 1e-2, 2e-2, 4e-2, 8e-2]
-    assert list(results.sweep(task, FACTORED)) == [4e-2]
-    assert "| `AdamMini` | 3.000 | **2.000** | 3.000 | 4.000 |  |" in sweep_table(results, task)
-    assert results.noise(task) == pytest.approx(0.1)
-
-
-def test_a_sweep_with_no_best_rate_stops(tmp_path):
-    with pytest.raises(InputError, match="still best at the end of its sweep"):
-        filled(tmp_path / "results.jsonl", TINY, lambda entrant, rate, seed: rate)
-
-
-def test_gaps_use_the_shared_seeds_and_are_bold_above_the_noise(tmp_path):
-    def loss(entrant, rate, seed):
-        return 2 + (rate != 1e-2) + seed / 10 + {MINI: 0.5, FACTORED: 0.05}.get(entrant, 0)
-
-    task = replace(TINY, noise_seeds=3)
-    table = gap_table(filled(tmp_path / "results.jsonl", task, loss), [task])
-    assert "at the end | 2.000 |\n| seed noise | 0.100 |\n| `AdamFactored` | +0.050 |" in table
-    assert "| `AdamMini` | **+0.500** |" in table
-
-
-def test_the_standard_error_is_that_of_each_seeds_own_gap(tmp_path):
-    def loss(entrant, rate, seed):
-        gap = {MINI: 0.1 + 0.2 * seed, SMALLEST: math.nan if seed else 0}.get(entrant, 0)
-        return 2 + (rate != 1e-2) + seed + gap
-
-    task = replace(TINY, seeds=2)
-    table = gap_table(filled(tmp_path / "results.jsonl", task, loss), [task])
-    assert "| `AdamFactored` | +0.000 ± 0.000 |" in table
-    assert "| `AdamMini` | +0.200 ± 0.100 |" in table
-    assert "| `AdamFactored`, smallest | **+inf** ± inf |" in table
+@pytest.fixture(scope="module")
+def torch_reduction(batches):
+    reduction = loss_reduction(tiny_llama(), BASELINE, batches)
+    assert reduction > 1
+    return reduction
 
 
 @pytest.mark.parametrize(
-    ("command", "content", "message"),
+    ("optim", "options", "dtype"),
     [
-        ("run", "", "needs --data"),
-        ("report", "", "no finished task"),
-        ("report", '\n{"task": "pre', "line 2 is not a run's record"),
-        ("report", json.dumps([1]), "line 1 is not a run's record"),
+        ("adamw_factored", "", torch.float32),
+        ("adamw_factored", "factor_embeddings=false", torch.float32),
+        ("adamw_factored", "moments=fp8,master_bits=16", torch.bfloat16),
+        ("adamw_factored", "momentum=false,master_bits=20", torch.bfloat16),
+        ("adamw_mini", "", torch.float32),
+        ("muon_factored", "moments=fp8,master_bits=16", torch.bfloat16),
     ],
 )
-def test_bad_input_is_explained(command, content, message, tmp_path, capsys):
-    path = tmp_path / "results.jsonl"
-    path.write_text(content)
-    with pytest.raises(SystemExit, match="2"):
-        main([command, "--results", str(path)])
-    assert message in capsys.readouterr().err
-    assert path.read_text() == content
-
-
-def test_the_docs_show_the_published_results():
-    results = Results(ROOT / "benchmarks/quality/published/results.jsonl")
-    page = (ROOT / "docs/quality.md").read_text("utf-8")
-    assert all(map(results.finished, TASKS))
-    for table in tables(results, TASKS):
-        assert table in page
+def test_the_held_out_loss_falls_as_with_torch(optim, options, dtype, batches, torch_reduction):
+    (_, choice), _ = choose_optimizers([optim], f"{options},backend=portable".lstrip(","))
+    model = tiny_llama()
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    assert loss_reduction(model, choice, batches) > 0.95 * torch_reduction

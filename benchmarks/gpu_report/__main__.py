@@ -44,7 +44,7 @@ SETUPS = (
 )
 #: The flags of `benchmarks.one_card.large`, which trains Llama-3-8B's shape.
 LARGE = tuple(f"--master_bits {bits} --tokens 2048 --accumulation 8" for bits in (20, 16))
-#: The share of the whole time by which each part ends. What it leaves goes to the next.
+#: Each part's deadline, as a share of the whole time. The next part gets any time left over.
 _ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.45, "peaks": 0.58, "one_card": 0.8}
 _ENDS |= {"tests": 1, "peers": 1}
 #: The share for one timed run, so that one which hangs does not take the others' time.
@@ -97,7 +97,7 @@ class Report:
         self._measure("peaks", tasks, self._width(_TRAINER_BYTES))
 
     def train_large(self, runs: Sequence[str]) -> None:
-        """One at a time, since each may fill the GPU. One that would not fit skips itself."""
+        """Run these one at a time, since each may fill the GPU. One that cannot fit is skipped."""
         module = ["benchmarks.one_card.large", "--device", self.device]
         tiny = ["--tiny", "--tokens", "32"] if self.device == "cpu" else []
         tasks = {
@@ -109,7 +109,7 @@ class Report:
         width = self._width(_SMALL_BYTES)
 
         def workers(words: list[str]) -> Iterator[Task]:
-            # Each past the first `width` takes the place of one that died with tests still to run.
+            # The tasks after the first `width` are spares. One starts when a test process crashes.
             for number in range(_LIVES * width):
                 if number >= width and "not run" not in self.figures["tests"].values():
                     return
@@ -126,7 +126,7 @@ class Report:
 
     @property
     def sound(self) -> bool:
-        """Whether all ran and passed. Other projects' optimizers only get the time that is left."""
+        """Whether every task ran and passed, except for `peers`, which only gets spare time."""
         ours = (task for task in self.tasks if not task.name.startswith("peers"))
         passed = set(self.figures["tests"].values()) <= {"passed", "skipped"}
         reports = self.figures["first_steps"].values()
@@ -163,7 +163,7 @@ class Report:
         return task
 
     def _width(self, each: int) -> int:
-        """How many processes may run at once, if each takes so many bytes of the GPU."""
+        """How many processes may run at once, given the GPU bytes that each needs."""
         machine = self.figures["machine"]
         return max(1, min(machine["cores"], machine.get("free_bytes", 0) // each, _MOST_PROCESSES))
 

@@ -48,7 +48,7 @@ class Task:
         self.status = "running"
 
     def poll(self, deadline: float) -> bool:
-        """Whether it is over. One that is out of time is ended."""
+        """Whether the task is over. This also ends a task that has run out of time."""
         now, code = time.monotonic(), self._process.poll()
         self.seconds = round(now - self._began, 1)
         if code is not None:
@@ -58,7 +58,7 @@ class Task:
         return self.status != "running"
 
     def stop(self, status: str) -> None:
-        """End it and its compilers. A process that is stuck in a driver is not waited for."""
+        """End the process and its children. Do not wait for one that is stuck in a driver."""
         self.status = status
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)

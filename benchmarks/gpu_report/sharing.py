@@ -52,7 +52,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
         if worst.failed and session.config.getoption("gpu", False):
             import torch
 
-            # After a bad access this raises and ends the process, in which all else would fail.
+            # After an illegal GPU access this raises and ends the process. Later tests would fail.
             torch.cuda.synchronize()
     session.testsfailed = 0  # The exit status is about the process. The tests have their records.
     return True
@@ -68,7 +68,7 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def _breadth_first(items: list[pytest.Item]) -> list[pytest.Item]:
-    """Every test's first case before any test's second, since the time may not do for all."""
+    """Put every test's first case before any test's second, because the time may run out."""
     seen: Counter[str] = Counter()
     turns = {}
     for item in items:

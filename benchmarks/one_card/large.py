@@ -47,11 +47,11 @@ _ROOM = {"cpu": 3 << 29, "cuda": 1 << 29}
 
 
 class CannotRun(Exception):
-    """This machine lacks something."""
+    """This machine cannot do the run, for example because it has too little memory."""
 
 
 def flags_of(options: argparse.Namespace) -> list[str]:
-    """Those that the script and `minimoment plan` both get, but for the folders."""
+    """The flags that the script and `minimoment plan` both get, other than their folders."""
     return (
         "--optim adamw_factored "
         f"--optim_args step_in_backward=true,momentum=false,master_bits={options.master_bits} "

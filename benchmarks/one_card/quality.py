@@ -28,7 +28,7 @@ def read(path: Path) -> Losses:
 
 
 def best_rate(losses: Losses) -> float:
-    """AdamW's, on SmolLM2. Ours takes the same, so no tuning favours it."""
+    """AdamW's best rate on SmolLM2. Our optimizer uses it too, so no tuning favours ours."""
     return min(RATES["smollm"], key=lambda rate: losses[Run("smollm", THEIRS, rate, SEEDS[0])])
 
 

@@ -11,9 +11,9 @@ import transformers
 
 from benchmarks.quality.sweep import SMOLLM, llama
 from minimoment.tools.bench.batches import Tokenizer, make_batches
-from minimoment.tools.bench.contenders import BASELINE, choose_optimizers
 from minimoment.tools.bench.data import builtin_documents, read_documents
 from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.optimizer_choice import BASELINE, choose_optimizers
 from minimoment.tools.bench.training import TrainingConfig, train
 
 ACCUMULATION, TOKENS = 8, 32

@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
-#: Drawing billions of numbers takes minutes, so a matrix repeats so many. It is a prime.
+#: Drawing billions of random numbers takes minutes, so a matrix repeats after this prime count.
 PERIOD = 16_411
 
 
@@ -17,7 +17,7 @@ class ScriptArguments:
 
 
 def first_values(number: int, weight: torch.Tensor) -> torch.Tensor:
-    """What the model's parameter of this number begins with, over and over."""
+    """The random values that are repeated to initialise the parameter with this index."""
     values = 0.02 * torch.randn(PERIOD, generator=torch.Generator().manual_seed(number))
     return (values if weight.dim() > 1 else torch.ones(PERIOD)).to(weight.device, weight.dtype)
 

@@ -34,7 +34,7 @@ KERNELS: dict[str, Any] = {
     "AdamFactored": ("factored", ["reduce", "apply"]),
     "AdamW": ("element", ["apply"]),
 }
-#: The most that we allow ourselves, as a share of the release's.
+#: The highest instruction count that passes, as a share of the first release's count.
 CEILINGS = {("`fp8`, 16", "AdamW"): 0.6, ("`fp8`, 16", "AdamFactored"): 0.6}
 
 _LINE = re.compile(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+([^;]+);", re.MULTILINE)
@@ -42,7 +42,7 @@ _BRANCH = re.compile(r"\bBRA\b.*(\.L\w+)")
 
 
 def innermost_loops(listing: str) -> Iterator[list[str]]:
-    """The instructions of each, in a listing by nvdisasm, but for those around a skipped call."""
+    """Yield each innermost loop of nvdisasm's listing, without the code of a skipped call."""
     labels: dict[str, int] = {}
     code: list[str] = []
     for label, instruction in _LINE.findall(listing):

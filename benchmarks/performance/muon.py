@@ -11,12 +11,12 @@ import torch
 import transformers
 
 from benchmarks.markdown import table
-from minimoment.tools.bench.contenders import choose_optimizers
+from minimoment.tools.bench.optimizer_choice import choose_optimizers
 from minimoment.torch.muon.newton_schulz import working_dtype
 
 
 def seconds(width: int, rounds: int) -> list[float]:
-    """torch's and ours, in CPU time, as medians of interleaved rounds."""
+    """The CPU time of torch's step and of ours, as medians of interleaved rounds."""
     sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": width}
     config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=8, **sizes)
     model = transformers.LlamaForCausalLM(config)

@@ -90,7 +90,7 @@ def measure_steps() -> Reports:
 
 
 def measure_avx2() -> Reports:
-    """The rows that arithmetic binds."""
+    """Time the rows that are limited by arithmetic and not by memory, without AVX-512."""
     import torch
 
     vectors = torch.backends.cpu.get_cpu_capability()

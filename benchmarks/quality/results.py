@@ -17,7 +17,7 @@ _MOST_RATES = 8
 
 
 def _rounded(rate: float) -> float:
-    """So that a rate is the same key, however it was reached."""
+    """Round a rate, so that it gives the same key whichever multiplications produced it."""
     return float(f"{rate:.6g}")
 
 

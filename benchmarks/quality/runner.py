@@ -21,10 +21,10 @@ from minimoment.core.algorithms import CLASS_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe
 from minimoment.tools.bench.batches import Batches, Tokenizer, make_batches
-from minimoment.tools.bench.contenders import OptimizerChoice, clip_then_step
 from minimoment.tools.bench.data import read_documents
 from minimoment.tools.bench.devices import describe_machine, parse_device
 from minimoment.tools.bench.models import ModelSource, find_model
+from minimoment.tools.bench.optimizer_choice import OptimizerChoice, clip_then_step
 from minimoment.tools.bench.training import TrainingConfig, held_out_loss, train
 from minimoment.torch.catalog import decay_groups
 

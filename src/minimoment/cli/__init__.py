@@ -1,8 +1,11 @@
-"""The command line. It parses and prints; the logic lives in the layers below.
+"""The command line. It only parses and prints. The work is done in `tools/` and `trainers/`.
 
 Each file here whose name has no leading underscore is the command of that name. It defines the
 function `command` and, if it needs them, Click's `CONTEXT_SETTINGS`. It imports its logic inside
 the function, so that `--help` and the commands that need no framework start at once.
+
+Read `main` below, then any one command (`convert.py` is the shortest), then `_output.py`. The other
+files with an underscore hold what several commands share.
 """
 
 import pkgutil
@@ -24,8 +27,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"minimoment {__version__}")
         raise typer.Exit
 
@@ -36,19 +39,25 @@ def _options(
         False, "--version", callback=_print_version, is_eager=True, help="Print the version."
     ),
 ) -> None:
-    """Holds the options that come before a command."""
+    """Typer takes the options that come before a command from this function's signature."""
 
 
-for _found in pkgutil.iter_modules(__path__):
-    if not _found.name.startswith("_"):
-        _module = import_module(f"{__name__}.{_found.name}")
-        _settings = getattr(_module, "CONTEXT_SETTINGS", None)
-        app.command(_found.name, context_settings=_settings)(_module.command)
+def _register_commands() -> None:
+    for module_info in pkgutil.iter_modules(__path__):
+        if module_info.name.startswith("_"):
+            continue
+        module = import_module(f"{__name__}.{module_info.name}")
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(module_info.name, context_settings=settings)(module.command)
+
+
+_register_commands()
 
 
 def main() -> None:
-    """Run the command line. Input that cannot be used ends it with one message and status 2."""
-    # DeepSpeed's launcher puts the script's `--local_rank=N` before everything else.
+    """Run the command line. Bad input ends it with one message and exit status 2."""
+    # DeepSpeed's launcher puts `--local_rank=N` first, so it arrives before `run`. See its `main`:
+    # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/launcher/launch.py#L235
     if sys.argv[2:3] == ["run"] and sys.argv[1].startswith(("--local_rank=", "--local-rank=")):
         sys.argv[1], sys.argv[2] = sys.argv[2], sys.argv[1]
     try:

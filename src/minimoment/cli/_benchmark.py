@@ -1,4 +1,4 @@
-"""The flags and wording that `compare` and `bench` share."""
+"""The flags and the lines of output that `compare` and `bench` share."""
 
 from typing import Annotated, Any
 
@@ -18,13 +18,16 @@ Optim = Annotated[
 ]
 OptimArgs = Annotated[
     str | None,
-    typer.Option("--optim_args", help="Options for ours, such as moments=fp8,master_bits=24."),
+    typer.Option(
+        "--optim_args",
+        help="Options for minimoment's optimizers, such as moments=fp8,master_bits=24.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 
-def flags_of(context: typer.Context) -> dict[str, Any]:
-    """The command's flags, less those that only choose the form of its output."""
+def tool_arguments(context: typer.Context) -> dict[str, Any]:
+    """The command's flags as keywords for its tool, without those that only affect the output."""
     return {key: value for key, value in context.params.items() if key not in ("as_json", "plot")}
 
 
@@ -33,11 +36,11 @@ def machine_line(machine: dict[str, Any]) -> str:
     return f"{machine['name']}{threads}, torch {machine['torch']}"
 
 
-def options_line(results: list[dict[str, Any]]) -> str:
-    """The options of our optimizers, to follow a list of settings."""
+def options_suffix(results: list[dict[str, Any]]) -> str:
+    """Our optimizers' options as ", key=value, ...", to append to a list of settings."""
     options = {key: value for result in results for key, value in result["options"].items()}
     return "".join(f", {key}={value}" for key, value in options.items())
 
 
-def milliseconds(seconds: float | None) -> str:
+def format_milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{1000 * seconds:.2f} ms"

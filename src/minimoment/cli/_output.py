@@ -1,7 +1,7 @@
-"""How every command prints.
+"""The functions with which every command prints lines, tables, JSON and progress.
 
-Results go to stdout, and progress to stderr. What comes from a user's file stays text: brackets are
-never read as Rich markup, and control characters are spelt out. For a style, pass a Rich `Text`.
+Results go to stdout, and progress to stderr. A string may come from a user's file, so brackets are
+never read as Rich markup, and control characters are escaped. To style a part, pass a Rich `Text`.
 """
 
 import io
@@ -20,62 +20,70 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-#: The columns that an answer for people keeps to.
+#: The width in columns to which paragraphs are wrapped.
 WIDTH = 80
-#: A flag with its value, a size with its unit, or any other word.
-_UNIT = re.compile(r"--[\w-]+ (?!--)\S+|\S+ [KMGT]?i?B\b\S*|\S+")
-#: Off a terminal nothing is wrapped or cut, so that a log can be searched by line.
-_UNBOUNDED = 10_000
-#: What a terminal would obey, but for tabs and line feeds, and what reorders the text around it.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+#: A line never breaks inside one of these: a flag with its value, a size with its unit, or a word.
+_UNBREAKABLE = re.compile(r"--[\w-]+ (?!--)\S+|\S+ [KMGT]?i?B\b\S*|\S+")
+#: The console's width when output is redirected. Rich then wraps nothing, so a log can be searched.
+_UNLIMITED_WIDTH = 10_000
+#: Control characters other than tab and line feed, and those that change the direction of text.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_BYTE_UNITS = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console on the stream of this moment, which takes strings literally."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if isinstance(made.file, io.TextIOWrapper) and made.file.errors != "backslashreplace":
-        made.file.reconfigure(errors="backslashreplace")  # A name that the locale cannot spell.
-    if not made.is_terminal:
-        made.width = _UNBOUNDED
-    return made
+    """Make a console without markup. It is not cached, because the streams may be replaced."""
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if isinstance(result.file, io.TextIOWrapper) and result.file.errors != "backslashreplace":
+        # A name may have characters that the locale's encoding lacks.
+        result.file.reconfigure(errors="backslashreplace")
+    if not result.is_terminal:
+        result.width = _UNLIMITED_WIDTH
+    return result
 
 
-def _literal(text: str | Text) -> str | Text:
-    """The text with its control characters as Python escapes them."""
+def _escape_controls(text: str | Text) -> str | Text:
+    """Replace each control character by its Python escape sequence."""
     if isinstance(text, str):
-        return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-    parts = ((str(_literal(part.text)), part.style or "") for part in text.render(console()))
+        return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group()).strip("'"), text)
+    segments = text.render(console())
+    parts = [(str(_escape_controls(segment.text)), segment.style or "") for segment in segments]
     return Text.assemble(*parts, style=text.style)
 
 
 def say(text: str | Text = "", *, style: str | None = None, stderr: bool = False) -> None:
     """Print a line. The terminal wraps it, so paths and commands can be copied whole."""
-    console(stderr=stderr).print(_literal(text), style=style, soft_wrap=True)
+    console(stderr=stderr).print(_escape_controls(text), style=style, soft_wrap=True)
 
 
 def units_of(text: str) -> list[str]:
-    """The parts of a text between which a line may break."""
-    return _UNIT.findall(str(_literal(text)))
+    """Split a text at the places where a line may break."""
+    return _UNBREAKABLE.findall(str(_escape_controls(text)))
 
 
-def fill(units: Iterable[str], reserved: int = 0) -> list[str]:
-    """Lines that leave `reserved` of the columns free. A unit that is too long has its own."""
+def fill(parts: Iterable[str], reserved: int = 0) -> list[str]:
+    """Join parts into lines that leave `reserved` columns free. A long part gets its own line."""
     lines: list[str] = []
     width = min(console().width, WIDTH) - reserved
-    for unit in units:
-        if lines and cell_len(joined := f"{lines[-1]} {unit}") <= width:
-            lines[-1] = joined
+    for part in parts:
+        if lines and cell_len(f"{lines[-1]} {part}") <= width:
+            lines[-1] += f" {part}"
         else:
-            lines.append(unit)
+            lines.append(part)
     return lines
 
 
 def say_wrapped(
     text: str, style: str | None = None, *, indent: str = "", hanging: str = ""
 ) -> None:
-    """Print a paragraph, and break no flag, size or path. `hanging` indents the later lines."""
-    for at, line in enumerate(fill(units_of(text), len(indent + hanging))):
-        say(indent + hanging * bool(at) + line, style=style)
+    """Print a paragraph without breaking a flag, a size or a path.
+
+    `indent` goes before every line, and `hanging` is added to it after the first line.
+    """
+    prefix = indent
+    for line in fill(units_of(text), reserved=len(indent + hanging)):
+        say(prefix + line, style=style)
+        prefix = indent + hanging
 
 
 def print_table(
@@ -83,17 +91,19 @@ def print_table(
     rows: Iterable[Sequence[str | Text]],
     *,
     align: str = "",
-    width: int = _UNBOUNDED,
+    width: int = _UNLIMITED_WIDTH,
 ) -> None:
     """Print a table. `align` has "<" or ">" for each column; columns beyond it are "<"."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading, side in zip(headings, align.ljust(len(headings), "<"), strict=True):
         justify: Any = "right" if side == ">" else "left"
-        table.add_column(_literal(heading), justify=justify, overflow="fold")
+        table.add_column(_escape_controls(heading), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*map(_literal, row))
+        table.add_row(*(_escape_controls(cell) for cell in row))
+    # Rich pads each cell with spaces, so the lines are printed one by one without the last ones.
     out = console()
-    for line in out.render_lines(table, out.options.update_width(min(width, out.width)), pad=False):
+    options = out.options.update_width(min(width, out.width))
+    for line in out.render_lines(table, options, pad=False):
         text = Text.assemble(*((part.text, part.style or "") for part in line))
         text.rstrip()
         out.print(text, soft_wrap=True)
@@ -101,41 +111,46 @@ def print_table(
 
 def print_json(value: Any) -> None:
     """Print strict JSON: a number that is not finite becomes null."""
-    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
+    without_nan = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    print(json.dumps(without_nan, indent=2))
 
 
 def format_bytes(count: float) -> str:
     """A size in the largest binary unit that it fills, such as "1.50 GiB"."""
-    unit, size = unit_for(count)
-    return f"{count / size:.{2 * (size > 1)}f} {unit}"
+    unit, unit_bytes = unit_for(count)
+    decimals = 2 if unit_bytes > 1 else 0
+    return f"{count / unit_bytes:.{decimals}f} {unit}"
 
 
 def unit_for(count: float) -> tuple[str, int]:
-    units = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-    return next((unit for unit in units if abs(count) >= unit[1]), ("B", 1))
+    """The name and the size of the largest binary unit that `count` bytes fill."""
+    for unit, unit_bytes in _BYTE_UNITS:
+        if abs(count) >= unit_bytes:
+            return unit, unit_bytes
+    return "B", 1
 
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keep stdout for the result while libraries, their C code and their compilers print."""
+    """Send all that libraries, C code and compilers print to stderr, so stdout has only results."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     """Yield `report(label, done, total)`, which draws a bar on stderr.
 
-    Off a terminal it prints a line for each new label and each tenth of the work instead. The bar
-    is redrawn only when called, so no thread runs beside the work that is being timed.
+    If stderr is not a terminal, it prints a line for each new label and each tenth of the work. The
+    bar is redrawn only by `report`, so no thread runs beside the work that is being timed.
     """
     stderr = console(stderr=True)
     columns = (
@@ -146,14 +161,17 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     )
     bar = Progress(*columns, console=stderr, auto_refresh=False, transient=True)
     task = bar.add_task("", total=None)
-    shown = None
+    last_printed = None
 
     def report(label: str, done: int, total: int) -> None:
-        nonlocal shown
+        nonlocal last_printed
         if stderr.is_terminal:
             bar.start()
             bar.update(task, description=label, completed=done, total=total, refresh=True)
-        elif shown != (shown := (label, 10 * done // total)):
+            return
+        tenths_done = 10 * done // total
+        if last_printed != (label, tenths_done):
+            last_printed = label, tenths_done
             stderr.print(f"[{done}/{total}] {label}")
 
     try:

@@ -1,4 +1,4 @@
-"""`minimoment bench`."""
+"""`minimoment bench`: time the optimizer step. The work is in `tools/bench/bench.py`."""
 
 from typing import Annotated, Any
 
@@ -35,7 +35,10 @@ def command(
     dtype: Annotated[str, typer.Option(help="Weights and gradients: fp32, bf16 or fp16.")] = "fp32",
     max_grad_norm: Annotated[
         float | None,
-        typer.Option("--max_grad_norm", help="Clip: ours in the step, others by clip_grad_norm_."),
+        typer.Option(
+            "--max_grad_norm",
+            help="Clip to this norm: ours inside the step, others with clip_grad_norm_.",
+        ),
     ] = None,
     rounds: Annotated[int, typer.Option(help="Timed steps of each optimizer.")] = 15,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
@@ -46,16 +49,20 @@ def command(
     with _output.stdout_to_stderr(), _output.progress_bar() as report:
         from minimoment.tools.bench.bench import bench
 
-        timings = bench(**shared.flags_of(context), report=report)
-    (_output.print_json if as_json else _print)(timings)
+        timings = bench(**shared.tool_arguments(context), report=report)
+    if as_json:
+        _output.print_json(timings)
+    else:
+        _print_results(timings)
 
 
-def _print(timings: dict[str, Any]) -> None:
-    job, results, probe = timings["settings"], timings["results"], timings["bandwidth"]
-    clipped = f", clipped at {job['max_grad_norm']:g}" if job["max_grad_norm"] else ""
+def _print_results(timings: dict[str, Any]) -> None:
+    settings, results, probe = timings["settings"], timings["results"], timings["bandwidth"]
+    max_grad_norm = settings["max_grad_norm"]
+    clipped = f", clipped at {max_grad_norm:g}" if max_grad_norm else ""
     _output.say(
-        f"{job['parameters']:,} {job['dtype']} parameters in {job['tensors']} {job['shapes']} "
-        f"tensors{clipped}{shared.options_line(results)}",
+        f"{settings['parameters']:,} {settings['dtype']} parameters in {settings['tensors']} "
+        f"{settings['shapes']} tensors{clipped}{shared.options_suffix(results)}",
         style="bold",
     )
     _output.say(f"{shared.machine_line(timings['machine'])}\n")
@@ -63,10 +70,10 @@ def _print(timings: dict[str, Any]) -> None:
     rows = (
         [
             result["optimizer"],
-            shared.milliseconds(result["step_seconds"]),
+            shared.format_milliseconds(result["step_seconds"]),
             f"{result['speedup']:.2f}x",
-            f"{result['state_bytes'] / job['parameters']:.1f} B",
-            f"{result['moved_bytes'] / job['parameters']:.1f} B",
+            f"{result['state_bytes'] / settings['parameters']:.1f} B",
+            f"{result['moved_bytes'] / settings['parameters']:.1f} B",
             f"{result['bandwidth_share']:.0%}",
             result["backend"],
         ]
@@ -74,10 +81,10 @@ def _print(timings: dict[str, Any]) -> None:
     )
     _output.print_table(headings, rows, align="<>>>>>")
     _output.say(
-        f"\nMedians of {job['rounds']} interleaved rounds. Bytes are for each parameter.\n"
+        f"\nMedians of {settings['rounds']} interleaved rounds. Bytes are for each parameter.\n"
         f"Bandwidth is a share of {probe['bytes_per_second'] / 1e9:.1f} GB/s "
         f"({probe['operation']}, in the same rounds).",
         style="dim",
     )
-    for other in timings["skipped"]:
-        _output.say(f"{other['optimizer']}: {other['reason']}")
+    for skipped in timings["skipped"]:
+        _output.say(f"{skipped['optimizer']}: {skipped['reason']}")

@@ -1,4 +1,4 @@
-"""`minimoment blocks`: which elements of a model would share a second moment."""
+"""`minimoment blocks`: show which elements of a model's parameters would share a second moment."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -45,68 +45,85 @@ def command(
 
         config = load_config(model)
         dtype = _SHORT_DTYPES.get(dtype, dtype) if dtype else weight_dtype(config)
-        built = build_on_meta(config)
-        found = partition(built, recipe, dtype)
+        meta_model = build_on_meta(config)
+        result = partition(meta_model, recipe, dtype)
 
     if as_json:
         print_json(
             {
                 "model": model,
-                "architecture": type(built).__name__,
+                "architecture": type(meta_model).__name__,
                 "optimizer": recipe.class_name,
                 "dtype": dtype,
-                "moments": found.form.moments,
-                "momentum": found.form.has_momentum,
-                "master_bits": found.form.master_bits,
-                "parameters": found.parameters,
-                "blocks": found.blocks,
-                "state_bytes": found.rows.state_bytes,
-                "adamw_state_bytes": found.adamw_state_bytes,
-                "headless": found.headless,
-                "tensors": [asdict(row) for row in found.rows],
+                "moments": result.form.moments,
+                "momentum": result.form.has_momentum,
+                "master_bits": result.form.master_bits,
+                "parameters": result.parameters,
+                "blocks": result.blocks,
+                "state_bytes": result.rows.state_bytes,
+                "adamw_state_bytes": result.adamw_state_bytes,
+                "headless": result.headless,
+                "tensors": [asdict(row) for row in result.rows],
             }
         )
     else:
-        _print_report(type(built).__name__, recipe, found)
-    if found.headless:
+        _print_report(type(meta_model).__name__, recipe, result)
+    if result.headless:
         say(
-            f"warning: no attention heads were found in {some_of(found.headless)}. AdamMini "
+            f"warning: no attention heads were found in {some_of(result.headless)}. AdamMini "
             "keeps one v for each output neuron there.",
             style="yellow",
             stderr=True,
         )
 
 
-def _print_report(architecture: str, recipe: Recipe, found: "Partition") -> None:
+def _print_report(architecture: str, recipe: Recipe, result: "Partition") -> None:
+    say(f"{architecture}: {result.parameters:,} {result.form.weight} parameters", style="bold")
+    say()
+    _print_parameters(recipe, result)
+    say()
+    _print_totals(recipe, result)
+
+
+def _print_parameters(recipe: Recipe, result: "Partition") -> None:
     from minimoment.torch.roles.partition import fold
 
-    form, parameters = found.form, found.parameters
-    say(f"{architecture}: {parameters:,} {form.weight} parameters", style="bold")
-    say()
-    tensors, muon = [], OPTIMIZERS[recipe.algorithm].muon
-    for row, copies in fold(found.rows):
-        shape, state = " x ".join(map(str, row.shape)) or "scalar", format_bytes(row.state_bytes)
-        rule = row.update if muon else row.rule
-        tensors.append((row.name, str(copies), shape, row.role, rule, f"{row.blocks:,}", state))
-    about = "update" if muon else "one v for each"
-    headings = ["parameter", "copies", "shape", "role", about, "blocks", "state"]
-    print_table(headings, tensors, align="<><<<>>")
+    is_muon = OPTIMIZERS[recipe.algorithm].muon
+    rows = []
+    for row, copies in fold(result.rows):
+        shape = " x ".join(str(size) for size in row.shape) or "scalar"
+        rule = row.update if is_muon else row.rule
+        state = format_bytes(row.state_bytes)
+        rows.append((row.name, str(copies), shape, row.role, rule, f"{row.blocks:,}", state))
+    rule_heading = "update" if is_muon else "one v for each"
+    headings = ["parameter", "copies", "shape", "role", rule_heading, "blocks", "state"]
+    print_table(headings, rows, align="<><<<>>")
     say("Blocks and state are for one copy.", style="dim")
-    say()
+
+
+def _print_totals(recipe: Recipe, result: "Partition") -> None:
+    form = result.form
     moments = f"{form.moments} moments" if form.has_momentum else "no momentum"
-    ours = f"{recipe.class_name}, {moments}"
-    theirs = "torch.optim.AdamW"
+    our_label = f"{recipe.class_name}, {moments}"
+    adamw_label = "torch.optim.AdamW"
     if form.weight != "float32":
-        ours += f", master_bits={form.master_bits}"
-        theirs += " with fp32 master weights"
+        our_label += f", master_bits={form.master_bits}"
+        adamw_label += " with fp32 master weights"
 
-    def total(name: str, blocks: int, size: int) -> tuple[str, ...]:
-        each, share = size / parameters, size / found.adamw_state_bytes
-        return name, f"{blocks:,}", format_bytes(size), f"{each:.2f}", f"{share:.0%}"
+    def total_row(label: str, *, second_moments: int, state_bytes: int) -> list[str]:
+        return [
+            label,
+            f"{second_moments:,}",
+            format_bytes(state_bytes),
+            f"{state_bytes / result.parameters:.2f}",
+            f"{state_bytes / result.adamw_state_bytes:.0%}",
+        ]
 
-    totals = [
-        total(ours, found.blocks, found.rows.state_bytes),
-        total(theirs, parameters, found.adamw_state_bytes),
+    rows = [
+        total_row(our_label, second_moments=result.blocks, state_bytes=result.rows.state_bytes),
+        total_row(
+            adamw_label, second_moments=result.parameters, state_bytes=result.adamw_state_bytes
+        ),
     ]
     headings = ["optimizer", "second moments", "state", "bytes a parameter", "of AdamW"]
-    print_table(headings, totals, align="<>>>>")
+    print_table(headings, rows, align="<>>>>")

@@ -1,4 +1,4 @@
-"""`minimoment compare`."""
+"""`minimoment compare`: train with each optimizer. The work is in `tools/bench/compare.py`."""
 
 import math
 from pathlib import Path
@@ -44,14 +44,14 @@ def command(
     ] = None,
     batch_size: Annotated[
         int | None,
-        typer.Option("--batch_size", help="Sequences a pass.", show_default="16; 2 with --model"),
+        typer.Option("--batch_size", help="Sequences per pass.", show_default="16; 2 with --model"),
     ] = None,
     sequence_length: Annotated[
         int | None,
         typer.Option("--sequence_length", help="In tokens.", show_default="64"),
     ] = None,
     gradient_accumulation_steps: Annotated[
-        int, typer.Option("--gradient_accumulation_steps", help="Backward passes a step.")
+        int, typer.Option("--gradient_accumulation_steps", help="Backward passes per step.")
     ] = 1,
     seed: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="For new weights, batch order and rounding.")
@@ -65,8 +65,12 @@ def command(
     as_json: shared.Json = False,
 ) -> None:
     """Train one model with torch's AdamW and with ours: loss, memory and step time."""
-    optional = ["peft"] * bool(lora_rank) + ["matplotlib"] * bool(plot)
-    require("torch", "transformers", *optional, extra="hf")
+    packages = ["torch", "transformers"]
+    if lora_rank:
+        packages.append("peft")
+    if plot:
+        packages.append("matplotlib")
+    require(*packages, extra="hf")
     if plot:
         from minimoment.tools.bench.plot import check_plot_path, plot_curves
 
@@ -75,28 +79,19 @@ def command(
         report("preparing", 0, 1)
         from minimoment.tools.bench.compare import compare
 
-        comparison = compare(**shared.flags_of(context), report=report)
-    (_output.print_json if as_json else _print)(comparison)
+        comparison = compare(**shared.tool_arguments(context), report=report)
+    if as_json:
+        _output.print_json(comparison)
+    else:
+        _print_results(comparison)
     if plot:
         plot_curves(comparison, plot)
         _output.say(f"The loss curves are in {plot}", stderr=True)
 
 
-def _print(comparison: dict[str, Any]) -> None:
-    job, results = comparison["settings"], comparison["results"]
-    lora = f" (LoRA, rank {job['lora_rank']})" if job["lora_rank"] else ""
-    data = job["data"] or "Python's reference"
-    _output.say(
-        f"{'Fine-tuned' if job['pretrained'] else 'Pre-trained'} {job['model'] or 'a small Llama'} "
-        f"on {data}: {job['trained_parameters']:,} parameters{lora}",
-        style="bold",
-    )
-    options = shared.options_line(results)
-    passes = f"{count} x " if (count := job["gradient_accumulation_steps"]) > 1 else ""
-    _output.say(
-        f"{job['steps']} steps of {passes}{job['batch_size']} x {job['sequence_length']} tokens, "
-        f"learning rate {job['learning_rate']:g}, {job['dtype']} weights{options}"
-    )
+def _print_results(comparison: dict[str, Any]) -> None:
+    results = comparison["results"]
+    _print_settings(comparison["settings"], options=shared.options_suffix(results))
     _output.say(f"{shared.machine_line(comparison['machine'])}\n")
     _output.print_table(
         ["optimizer", "held-out loss", "state", "peak memory", "step time", "back end"],
@@ -106,7 +101,7 @@ def _print(comparison: dict[str, Any]) -> None:
                 f"{result['initial_loss']:.3f} -> {result['final_loss']:.3f}",
                 _output.format_bytes(result["state_bytes"]),
                 _output.format_bytes(result["peak_bytes"]) if result["peak_bytes"] else "-",
-                shared.milliseconds(result["step_seconds"]),
+                shared.format_milliseconds(result["step_seconds"]),
                 result["backend"],
             ]
             for result in results
@@ -114,11 +109,31 @@ def _print(comparison: dict[str, Any]) -> None:
         align="<>>>>",
     )
     _output.say("\nStep time is the median time to clip and update.", style="dim")
-    worse = [
+    not_improved = [
         result["optimizer"]
         for result in results
         if not math.isfinite(result["final_loss"]) or result["final_loss"] > result["initial_loss"]
     ]
-    if worse:
+    if not_improved:
         advice = "Try a lower --learning_rate, more --steps or more data."
-        _output.say(f"The held-out loss rose with {', '.join(worse)}. {advice}", style="yellow")
+        _output.say(
+            f"The held-out loss rose with {', '.join(not_improved)}. {advice}", style="yellow"
+        )
+
+
+def _print_settings(settings: dict[str, Any], options: str) -> None:
+    verb = "Fine-tuned" if settings["pretrained"] else "Pre-trained"
+    model = settings["model"] or "a small Llama"
+    data = settings["data"] or "Python's reference"
+    lora = f" (LoRA, rank {settings['lora_rank']})" if settings["lora_rank"] else ""
+    _output.say(
+        f"{verb} {model} on {data}: {settings['trained_parameters']:,} parameters{lora}",
+        style="bold",
+    )
+    batch = f"{settings['batch_size']} x {settings['sequence_length']}"
+    if settings["gradient_accumulation_steps"] > 1:
+        batch = f"{settings['gradient_accumulation_steps']} x {batch}"
+    _output.say(
+        f"{settings['steps']} steps of {batch} tokens, "
+        f"learning rate {settings['learning_rate']:g}, {settings['dtype']} weights{options}"
+    )

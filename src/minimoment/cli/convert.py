@@ -1,4 +1,4 @@
-"""`minimoment convert`: leave for a stock optimizer in the middle of a run."""
+"""`minimoment convert`: rewrite a checkpoint for torch's AdamW. The work is in `tools/convert/`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,9 +21,11 @@ def command(
     with stdout_to_stderr(), progress_bar() as report:
         from minimoment.tools.convert.folder import convert_checkpoint
 
-        remainders = convert_checkpoint(checkpoint.expanduser(), output.expanduser(), to, report)
+        dropped_remainders = convert_checkpoint(
+            checkpoint.expanduser(), output.expanduser(), to=to, report=report
+        )
     say(f"Wrote {output}. Resume from it with --optim {to} and no --optim_args.")
-    if remainders:
+    if dropped_remainders:
         say(
             "warning: the weights are 16-bit, and torch's AdamW keeps nothing below their last "
             "place. Load the model in fp32, or small updates will be lost.",

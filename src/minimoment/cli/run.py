@@ -1,4 +1,7 @@
-"""`minimoment run`: an unchanged training script, with one of our optimizers."""
+"""`minimoment run`: run an unchanged training script with one of our optimizers.
+
+The work is in `trainers/request.py` and `trainers/running.py`.
+"""
 
 from typing import Annotated
 
@@ -6,7 +9,7 @@ import typer
 
 from minimoment.core.errors import InputError
 
-# All that follows the program is the program's, `--help` included.
+# Every argument after PROGRAM belongs to the program, even `--help`.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 
@@ -34,7 +37,7 @@ def command(
             "--optim_args",
             "--optim-args",
             metavar="OPTIONS",
-            help="Its options, such as moments=fp8,master_bits=24.",
+            help="The optimizer's options, such as moments=fp8,master_bits=24.",
         ),
     ] = None,
     dtype: Annotated[
@@ -42,7 +45,7 @@ def command(
         typer.Option(
             "--dtype",
             metavar="DTYPE",
-            help="That of the weights that from_pretrained loads: bfloat16, float16 or float32.",
+            help="The dtype that from_pretrained loads weights in: bfloat16, float16 or float32.",
         ),
     ] = None,
     module: Annotated[
@@ -58,7 +61,7 @@ def command(
             metavar="STEPS", show_default="10", help="With --watch: the steps between full checks."
         ),
     ] = None,
-    # DeepSpeed's launcher puts this before all other arguments.
+    # DeepSpeed's launcher puts this before all other arguments. It is meant for the program.
     local_rank: Annotated[
         int | None, typer.Option("--local_rank", "--local-rank", hidden=True)
     ] = None,
@@ -72,9 +75,16 @@ def command(
     from minimoment.trainers import request
     from minimoment.trainers.running import run_module, run_program
 
-    watching = {"--watch": watch, "--every": every}
-    words = [str(word) for pair in watching.items() if pair[1] is not None for word in pair]
-    words += [*(["-m"] if module else []), program, *(arguments or [])]
+    arguments = arguments or []
+    # The rest of this command line, for messages that tell the user how to run it again.
+    words = []
+    if watch is not None:
+        words += ["--watch", watch]
+    if every is not None:
+        words += ["--every", str(every)]
+    if module:
+        words.append("-m")
+    words += [program, *arguments]
     request.make(request.Request(optim, optim_args, dtype, words))
     if watch is not None:
         from minimoment.tools.watch.request import request_watch
@@ -82,5 +92,10 @@ def command(
         request_watch(watch, 10 if every is None else every)
     elif every is not None:
         raise InputError("--every needs --watch DIR. Put the script's own flags after its name.")
-    rank = [] if local_rank is None else [f"--local_rank={local_rank}"]
-    (run_module if module else run_program)(program, [*rank, *(arguments or [])])
+
+    if local_rank is not None:
+        arguments = [f"--local_rank={local_rank}", *arguments]
+    if module:
+        run_module(program, arguments)
+    else:
+        run_program(program, arguments)

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import subprocess
@@ -11,11 +12,11 @@ from typer.testing import CliRunner
 
 from minimoment.cli import app
 from minimoment.core.errors import InputError
-from minimoment.tools.bench.batches import Tokenizer, make_batches
+from minimoment.tools.bench.batches import Batch, Batches, Tokenizer, make_batches
 from minimoment.tools.bench.compare import compare
-from minimoment.tools.bench.contenders import BASELINE, choose_optimizers
 from minimoment.tools.bench.data import builtin_documents
 from minimoment.tools.bench.models import find_model
+from minimoment.tools.bench.optimizer_choice import BASELINE, choose_optimizers
 from minimoment.tools.bench.training import TrainingConfig, held_out_loss, train
 from tests.heap import frozen_heap  # noqa: F401
 from tests.models import tiny_llama
@@ -97,6 +98,24 @@ def test_our_muon_follows_torchs(batches):
     theirs, ours = (train(tiny_llama(), each, batches, TrainingConfig(3e-3)) for each in specs)
     assert dict(ours.curve) == pytest.approx(dict(theirs.curve), abs=0.02)
     assert theirs.curve[-1][1] < theirs.curve[0][1] - 0.1
+
+
+def test_upcast_computes_in_fp32_and_keeps_the_weights_in_bf16():
+    narrow = find_model(None).build()
+    narrow.lm_head.weight = narrow.model.embed_tokens.weight
+    for weight in narrow.parameters():
+        weight.data = weight.data.bfloat16()
+    wide = copy.deepcopy(narrow).float()
+    tokens = torch.randint(1024, (2, 9))
+    batch = Batch(tokens[:, :-1], tokens[:, 1:])
+    settings, batches = TrainingConfig(1e-3, upcast=True), Batches([batch], [batch])
+    ours, theirs = (
+        train(model, BASELINE, batches, settings, measure_peak=False) for model in (narrow, wide)
+    )
+    assert ours.training_loss == theirs.training_loss
+    assert ours.curve[1][1] < ours.curve[0][1] == theirs.curve[0][1]
+    assert {weight.dtype for weight in narrow.parameters()} == {torch.bfloat16}
+    assert ours.peak_bytes is None
 
 
 def test_accumulating_a_batch_gives_its_gradient(batches):

@@ -1,4 +1,4 @@
-"""Turning documents into training batches and a held-out set."""
+"""Tokenize documents, and divide them into training batches and a held-out set."""
 
 import random
 from array import array
@@ -14,23 +14,36 @@ from minimoment.tools.bench.data import Document, Segment
 
 #: The target of a position that takes no part in the loss.
 IGNORED = -100
-#: Running text is shuffled in pieces of about this many characters.
-_PIECE = 2000
+#: Running text is cut into pieces of about this many characters, which are then shuffled.
+_PIECE_CHARACTERS = 2000
 
-#: An array of C ints, which is small and hashable. A token that is not scored is stored as ~token.
+#: One sequence of tokens, as the bytes of an array of C ints, which are compact and hashable.
+#: A token that takes no part in the loss is stored as ~token, which is negative.
 _Example = bytes
 
 
 class Tokenizer(NamedTuple):
-    """A tokenizer's `encode`, what it puts before a sequence, and what after an answer."""
+    """The parts of a tokenizer that batches need.
+
+    Attributes:
+        start: The tokens that begin each sequence.
+        end: The tokens that follow each answer, and the end of a text.
+    """
 
     encode: Callable[[str], list[int]]
     start: tuple[int, ...] = ()
     end: tuple[int, ...] = ()
 
 
+class Piece(NamedTuple):
+    """A whole dialogue, or a piece of running text."""
+
+    segments: Document
+    ends_document: bool
+
+
 class Batch(NamedTuple):
-    """Tokens, padded on the right, and for each the token that should follow it."""
+    """`inputs` are tokens, padded on the right. `targets` has the token that follows each."""
 
     inputs: torch.Tensor
     targets: torch.Tensor
@@ -38,7 +51,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batches:
-    """A batch for each step, and the held-out batches, which share no example with them."""
+    """A training batch for each step, and the held-out batches. No example is in both."""
 
     training: list[Batch]
     held_out: list[Batch]
@@ -55,81 +68,116 @@ def make_batches(
     held_out_batches: int = 8,
     held_out_batch_size: int | None = None,
 ) -> Batches:
-    """Hold out at most a tenth of the examples, and deal the rest into `steps` batches.
+    """Hold out at most a tenth of the examples, and divide the rest into `steps` batches.
 
     The seed orders the training examples. The held-out set depends on neither the seed nor the
-    steps, so losses compare across both. Only as much text is tokenized as the run can use.
+    steps, so runs that differ in those have comparable losses. Only as much text is tokenized as
+    the run can use.
     """
     held_out_batch_size = held_out_batch_size or batch_size
-    most = held_out_batches * held_out_batch_size
-    found: dict[_Example, None] = {}
-    for example in _examples(documents, tokenizer, sequence_length + 1):
-        found[array("i", example).tobytes()] = None
-        if len(found) >= most + max(steps * batch_size, 9 * most):
+    max_held_out = held_out_batches * held_out_batch_size
+    training_count = steps * batch_size
+    # Even a short run reads ten times the held-out examples, so that the tenth does not cap them.
+    enough = max_held_out + max(training_count, 9 * max_held_out)
+    distinct: dict[_Example, None] = {}  # A set that keeps its order.
+    for tokens in _tokenize(documents, tokenizer, max_length=sequence_length + 1):
+        distinct[array("i", tokens).tobytes()] = None
+        if len(distinct) >= enough:
             break
-    if len(found) < 2:
+    if len(distinct) < 2:
         raise InputError(
-            f"The data gives {len(found)} distinct example(s) of up to {sequence_length} tokens, "
-            "and two are needed: one to train on and one to hold out. Add data, or lower "
+            f"The data gives {len(distinct)} distinct example(s) of up to {sequence_length} "
+            "tokens, and two are needed: one to train on and one to hold out. Add data, or lower "
             "--sequence_length."
         )
-    examples = list(found)
-    cut = max(1, min(most, len(examples) // 10))
-    held_out, training = examples[:cut], examples[cut:]
-    order: list[_Example] = []
+
+    examples = list(distinct)
+    held_out_count = max(1, min(max_held_out, len(examples) // 10))
+    held_out, training = examples[:held_out_count], examples[held_out_count:]
+    epochs: list[_Example] = []
     shuffler = random.Random(seed)
-    while len(order) < steps * batch_size:
-        order += shuffler.sample(training, len(training))
+    while len(epochs) < training_count:
+        epochs += shuffler.sample(training, len(training))
     return Batches(
-        _deal(order[: steps * batch_size], batch_size), _deal(held_out, held_out_batch_size)
+        training=_collate(epochs[:training_count], batch_size),
+        held_out=_collate(held_out, held_out_batch_size),
     )
 
 
-def shuffled_pieces(documents: Sequence[Document]) -> list[tuple[Document, bool]]:
-    """Dialogues and pieces of running text in a fixed random order, and whether each is an end."""
-    pieces: list[tuple[Document, bool]] = []
+def shuffled_pieces(documents: Sequence[Document]) -> list[Piece]:
+    """Cut running text into pieces, and shuffle them with the dialogues, always in the same way."""
+    pieces = []
     for document in documents:
-        if len(document) > 1:
-            pieces.append((document, True))
+        if _is_dialogue(document):
+            pieces.append(Piece(document, ends_document=True))
             continue
         text, start = document[0].text, 0
         while start < len(text):
-            near, far = start + _PIECE, start + 2 * _PIECE
-            end = text.find("\n", near, far) + 1 or text.find(" ", near, far) + 1 or far
-            pieces.append(((Segment(text[start:end], True),), end >= len(text)))
+            end = _end_of_piece(text, start)
+            segment = Segment(text[start:end], scored=True)
+            pieces.append(Piece((segment,), ends_document=end >= len(text)))
             start = end
     random.Random(0).shuffle(pieces)
     return pieces
 
 
-def _examples(
-    documents: Sequence[Document], tokenizer: Tokenizer, size: int
+def _is_dialogue(document: Document) -> bool:
+    return len(document) > 1
+
+
+def _end_of_piece(text: str, start: int) -> int:
+    """A piece ends after a line break if there is one in reach, or else after a space."""
+    earliest, latest = start + _PIECE_CHARACTERS, start + 2 * _PIECE_CHARACTERS
+    for separator in ("\n", " "):
+        position = text.find(separator, earliest, latest)
+        if position >= 0:
+            return position + 1
+    return latest
+
+
+def _tokenize(
+    documents: Sequence[Document], tokenizer: Tokenizer, max_length: int
 ) -> Iterator[list[int]]:
-    """Each dialogue is one example. Running text is packed into full ones."""
+    """Yield examples: one for each dialogue, and running text packed to the full length."""
     start = [~token for token in tokenizer.start]
-    room = max(2, size - len(start))
-    packed: list[int] = []
-    for piece, is_end in shuffled_pieces(documents):
-        tokens = []
-        for text, scored in piece:
-            ending = tokenizer.end if scored and is_end else ()
-            tokens += [token if scored else ~token for token in (*tokenizer.encode(text), *ending)]
-        if len(piece) == 1:
-            packed += tokens
-            while len(packed) >= room:
-                yield start + packed[:room]
-                del packed[:room]
-        elif answers := [place for place, token in enumerate(tokens) if token >= 0]:
-            # A long prompt loses its beginning, but only to leave half the room to the answer.
-            skipped = max(0, min(answers[0] - room // 2, len(tokens) - room))
-            yield start + tokens[skipped : skipped + room]
+    capacity = max(2, max_length - len(start))
+    pending_text: list[int] = []
+    for piece in shuffled_pieces(documents):
+        tokens = _encode_piece(piece, tokenizer)
+        if not _is_dialogue(piece.segments):
+            pending_text += tokens
+            while len(pending_text) >= capacity:
+                yield start + pending_text[:capacity]
+                del pending_text[:capacity]
+            continue
+        first_answer = next((index for index, token in enumerate(tokens) if token >= 0), None)
+        if first_answer is not None:
+            # A dialogue that is too long loses the start of its prompt, until the answer has half
+            # of the example. After that, it loses its end.
+            skipped = max(0, min(first_answer - capacity // 2, len(tokens) - capacity))
+            yield start + tokens[skipped : skipped + capacity]
 
 
-def _deal(examples: list[_Example], batch_size: int) -> list[Batch]:
+def _encode_piece(piece: Piece, tokenizer: Tokenizer) -> list[int]:
+    tokens: list[int] = []
+    for segment in piece.segments:
+        encoded = tokenizer.encode(segment.text)
+        if segment.scored:
+            tokens += encoded
+            if piece.ends_document:
+                tokens += tokenizer.end
+        else:
+            tokens += [~token for token in encoded]
+    return tokens
+
+
+def _collate(examples: list[_Example], batch_size: int) -> list[Batch]:
     batches = []
     for first in range(0, len(examples), batch_size):
         rows = [torch.tensor(array("i", row)) for row in examples[first : first + batch_size]]
         padded = pad_sequence(rows, batch_first=True, padding_value=~0)
         inputs, targets = padded[:, :-1], padded[:, 1:]
-        batches.append(Batch(inputs.maximum(~inputs), targets.masked_fill(targets < 0, IGNORED)))
+        # A negative value is ~token. The model reads that token, but the loss leaves it out.
+        inputs = torch.where(inputs < 0, ~inputs, inputs)
+        batches.append(Batch(inputs, targets.masked_fill(targets < 0, IGNORED)))
     return batches

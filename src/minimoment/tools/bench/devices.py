@@ -1,4 +1,4 @@
-"""The device of a benchmark: choosing it, naming it and timing work on it."""
+"""Choose and describe the device of a benchmark, check its memory, and time a call on it."""
 
 import os
 import platform
@@ -16,11 +16,12 @@ from minimoment.core.errors import InputError, check_choice
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def parse_dtype(name: str, known: tuple[str, ...] = tuple(_DTYPES)) -> torch.dtype:
+def parse_dtype(name: str, allowed: tuple[str, ...] = tuple(_DTYPES)) -> torch.dtype:
     """Read `--dtype`, in either spelling: bf16 or bfloat16."""
-    short = {dtype_name(_DTYPES[key]): key for key in known}.get(name, name)
-    check_choice("dtype", short, known)
-    return _DTYPES[short]
+    short_names = {dtype_name(_DTYPES[short]): short for short in allowed}
+    name = short_names.get(name, name)
+    check_choice("dtype", name, allowed)
+    return _DTYPES[name]
 
 
 def parse_device(name: str) -> torch.device:
@@ -42,8 +43,8 @@ def parse_device(name: str) -> torch.device:
     return device
 
 
-def check_room(device: torch.device, needed: int, what: str, remedy: str) -> None:
-    """Refuse work that cannot fit, before the system ends the process for it."""
+def check_memory(device: torch.device, needed: int, *, task: str, fix: str) -> None:
+    """Refuse a task that needs more bytes than the device has, before the system kills it."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
     elif device.type == "cpu" and hasattr(os, "sysconf"):
@@ -52,47 +53,50 @@ def check_room(device: torch.device, needed: int, what: str, remedy: str) -> Non
         return
     if needed > total:
         raise InputError(
-            f"{what} needs at least {needed / 2**30:.1f} GiB, and the {device.type} device has "
-            f"{total / 2**30:.1f} GiB. {remedy}"
+            f"{task} needs at least {needed / 2**30:.1f} GiB, and the {device.type} device has "
+            f"{total / 2**30:.1f} GiB. {fix}"
         )
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    """What a reader needs in order to place a timing."""
+    """The hardware and the versions that are reported with every timing."""
     return {
         "device": str(device),
-        "name": _name(device),
+        "name": _device_name(device),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "minimoment": __version__,
     }
 
 
-def _name(device: torch.device) -> str:
+def _device_name(device: torch.device) -> str:
     module = torch.get_device_module(device)
     if hasattr(module, "get_device_name"):
         return str(module.get_device_name(device))
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            label, _, value = line.partition(":")
+            if label.startswith("model name"):
+                return value.strip()
     return platform.processor() or platform.machine()
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Run `work` once on an idle device and time it: by device events on CUDA."""
+def time_call(function: Callable[[], object], device: torch.device) -> float:
+    """Wait until the device is idle, call the function once, and return the seconds it took."""
     if device.type == "cuda":
         with torch.cuda.device(device):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
             torch.cuda.synchronize()
             start.record()
-            work()
+            function()
             end.record()
             end.synchronize()
             return start.elapsed_time(end) / 1000
-    wait = torch.get_device_module(device).synchronize
-    wait()
-    began = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - began
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start_time = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start_time

@@ -1,4 +1,4 @@
-"""The model that a comparison trains, and its tokenizer."""
+"""Find and build the model that `minimoment compare` trains, and its tokenizer."""
 
 import copy
 from collections import Counter
@@ -51,41 +51,47 @@ class ModelSource:
         seed: int = 0,
     ) -> torch.nn.Module:
         torch.manual_seed(seed)
-        auto, config = transformers.AutoModelForCausalLM, copy.deepcopy(self.config)
+        auto_class = transformers.AutoModelForCausalLM
+        config = copy.deepcopy(self.config)
         if self.pretrained:
             try:
-                model = auto.from_pretrained(self.source, config=config, dtype=dtype)
+                model = auto_class.from_pretrained(self.source, config=config, dtype=dtype)
             except Exception as error:  # Each file format has its own class of error.
                 raise InputError(f"The weights of {self.source} cannot be read: {error}") from error
         else:
-            model = auto.from_config(config, dtype=dtype)
-        return (_with_lora(model, lora_rank) if lora_rank else model).to(device)
+            model = auto_class.from_config(config, dtype=dtype)
+        if lora_rank:
+            model = _with_lora(model, lora_rank)
+        return model.to(device)
 
     def count_parameters(self) -> int:
-        return sum(p.numel() for p in build_on_meta(copy.deepcopy(self.config)).parameters())
+        model = build_on_meta(copy.deepcopy(self.config))
+        return sum(parameter.numel() for parameter in model.parameters())
 
     @property
-    def vocabulary(self) -> int:
+    def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
     @property
-    def positions(self) -> int | None:
+    def max_positions(self) -> int | None:
         """The longest sequence that the model takes, if its config says."""
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
     def tokenizer(self, documents: list[Document]) -> Tokenizer:
-        """The model's own tokenizer. A model without weights that has none gets a new one."""
-        if self.source and (not Path(self.source).exists() or _has(self.source, _TOKENIZER_FILES)):
-            return _load_tokenizer(self.source, self.vocabulary)
+        """Load the model's tokenizer. If it has neither that nor weights, train a new one."""
+        if self.source:
+            is_hub_name = not Path(self.source).exists()
+            if is_hub_name or _has_file(self.source, _TOKENIZER_FILES):
+                return _load_tokenizer(self.source, self.vocab_size)
         if self.pretrained:
             raise InputError(
                 f"{self.source} has weights but no tokenizer. Save the one they were trained "
                 f"with beside them: tokenizer.save_pretrained({self.source!r})."
             )
         pieces = shuffled_pieces(documents)[:_TOKENIZER_PIECES]
-        texts = [segment.text for piece, _ in pieces for segment in piece]
-        return _train_tokenizer(texts, self.vocabulary)
+        texts = [segment.text for piece in pieces for segment in piece.segments]
+        return _train_tokenizer(texts, self.vocab_size)
 
 
 def find_model(model: str | None) -> ModelSource:
@@ -93,11 +99,7 @@ def find_model(model: str | None) -> ModelSource:
     if model is None:
         return ModelSource(transformers.LlamaConfig(**_SMALL_LLAMA))
     config = load_config(model)
-    kind = type(config)
-    decodes = getattr(config, "is_decoder", False)
-    looks_ahead = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
-    translates = getattr(config, "is_encoder_decoder", False)
-    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or looks_ahead or translates:
+    if not _is_causal_lm(config):
         raise InputError(
             f"{model} is a {config.model_type} model, and compare trains only causal language "
             "models. Try one such as HuggingFaceTB/SmolLM2-135M."
@@ -105,11 +107,21 @@ def find_model(model: str | None) -> ModelSource:
     path = Path(model).expanduser()
     if not path.exists():
         return ModelSource(config, model, pretrained=True)
-    return ModelSource(config, str(path), pretrained=_has(path, _WEIGHT_FILES))
+    return ModelSource(config, str(path), pretrained=_has_file(path, _WEIGHT_FILES))
 
 
-def _has(folder: str | Path, patterns: Iterable[str]) -> bool:
-    return Path(folder).is_dir() and any(any(Path(folder).glob(each)) for each in patterns)
+def _is_causal_lm(config: Any) -> bool:
+    """transformers also lists models such as BERT and BART as causal, since they can be so used."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    if getattr(config, "is_encoder_decoder", False):
+        return False
+    is_masked_lm = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return not is_masked_lm or getattr(config, "is_decoder", False)
+
+
+def _has_file(folder: str | Path, patterns: Iterable[str]) -> bool:
+    return Path(folder).is_dir() and any(any(Path(folder).glob(pattern)) for pattern in patterns)
 
 
 def _with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
@@ -124,7 +136,7 @@ def _with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
     return get_peft_model(model, config)
 
 
-def _load_tokenizer(source: str, vocabulary: int) -> Tokenizer:
+def _load_tokenizer(source: str, vocab_size: int) -> Tokenizer:
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
@@ -132,30 +144,32 @@ def _load_tokenizer(source: str, vocabulary: int) -> Tokenizer:
 
     def encode(text: str) -> list[int]:
         tokens = loaded.encode(text, add_special_tokens=False, verbose=False)
-        if max(tokens, default=0) >= vocabulary:
+        if max(tokens, default=0) >= vocab_size:
             raise InputError(
                 f"The tokenizer of {source} gives token {max(tokens)}, but the model's vocab_size "
-                f"is {vocabulary}. Use the tokenizer that belongs to the model."
+                f"is {vocab_size}. Use the tokenizer that belongs to the model."
             )
         return tokens
 
-    begins = loaded.encode("a")[:1] == [loaded.bos_token_id]
-    start = (loaded.bos_token_id,) if begins else ()
-    return Tokenizer(encode, start, () if loaded.eos_token_id is None else (loaded.eos_token_id,))
+    adds_bos = loaded.encode("a")[:1] == [loaded.bos_token_id]
+    start = (loaded.bos_token_id,) if adds_bos else ()
+    end = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
+    return Tokenizer(encode, start=start, end=end)
 
 
-def _train_tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
-    """Byte-level BPE. A vocabulary too small for every byte keeps the commonest ones."""
+def _train_tokenizer(texts: list[str], vocab_size: int) -> Tokenizer:
+    """Train a byte-level BPE. If the vocabulary cannot hold every byte, it keeps the commonest."""
     splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = sorted(splitter.alphabet())
     special = ["<end>", "<unknown>"]
-    if vocabulary < len(alphabet) + len(special):
+    if vocab_size < len(alphabet) + len(special):
         words = (word for text in texts for word, _ in splitter.pre_tokenize_str(text))
-        alphabet = [byte for byte, _ in Counter("".join(words)).most_common(vocabulary - 2)]
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token=special[1]))
+        commonest = Counter("".join(words)).most_common(vocab_size - len(special))
+        alphabet = [byte for byte, _ in commonest]
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unknown>"))
     trained.pre_tokenizer = splitter
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=vocabulary,
+        vocab_size=vocab_size,
         min_frequency=2,
         special_tokens=special,
         initial_alphabet=alphabet,

@@ -1,4 +1,4 @@
-"""Drawing the loss curves of a comparison."""
+"""Draw the loss curves for `minimoment compare --plot`."""
 
 import os
 from itertools import cycle
@@ -11,13 +11,14 @@ from matplotlib.ticker import MaxNLocator
 
 from minimoment.core.errors import InputError
 
-# Colours that colour-blind readers tell apart. Curves often coincide, so each has its own dashes.
+# (colour, line style, marker). Colour-blind readers can tell these colours apart. The curves often
+# coincide, so each also has its own line style.
 _STYLES = (("#0072B2", "--", "s"), ("#E69F00", "-.", "^"), ("#009E73", ":", "D"))
 _BASELINE_STYLE = ("#444444", "-", "o")
 
 
 def check_plot_path(path: Path) -> None:
-    """Refuse a file that could not be written, before the training that it would show."""
+    """Check that the plot can be written. Call this before the work whose result it shows."""
     if path.suffix.lower().lstrip(".") not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"--plot {path}: end the name in .png, .svg or .pdf.")
     if not path.parent.is_dir():
@@ -27,21 +28,25 @@ def check_plot_path(path: Path) -> None:
 
 
 def plot_curves(comparison: dict[str, Any], path: Path) -> None:
-    """Draw each held-out loss, and beside it the gap to torch's AdamW, which is often tiny."""
+    """Draw the held-out losses. A second panel shows their often tiny gaps to torch's AdamW."""
     settings, results = comparison["settings"], comparison["results"]
     figure = Figure(figsize=(10, 4.2), dpi=150, layout="constrained")
     losses, gaps = figure.subplots(1, 2, sharex=True)
+    baseline = results[0]
+    baseline_curve = [point["loss"] for point in baseline["curve"]]
     styles = cycle(_STYLES)
     for result in results:
-        colour, dashes, marker = _BASELINE_STYLE if result is results[0] else next(styles)
+        colour, dashes, marker = _BASELINE_STYLE if result is baseline else next(styles)
         style = {"color": colour, "linestyle": dashes, "marker": marker, "markersize": 4}
-        steps, curve = ([point[key] for point in result["curve"]] for key in ("step", "loss"))
-        each = result["state_bytes"] / settings["trained_parameters"]
-        losses.plot(steps, curve, label=f"{result['optimizer']} ({each:.1f} B)", **style)
-        baseline = (point["loss"] for point in results[0]["curve"])
-        gaps.plot(steps, [a - b for a, b in zip(curve, baseline, strict=True)], **style)
+        steps = [point["step"] for point in result["curve"]]
+        curve = [point["loss"] for point in result["curve"]]
+        bytes_per_parameter = result["state_bytes"] / settings["trained_parameters"]
+        label = f"{result['optimizer']} ({bytes_per_parameter:.1f} B)"
+        losses.plot(steps, curve, label=label, **style)
+        gap = [loss - reference for loss, reference in zip(curve, baseline_curve, strict=True)]
+        gaps.plot(steps, gap, **style)
     losses.set_ylabel("held-out loss")
-    gaps.set_ylabel(f"loss minus that of {results[0]['optimizer']}")
+    gaps.set_ylabel(f"loss minus that of {baseline['optimizer']}")
     for axes in (losses, gaps):
         axes.set_xlabel("step")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))

@@ -1,4 +1,4 @@
-"""Parameters with the shapes and roles of real models, for timing. They have no forward pass."""
+"""The models of `minimoment bench`. They have real models' shapes and roles, but no `forward`."""
 
 import math
 import re
@@ -11,9 +11,12 @@ from torch import nn
 from minimoment.core.errors import InputError, check_choice
 
 SHAPES = ("llama", "in_out", "lora")
-HEAD = 64
+_HEAD_DIM = 64
 _LORA_RANK, _LORA_WIDTH, _LORA_PAIRS = 8, 4096, 224
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+#: Makes a linear layer from its numbers of inputs and outputs.
+_LinearFactory = Callable[[int, int], nn.Module]
 
 
 class Conv1D(nn.Module):
@@ -26,25 +29,31 @@ class Conv1D(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, linear: Callable[[int, int], nn.Module]) -> None:
+    def __init__(self, width: int, linear: _LinearFactory) -> None:
         super().__init__()
-        self.num_heads, self.head_dim = width // HEAD, HEAD
+        self.num_heads, self.head_dim = width // _HEAD_DIM, _HEAD_DIM
         for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
             self.add_module(name, linear(width, width))
 
 
 class Llama(nn.Module):
-    """At least `size` parameters, in about eight layers until the width reaches 4096."""
+    """A Llama of at least `size` parameters.
 
-    def __init__(self, size: int, linear: Callable[[int, int], nn.Module]) -> None:
+    It has about eight layers, until its width reaches 4096. A larger one gets more layers.
+    """
+
+    def __init__(self, size: int, linear: _LinearFactory) -> None:
         super().__init__()
-        width = min(4096, max(HEAD, 128 * int(math.sqrt(size / 112) / 128)))
-        inner, vocabulary = HEAD * math.ceil(8 * width / 3 / HEAD), 8 * width
-        each = 4 * width * width + 3 * width * inner
-        self.config = SimpleNamespace(hidden_size=width, num_attention_heads=width // HEAD)
+        # Eight layers of 12 width² and two embeddings of 8 width² make 112 width² parameters.
+        width = min(4096, max(_HEAD_DIM, 128 * int(math.sqrt(size / 112) / 128)))
+        inner = _HEAD_DIM * math.ceil(8 * width / 3 / _HEAD_DIM)
+        vocabulary = 8 * width
+        layer_size = 4 * width * width + 3 * width * inner
+        layer_count = max(1, math.ceil((size - 2 * vocabulary * width) / layer_size))
+        self.config = SimpleNamespace(hidden_size=width, num_attention_heads=width // _HEAD_DIM)
         self.embed_tokens = nn.Embedding(vocabulary, width)
         self.layers = nn.ModuleList()
-        for _ in range(max(1, math.ceil((size - 2 * vocabulary * width) / each))):
+        for _ in range(layer_count):
             mlp = {
                 "gate_proj": linear(width, inner),
                 "up_proj": linear(width, inner),
@@ -67,10 +76,13 @@ class Lora(nn.Module):
     def __init__(self, pairs: int) -> None:
         super().__init__()
         self.config = SimpleNamespace(hidden_size=_LORA_WIDTH, num_attention_heads=32)
-        sizes = {"lora_A": (_LORA_WIDTH, _LORA_RANK), "lora_B": (_LORA_RANK, _LORA_WIDTH)}
-        self.linear = nn.ModuleList(
-            nn.ModuleDict({name: _linear(*sizes[name]) for name in sizes}) for _ in range(pairs)
-        )
+        self.linear = nn.ModuleList()
+        for _ in range(pairs):
+            adapter = {
+                "lora_A": _linear(_LORA_WIDTH, _LORA_RANK),
+                "lora_B": _linear(_LORA_RANK, _LORA_WIDTH),
+            }
+            self.linear.append(nn.ModuleDict(adapter))
 
 
 def _linear(inputs: int, outputs: int) -> nn.Module:
@@ -79,15 +91,15 @@ def _linear(inputs: int, outputs: int) -> nn.Module:
 
 def parse_size(text: str) -> int:
     """Read a number of parameters, such as 50M or 1.5B."""
-    found = re.fullmatch(r"(\d+\.?\d*(?:e\d)?)\s*([kmb]?)", text.strip().lower())
-    size = float(found[1]) * _UNITS[found[2]] if found else 0
+    match = re.fullmatch(r"(?P<number>\d+\.?\d*(?:e\d)?)\s*(?P<unit>[kmb]?)", text.strip().lower())
+    size = float(match["number"]) * _UNITS[match["unit"]] if match else 0
     if not 10**5 <= size <= 10**11:
         raise InputError(f"--size is a number of parameters from 100K to 100B, not {text!r}.")
     return int(size)
 
 
 def outline(shapes: str, size: int | None = None) -> nn.Module:
-    """The model on the meta device, where it takes no memory."""
+    """Build the model on the meta device, where it takes no memory."""
     check_choice("shapes", shapes, SHAPES)
     with torch.device("meta"):
         if shapes == "lora":
@@ -97,9 +109,9 @@ def outline(shapes: str, size: int | None = None) -> nn.Module:
 
 @torch.no_grad()
 def fill(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Give an outline weights and gradients of the sizes met in training."""
+    """Move a meta model to the device, with random weights and gradients of realistic magnitude."""
     model.to(dtype).to_empty(device=device)
     generator = torch.Generator(device).manual_seed(0)
-    for p in model.parameters():
-        p.normal_(0, 0.02, generator=generator)
-        p.grad = torch.empty_like(p).normal_(0, 1e-3, generator=generator)
+    for weight in model.parameters():
+        weight.normal_(0, 0.02, generator=generator)
+        weight.grad = torch.empty_like(weight).normal_(0, 1e-3, generator=generator)

@@ -1,4 +1,4 @@
-"""One measured training run of a causal language model."""
+"""Train a causal language model once, and measure its loss, its memory and its step time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,23 +9,24 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from minimoment.tools.bench.batches import IGNORED, Batch, Batches
-from minimoment.tools.bench.contenders import OptimizerChoice
-from minimoment.tools.bench.devices import seconds
+from minimoment.tools.bench.devices import time_call
+from minimoment.tools.bench.optimizer_choice import OptimizerChoice
 from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """What every optimizer of a comparison shares, besides the weights and the batches.
+    """The config that are the same for every optimizer in a comparison.
 
     Attributes:
         learning_rate: The peak. The rate rises linearly over the first `warmup` share of the
-            steps, and then falls along a cosine to `final_rate` times the peak.
+            steps, and then falls progress a cosine to `final_rate` times the peak.
         seed: Seeds dropout, and our optimizers' stochastic rounding.
-        evaluations: How often the held-out loss is taken after the start, the end included.
+        evaluations: How many times the held-out loss is measured after the start. The last time
+            is after the final step.
         upcast: Run the forward and backward passes on an fp32 copy of 16-bit weights. The
             optimizer still sees 16-bit weights and gradients.
-        autocast: Run them in bf16 on fp32 weights, as mixed precision does.
+        autocast: Run those passes in bf16 on fp32 weights, as mixed precision does.
         accumulation: The backward passes of a step. Each takes an equal part of its batch.
     """
 
@@ -43,17 +44,17 @@ class TrainingConfig:
     accumulation: int = 1
 
     def rate_factor(self, step: int, steps: int) -> float:
-        """The share of the peak rate at a step, counted from 0."""
-        rising = max(1, round(self.warmup * steps))
-        if step < rising:
-            return (step + 1) / rising
-        along = min(1.0, (step + 1 - rising) / max(1, steps - rising))
-        return self.final_rate + (1 - self.final_rate) * (1 + math.cos(math.pi * along)) / 2
+        """The learning rate at a step, which is counted from 0, as a fraction of the peak."""
+        warmup_steps = max(1, round(self.warmup * steps))
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        progress = min(1.0, (step + 1 - warmup_steps) / max(1, steps - warmup_steps))
+        return self.final_rate + (1 - self.final_rate) * (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """What a run measured.
+    """The measurements of one training run.
 
     Attributes:
         curve: (steps done, held-out loss), from before the first step to after the last.
@@ -62,7 +63,7 @@ class TrainingResult:
         peak_bytes: The most tensor memory in use during a step on the largest batch, or None if
             it was not asked for or torch does not record it on the device.
         step_seconds: The median time to clip and step, without the first step, which compiles.
-            None where the steps are part of the backward passes.
+            It is None if the optimizer steps inside the backward pass.
     """
 
     backend: str
@@ -73,106 +74,131 @@ class TrainingResult:
     peak_bytes: int | None
     step_seconds: float | None
 
+    @property
+    def initial_loss(self) -> float:
+        _, loss = self.curve[0]
+        return loss
+
+    @property
+    def final_loss(self) -> float:
+        _, loss = self.curve[-1]
+        return loss
+
 
 def train(
     model: torch.nn.Module,
-    spec: OptimizerChoice,
+    choice: OptimizerChoice,
     batches: Batches,
-    settings: TrainingConfig,
+    config: TrainingConfig,
     on_step: Callable[[int], object] = lambda done: None,
     *,
     initial_loss: float | None = None,
     measure_peak: bool = True,
 ) -> TrainingResult:
-    """Train a fresh model for one step on each batch. The model is used up.
+    """Train the model in place, with one step for each batch.
 
-    It maps `input_ids` to an output with `logits`, as transformers' models do. A caller that
-    knows the held-out loss of these weights saves an evaluation by giving it as `initial_loss`.
+    Args:
+        model: Maps `input_ids` to an output with `logits`, as transformers' models do.
+        on_step: Called with the number of steps done.
+        initial_loss: The held-out loss of the untrained model, if known. It saves an evaluation.
+        measure_peak: Measure the peak memory. That takes one more step after the last evaluation,
+            so the model's weights are then not those that were evaluated.
     """
     steps = len(batches.training)
     device = next(model.parameters()).device
-    optimizer, step = spec.build(
+    seed_option = {"seed": config.seed} if choice.recipe else {}  # Only ours take a seed.
+    optimizer, step = choice.build(
         model,
-        lr=settings.learning_rate,
-        betas=settings.betas,
-        eps=settings.eps,
-        weight_decay=settings.weight_decay,
-        max_grad_norm=settings.max_grad_norm,
-        accumulation=settings.accumulation,
-        **({"seed": settings.seed} if spec.recipe else {}),
+        lr=config.learning_rate,
+        betas=config.betas,
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        max_grad_norm=config.max_grad_norm,
+        accumulation=config.accumulation,
+        **seed_option,
     )
-    marks = {math.ceil(steps * (n + 1) / settings.evaluations) for n in range(settings.evaluations)}
+    evaluation_steps = {
+        math.ceil(steps * n / config.evaluations) for n in range(1, config.evaluations + 1)
+    }
     if initial_loss is None:
-        initial_loss = held_out_loss(model, batches.held_out, settings)
+        initial_loss = held_out_loss(model, batches.held_out, config)
     curve = [(0, initial_loss)]
-    losses, times = [], []
-    torch.manual_seed(settings.seed)
+    losses, step_times = [], []
+    torch.manual_seed(config.seed)
     for index, batch in enumerate(batches.training):
         for group in optimizer.param_groups:
-            group["lr"] = settings.learning_rate * settings.rate_factor(index, steps)
-        losses.append(_backward(model, batch, settings))
-        times.append(seconds(step, device))
+            group["lr"] = config.learning_rate * config.rate_factor(index, steps)
+        losses.append(_backward(model, batch, config))
+        step_times.append(time_call(step, device))
         optimizer.zero_grad()
-        if index + 1 in marks:
-            curve.append((index + 1, held_out_loss(model, batches.held_out, settings)))
+        if index + 1 in evaluation_steps:
+            curve.append((index + 1, held_out_loss(model, batches.held_out, config)))
         on_step(index + 1)
 
-    # The meter slows a step down, so it gets one of its own, after the last evaluation.
-    peak = None
+    # The meter slows a step down, so it measures an extra step that is not timed.
+    peak_bytes = None
     if measure_peak and PeakMeter.supports(device):
         largest = max(batches.training, key=lambda batch: batch.inputs.numel())
-        # The step replaces `grad_norm`, and torch warns if an older tensor is freed in a meter.
+        # The step replaces `grad_norm`. Keep the old one alive, because torch's profiler warns when
+        # a tensor that is older than the profile is freed.
         held = [model, optimizer, getattr(optimizer, "grad_norm", None)]
         with PeakMeter(device, held=held) as meter:
-            _backward(model, largest, settings)
+            _backward(model, largest, config)
             step()
             optimizer.zero_grad()
-        peak = meter.peak_bytes
+        peak_bytes = meter.peak_bytes
+    warm_times = step_times[1:]
     return TrainingResult(
-        backend=spec.backend(optimizer),
+        backend=choice.backend(optimizer),
         parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         curve=curve,
         training_loss=losses,
         state_bytes=tensor_bytes(optimizer),
-        peak_bytes=peak,
-        step_seconds=median(times[1:]) if times[1:] and not spec.in_backward else None,
+        peak_bytes=peak_bytes,
+        step_seconds=median(warm_times) if warm_times and not choice.in_backward else None,
     )
 
 
 @torch.no_grad()
 def held_out_loss(
-    model: torch.nn.Module, batches: Sequence[Batch], settings: TrainingConfig | None = None
+    model: torch.nn.Module, batches: Sequence[Batch], config: TrainingConfig | None = None
 ) -> float:
-    """The mean loss of a scored token, in nats."""
+    """The mean loss over the scored tokens, in nats."""
     model.eval()
-    total = sum(_loss(model, batch, settings or TrainingConfig(0.0)).item() for batch in batches)
-    return total / sum(int((batch.targets != IGNORED).sum()) for batch in batches)
+    config = config or TrainingConfig(learning_rate=0.0)
+    total = sum(_summed_loss(model, batch, config).item() for batch in batches)
+    return total / sum(_count_scored_tokens(batch) for batch in batches)
 
 
-def _backward(model: torch.nn.Module, batch: Batch, settings: TrainingConfig) -> float:
+def _count_scored_tokens(batch: Batch) -> int:
+    return int((batch.targets != IGNORED).sum())
+
+
+def _backward(model: torch.nn.Module, batch: Batch, config: TrainingConfig) -> float:
     """Backpropagate the mean loss of the batch's scored tokens, and return it."""
     model.train()
-    scored, total = int((batch.targets != IGNORED).sum()), 0.0
-    for part in map(Batch, *(tokens.chunk(settings.accumulation) for tokens in batch)):
-        loss = _loss(model, part, settings) / scored
+    scored_count, total = _count_scored_tokens(batch), 0.0
+    input_parts = batch.inputs.chunk(config.accumulation)
+    target_parts = batch.targets.chunk(config.accumulation)
+    for inputs, targets in zip(input_parts, target_parts, strict=True):
+        loss = _summed_loss(model, Batch(inputs, targets), config) / scored_count
         loss.backward()
         total += loss.item()
     return total
 
 
-def _loss(model: torch.nn.Module, batch: Batch, settings: TrainingConfig) -> torch.Tensor:
-    """The sum over the batch's scored tokens."""
+def _summed_loss(model: torch.nn.Module, batch: Batch, config: TrainingConfig) -> torch.Tensor:
+    """The sum of the losses of the batch's scored tokens."""
     device = next(model.parameters()).device
     # Padding is on the right, where a causal model never looks, so no mask is needed.
     inputs = {"input_ids": batch.inputs.to(device), "use_cache": False}
-    narrow = {
-        name: p for name, p in model.named_parameters() if settings.upcast and p.itemsize == 2
-    }
-    if narrow:
-        copies = {name: p.float() for name, p in narrow.items()}
+    copies = {}
+    if config.upcast:
+        copies = {name: p.float() for name, p in model.named_parameters() if p.itemsize == 2}
+    if copies:
         logits = torch.func.functional_call(model, copies, kwargs=inputs).logits
     else:
-        with torch.autocast(device.type, torch.bfloat16, enabled=settings.autocast):
+        with torch.autocast(device.type, torch.bfloat16, enabled=config.autocast):
             logits = model(**inputs).logits
     targets = batch.targets.to(device).flatten()
     return cross_entropy(

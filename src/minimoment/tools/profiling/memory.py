@@ -1,4 +1,4 @@
-"""Measuring the memory that tensors really take, and its peak, on a CPU or a GPU."""
+"""Measure the memory that tensors take (`tensor_bytes`) and its peak (`PeakMeter`)."""
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from minimoment.core.errors import InputError
-from minimoment.tools.profiling.allocations import Recording
+from minimoment.tools.profiling.allocations import AllocationRecorder
 
 
 def tensor_bytes(*holders: object, device: torch.device | str | None = None) -> int:
@@ -18,15 +18,17 @@ def tensor_bytes(*holders: object, device: torch.device | str | None = None) -> 
     (its state) or any nesting of these. A DTensor counts as its local shard. With `device`, only
     tensors on that type of device count.
     """
-    sizes = {}
-    for tensor in _tensors(holders, {}):
+    bytes_by_storage = {}
+    for tensor in _tensors(holders, seen={}):
         if device is None or tensor.device.type == torch.device(device).type:
             storage = tensor.untyped_storage()
-            sizes[tensor.device, storage.data_ptr()] = storage.nbytes() if storage.data_ptr() else 0
-    return sum(sizes.values())
+            if storage.data_ptr():  # A meta or freed storage has no address.
+                bytes_by_storage[tensor.device, storage.data_ptr()] = storage.nbytes()
+    return sum(bytes_by_storage.values())
 
 
 def _tensors(holders: Iterable[Any], seen: dict[int, object]) -> Iterator[torch.Tensor]:
+    """Yield the plain tensors in `holders`. `seen` keeps each holder alive, so no id is reused."""
     for holder in holders:
         if id(holder) in seen:
             continue
@@ -38,8 +40,9 @@ def _tensors(holders: Iterable[Any], seen: dict[int, object]) -> Iterator[torch.
 
 
 def _contents(holder: Any) -> Iterable[Any]:
-    if isinstance(holder, torch.Tensor):
-        inner = (getattr(holder, name) for name in holder.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+    if isinstance(holder, torch.Tensor):  # A wrapper subclass, such as a DTensor.
+        names, _ = holder.__tensor_flatten__()  # type: ignore[attr-defined]
+        inner = [getattr(holder, name) for name in names]
         return [part for part in inner if isinstance(part, torch.Tensor)]
     if isinstance(holder, torch.nn.Module):
         return [*holder.parameters(), *holder.buffers()]
@@ -55,7 +58,12 @@ def _contents(holder: Any) -> Iterable[Any]:
 
 
 class Span(NamedTuple):
-    """From one mark of a `PeakMeter` to the next: the rise at its start, and its highest."""
+    """The time from one `PeakMeter.mark` to the next.
+
+    Attributes:
+        start: The bytes in use when the span began, less those in use when the meter started.
+        peak: The most bytes in use during the span, counted in the same way.
+    """
 
     label: str
     start: int
@@ -63,25 +71,27 @@ class Span(NamedTuple):
 
 
 class PeakMeter:
-    """The most memory that torch's allocator has handed out at once inside a `with` block.
+    """Measures the most memory that torch has allocated at any moment inside a `with` block.
 
         with PeakMeter("cpu", held=[model, optimizer]) as meter:
             train_one_step()
         meter.peak_bytes
 
-    Temporaries inside an operator count. What other libraries allocate (NumPy, Numba, a BLAS) does
-    not, nor does what an allocator has reserved and not handed out.
+    `held` names the objects whose tensors exist before the block and should count too.
+
+    Temporaries inside an operator count. Memory that other libraries allocate (NumPy, Numba, a
+    BLAS) does not, nor does memory that an allocator has only reserved.
 
     On a CPU the figures come from torch's profiler. So meters do not nest, the block runs slower,
     and freeing a tensor that is older than the block does not lower the count: drop old gradients
-    before the block, not in it. What other threads did is added at the calling thread's next
-    allocation or release, and is missed by a build of torch that hides its flags (Windows).
+    before the block, not in it. Other threads' allocations are added at the calling thread's next
+    allocation or release. They are missed if torch does not export its flags, as on Windows.
 
     Attributes:
-        held_bytes: What `held` took on the device when the block began.
-        other_bytes: What else the device's allocator had handed out then. A CPU's does not say.
-        added_bytes: The highest rise above the start of the block.
-        left_bytes: The rise that remained at its end.
+        held_bytes: The bytes of the tensors in `held` on the device, when the block began.
+        other_bytes: All other bytes that were allocated then. It is 0 on a CPU, which cannot tell.
+        added_bytes: The highest increase over the start of the block.
+        left_bytes: The increase that remained at the end of the block.
         spans: The parts into which `mark` cut the block. The first has no label.
     """
 
@@ -91,7 +101,7 @@ class PeakMeter:
             raise InputError(f"torch keeps no record of peak memory on {self.device.type}.")
         self._held = held
         self.held_bytes = self.other_bytes = self.added_bytes = self.left_bytes = 0
-        self.spans = [Span("", 0, 0)]
+        self.spans = [Span(label="", start=0, peak=0)]
         self._labels: list[str] = []
 
     @staticmethod
@@ -106,49 +116,52 @@ class PeakMeter:
     def __enter__(self) -> "PeakMeter":
         gc.collect()
         self.held_bytes = tensor_bytes(self._held, device=self.device)
-        self._held = ()
+        self._held = ()  # The meter must not keep them alive.
         if self.device.type == "cpu":
-            self._recording = Recording()
+            self._recorder = AllocationRecorder()
         else:
             counters = torch.get_device_module(self.device)
             counters.reset_peak_memory_stats(self.device)
-            self._start = counters.memory_allocated(self.device)
-            self.other_bytes = self._start - self.held_bytes
+            self._start_bytes = counters.memory_allocated(self.device)
+            self.other_bytes = self._start_bytes - self.held_bytes
         return self
 
     def mark(self, label: str) -> None:
         """Begin a new span."""
         if self.device.type == "cpu":
-            self._recording.mark()
+            self._recorder.mark()
             self._labels.append(label)
         else:
             self._read_counters()
-            self.spans.append(Span(label, self.left_bytes, self.left_bytes))
+            self._begin_span(label)
 
     def __exit__(self, *failure: Any) -> None:
         if self.device.type == "cpu":
-            self._recording.stop()
-            self._replay()
-            del self._recording
+            self._recorder.stop()
+            self._replay_allocations()
+            del self._recorder
         else:
             self._read_counters()
         self.added_bytes = max(span.peak for span in self.spans)
 
-    def _rise(self, level: int) -> None:
-        if level > self.spans[-1].peak:
-            self.spans[-1] = self.spans[-1]._replace(peak=level)
+    def _begin_span(self, label: str) -> None:
+        self.spans.append(Span(label, start=self.left_bytes, peak=self.left_bytes))
+
+    def _update_peak(self, added_bytes: int) -> None:
+        if added_bytes > self.spans[-1].peak:
+            self.spans[-1] = self.spans[-1]._replace(peak=added_bytes)
 
     def _read_counters(self) -> None:
         counters = torch.get_device_module(self.device)
-        self._rise(counters.max_memory_allocated(self.device) - self._start)
-        self.left_bytes = counters.memory_allocated(self.device) - self._start
+        self._update_peak(counters.max_memory_allocated(self.device) - self._start_bytes)
+        self.left_bytes = counters.memory_allocated(self.device) - self._start_bytes
         counters.reset_peak_memory_stats(self.device)
 
-    def _replay(self) -> None:
+    def _replay_allocations(self) -> None:
         labels = iter(self._labels)
-        for change in self._recording.changes():
+        for change in self._recorder.changes():
             if change is None:
-                self.spans.append(Span(next(labels), self.left_bytes, self.left_bytes))
+                self._begin_span(next(labels))
             else:
                 self.left_bytes += change
-                self._rise(self.left_bytes)
+                self._update_peak(self.left_bytes)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.usefixtures("children_without_onednn_bf16")
 def test_the_command_trains_and_meets_its_plan():
     command = [sys.executable, "-m", "benchmarks.one_card.large", "--tiny"]
-    ended = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     figures = json.loads(ended.stdout)
     assert figures["matrices_moved"] == 4 * 7 + 2

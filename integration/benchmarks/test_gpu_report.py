@@ -11,7 +11,7 @@ import pytest
 from benchmarks.gpu_report.__main__ import LARGE, SETUPS, main
 from benchmarks.gpu_report.processes import Task, run
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 #: What a development environment has, and the report must do without.
 ABSENT = [
     *("wrapt", "tree_sitter", "tree_sitter_bash", "charset_normalizer", "matplotlib"),
