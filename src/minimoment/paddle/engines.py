@@ -1,47 +1,55 @@
-"""What `paddle.distributed` does to an optimizer's parameters. Its private API is read only here.
+"""Finds out which part of a parameter a rank holds under `paddle.distributed`.
 
-Sharding stage 1 either hands each rank some whole parameters, which needs nothing from us, or
-(`split_param`) replaces every parameter by a flat view, under the same name, of a part of it.
-Stage 2 leaves a rank the gradients of some whole parameters, which needs nothing from us either.
+Only sharding stage 1 with `split_param` needs work here. It replaces every parameter by a flat view
+of a part of it, under the same name (`_create_slice_param`):
+https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/meta_optimizers/dygraph_optimizer/dygraph_sharding_optimizer.py#L1185
+
+Plain stage 1 gives each rank some whole parameters, and stage 2 leaves each rank the gradients of
+some whole parameters. Stage 3, tensor parallelism and auto parallel are refused.
 """
 
-import inspect
 from typing import Any
 
 from paddle import Tensor
 from paddle.distributed import fleet
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import called_from
 from minimoment.core.shards import FlatShard, overlap
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo, TensorLayout
 
+_STAGE_3_MODULE = "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3"
+
 
 def locate(tensor: Tensor, whole: Tensor, info: ParameterInfo) -> TensorLayout:
-    """The memory that `tensor`, which stands for the parameter `whole`, has of it."""
+    """The memory to update and its layout, for a `tensor` that is `whole` or a view of it."""
     if tensor is whole:
         return whole, layout_of(info, FlatShard(0, info.role.numel))
-    topology, color = _topology(), getattr(whole, "color", None)
+    topology = _topology()
     if topology is None or topology.get_sharding_parallel_world_size() < 2:
         raise unknown_tensor(tensor)
     group = topology.get_sharding_parallel_group()
-    if isinstance(color, dict):  # experts are sharded over a group of their own
+    color = getattr(whole, "color", None)
+    if isinstance(color, dict):  # Experts are sharded over a separate group, which `color` names.
         group = color.get("group", group)
-    if not tensor._is_initialized():
+    if not tensor._is_initialized():  # This rank holds no part of the parameter.
         return whole, layout_of(info, FlatShard(0, 0), group)
     if not tensor._is_shared_buffer_with(whole) or tensor.data_ptr() < whole.data_ptr():
         raise unknown_tensor(tensor)
     start = (tensor.data_ptr() - whole.data_ptr()) // whole.element_size()
-    shard, _ = overlap(info.role.numel, 0, start, start + tensor.size)
+    shard, _ = overlap(info.role.numel, position=0, start=start, stop=start + tensor.size)
     return tensor, layout_of(info, shard, group)
 
 
 def layout_of(info: ParameterInfo, shard: FlatShard, group: Any = None) -> Layout:
-    """The state has the parameter's shape, or is flat, without padding, if the shard is a part."""
+    """The layout of one shard. Its state is flat and unpadded, unless the shard is whole."""
     shape = info.role.shape if shard.numel == info.role.numel else (shard.numel,)
-    return Layout((Fragment(info, shard),), () if group is None else (group,), shape=shape)
+    groups = () if group is None else (group,)
+    return Layout((Fragment(info, shard),), process_groups=groups, shape=shape)
 
 
 def is_on_several_stages(parameter: Tensor) -> bool:
+    """Whether pipeline parallelism keeps a copy of this tied parameter on several stages."""
     return hasattr(parameter, "is_firstly_shared")
 
 
@@ -56,12 +64,13 @@ def check_whole(name: str, parameter: Tensor) -> None:
 
 
 def refuse_stage_3() -> None:
-    """Refuse if stage 3 is calling. Only the stack shows it: it tells the optimizer nothing."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").endswith(".group_sharded_stage3"):
-            raise unsupported('sharding stage 3 (group_sharded_parallel at level "p_g_os")')
-        frame = frame.f_back
+    """Raise if sharding stage 3 is calling. Only the call stack shows that.
+
+    `GroupShardedStage3` passes the optimizer nothing that identifies it:
+    https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/meta_parallel/sharding/group_sharded_stage3.py#L90
+    """
+    if called_from(_STAGE_3_MODULE):
+        raise unsupported('sharding stage 3 (group_sharded_parallel at level "p_g_os")')
 
 
 def unsupported(what: str) -> InputError:
@@ -74,11 +83,12 @@ def unsupported(what: str) -> InputError:
 def unknown_tensor(tensor: Tensor) -> InputError:
     return InputError(
         f"The optimizer was not built with the tensor {tensor.name}, so it cannot tell which "
-        "elements are whose. Sharding stage 1 makes such tensors with tensor_fusion, or with "
+        "parameters it holds. Sharding stage 1 makes such tensors with tensor_fusion, or with "
         "comm_overlap and no split_param: turn those off. Otherwise build the optimizer after "
         "whatever replaces or renames the parameters."
     )
 
 
 def _topology() -> Any:
+    """Fleet's `HybridCommunicateGroup`, or None before `fleet.init`."""
     return getattr(fleet.fleet, "_hcg", None)

@@ -15,6 +15,7 @@ from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.core.extras import MissingExtraError
+from minimoment.core.introspection import trim_traceback
 from minimoment.trainers.children import register_in_children
 from minimoment.trainers.registration import register
 
@@ -96,8 +97,6 @@ def _as_main(run: Callable[[], Any]) -> None:
     except (InputError, MissingExtraError):
         raise
     except Exception as error:
-        trace = error.__traceback__
-        while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            trace = trace.tb_next
+        trace = trim_traceback(error.__traceback__, modules=(__name__, "runpy"))
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         sys.exit(1)

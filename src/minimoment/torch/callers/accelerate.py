@@ -1,16 +1,16 @@
-"""Accelerate. All that we assume of its internals is here."""
+"""Two workarounds for Accelerate, which `torch/base.py` builds into every optimizer."""
 
 import inspect
-import sys
 from typing import Any
 
 from torch import Tensor
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import direct_caller
 
 
 def _get_defaults(optimizer: Any) -> dict[str, Any]:
-    if sys._getframe(1).f_code.co_name == "map_pytorch_optim_to_deepspeed":
+    if direct_caller().function == "map_pytorch_optim_to_deepspeed":
         raise InputError(
             "Accelerate would replace this optimizer by DeepSpeedCPUAdam. Set "
             '"zero_force_ds_cpu_optimizer": false in the DeepSpeed config, or call '
@@ -23,19 +23,25 @@ def _set_defaults(optimizer: Any, value: dict[str, Any]) -> None:
     vars(optimizer)["defaults"] = value
 
 
-#: `Optimizer.defaults`. Under offload, Accelerate builds a DeepSpeedCPUAdam in the place of any
-#: optimizer. It reads `defaults` to do so, and that is the only sign of it that the optimizer gets.
+#: `Optimizer.defaults`, as a property that raises if Accelerate is replacing the optimizer.
+#: Under DeepSpeed's offload, `map_pytorch_optim_to_deepspeed` silently builds a DeepSpeedCPUAdam in
+#: place of any optimizer. The optimizer can notice only because that function reads `defaults`:
+#: https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/utils/deepspeed.py#L37
 guarded_defaults: Any = property(_get_defaults, _set_defaults)
 
 
 def report_overflow(optimizer: Any, found_inf: Tensor) -> None:
-    """Tell Accelerate whether the loss scaler's step is skipped, so that its scheduler waits.
+    """Tell Accelerate whether this step overflowed, so that it does not advance the scheduler then.
 
-    It takes any call of `step()` for a step, and spies on that through a closure that it puts in
-    the method's place. The verdict stays a tensor, which Accelerate reads when it needs it.
+    `GradScaler` calls our `step()` even after an overflow, and the kernels skip the update. But
+    Accelerate counts every call as an update: `patch_optimizer_step` replaces the method by a
+    closure that sets `_accelerate_step_called` on Accelerate's wrapper.
+    https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/optimizer.py#L215
+
+    The corrected flag stays a tensor, so the host waits for it only when Accelerate reads it.
     """
-    spy = vars(optimizer).get("step")
-    if inspect.isfunction(spy) and spy.__module__ == "accelerate.optimizer":
-        for wrapper in inspect.getclosurevars(spy).nonlocals.values():
+    patched_step = vars(optimizer).get("step")
+    if inspect.isfunction(patched_step) and patched_step.__module__ == "accelerate.optimizer":
+        for wrapper in inspect.getclosurevars(patched_step).nonlocals.values():
             if hasattr(wrapper, "_accelerate_step_called"):
                 wrapper._accelerate_step_called = found_inf == 0

@@ -1,4 +1,9 @@
-"""Where one backward pass ends. All that we assume of autograd's internals is here."""
+"""Finds the end of a backward pass for `torch/backward.py`, through autograd's private API.
+
+Reentrant activation checkpointing makes this hard. `CheckpointFunction.backward` starts an inner
+backward pass, and a callback that is queued during that pass runs when the inner pass ends:
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L331
+"""
 
 import threading
 import weakref
@@ -7,35 +12,42 @@ from typing import Any
 
 import torch
 
-from minimoment.core.introspection import frames
+from minimoment.core.introspection import calling_objects
 
 
 class BackwardPass:
-    """Calls `on_end` when the user's running backward pass has ended well.
+    """Calls `on_end` when the running `loss.backward()` has finished without an error.
 
-    Only autograd keeps this object alive, so a weak reference to it dies with a pass that fails.
+    Create it inside a gradient hook. Only autograd keeps this object alive, so a weak reference to
+    it dies if the pass fails.
     """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
-        self._on_end, self._thread = on_end, threading.get_ident()
-        self._checkpoint, self._ended = None, False
+        self._on_end = on_end
+        self._thread = threading.get_ident()
+        self._ended = False
+        self._checkpoint = None
         if node := _outermost_checkpoint():
-            # A callback would come at the end of the checkpoint's own, inner pass.
-            self._checkpoint, self._hook = weakref.ref(node), node.register_hook(self._leave)
+            # This is an inner pass. Queue the callback once autograd is back in the outer pass.
+            self._checkpoint = weakref.ref(node)
+            self._hook = node.register_hook(self._after_checkpoint)
         else:
-            _call_last(self._end)
+            _queue_last(self._end)
 
     @property
     def running(self) -> bool:
-        """False too after a failure in the first checkpoint, whose graph may outlive the pass."""
+        """Whether the pass has neither ended nor failed."""
         if self._checkpoint is None or self._thread != threading.get_ident():
             return not self._ended
-        return self._checkpoint() is (_outermost_checkpoint() or 0)
+        # If the pass failed inside this checkpoint, the graph may still keep this object alive.
+        # So the pass is running only if the checkpoint is still on the call stack.
+        current = _outermost_checkpoint()
+        return current is not None and current is self._checkpoint()
 
-    def _leave(self, *gradients: Any) -> None:
+    def _after_checkpoint(self, *gradients: Any) -> None:
         self._checkpoint = None
         self._hook.remove()
-        _call_last(self._end)
+        _queue_last(self._end)
 
     def _end(self) -> None:
         self._ended = True
@@ -43,23 +55,31 @@ class BackwardPass:
 
 
 def reinstall_hooks(parameter: torch.Tensor) -> None:
-    """`swap_tensors` leaves a parameter the list of its hooks, which autograd no longer calls.
+    """Make autograd call a parameter's hooks again after `torch.utils.swap_tensors`.
 
-    Setting the list installs it again:
+    The swap leaves the parameter its list of hooks, but autograd no longer calls them. Assigning
+    the list installs it again (`THPVariable_set_post_accumulate_grad_hooks`):
     https://github.com/pytorch/pytorch/blob/v2.8.0/torch/csrc/autograd/python_variable.cpp
-    (`THPVariable_set_post_accumulate_grad_hooks`)
     """
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 
 
-def _call_last(callback: Callable[[], None]) -> None:
-    """After the callbacks that the pass has yet to queue, in which FSDP2 reduces its roots."""
+def _queue_last(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the pass, after the callbacks that others queue later.
+
+    FSDP2 reduces its root module's gradients in one, `_root_post_backward_final_callback`:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_state.py#L395
+    """
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
 
 
 def _outermost_checkpoint() -> Any:
-    """The node that runs the present pass inside another. Only the call stack shows it."""
-    callers = (f.f_locals.get("self") for name, f in frames() if name == "torch.autograd.function")
+    """The outermost autograd node that is running an inner backward pass, or None.
+
+    Only the call stack shows it, as the `self` of `BackwardCFunction.apply`:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/autograd/function.py#L313
+    """
+    callers = calling_objects("torch.autograd.function")
     nodes = [node for node in callers if isinstance(node, torch.autograd.graph.Node)]
     return nodes[-1] if nodes else None

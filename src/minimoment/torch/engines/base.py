@@ -1,4 +1,8 @@
-"""What a sharding engine may do to an optimizer's parameters."""
+"""The interface of a sharding engine: the questions about what it has done to the parameters.
+
+The main answer is a `Layout` (see `step/parameters.py`), which says which shard of which parameter
+a tensor holds on this rank.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,17 +11,21 @@ from torch import Tensor, nn
 
 from minimoment.step.parameters import Layout, ParameterInfo, TensorLayout
 
-#: A group's parameters as the optimizer was given them.
+#: A group's parameters as the optimizer was given them, before an engine replaced them.
 Originals = Sequence[tuple[Any, ParameterInfo]]
 
 
 class Flattened(NamedTuple):
-    """One place in the model where a parameter is used that an engine has taken out of it.
+    """A parameter that an engine has moved into a flat buffer, as FSDP1 does.
+
+    A tied parameter has one of these for each module that uses it.
 
     Attributes:
-        tensor: What the optimizer is given for it.
-        position: Its number among the parameters that the tensor stands for.
-        locate: The tensor's layout, given each of those parameters with its position.
+        module, attribute: Where the model uses the parameter.
+        shape: The parameter's shape before it was flattened.
+        tensor: The flat tensor that the optimizer gets in place of the parameter.
+        position: The parameter's index among those in the flat buffer.
+        locate: Returns the layout of `tensor`, given (info, position) of each parameter in it.
     """
 
     module: nn.Module
@@ -29,13 +37,17 @@ class Flattened(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """One place in the model where an engine puts a gathered copy of a sharded parameter.
+    """A sharded parameter that an engine all-gathers for the forward and backward passes.
+
+    `watch` uses this to hook the gathered copy, which gets the gradient before it is reduced.
 
     Attributes:
-        tensor: What the optimizer is given for it.
-        locate: What that tensor holds of the parameter.
-        leaf: The tensor that autograd gives its gradient to. It may be None until it is used.
-        start: Where the parameter begins in that leaf, if the leaf is a flat buffer.
+        module, attribute: Where the model uses the parameter.
+        shape: The shape of the whole parameter.
+        tensor: The sharded tensor that the optimizer gets.
+        locate: Returns the layout of the parameter within `tensor`.
+        leaf: Returns the gathered tensor that gets the gradient. It may be None before first use.
+        start: The parameter's offset in the leaf, if the leaf is a flat buffer.
     """
 
     module: nn.Module
@@ -48,42 +60,51 @@ class Gathered(NamedTuple):
 
 
 class ShardingEngine(Protocol):
-    """An engine's file subclasses this, overrides what applies, and has an instance as `ENGINE`.
+    """An engine's module subclasses this, overrides what applies, and has an instance as `ENGINE`.
 
-    Every engine is asked, so each answers only for the tensors that are its own.
+    Every engine is asked about every tensor. For a tensor that it has not sharded, an engine
+    returns the default below.
     """
 
     def whole_shape(self, parameter: Tensor) -> tuple[int, ...] | None:
-        """A parameter's shape, if the engine has changed that of its tensor."""
+        """The unsharded shape of a parameter, if the engine has changed the tensor's `shape`."""
         return None
 
     def layout(self, tensor: Tensor, info: ParameterInfo) -> Layout | None:
-        """What a tensor that stands for one parameter holds of it."""
+        """The layout of a tensor that holds a shard of the single parameter `info`."""
         return None
 
     def partitions(self, tensors: Sequence[Tensor], originals: Originals) -> list[TensorLayout]:
-        """All that has replaced a group's parameters. `tensors` are those in the group now."""
+        """The flat tensors that the engine steps in place of a group's parameters, with layouts.
+
+        `tensors` is what the group holds at this moment.
+        """
         return []
 
     def is_flattened(self, tensor: Tensor) -> bool:
-        """Whether a tensor is one of `flattened`, and no longer has its parameter's shape."""
+        """Whether this is the `tensor` of a `Flattened`, and so lacks its parameter's shape."""
         return False
 
     def flattened(self, model: nn.Module) -> Iterable[Flattened]:
+        """The model's parameters that the engine has moved into flat buffers."""
         return ()
 
     def gathered(self, model: nn.Module) -> Iterable[Gathered]:
-        """The same at any moment of a step, which the model's own `parameters()` are not."""
+        """The model's parameters that the engine all-gathers.
+
+        The answer is the same throughout a step. That of `model.parameters()` is not, because the
+        engine swaps the gathered copies in and out.
+        """
         return ()
 
     def wrapped_models(self) -> Iterable[nn.Module]:
-        """Where to look for flattened parameters that came without their model."""
+        """The models to search for flattened parameters, if the optimizer was given no model."""
         return ()
 
     def is_start_up_step(self) -> bool:
-        """Whether it is stepping on zeros only to create the state."""
+        """Whether the engine is calling `step()` on zero gradients only to allocate the state."""
         return False
 
     def own_clipping(self) -> str | None:
-        """If it drives the present pass or step and clips by itself: what to tell the user."""
+        """The message that refuses `max_grad_norm`, if the engine is calling and clips itself."""
         return None

@@ -1,4 +1,8 @@
-"""`DistributedDataParallel`. All that we assume of its internals is here."""
+"""Finds the process group over which `DistributedDataParallel` replicates each parameter.
+
+Muon uses the groups to divide its matrices among the replicas. The other optimizers need nothing
+from DDP.
+"""
 
 import gc
 from collections.abc import Collection
@@ -9,36 +13,44 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import live_instances
 
 
 def groups_of(ids: Collection[int]) -> dict[int, Any]:
-    """The process group of each of an optimizer's tensors, if all its ranks surely step alike.
+    """The process group of each tensor, by id, if all ranks of that group surely update it alike.
 
-    That needs a DDP module whose trained parameters are all among these. One that has them only in
-    part may be under `ZeroRedundancyOptimizer`, where each rank steps others.
+    `ids` are those of an optimizer's tensors. A DDP module counts only if all its trained
+    parameters are among them. If only some are, the optimizer may be inside a
+    `ZeroRedundancyOptimizer`, where each rank updates different parameters.
 
-    A parameter has no link to its DDP module, and an optimizer is often built before the wrapping.
-    So only the garbage collector can name the modules.
+    Only the garbage collector can find the modules. An optimizer is often built before the model is
+    wrapped, and `DistributedDataParallel.__init__` lists the parameters without marking them:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/distributed.py#L895
     """
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return {}
-    gc.collect()  # or one rank might find a module that another has freed
+    gc.collect()  # Otherwise one rank might find a module that another rank has freed.
     groups: dict[int, Any] = {}
-    for module in gc.get_objects():
-        if issubclass(type(module), DistributedDataParallel) and hasattr(module, "reducer"):
-            trained = _in_step(module)
-            if all(key in ids for key in trained):
-                groups |= dict.fromkeys(trained, module.process_group)
+    for module in live_instances(DistributedDataParallel):
+        if hasattr(module, "reducer"):
+            synchronized = _synchronized_ids(module)
+            if all(key in ids for key in synchronized):
+                groups |= dict.fromkeys(synchronized, module.process_group)
     return groups
 
 
-def _in_step(module: Any) -> list[int]:
-    """The parameters whose gradients are the same on all ranks, at the same steps."""
+def _synchronized_ids(module: Any) -> list[int]:
+    """The ids of the parameters that get the same gradient on every rank, at every step.
+
+    There are none under `Join`, where some ranks stop early, or under `post_localSGD_hook`:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/algorithms/ddp_comm_hooks/post_localSGD_hook.py#L69
+    """
     try:
-        local = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in module._comm_hooks)
-        if local or module._join_config.enable or module.process_group.size() == 1:
+        hook_names = [getattr(hook, "__name__", "") for hook, _ in module._comm_hooks]
+        local_sgd = any("localSGD" in name for name in hook_names)
+        if local_sgd or module._join_config.enable or module.process_group.size() == 1:
             return []
-        return [id(each) for each in module._module_parameters if each.requires_grad]
+        return [id(tensor) for tensor in module._module_parameters if tensor.requires_grad]
     except AttributeError as error:
         raise InputError(
             f"minimoment does not know the internals of DDP in torch {torch.__version__} "

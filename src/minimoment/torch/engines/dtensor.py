@@ -1,6 +1,8 @@
-"""DTensor, which FSDP2 and tensor parallelism use. All that we assume of its internals is here."""
+"""Reads and builds DTensors, which FSDP2 and tensor parallelism use for parameters.
 
-import math
+All the helpers but `layout` also take a plain tensor, so their callers need no separate case.
+"""
+
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,32 +16,38 @@ from minimoment.core.shards import BoxShard, chunk
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
 from minimoment.torch.engines.base import ShardingEngine
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_dtensor(tensor: Any) -> bool:
-    if type(tensor) in _PLAIN:
+    if type(tensor) in _PLAIN_TYPES:
         return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """The part of a tensor that this rank stores."""
+    """The part of a tensor that this rank stores, after any collective on it has finished."""
     if not is_dtensor(tensor):
         return tensor
-    inner = tensor._local_tensor
-    return inner.wait() if type(inner).__name__ == "AsyncCollectiveTensor" else inner
+    shard = tensor._local_tensor
+    # An `AsyncCollectiveTensor` waits only when a torch operator uses it, and our kernels do not:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/_functional_collectives.py#L1055
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
 def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """A contiguous local tensor, made a DTensor of the same layout if `tensor` is one."""
+    """Wrap a contiguous `shard` as a DTensor with the placements of `tensor`, if that is one.
+
+    `shape` is the result's whole shape, and defaults to that of `tensor`.
+    """
     if not is_dtensor(tensor):
         return shard
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    # `from_local` would move the shard to the mesh's device, and so undo a CPU offload.
+    # The public `DTensor.from_local` moves the shard to the mesh's device, which undoes an offload:
+    # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/tensor/_api.py#L541
     whole = torch.empty(shape or tensor.shape, device="meta")
     meta = TensorMeta(whole.shape, whole.stride(), shard.dtype)
     spec = DTensorSpec(tensor.device_mesh, tuple(tensor.placements), tensor_meta=meta)
@@ -48,10 +56,10 @@ def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int] | None = None)
 
 
 def local_part(tensor: Any, value: Any) -> Tensor:
-    """This rank's part of a DTensor `value`, placed as the parameter `tensor` is.
+    """This rank's part of `value`, after it is given the placements of the parameter `tensor`.
 
-    Autograd leaves some gradients as partial sums (a norm's, under sequence parallelism). They are
-    reduced here, as they are inside `torch.optim`.
+    Autograd leaves some gradients as partial sums, such as a norm's under sequence parallelism.
+    They are reduced here, as they are inside `torch.optim`.
     """
     if is_dtensor(value) and value.placements != tensor.placements:
         value = value.redistribute(placements=tensor.placements)
@@ -59,53 +67,45 @@ def local_part(tensor: Any, value: Any) -> Tensor:
 
 
 def column_shards(tensor: Any) -> int:
-    """Into how many parts the ranks cut its last dimension."""
-    return math.prod(
-        tensor.device_mesh.size(index)
-        for index, placement in enumerate(tensor.placements if is_dtensor(tensor) else ())
-        if getattr(placement, "dim", None) in (-1, tensor.dim() - 1)
-    )
+    """The number of shards along a tensor's last dimension."""
+    count = 1
+    if is_dtensor(tensor):
+        for mesh_dim, placement in enumerate(tensor.placements):
+            if getattr(placement, "dim", None) in (-1, tensor.dim() - 1):
+                count *= tensor.device_mesh.size(mesh_dim)
+    return count
 
 
 def parts(tensor: Any) -> int:
-    """How many ranks' shards or partial sums make it up once."""
-    return math.prod(
-        tensor.device_mesh.size(index)
-        for index, placement in enumerate(tensor.placements if is_dtensor(tensor) else ())
-        if not placement.is_replicate()
-    )
+    """The number of shards or partial sums that make up one copy of a tensor."""
+    count = 1
+    if is_dtensor(tensor):
+        for mesh_dim, placement in enumerate(tensor.placements):
+            if not placement.is_replicate():
+                count *= tensor.device_mesh.size(mesh_dim)
+    return count
 
 
 def layout(tensor: Any, info: ParameterInfo, *, of_gradient: bool = False) -> Layout:
-    """What a DTensor holds here. Only a gradient may be a partial sum."""
-    from torch.distributed.tensor import Shard
-
+    """The layout of a DTensor on this rank. Only a gradient may have a `Partial` placement."""
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinates = mesh.get_coordinate()
     if coordinates is None:
         raise InputError(f"{info.name} is on a mesh without this rank. Leave it out here.")
+    # Start from all indices of each dimension, and let each dimension of the mesh narrow them.
     ranges: list[tuple[range, ...]] = [(range(size),) for size in shape]
-    groups, replicas = [], []
-    for index, placement in enumerate(tensor.placements):
+    shard_groups, replica_groups = [], []
+    for mesh_dim, placement in enumerate(tensor.placements):
+        ranks = mesh.size(mesh_dim)
         if placement.is_replicate():
-            replicas += [mesh.get_group(index)] if mesh.size(index) > 1 else []
-            continue
-        if of_gradient and placement.is_partial():
-            continue
-        if type(placement) is not Shard and type(placement).__name__ != "_StridedShard":
-            raise InputError(
-                f"{info.name} has the placement {placement!r}, which minimoment cannot step. "
-                "Parameters must be Shard or Replicate along each mesh dimension."
-            )
-        # A strided shard takes its chunk of each of several parts, which a later cut separates.
-        splits, count = int(getattr(placement, "split_factor", 1)), mesh.size(index)
-        ranges[placement.dim] = tuple(
-            held
-            for part in range(splits)
-            for held in chunk(chunk(ranges[placement.dim], splits, part), count, coordinates[index])
-        )
-        if count > 1:
-            groups.append(mesh.get_group(index))
+            if ranks > 1:
+                replica_groups.append(mesh.get_group(mesh_dim))
+        elif not (of_gradient and placement.is_partial()):
+            _check_is_shard(placement, info)
+            dim = placement.dim
+            ranges[dim] = _local_ranges(ranges[dim], placement, ranks, coordinates[mesh_dim])
+            if ranks > 1:
+                shard_groups.append(mesh.get_group(mesh_dim))
     shard, stored = BoxShard(shape, tuple(ranges)), local(tensor)
     if shard.local_shape != tuple(stored.shape) and (shard.numel or stored.numel()):
         raise InputError(
@@ -113,16 +113,51 @@ def layout(tensor: Any, info: ParameterInfo, *, of_gradient: bool = False) -> La
             f"{shard.local_shape}, but it holds {tuple(stored.shape)}. Shard it as "
             "`distribute_tensor` does."
         )
-    return Layout((Fragment(info, shard),), tuple(groups), replica_groups=tuple(replicas))
+    return Layout(
+        fragments=(Fragment(info, shard),),
+        process_groups=tuple(shard_groups),
+        replica_groups=tuple(replica_groups),
+    )
 
 
-class DTensors(ShardingEngine):
+def _check_is_shard(placement: Any, info: ParameterInfo) -> None:
+    from torch.distributed.tensor import Shard
+
+    if type(placement) is not Shard and type(placement).__name__ != "_StridedShard":
+        raise InputError(
+            f"{info.name} has the placement {placement!r}, which minimoment cannot step. "
+            "Parameters must be Shard or Replicate along each mesh dimension."
+        )
+
+
+def _local_ranges(
+    indices: Sequence[range], placement: Any, ranks: int, rank: int
+) -> tuple[range, ...]:
+    """The part of a dimension's `indices` that a placement gives to one of `ranks` ranks.
+
+    FSDP2 with tensor parallelism uses `_StridedShard`. It first cuts the indices into
+    `split_factor` pieces, which a later dimension of the mesh separates, and then shards each:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/tensor/placement_types.py#L799
+    """
+    pieces = int(getattr(placement, "split_factor", 1))
+    result: list[range] = []
+    for index in range(pieces):
+        piece = chunk(indices, pieces, index)
+        result.extend(chunk(piece, ranks, rank))
+    return tuple(result)
+
+
+class DTensorEngine(ShardingEngine):
     def layout(self, tensor: Tensor, info: ParameterInfo) -> Layout | None:
         return layout(tensor, info) if is_dtensor(tensor) else None
 
     def is_start_up_step(self) -> bool:
-        """That of `torch.distributed.checkpoint`. Only the call stack tells it from a real one."""
+        """`torch.distributed.checkpoint` steps a new optimizer on zeros, in `_init_optim_state`.
+
+        Only the call stack tells that from a real step at a learning rate of 0:
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/checkpoint/state_dict.py#L662
+        """
         return called_from("torch.distributed.checkpoint", "_init_optim_state")
 
 
-ENGINE = DTensors()
+ENGINE = DTensorEngine()

@@ -1,21 +1,23 @@
-"""`FullyShardedDataParallel`. All that we assume of its internals is here.
+"""The layouts of `FullyShardedDataParallel` (FSDP1), read from its private attributes.
 
-It joins the parameters of a unit in one `FlatParameter` and gives each rank a slice. The optimizer
-gets that slice or, with `use_orig_params`, a flat view of it for each parameter.
+A unit is one `FullyShardedDataParallel` module. It joins its parameters in one `FlatParameter`, and
+gives each rank a slice of that. The optimizer gets the slice or, with `use_orig_params`, a flat
+view of the slice for each parameter. The parameters' shapes and offsets are read from the fields
+of `FlatParameter`:
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_flat_param.py#L202
 """
 
-import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
+from minimoment.core.introspection import live_instances
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
 from minimoment.torch.engines.base import Flattened, Gathered, ShardingEngine
@@ -26,33 +28,36 @@ class FSDP1(ShardingEngine):
         return getattr(tensor, "_fsdp_flattened", False)
 
     def flattened(self, model: nn.Module) -> Iterator[Flattened]:
-        with _internals():
+        with _reading_internals():
             for unit in _units(model):
-                yield from _uses(unit)
+                yield from _flattened_parameters(unit)
 
     def gathered(self, model: nn.Module) -> Iterator[Gathered]:
-        with _internals():
+        with _reading_internals():
             for unit in _units(model):
-                yield from (_gathered(unit._handle.flat_param, use) for use in _uses(unit))
+                for parameter in _flattened_parameters(unit):
+                    yield _gathered(unit._handle.flat_param, parameter)
 
     def wrapped_models(self) -> list[nn.Module]:
-        """The outermost FSDP modules alive.
+        """The outermost FSDP modules in this process.
 
-        `Optimizer(model.parameters())` must work, a flattened parameter has no link back to its
-        module, and FSDP keeps no list of those. So only the garbage collector can name them.
+        `Optimizer(model.parameters())` must work without `model=`. Only the garbage collector can
+        find the modules then: FSDP keeps no list of them, and `_set_fsdp_flattened` gives a
+        parameter a flag but no link to its module.
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_common_utils.py#L401
         """
         wrapper = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
-        units = [found for found in gc.get_objects() if issubclass(type(found), wrapper)]
-        units = [unit for unit in units if hasattr(unit, "_handle")]
-        inner = {module for unit in units for module in unit.modules() if module is not unit}
-        return [unit for unit in units if unit not in inner]
+        units = [unit for unit in live_instances(wrapper) if hasattr(unit, "_handle")]
+        nested = {module for unit in units for module in unit.modules() if module is not unit}
+        return [unit for unit in units if unit not in nested]
 
 
 ENGINE = FSDP1()
 
 
 @contextmanager
-def _internals() -> Iterator[None]:
+def _reading_internals() -> Iterator[None]:
+    """Report a missing private attribute as an unsupported release of torch."""
     try:
         yield
     except AttributeError as error:
@@ -63,46 +68,75 @@ def _internals() -> Iterator[None]:
 
 
 def _units(model: nn.Module) -> list[Any]:
-    module = sys.modules.get("torch.distributed.fsdp")
-    units = module.FullyShardedDataParallel.fsdp_modules(model) if module else ()
+    """The model's units that have parameters."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    units = fsdp.FullyShardedDataParallel.fsdp_modules(model) if fsdp else ()
     return [unit for unit in units if unit._handle is not None]
 
 
-def _gathered(flat: Any, use: Flattened) -> Gathered:
-    parts = zip(
-        accumulate(flat._numels_with_padding, initial=0), flat._is_padding_mask, strict=False
-    )
-    start = [start for start, is_padding in parts if not is_padding][use.position]
-    return Gathered(*use[:4], lambda info: use.locate([(info, use.position)]), lambda: flat, start)
-
-
-def _uses(unit: Any) -> Iterator[Flattened]:
+def _flattened_parameters(unit: Any) -> Iterator[Flattened]:
     handle, flat = unit._handle, unit._handle.flat_param
     if any(extension is not None for extension in flat._param_extensions):
         raise InputError(
             "minimoment cannot step tensor-parallel parameters inside "
             "FullyShardedDataParallel. Use fully_shard with tensor parallelism."
         )
-    places = {(each.module, each.param_name): i for i, each in enumerate(flat._param_infos)}
-    for alias in flat._shared_param_infos:
-        places[alias.module, alias.param_name] = places[alias.prim_module, alias.prim_param_name]
-    for (owner, attribute), i in places.items():
-        tensor = flat._params[i] if handle._use_orig_params else flat
-        yield Flattened(owner, attribute, tuple(flat._shapes[i]), tensor, i, partial(_layout, unit))
+    positions = {(info.module, info.param_name): i for i, info in enumerate(flat._param_infos)}
+    for tied in flat._shared_param_infos:
+        positions[tied.module, tied.param_name] = positions[tied.prim_module, tied.prim_param_name]
+    for (module, attribute), position in positions.items():
+        yield Flattened(
+            module=module,
+            attribute=attribute,
+            shape=tuple(flat._shapes[position]),
+            tensor=flat._params[position] if handle._use_orig_params else flat,
+            position=position,
+            locate=partial(_layout, unit),
+        )
 
 
-def _layout(unit: Any, members: Sequence[tuple[ParameterInfo, int]]) -> Layout:
-    fragments = []
-    with _internals():
+def _gathered(flat: Any, parameter: Flattened) -> Gathered:
+    starts, offset = [], 0
+    for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=False):
+        if not is_padding:
+            starts.append(offset)
+        offset += numel
+    return Gathered(
+        module=parameter.module,
+        attribute=parameter.attribute,
+        shape=parameter.shape,
+        tensor=parameter.tensor,
+        locate=lambda info: parameter.locate([(info, parameter.position)]),
+        leaf=lambda: flat,
+        start=starts[parameter.position],
+    )
+
+
+def _layout(unit: Any, parameters: Sequence[tuple[ParameterInfo, int]]) -> Layout:
+    """The layout of the tensor that holds these parameters, each given with its position."""
+    with _reading_internals():
         handle = unit._handle
-        for info, position in members:
-            part, shard, offset = handle.flat_param._shard_param_infos[position], FlatShard(0, 0), 0
-            if part.in_shard:
-                shard = FlatShard(part.intra_param_start_idx, part.intra_param_end_idx + 1)
-                offset = 0 if handle._use_orig_params else part.offset_in_shard
-            fragments.append(Fragment(info, shard, offset))
-        groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
-        # Only the hybrid strategies have a group between nodes.
-        across = getattr(unit, "_inter_node_pg", None) if groups else handle.process_group
-    replicas = (across,) if across is not None and across.size() > 1 else ()
-    return Layout(tuple(fragments), groups, "fsdp1", replica_groups=replicas)
+        fragments = tuple(_fragment(handle, info, position) for info, position in parameters)
+        if handle.uses_sharded_strategy:
+            shard_groups: tuple[Any, ...] = (handle.process_group,)
+            # Only the hybrid strategies have this group, over which they replicate the shards.
+            replica_group = getattr(unit, "_inter_node_pg", None)
+        else:
+            shard_groups, replica_group = (), handle.process_group
+    replicated = replica_group is not None and replica_group.size() > 1
+    return Layout(
+        fragments=fragments,
+        process_groups=shard_groups,
+        flat="fsdp1",
+        replica_groups=(replica_group,) if replicated else (),
+    )
+
+
+def _fragment(handle: Any, info: ParameterInfo, position: int) -> Fragment:
+    """The part of one parameter that lies in this rank's slice."""
+    part = handle.flat_param._shard_param_infos[position]
+    if not part.in_shard:
+        return Fragment(info, FlatShard(0, 0), offset=0)
+    # FSDP's end index is inclusive.
+    shard = FlatShard(part.intra_param_start_idx, part.intra_param_end_idx + 1)
+    return Fragment(info, shard, offset=0 if handle._use_orig_params else part.offset_in_shard)

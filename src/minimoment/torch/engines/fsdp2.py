@@ -1,8 +1,12 @@
-"""FSDP2's backward pass. All that we assume of its internals is here.
+"""Hooks into the backward pass of `fully_shard` (FSDP2), for `step_in_backward()` and `watch`.
 
-A unit's `post_backward` reduces its gradients on a stream of FSDP's own, and there calls each
-sharded parameter's hooks. No public hook tells when it has called the last, or that it has called
-none, so that method is wrapped. What a shard holds is in `dtensor.py`.
+An ordinary step needs none of this: FSDP2's parameters are DTensors, which `dtensor.py` handles.
+
+A unit is the parameters of one call of `fully_shard`, which FSDP keeps in an `FSDPParamGroup`. Its
+`post_backward` reduces their gradients on a separate stream, and there calls each parameter's
+hooks. No public hook reports that the last of them has been called, or that none was, so `Unit`
+wraps that method:
+https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py#L588
 """
 
 import sys
@@ -20,8 +24,9 @@ from minimoment.step.backward import refusal
 from minimoment.torch.engines import dtensor
 from minimoment.torch.engines.base import Gathered, ShardingEngine
 
-#: A unit's switches: the method that turns each off, and what that would do to small steps.
-_SWITCHES = {
+#: The flags of a unit that `step_in_backward()` needs on. Each has the method that turns it off,
+#: and what would go wrong then.
+_REQUIRED_FLAGS = {
     "reduce_grads": ("set_requires_gradient_sync", "as no_sync() calls it, which sums gradients"),
     "all_reduce_grads": ("set_requires_all_reduce", "which sums gradients"),
     "reshard_after_backward": ("set_reshard_after_backward", "which keeps the old weights in use"),
@@ -30,115 +35,154 @@ _SWITCHES = {
 
 class Listener(Protocol):
     def _on_reduced(self, unit: "Unit") -> None:
-        """The unit's parameters have had their hooks called, if they have a gradient."""
+        """Called when the hooks of all the unit's parameters that have a gradient have run."""
 
 
 class Unit:
-    """The parameters of one call of `fully_shard`. It takes the place of their `post_backward`.
+    """Replaces the `post_backward` of one unit, and tells its listeners when that has finished.
 
     Attributes:
-        listeners: By their ids. Without any, FSDP works as it always does.
+        listeners: The listeners by their ids. Without any, the unit behaves as if unwrapped.
     """
 
     def __init__(self, group: Any) -> None:
-        self._group, self._post_backward = group, group.post_backward
-        self._devices, self._reduced = group.device_handle, False
-        self._stream: Any = None
+        self._group = group
+        self._post_backward = group.post_backward
+        self._device_module = group.device_handle  # such as `torch.cuda`
+        self._has_gradients = False
+        self._reduce_stream: Any = None
         self.listeners = WeakValueDictionary[int, Listener]()
         group.post_backward = self
 
     @property
     def parameters(self) -> list[Tensor]:
-        return _parameters(self._group)
+        return _sharded_parameters(self._group)
 
     def __call__(self, *unused: Any) -> None:
-        listeners, self._reduced = list(self.listeners.values()), False
-        for switch, (method, harm) in _SWITCHES.items() if listeners else ():
-            if not getattr(self._group, switch):
-                raise refusal(f"FSDP's {method}(False), {harm}", "Leave it on for every pass")
-        self._post_backward(*unused)
-        for listener in listeners if self._reduced else ():
-            listener._on_reduced(self)
+        listeners = list(self.listeners.values())
+        self._has_gradients = False
+        if listeners:
+            self._check_flags()
+        self._post_backward(*unused)  # The parameters' hooks call `note_gradient` in here.
+        if self._has_gradients:
+            for listener in listeners:
+                listener._on_reduced(self)
+
+    def _check_flags(self) -> None:
+        for flag, (method, problem) in _REQUIRED_FLAGS.items():
+            if not getattr(self._group, flag):
+                raise refusal(f"FSDP's {method}(False), {problem}", "Leave it on for every pass")
 
     def note_gradient(self) -> None:
-        """Call it from a parameter's hook, which runs on the stream that writes the gradient."""
-        self._stream, self._reduced = self._devices.current_stream(), True
+        """Record the stream that writes the gradients. Call this from a parameter's hook."""
+        self._reduce_stream = self._device_module.current_stream()
+        self._has_gradients = True
 
     @contextmanager
     def behind_the_reduction(self, gradients: Iterable[Tensor]) -> Iterator[None]:
-        """Queue work on that stream, so that it does not hold up the next layer's backward pass."""
+        """Run the body on the reduce stream, so that it overlaps the next layer's backward pass."""
+        # Under CPU offload, `foreach_reduce` may still be copying a gradient to the host:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_collectives.py#L743
         for parameter in self._group.fsdp_params:
-            if parameter.grad_offload_event is not None:  # the copy to the host may be under way
+            if parameter.grad_offload_event is not None:
                 parameter.grad_offload_event.synchronize()
-        # HSDP all-reduces on one stream in memory of another, and so keeps every unit's gradients
-        # until the pass ends. The allocator can be told of that use instead.
-        kept, self._group._all_reduce_state = getattr(self._group, "_all_reduce_state", None), None
-        self._mark([*gradients, kept.all_reduce_input] if kept else gradients)
-        with self._devices.stream(self._stream):
+        # HSDP all-reduces on one stream in memory that belongs to another. To make that safe,
+        # `post_backward` keeps every unit's gradients in `_all_reduce_state` until the pass ends.
+        # `record_stream` makes it safe too, and lets the gradients be freed:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py#L759
+        in_use = list(gradients)
+        if all_reduce_state := getattr(self._group, "_all_reduce_state", None):
+            in_use.append(all_reduce_state.all_reduce_input)
+        self._group._all_reduce_state = None
+        self._record_stream(in_use)
+        del in_use  # The body frees the gradients, and this list would keep them alive.
+        with self._device_module.stream(self._reduce_stream):
             yield
 
-    def _mark(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in map(dtensor.local, tensors):
-            if not tensor.is_cpu:
-                tensor.record_stream(self._stream)
+    def _record_stream(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            shard = dtensor.local(tensor)
+            if not shard.is_cpu:
+                shard.record_stream(self._reduce_stream)
 
     def wait(self) -> None:
-        """Put the current stream, for which FSDP's next gather waits, behind that work."""
-        if self._stream is not None:
-            self._devices.current_stream().wait_stream(self._stream)
-        self._stream = None
+        """Make the current stream, and so FSDP's next all-gather, wait for the reduce stream."""
+        if self._reduce_stream is not None:
+            self._device_module.current_stream().wait_stream(self._reduce_stream)
+        self._reduce_stream = None
 
 
 class FSDP2(ShardingEngine):
     def gathered(self, model: nn.Module) -> Iterator[Gathered]:
-        with _internals("watch()", "Use a release named in docs/sharding.md"):
-            for each in (p for group in _groups(model.modules()) for p in group.fsdp_params):
-                tensor, info = each.sharded_param, each._module_info
-                locate = partial(dtensor.layout, tensor)
-                leaf = partial(getattr, each, "_unsharded_param", None)
-                modules = info.module, *info.shared_modules
-                for place in zip(modules, (info.param_name, *info.shared_param_names), strict=True):
-                    yield Gathered(*place, tuple(tensor.shape), tensor, locate, leaf)
+        with _reading_internals("watch()", "Use a release named in docs/sharding.md"):
+            for group in _param_groups(model.modules()):
+                for fsdp_param in group.fsdp_params:
+                    yield from _gathered(fsdp_param)
 
 
 ENGINE = FSDP2()
 
 
+def _gathered(fsdp_param: Any) -> Iterator[Gathered]:
+    """One entry for each module that uses the parameter.
+
+    The gradient goes to `_unsharded_param`, which `init_unsharded_param` creates on first use:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param.py#L677
+    """
+    tensor, info = fsdp_param.sharded_param, fsdp_param._module_info
+    locate = partial(dtensor.layout, tensor)
+    leaf = partial(getattr, fsdp_param, "_unsharded_param", None)
+    modules = [info.module, *info.shared_modules]
+    attributes = [info.param_name, *info.shared_param_names]
+    for module, attribute in zip(modules, attributes, strict=True):
+        yield Gathered(module, attribute, tuple(tensor.shape), tensor, locate=locate, leaf=leaf)
+
+
 def units_of(ids: Collection[int]) -> list[Unit]:
-    """The units that have any of these parameters. A parameter has no link to its own."""
+    """Wrap and return the units that hold any of the parameters with these ids.
+
+    A parameter has no link to its unit, so this searches torch's `_module_state_mapping`:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/_composable_state.py#L11
+    """
     fix = "Use the ordinary step, or a release named in docs/sharding.md"
-    with _internals("step_in_backward()", fix):
+    with _reading_internals("step_in_backward()", fix):
         from torch.distributed._composable_state import _module_state_mapping
 
-        groups = {id(group): group for group in _groups(list(_module_state_mapping))}.values()
-        return [
-            group.post_backward if isinstance(group.post_backward, Unit) else Unit(group)
-            for group in groups
-            if any(id(parameter) in ids for parameter in _parameters(group))
-        ]
+        # Several modules can share a group.
+        groups = {id(group): group for group in _param_groups(list(_module_state_mapping))}
+        units = []
+        for group in groups.values():
+            if any(id(parameter) in ids for parameter in _sharded_parameters(group)):
+                is_wrapped = isinstance(group.post_backward, Unit)
+                units.append(group.post_backward if is_wrapped else Unit(group))
+        return units
 
 
 @contextmanager
-def _internals(user: str, fix: str) -> Iterator[None]:
+def _reading_internals(feature: str, fix: str) -> Iterator[None]:
+    """Report a missing private name as a release of torch that `feature` does not support."""
     try:
         yield
     except (AttributeError, ImportError) as error:
         raise InputError(
-            f"{user} does not know the internals of FSDP2 in torch {torch.__version__} ({error}). "
-            f"{fix}."
+            f"{feature} does not know the internals of FSDP2 in torch {torch.__version__} "
+            f"({error}). {fix}."
         ) from error
 
 
-def _groups(modules: Iterable[nn.Module]) -> Iterator[Any]:
+def _param_groups(modules: Iterable[nn.Module]) -> Iterator[Any]:
+    """The `FSDPParamGroup`s of those modules that `fully_shard` was called on."""
     fsdp: Any = sys.modules.get("torch.distributed.fsdp")
-    for module in modules if fsdp else ():
+    if fsdp is None:
+        return
+    for module in modules:
         if isinstance(module, fsdp.FSDPModule):
             state = module._get_fsdp_state()
-            several = hasattr(state, "_fsdp_param_groups")
-            yield from filter(
-                None, state._fsdp_param_groups if several else [state._fsdp_param_group]
-            )
+            if hasattr(state, "_fsdp_param_groups"):
+                yield from (group for group in state._fsdp_param_groups if group)
+            elif state._fsdp_param_group:  # Older releases have at most one.
+                yield state._fsdp_param_group
 
 
-def _parameters(group: Any) -> list[Tensor]:
-    return [each.sharded_param for each in group.fsdp_params]
+def _sharded_parameters(group: Any) -> list[Tensor]:
+    return [fsdp_param.sharded_param for fsdp_param in group.fsdp_params]
