@@ -138,7 +138,7 @@ def test_the_hooks_go_however_training_ends(tmp_path, route):
 def test_fp16_weights_train_and_resume_under_the_loss_scaler(tmp_path):
     def scaled(**settings):
         trainer = build(tmp_path, tiny_qwen2().half(), **settings)
-        # What `--fp16` sets up on a GPU. The first windows overflow.
+        # What `--fp16` sets up on a GPU. The first window overflows.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**24, backoff_factor=2.0**-12)
         return trainer
 
@@ -149,10 +149,19 @@ def test_fp16_weights_train_and_resume_under_the_loss_scaler(tmp_path):
     assert whole.accelerator.scaler.get_scale() == 2**12
     assert all(weight.isfinite().all() for weight in whole.model.parameters())
     overflowed, *norms = grad_norms(whole)
+
+    # The reference has fp32 weights. It must skip the first window too, or its weights differ.
     plain = build(tmp_path, tiny_qwen2())
+    plain.accelerator.scaler = torch.amp.GradScaler("cpu", 1.0)
+
+    def overflow_in_the_first_window(model, inputs, output):
+        if plain.state.global_step == 0:
+            output.loss.register_hook(lambda gradient: gradient * math.inf)
+
+    plain.model.register_forward_hook(overflow_in_the_first_window)
     plain.train()
     assert not math.isfinite(overflowed)
-    assert norms == pytest.approx(grad_norms(plain)[1:], rel=0.3)
+    assert norms == pytest.approx(grad_norms(plain)[1:], rel=torch.finfo(torch.float16).eps)
     assert not torch.equal(whole.model.lm_head.weight, tiny_qwen2().half().lm_head.weight)
 
 
