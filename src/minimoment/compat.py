@@ -1,6 +1,11 @@
-"""The interface of the `adam-mini` package, on our kernels.
+"""A replacement for the class of the `adam-mini` package, which runs on minimoment's kernels.
 
-from minimoment.compat import Adam_mini  # was: from adam_mini import Adam_mini
+Only the import changes:
+
+    from minimoment.compat import Adam_mini  # was: from adam_mini import Adam_mini
+
+That package chooses a parameter's blocks by looking for words in its name. A *name set* is one of
+its sets of such words.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -31,16 +36,18 @@ _NAME_SETS = {
     "attn_proj_names": ("neuron", {"o_proj", "wo", "attn.proj"}),
     "mlp_names": ("neuron", {"feed_forward", "linear", "mlp"}),
 }
-_UNDECAYED = ("norm", "ln", "bias")
+#: A parameter with any of these words in its name gets no weight decay.
+_NO_DECAY_WORDS = ("norm", "ln", "bias")
 
 
 class Adam_mini(AdamMini):
     """`minimoment.AdamMini` with the arguments, groups and blocks of adam-mini 1.1.1.
 
-    Blocks go by words in a parameter's name, as there. The sets of words are attributes that may
-    be changed until the first step: `embd_names`, `output_names`, `wqk_names`, `wv_names`,
-    `attn_proj_names`, `mlp_names` and `adam_block_names`. Each parameter has a group of its own,
-    with its `name`, `beta1` and `beta2`. `load_state_dict` also reads that package's checkpoints.
+    As in that package, words in a parameter's name choose its blocks. The sets of words are
+    attributes that may be changed until the first step: `embd_names`, `output_names`, `wqk_names`,
+    `wv_names`, `attn_proj_names`, `mlp_names` and `adam_block_names`. Each parameter has a group of
+    its own, with its `name`, `beta1` and `beta2`. `load_state_dict` also reads that package's
+    checkpoints.
 
     >>> import torch
     >>> from minimoment.compat import Adam_mini
@@ -51,7 +58,7 @@ class Adam_mini(AdamMini):
     1
 
     Args:
-        model_sharding: Accepted and not needed: any sharding is recognised by itself.
+        model_sharding: Ignored, because sharding is detected automatically.
         dim, n_heads: A head of a query or key is `dim * dim / n_heads` elements.
         n_kv_heads: Must divide `n_heads`.
         verbose: Print the blocks once, before the first step.
@@ -94,6 +101,7 @@ class Adam_mini(AdamMini):
         for attribute, (_, words) in _NAME_SETS.items():
             setattr(self, attribute, set(words))
         self._moments = moments
+        # The name sets as they were last applied, and each group's betas as they were last seen.
         self._words: list[frozenset[str]] | None = None
         self._betas: dict[str, tuple[float, float]] = {}
         super().__init__(
@@ -105,10 +113,12 @@ class Adam_mini(AdamMini):
             moments=moments or "bf16",
             master_bits=master_bits,
             **options,
-            # Stands until the name sets are read, and keeps the search for heads quiet.
+            # A placeholder until the name sets are applied. It also avoids the warning about heads.
             blocks={"*": "tensor"},
         )
-        # Not an override of `step`: torch would run the user's hooks around each of the two.
+        # This is a hook because torch's `_patch_step_function` wraps each class's `step`. With an
+        # override, the user's hooks would run twice, around it and around `super().step()`:
+        # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L561
         self.register_step_pre_hook(Adam_mini._before_step)
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
@@ -116,90 +126,109 @@ class Adam_mini(AdamMini):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group as that package takes it: `{"name": ..., "params": ...}`."""
-        name, given = param_group.get("name"), param_group["params"]
+        name, params = param_group.get("name"), param_group["params"]
         if not isinstance(name, str):
             raise InputError('Adam_mini finds blocks by name: give the group a "name".')
-        tensors = [given] if isinstance(given, Tensor) else list(given)
+        tensors = [params] if isinstance(params, Tensor) else list(params)
         param_group["params"] = [(name, tensor) for tensor in tensors]
         param_group["name"] = name.lower()
-        wide = all(tensor.dtype == torch.float32 for tensor in tensors)
-        param_group.setdefault("moments", self._moments or ("fp32" if wide else "bf16"))
-        if any(word in name.lower() for word in _UNDECAYED):
+        all_fp32 = all(tensor.dtype == torch.float32 for tensor in tensors)
+        param_group.setdefault("moments", self._moments or ("fp32" if all_fp32 else "bf16"))
+        if any(word in name.lower() for word in _NO_DECAY_WORDS):
             param_group.setdefault("weight_decay", 0.0)
         beta1, beta2 = param_group.get("betas", self.defaults["betas"])
         betas = param_group.setdefault("beta1", beta1), param_group.setdefault("beta2", beta2)
         param_group["betas"] = betas
         super().add_param_group(param_group)
-        self._words, self._betas[name.lower()] = None, betas
+        self._betas[name.lower()] = betas
+        self._words = None  # Apply the name sets again, to include the new parameters.
 
     def _before_step(self, *hook_arguments: Any) -> None:
-        self._follow_name_sets()
+        self._apply_name_sets()
         if self.verbose and not engines.is_start_up_step():
             self.verbose = False
             if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
                 print(self.describe())
 
     def _check_options(self, groups: Sequence[Group]) -> None:
-        self._follow_betas(groups)
+        self._sync_betas(groups)
         super()._check_options(groups)
 
     def _layouts(self) -> list[list[TensorLayout]]:
-        self._follow_name_sets()
+        self._apply_name_sets()
         return super()._layouts()
 
-    def _follow_betas(self, groups: Sequence[Group]) -> None:
-        """The user may set `beta1` and `beta2`, and a scheduler `betas`: whichever changed wins."""
+    def _sync_betas(self, groups: Sequence[Group]) -> None:
+        """Make `betas` and (`beta1`, `beta2`) agree. A scheduler sets one, and users the other."""
         for group in groups:
-            own = group["beta1"], group["beta2"]
-            betas = own if own != self._betas.get(group["name"]) else tuple(group["betas"])
+            separate = group["beta1"], group["beta2"]
+            user_changed = separate != self._betas.get(group["name"])
+            betas = separate if user_changed else tuple(group["betas"])
             group["betas"] = self._betas[group["name"]] = betas
             group["beta1"], group["beta2"] = betas
 
-    def _follow_name_sets(self) -> None:
-        sets = {attribute: getattr(self, attribute) for attribute in _NAME_SETS}
-        for attribute, given in sets.items():
-            if isinstance(given, str):
-                raise InputError(f"{attribute} is a set of words: write {{{given!r}}}.")
-        words = [frozenset(given) for given in sets.values()]
+    def _apply_name_sets(self) -> None:
+        """Choose the blocks again if the name sets have changed since the last call."""
+        words = self._read_name_sets()
         if words == self._words:
             return
         chosen = {info: self._blocks(info) for info in self._registry.parameters}
-        changed = [t for t, blocks in chosen.items() if blocks != t.blocks]
-        records = [r for state in self.state.values() for r in state.get("records", [state])]
-        stepped = {record["ordinal"] for record in records if record.get("step")}
-        if late := [info.name for info in changed if info.ordinal in stepped]:
+        changed = [info for info, blocks in chosen.items() if blocks != info.blocks]
+        stepped = self._stepped_ordinals()
+        if too_late := [info.name for info in changed if info.ordinal in stepped]:
             raise InputError(
-                f"The name sets now give other blocks to {some_of(late)}, whose state exists. "
+                f"The name sets now give other blocks to {some_of(too_late)}, whose state exists. "
                 "Change them before the first step and before loading a checkpoint."
             )
         self._words = words
         if changed:
             if not stepped:
-                self.state.clear()  # DeepSpeed may have had it made at start-up
+                self.state.clear()  # DeepSpeed's start-up step may have allocated it.
             for info in changed:
                 info.blocks = chosen[info]
             self._drop_kernels()
 
+    def _read_name_sets(self) -> list[frozenset[str]]:
+        name_sets = []
+        for attribute in _NAME_SETS:
+            words = getattr(self, attribute)
+            if isinstance(words, str):
+                raise InputError(f"{attribute} is a set of words: write {{{words!r}}}.")
+            name_sets.append(frozenset(words))
+        return name_sets
+
+    def _stepped_ordinals(self) -> set[int]:
+        """The ordinals of the parameters that have taken a step."""
+        ordinals = set()
+        for state in self.state.values():
+            # A flat buffer's state has a record for each parameter in it.
+            for record in state.get("records", [state]):
+                if record.get("step"):
+                    ordinals.add(record["ordinal"])
+        return ordinals
+
+    def _rule_for(self, name: str) -> str:
+        for attribute, (rule, _) in _NAME_SETS.items():
+            if any(word in name for word in getattr(self, attribute)):
+                return rule
+        return "tensor"
+
     def _blocks(self, info: ParameterInfo) -> Blocks:
         name, role = info.name.lower(), by_shape(info.role.shape)
-        rules = (
-            rule
-            for attribute, (rule, _) in _NAME_SETS.items()
-            if any(word in name for word in getattr(self, attribute))
-        )
-        rule = next(rules, "tensor")
+        rule = self._rule_for(name)
         if rule == "head":
             role = self._with_heads(role, name)
             rule = "head" if role.head else "neuron"
-        # That package fails on a vector in a layer of neurons, such as a norm in an MLP.
-        return blocks_for("mini", role, "tensor" if role.is_vector and rule == "neuron" else rule)
+        if role.is_vector and rule == "neuron":
+            rule = "tensor"  # That package fails on such a vector, for example a norm in an MLP.
+        return blocks_for("mini", role, rule)
 
     def _with_heads(self, role: Role, name: str) -> Role:
-        """A query or key with its heads. A vector and a LoRA factor have none."""
+        """The role of a query or key, with its heads. A vector and a LoRA factor have none."""
         if role.is_vector or "lora_" in name or not role.numel:
             return role
-        lines, spare = divmod(self.dim * self.dim // self.n_heads, role.view.columns)
-        if spare or not lines or role.view.rows % lines:
+        lines, remainder = divmod(self.dim * self.dim // self.n_heads, role.view.columns)
+        if remainder or not lines or role.view.rows % lines:
             raise InputError(
                 f"{name} of shape {role.shape} is not made of heads of dim={self.dim} and "
                 f"n_heads={self.n_heads}. Pass the model's own figures, take its word out of "
@@ -211,7 +240,7 @@ class Adam_mini(AdamMini):
         """Load our state, `torch.optim.AdamW`'s, or that of the adam-mini package."""
         groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
         if groups and all("beta1" in group and "betas" not in group for group in groups):
-            state_dict = _translate(state_dict, self._registry.parameters)
+            state_dict = _checkpoint_as_adamw(state_dict, self._registry.parameters)
         names = [group["name"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, name in zip(self.param_groups, names, strict=True):
@@ -220,52 +249,59 @@ class Adam_mini(AdamMini):
 
     def state_dict(self) -> dict[str, Any]:
         """The state in minimoment's form, which that package cannot read."""
-        self._follow_betas(self.param_groups)
+        self._sync_betas(self.param_groups)
         return super().state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = [*_NAME_SETS, "dim", "n_heads", "n_kv_heads", "verbose"]
-        own += ["_moments", "_words", "_betas"]
-        return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
+        keys = [*_NAME_SETS, "dim", "n_heads", "n_kv_heads", "verbose"]
+        keys += ["_moments", "_words", "_betas"]
+        return {**super().__getstate__(), **{key: getattr(self, key) for key in keys}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_words" in state:
+        if "_words" in state:  # This is a pickle or a copy, and those leave out the hooks.
             self.register_step_pre_hook(Adam_mini._before_step)
 
 
 def _groups(named_parameters: Iterable[Any]) -> list[dict[str, Any]]:
+    """One group for each trained parameter."""
+    problem = "Adam_mini finds blocks by name: give it model.named_parameters()."
+    if isinstance(named_parameters, nn.Module):
+        raise InputError(problem)
     groups = []
-    for pair in [None] if isinstance(named_parameters, nn.Module) else named_parameters:
+    for pair in named_parameters:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
-            raise InputError("Adam_mini finds blocks by name: give it model.named_parameters().")
+            raise InputError(problem)
         name, tensor = pair
         if tensor.requires_grad:
             groups.append({"name": name, "params": tensor})
     return groups
 
 
-def _translate(saved: Mapping[str, Any], ours: Iterable[ParameterInfo]) -> dict[str, Any]:
-    """That package's checkpoint as one of AdamW, in which a block's elements all have its v.
+def _checkpoint_as_adamw(
+    saved: Mapping[str, Any], infos: Iterable[ParameterInfo]
+) -> dict[str, Any]:
+    """Turn a checkpoint of the adam-mini package into one of `torch.optim.AdamW`.
 
-    Loading takes the mean of v over our blocks, which gives it back.
+    Every element gets the v of its block. Loading then averages v over each block, which restores
+    the saved value.
     """
-    known = {_plain(info.name): info for info in ours}
+    known = {_comparable_name(info.name): info for info in infos}
     groups, state = [], {}
     for group in saved["param_groups"]:
         name, keys = group["name"], group["params"]
-        info = known.get(_plain(name))
+        info = known.get(_comparable_name(name))
         if info is None:
             raise InputError(f"The checkpoint has {name}, which this optimizer does not train.")
         betas = group["beta1"], group["beta2"]
         groups.append({**group, "betas": betas, "param_names": [info.name] * len(keys)})
         for key in keys:
             if values := saved["state"].get(key):
-                state[key] = _as_adamw(values, info)
+                state[key] = _state_as_adamw(values, info)
     return {"state": state, "param_groups": groups}
 
 
-def _as_adamw(values: Mapping[str, Any], info: ParameterInfo) -> dict[str, Any]:
+def _state_as_adamw(values: Mapping[str, Any], info: ParameterInfo) -> dict[str, Any]:
     shape, numel = info.role.shape, info.role.numel
     m, v = values.get("m"), values.get("v", values.get("vmean"))
     if type(m) is not Tensor or type(v) is not Tensor or m.numel() != numel:
@@ -284,5 +320,5 @@ def _as_adamw(values: Mapping[str, Any], info: ParameterInfo) -> dict[str, Any]:
     return {"step": values["step"], "exp_avg": m.reshape(shape), "exp_avg_sq": v}
 
 
-def _plain(name: str) -> str:
+def _comparable_name(name: str) -> str:
     return clean_name(name).removeprefix("module.").lower()

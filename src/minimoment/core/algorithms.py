@@ -1,17 +1,19 @@
-"""The one table of optimizers. Every framework, trainer and tool takes its names from here."""
+"""The table of optimizers. Every framework, trainer and tool takes their names from here."""
 
 from typing import NamedTuple
 
 
 class Algorithm(NamedTuple):
-    """All that sets one optimizer apart.
+    """What distinguishes one optimizer from the others.
 
     Attributes:
-        optim_names: What `--optim` calls it. The first is the usual one.
-        second_moment: Which elements share a v: none as in "adamw", "mini" or "factored".
+        class_name: The name of its class, in `minimoment` and in `minimoment.paddle`.
+        optim_names: Its names for `--optim`. The first is the usual one.
+        second_moment: Which elements share a v: "adamw" (none), "mini" or "factored".
         rule: Its update rule, as `module:function`.
-        max_grad_ratio: The default.
-        muon: Hidden matrices follow Muon, and only the rest `rule`. It is for torch alone.
+        max_grad_ratio: The default of the argument of this name.
+        muon: Whether hidden matrices follow Muon, and only the other parameters follow `rule`.
+            Such an optimizer exists only for torch.
     """
 
     class_name: str
@@ -22,16 +24,18 @@ class Algorithm(NamedTuple):
     muon: bool = False
 
 
+#: The keys are what the rest of the code calls an `algorithm`.
 OPTIMIZERS = {
     "adamw": Algorithm("AdamW", ("adamw_16bit_moment",), "adamw"),
     "mini": Algorithm("AdamMini", ("adamw_mini", "adam_mini"), "mini"),
-    # One huge element inflates mean(c), which makes every other element's v far too small.
+    # A factored v is row * column / mean(column). One huge gradient inflates that mean, which makes
+    # the v of every other element far too small. So these two clip by default.
     "factored": Algorithm("AdamFactored", ("adamw_factored",), "factored", max_grad_ratio=10.0),
     "muon": Algorithm("Muon", ("muon_factored",), "factored", max_grad_ratio=10.0, muon=True),
 }
 
 #: The key in `OPTIMIZERS` of each `--optim` name.
 NAMES = {name: key for key, row in OPTIMIZERS.items() for name in row.optim_names}
-#: One name for each that can stand in for AdamW in any run.
+#: The usual `--optim` name of each optimizer that can replace AdamW in any run.
 OUR_NAMES = tuple(row.optim_names[0] for row in OPTIMIZERS.values() if not row.muon)
 CLASS_NAMES = {key: row.class_name for key, row in OPTIMIZERS.items()}

@@ -1,4 +1,4 @@
-"""Errors that the user can mend, and the wording that they share."""
+"""The error for a problem that the user can fix, and helpers that build parts of messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,12 +9,14 @@ class InputError(ValueError):
 
 
 def uncapturable(cause: str, fix: str = "") -> InputError:
+    """The error for a step that cannot be captured in a CUDA graph."""
     remedy = f"{fix}, or call" if fix else "Call"
     problem = f"This step cannot be captured in a CUDA graph: {cause}"
     return InputError(f"{problem}. {remedy} step() outside the graph.")
 
 
 def not_warmed_up() -> InputError:
+    """The error for capturing a step in a CUDA graph before its kernels exist."""
     return uncapturable(
         "it needs state or kernels that no earlier step has made",
         "First take an ordinary step with the same parameters, options and kinds of gradient",
@@ -22,7 +24,7 @@ def not_warmed_up() -> InputError:
 
 
 def nearest(word: object, known: Iterable[object]) -> str:
-    """A hint for a word that is not among the known ones: the nearest, then all of them."""
+    """A hint for an unknown word: the closest known word, if one is close, and then all of them."""
     names = [str(name) for name in known]
     close = get_close_matches(str(word), names, n=1)
     guess = f"Did you mean {close[0]}? " if close and close[0] != str(word) else ""
@@ -37,7 +39,7 @@ def check_choice(option: str, value: object, known: Iterable[object]) -> None:
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:
-    """A list of names that stays short enough for a message."""
+    """The first few names and a count of the rest, such as "a, b and 7 more"."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest

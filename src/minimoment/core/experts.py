@@ -1,47 +1,58 @@
-"""Weights that hold a matrix for each expert, and which way round those matrices lie."""
+"""Recognises a weight that stacks one matrix for each expert, for `RoleReader`.
+
+Models store these as `[experts, out, in]` or as `[experts, in, out]`, and seldom say which. This
+module works that out from the layer's sizes.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from minimoment.core import names
-from minimoment.core.attention import model_width, number, setting
+from minimoment.core.attention import hidden_size, read_attribute, read_size
 from minimoment.core.roles import Axis, Role, View, matrix
 
-_STACKED = re.compile(r"Expert|Mo[eE]$|FlexibleLinear|GroupedLinear")
-_COUNT = ("num_experts", "num_local_experts", "moe_num_experts", "n_routed_experts", "n_experts")
-_INTO_MODEL = {"down", "out", "output", "wo", "w2", "fc2", "linear_fc2"}
+_EXPERTS_CLASS = re.compile(r"Expert|Mo[eE]$|FlexibleLinear|GroupedLinear")
+_NUM_EXPERTS = (
+    *("num_experts", "num_local_experts", "moe_num_experts"),
+    *("n_routed_experts", "n_experts"),
+)
+#: The names, or words in the names, of an expert's projection back to the hidden size.
+_DOWN_PROJECTIONS = {"down", "out", "output", "wo", "w2", "fc2", "linear_fc2"}
 
 
 def stack_role(
     layer: object, name: str, config: object, shapes: Mapping[str, Sequence[int]], attribute: str
 ) -> Role | None:
-    """The role of one of a layer's own parameters if it stacks matrices, and otherwise None.
+    """The role of the layer's parameter `attribute` if it is a stack of matrices, or else None.
 
-    `name` is what the layer's parent calls it, and `shapes` has all of its own parameters.
+    `name` is the layer's name in its parent, and `shapes` has all the layer's direct parameters.
     """
-    shape, count = shapes[attribute], number(layer, *_COUNT)
+    shape, num_experts = shapes[attribute], read_size(layer, *_NUM_EXPERTS)
     if len(shape) == 2 and "DbrxExpertGLU" in names.class_names(layer):
-        view = View(count, shape[0] // count, shape[1])
+        # DBRX joins the experts along the rows of one matrix.
+        view = View(stacks=num_experts, rows=shape[0] // num_experts, columns=shape[1])
         return Role("experts", tuple(shape), view, "columns" if attribute == "w2" else "rows")
-    called = _STACKED.search(type(layer).__name__) or "expert" in name
-    if len(shape) != 3 or not (called or shape[0] == count):
+    named_experts = _EXPERTS_CLASS.search(type(layer).__name__) or "expert" in name
+    if len(shape) != 3 or not (named_experts or shape[0] == num_experts):
         return None
-    stacks = {key: each for key, each in shapes.items() if len(each) == 3}
-    return matrix("experts", shape, _axis(layer, config, stacks), stacked=True)
+    stacks = {key: sizes for key, sizes in shapes.items() if len(sizes) == 3}
+    return matrix("experts", shape, _output_axis(layer, config, stacks), stacked=True)
 
 
-def _axis(layer: object, config: object, stacks: Mapping[str, Sequence[int]]) -> Axis:
-    """A layer keeps all its stacks the same way round, so any that is not square settles it."""
-    if isinstance(transposed := setting(layer, "is_transposed"), bool):
+def _output_axis(layer: object, config: object, stacks: Mapping[str, Sequence[int]]) -> Axis:
+    """The axis of the output neurons. A layer's stacks share it, so any non-square one shows it."""
+    transposed = read_attribute(layer, "is_transposed")
+    if isinstance(transposed, bool):
         return "columns" if transposed else "rows"
-    hidden = model_width(layer) or model_width(config)
+    hidden = hidden_size(layer) or hidden_size(config)
     for name, (_, rows, columns) in stacks.items():
         if rows == columns:
             continue
-        outputs = number(layer, "out_features", "output_size")
+        outputs = read_size(layer, "out_features", "output_size")
         if outputs in (rows, columns):
             return "rows" if outputs == rows else "columns"
         if hidden in (rows, columns) and len(stacks) > 1:
-            into_model = name in _INTO_MODEL or not _INTO_MODEL.isdisjoint(names.words(name))
-            return "rows" if (hidden == rows) == into_model else "columns"
+            # The hidden size is the output of a down projection, and the input of any other.
+            is_down = not _DOWN_PROJECTIONS.isdisjoint([name, *names.words(name)])
+            return "rows" if (hidden == rows) == is_down else "columns"
     return "rows"

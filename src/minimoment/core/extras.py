@@ -1,4 +1,4 @@
-"""Optional dependencies, and what to say when one is missing."""
+"""Checks that an optional dependency is installed, and says how to install it if not."""
 
 from importlib.util import find_spec
 
@@ -8,7 +8,7 @@ class MissingExtraError(ImportError):
 
 
 def require(*modules: str, extra: str) -> None:
-    """Check, without importing them, that top-level modules are installed."""
+    """Raise unless these top-level modules are installed. They are not imported."""
     missing = [module for module in modules if find_spec(module) is None]
     if missing:
         raise MissingExtraError(

@@ -1,4 +1,7 @@
-"""Which parameters are hidden matrices, and so follow Muon."""
+"""Chooses the parameters that `Muon` orthogonalises. It updates the rest as AdamFactored does.
+
+A *hidden matrix* maps one hidden state to another, as the weights of attention and of an MLP do.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,44 +11,57 @@ from minimoment.core.blocks import override_for
 from minimoment.core.errors import InputError, check_choice, some_of
 from minimoment.core.roles import Role
 
+#: The values that the `blocks=` argument of `Muon` takes.
 OVERRIDES = ("muon", "factored")
-#: What a model calls the layer that scores classes, or gives a reward or a value.
-_HEADS = {"score", "classifier", "head", "heads", "fc", "qa_outputs", "v_head", "value_head"}
+#: The names of a final layer that outputs class scores, a reward or a value.
+_TASK_HEADS = {"score", "classifier", "head", "heads", "fc", "qa_outputs", "v_head", "value_head"}
 
 
 def is_hidden(name: str, role: Role) -> bool:
-    """Whether a parameter maps one hidden state to another.
+    """Whether a parameter is a hidden matrix.
 
-    What is looked up or scored row by row does not, and neither does a depthwise convolution, whose
-    rows never meet.
+    Vectors, embeddings and output heads are not. Neither is a depthwise convolution, because it
+    does not mix its channels.
     """
-    if role.is_vector or role.is_table or min(role.view[1:]) < 2:
+    if role.is_vector or role.is_table or min(role.view.rows, role.view.columns) < 2:
         return False
     if role.kind == "convolution" and role.shape[1] == 1:
         return False
     *layers, _ = name.split(".")
-    place = next((at for at, layer in enumerate(layers) if layer in _HEADS), None)
-    if place is not None and not any(map(str.isdigit, layers[:place])):
-        return False
-    return not names.is_output_head(layers)
+    return not _is_in_task_head(layers) and not names.is_output_head(layers)
+
+
+def _is_in_task_head(layers: Sequence[str]) -> bool:
+    """A name such as `fc` means a task head only outside the numbered, repeated layers."""
+    for layer in layers:
+        if layer.isdigit():
+            return False
+        if layer in _TASK_HEADS:
+            return True
+    return False
 
 
 def choose_hidden(
     parameters: Sequence[tuple[Sequence[str], Role]], overrides: Mapping[str, str]
 ) -> list[bool]:
-    """Whether each of several parameters follows Muon. They are given as for `choose_blocks`."""
+    """Whether each parameter follows Muon. Each is given as (its names, its role)."""
     for pattern, rule in overrides.items():
         check_choice(f"blocks[{pattern!r}]", rule, OVERRIDES)
     chosen, undivided = [], []
-    for called, role in parameters:
-        override = override_for(called, overrides)
+    for parameter_names, role in parameters:
+        override = override_for(parameter_names, overrides)
         if override == "muon" and (role.is_vector or not role.numel):
             raise InputError(
-                f"blocks= asks for Muon in {called[0]}, which is no matrix. Narrow the pattern."
+                f"blocks= asks for Muon in {parameter_names[0]}, which is no matrix. "
+                "Narrow the pattern."
             )
-        chosen.append(override == "muon" if override else is_hidden(called[0], role))
-        if chosen[-1] and not override and role.headless and role.kind.startswith("fused"):
-            undivided.append(called[0])
+        if override:
+            chosen.append(override == "muon")
+            continue
+        hidden = is_hidden(parameter_names[0], role)
+        chosen.append(hidden)
+        if hidden and role.headless and role.kind.startswith("fused"):
+            undivided.append(parameter_names[0])
     if undivided:
         warnings.warn(
             f"The parts of {some_of(undivided)} were not found, so Muon takes each as one matrix. "

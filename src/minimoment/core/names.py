@@ -1,11 +1,16 @@
-"""What the name of a layer or a parameter says about it, in any framework."""
+"""Recognises layers and parameters by their names, in any framework.
+
+The role readers use these where a layer's class does not say enough. A `path` is the segments of a
+dotted name, such as `["layers", "0", "self_attn", "q_proj"]`.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from minimoment.core.roles import Role, by_shape, is_flat, matrix, table, vector
+from minimoment.core.roles import Role, by_shape, is_vector_shape, matrix, table, vector
 
+#: The parts of attention that each word in a name stands for.
 _LETTERS = {
     **dict.fromkeys(("q", "wq", "query", "queries"), "q"),
     **dict.fromkeys(("k", "wk", "key", "keys"), "k"),
@@ -14,35 +19,42 @@ _LETTERS = {
     **dict.fromkeys(("kv", "wkv"), "kv"),
     **dict.fromkeys(("qkv", "wqkv", "qkvz"), "qkv"),
 }
-_FUSED = {"c_attn", "w_pack", "in_proj_weight"}
+#: Names of a fused QKV that contain none of those words.
+_FUSED_QKV = {"c_attn", "w_pack", "in_proj_weight"}
 #: Layers that compute both inputs of a gated feed-forward network.
 _GATE_UP = re.compile(r"gate_?up|up_gate|(^|_)w1[23]$|^input_linear$")
+#: With any of these words in its name, a layer is not a query, key or value.
 _NOT_PROJECTIONS = {"down", "points", "lora", "adapter"}
 _KINDS = {"q": "query", "k": "key", "v": "value"}
 _LORA = re.compile(r"lora_(?:embedding_)?([ab])")
 _EMBEDDING = re.compile(r"embed(s|dings?)?(_|$)|(^|_)(emb|wte|wpe|tokens?)$")
 _NORM = re.compile(r"(layer|rms|batch|group)norm|(^|_)(norm|ln|bn)\d*(_|$)")
 _NORM_CLASS = re.compile(r"Norm(alization)?(?![a-z])")
-#: A bare three-dimensional weight is a convolution up to this last size, and a stack beyond it.
+#: In an unknown layer, a three-dimensional weight is taken for a convolution if its last size is at
+#: most this, and otherwise for a stack of matrices.
 _WIDEST_KERNEL = 31
 _ATTENTION = re.compile(r"attention|attn|mha", re.IGNORECASE)
 
 
 def words(name: str) -> list[str]:
-    """The words of a name in snake case, less their numbers: `query1` is a query."""
+    """The words of a name in snake case, without trailing digits: `query1` gives "query"."""
     return [word.rstrip("0123456789") for word in name.lower().split("_")]
 
 
-def projection(name: str) -> str | None:
+def projection_letters(name: str) -> str | None:
     """The parts of attention that a layer of this name computes: "q", "kv", "qkv" and so on."""
-    if name.lower() in _FUSED:
+    if name.lower() in _FUSED_QKV:
         return "qkv"
-    said = words(name)
-    letters = "".join(_LETTERS.get(word, "") for word in said)
+    words_in_name = words(name)
+    letters = "".join(_LETTERS.get(word, "") for word in words_in_name)
     # Latent attention's `q_a_proj` leads into a bottleneck, and has no heads.
-    if _NOT_PROJECTIONS.intersection(said) or (letters == "q" and "a" in said[1:]):
+    if _NOT_PROJECTIONS.intersection(words_in_name) or (
+        letters == "q" and "a" in words_in_name[1:]
+    ):
         return None
-    if letters == "qk" and "conv" in said:  # mixes queries and keys that are already projected
+    if (
+        letters == "qk" and "conv" in words_in_name
+    ):  # mixes queries and keys that are already projected
         return None
     return letters if letters in ("q", "k", "v", "qk", "kv", "qkv") else None
 
@@ -53,7 +65,7 @@ def stem(name: str) -> list[str]:
 
 
 def projection_kind(letters: str) -> str:
-    """The role that `describe()` prints for a projection."""
+    """The `Role.kind` of a projection, such as "query" or "fused QKV"."""
     return _KINDS.get(letters) or f"fused {letters.upper()}"
 
 
@@ -62,9 +74,11 @@ def is_gate_up(name: str) -> bool:
 
 
 def lora_kind(path: Sequence[str]) -> str | None:
-    """The role of a LoRA factor. PEFT puts an adapter's name between `lora_A` and `weight`."""
-    found = next(filter(None, (_LORA.fullmatch(part.lower()) for part in path[-3:])), None)
-    return f"LoRA {found[1].upper()}" if found else None
+    """The kind of a LoRA factor, or None. PEFT puts an adapter's name after `lora_A`."""
+    for part in path[-3:]:
+        if match := _LORA.fullmatch(part.lower()):
+            return f"LoRA {match[1].upper()}"
+    return None
 
 
 def is_bias(name: str) -> bool:
@@ -90,42 +104,46 @@ def is_output_head(path: Sequence[str]) -> bool:
 
 
 def class_names(layer: object) -> list[str]:
-    """The names of a layer's class and its bases, by which it is known without importing it."""
+    """The names of a layer's class and its bases, which identify it without importing them."""
     return [cls.__name__ for cls in type(layer).__mro__]
 
 
-def loose_role(path: Sequence[str], shape: Sequence[int]) -> Role:
-    """The role of a parameter that is not the weight of a known layer."""
-    name = next((part for part in reversed(path) if not _is_filler(part)), "")
+def guess_role(path: Sequence[str], shape: Sequence[int]) -> Role:
+    """The role of a parameter that is not the weight of a known layer, from its path and shape."""
+    telling_parts = [part for part in path if not _is_generic(part)]
+    name = telling_parts[-1] if telling_parts else ""
     if is_bias(name):
         return vector("bias", shape)
-    if is_flat(shape):
-        return vector("norm" if any(map(is_norm, path[-3:])) else "vector", shape)
+    if is_vector_shape(shape):
+        in_norm = any(is_norm(part) for part in path[-3:])
+        return vector("norm" if in_norm else "vector", shape)
     if kind := lora_kind(path):
         return matrix(kind, shape)
-    if is_norm(name) or (name in ("scale", "gamma") and any(map(is_norm, path[-2:]))):
+    if is_norm(name) or (name in ("scale", "gamma") and any(is_norm(part) for part in path[-2:])):
         return vector("norm", shape)
     # Dimensions of one are there for broadcasting, and are not neurons.
     sizes = [size for size in shape if size != 1]
-    looked_up = _EMBEDDING.search(name.lower()) or (len(shape) == 3 and shape[0] == 1)
-    if looked_up and shape[-1] != 1 and (len(sizes) == 2 or shape[-1] == max(shape)):
+    # A shape of [1, positions, width] is a table of position embeddings.
+    like_embedding = _EMBEDDING.search(name.lower()) or (len(shape) == 3 and shape[0] == 1)
+    if like_embedding and shape[-1] != 1 and (len(sizes) == 2 or shape[-1] == max(shape)):
         return table(shape)
-    stacked = len(shape) == 3 and shape[-1] > _WIDEST_KERNEL
-    return replace(matrix("matrix", sizes, stacked=stacked and len(sizes) == 3), shape=tuple(shape))
+    stacked = len(shape) == len(sizes) == 3 and shape[-1] > _WIDEST_KERNEL
+    return replace(matrix("matrix", sizes, stacked=stacked), shape=tuple(shape))
 
 
 def role_by_path(path: Sequence[str], shape: Sequence[int]) -> Role:
-    """The role of a parameter of which only the segments of its name and its shape are known."""
-    role = loose_role(path, shape)
-    layers = [part for part in path if not _is_filler(part)]
+    """Like `guess_role`, but also recognises output heads and projections by their names."""
+    role = guess_role(path, shape)
+    layers = [part for part in path if not _is_generic(part)]
     if role.kind != "matrix" or not layers:
         return role
     if is_output_head(layers):
         return replace(role, kind="output head")
-    if letters := projection(layers[-1]):
+    if letters := projection_letters(layers[-1]):
         return replace(role, kind=projection_kind(letters), headless=letters != "v")
     return by_shape(shape)
 
 
-def _is_filler(part: str) -> bool:
+def _is_generic(part: str) -> bool:
+    """Whether a segment of a name says nothing about the parameter's role."""
     return part.isdigit() or part in ("weight", "linear")

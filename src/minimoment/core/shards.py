@@ -1,12 +1,21 @@
-"""The part of a tensor that a rank holds, in the coordinates of the whole tensor.
+"""Shards: the part of a tensor that one rank holds, in the coordinates of the whole tensor.
 
-One process is the case where the shard is everything. Either kind of shard is cut into slabs,
-which is all that a kernel sees of it.
+ZeRO and FSDP1 give a rank a range of the flattened tensor, a `FlatShard`. DTensor gives it ranges
+along each dimension, a `BoxShard`. Without sharding, the shard is the whole tensor.
+
+The kernels see neither kind. They get a shard as a list of *slabs*: rectangles whose position in
+the whole matrix tells which block each element belongs to. For example, elements 2 to 11 of a
+matrix of 3 x 4 are the end of the first row, and then two whole rows:
+
+>>> for slab in FlatShard(2, 12).slabs(View(stacks=1, rows=3, columns=4)):
+...     print(slab)
+Slab(offset=0, stack=0, row=0, rows=1, column=2, columns=2)
+Slab(offset=2, stack=0, row=1, rows=2, column=0, columns=4)
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +23,14 @@ from minimoment.core.roles import View
 
 
 class Slab(NamedTuple):
-    """A rectangle of one matrix, stored row after row from element `offset` of the shard."""
+    """A rectangle of one matrix, whose elements the shard stores contiguously, row after row.
+
+    Attributes:
+        offset: The index of its first element in the shard.
+        stack: Which matrix of the stack it lies in.
+        row, column: Its top left corner in that matrix.
+        rows, columns: Its size.
+    """
 
     offset: int
     stack: int
@@ -36,7 +52,7 @@ class FlatShard:
         return self.stop - self.start
 
     def slabs(self, view: View) -> list[Slab]:
-        return list(_cut(view, self.start, self.stop, 0))
+        return list(_range_to_slabs(view, self.start, self.stop, offset=0))
 
 
 @dataclass(frozen=True)
@@ -57,25 +73,29 @@ class BoxShard:
     def slabs(self, view: View) -> list[Slab]:
         slabs: list[Slab] = []
         offset = 0
-        for start, stop in self._stretches():
-            for slab in _cut(view, start, stop, offset):
-                if slabs and _continues(slabs[-1], slab):
+        for start, stop in self._flat_ranges():
+            for slab in _range_to_slabs(view, start, stop, offset):
+                if slabs and _is_directly_below(slab, slabs[-1]):
                     slabs[-1] = slabs[-1]._replace(rows=slabs[-1].rows + slab.rows)
                 else:
                     slabs.append(slab)
             offset += stop - start
         return slabs
 
-    def _stretches(self) -> Iterator[tuple[int, int]]:
+    def _flat_ranges(self) -> Iterator[tuple[int, int]]:
         """The flat ranges that make up the box, in the order that the shard stores them."""
-        cut = [d for d, size in enumerate(self.shape) if self.ranges[d] != (range(size),)]
-        if not cut:
+        sharded = [dim for dim, size in enumerate(self.shape) if self.ranges[dim] != (range(size),)]
+        if not sharded:
             yield 0, prod(self.shape)
             return
-        last = cut[-1]
-        strides = [prod(self.shape[d + 1 :]) for d in range(last + 1)]
-        starts = [[i * strides[d] for r in self.ranges[d] for i in r] for d in range(last)]
-        for base in map(sum, product(*starts)):
+        # The dimensions after the last sharded one are whole, so each of its ranges is contiguous.
+        last = sharded[-1]
+        strides = [prod(self.shape[dim + 1 :]) for dim in range(last + 1)]
+        outer_offsets = [
+            [index * strides[dim] for index in chain(*self.ranges[dim])] for dim in range(last)
+        ]
+        for offsets in product(*outer_offsets):
+            base = sum(offsets)
             for part in self.ranges[last]:
                 yield base + part.start * strides[last], base + part.stop * strides[last]
 
@@ -84,9 +104,10 @@ Shard = FlatShard | BoxShard
 
 
 def overlap(numel: int, position: int, start: int, stop: int) -> tuple[FlatShard, int]:
-    """What the slice `start:stop` of a flat buffer holds of a tensor that begins at `position`.
+    """The part of a tensor that lies in the slice `start:stop` of a flat buffer.
 
-    Returns the shard, which may be empty, and where it begins in the slice.
+    The tensor has `numel` elements, and begins at `position` in the buffer. Returns the shard,
+    which may be empty, and the shard's offset in the slice.
     """
     first, last = max(start, position), min(stop, position + numel)
     if first >= last:
@@ -95,21 +116,22 @@ def overlap(numel: int, position: int, start: int, stop: int) -> tuple[FlatShard
 
 
 def chunk(parts: Sequence[range], count: int, index: int) -> tuple[range, ...]:
-    """Chunk `index` of `count`, as `torch.chunk` cuts it, of the indices in `parts`."""
-    size = -(-sum(map(len, parts)) // count)
+    """Cut the indices in `parts` into `count` chunks as `torch.chunk` does, and return one."""
+    total = sum(len(part) for part in parts)
+    size = (total + count - 1) // count
     start, stop = index * size, (index + 1) * size
-    held = []
+    selected = []
     for part in parts:
-        held.append(part[max(start, 0) : max(stop, 0)])
+        selected.append(part[max(start, 0) : max(stop, 0)])
         start, stop = start - len(part), stop - len(part)
-    return tuple(part for part in held if part)
+    return tuple(part for part in selected if part)
 
 
-def _cut(view: View, start: int, stop: int, offset: int) -> Iterator[Slab]:
-    """A flat range as rectangles: the end of a row, whole rows, and the beginning of a row."""
+def _range_to_slabs(view: View, start: int, stop: int, offset: int) -> Iterator[Slab]:
+    """Cut a flat range into slabs: the end of a row, whole rows, and the beginning of a row."""
     while start < stop:
-        line, column = divmod(start, view.columns)
-        stack, row = divmod(line, view.rows)
+        overall_row, column = divmod(start, view.columns)
+        stack, row = divmod(overall_row, view.rows)
         if column or stop - start < view.columns:
             rows, columns = 1, min(view.columns - column, stop - start)
         else:
@@ -118,6 +140,6 @@ def _cut(view: View, start: int, stop: int, offset: int) -> Iterator[Slab]:
         start, offset = start + rows * columns, offset + rows * columns
 
 
-def _continues(above: Slab, below: Slab) -> bool:
+def _is_directly_below(below: Slab, above: Slab) -> bool:
     same = (above.stack, above.column, above.columns) == (below.stack, below.column, below.columns)
     return same and above.row + above.rows == below.row

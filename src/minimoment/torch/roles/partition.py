@@ -1,4 +1,7 @@
-"""A model's blocks and state, worked out with no optimizer and no memory."""
+"""Works out a model's roles, blocks and state without an optimizer, and allocates nothing.
+
+`minimoment blocks` prints the result. Other tools use `named_roles`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +24,7 @@ class Partition:
 
     Attributes:
         rows: What the optimizer's `describe()` would return.
-        form: The storage of every tensor.
+        form: The formats of the weights and the state.
         headless: The queries and keys whose heads were not found.
     """
 
@@ -46,13 +49,13 @@ class Partition:
 def named_roles(model: nn.Module) -> dict[str, Role]:
     """The role of each of `named_parameters()`, in a model that no engine has sharded."""
     slots: list[Slot] = []
-    first: dict[int, tuple[str, int]] = {}
+    first_uses: dict[int, tuple[str, int]] = {}  # a tensor's first name and its index in `slots`
     for prefix, module in model.named_modules():
         for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
-            first.setdefault(id(tensor), (f"{prefix}.{attribute}".lstrip("."), len(slots)))
+            first_uses.setdefault(id(tensor), (f"{prefix}.{attribute}".lstrip("."), len(slots)))
             slots.append(Slot(module, attribute, tuple(tensor.shape)))
     roles = read_roles(model, slots)
-    return {name: roles[at] for name, at in first.values()}
+    return {name: roles[index] for name, index in first_uses.values()}
 
 
 def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
@@ -60,18 +63,21 @@ def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
     form = recipe.format_of(dtype)
     roles = named_roles(model)
     trained = {name: roles[name] for name, p in model.named_parameters() if p.is_floating_point()}
-    # The caller reports headless tensors in its own way.
-    quiet = [([name], replace(role, headless=False)) for name, role in trained.items()]
-    infos = parameter_infos(recipe.algorithm, quiet, {}, factor_embeddings=recipe.factor_embeddings)
+    # Clear `headless`, so that `parameter_infos` does not warn. The caller reports those tensors.
+    parameters = [([name], replace(role, headless=False)) for name, role in trained.items()]
+    infos = parameter_infos(
+        recipe.algorithm, parameters, {}, factor_embeddings=recipe.factor_embeddings
+    )
     rows = Description(describe_parameter(info, form.for_shape(info.role.shape)) for info in infos)
-    mini = recipe.algorithm == "mini"
-    return Partition(rows, form, tuple(n for n, role in trained.items() if mini and role.headless))
+    needs_heads = recipe.algorithm == "mini"
+    headless = tuple(name for name, role in trained.items() if needs_heads and role.headless)
+    return Partition(rows, form, headless)
 
 
 def fold(rows: Sequence[ParameterDescription]) -> list[tuple[ParameterDescription, int]]:
-    """Rows that differ only in the numbers in their names, as one row and how many it stands for.
+    """Merge the rows that differ only in the numbers in their names, and count each set.
 
-    The name has `*` where those numbers differ.
+    A merged row's name has `*` where the numbers differ, as in `layers.*.mlp.up_proj.weight`.
     """
     groups: dict[ParameterDescription, list[list[str]]] = {}
     for row in rows:
@@ -80,7 +86,9 @@ def fold(rows: Sequence[ParameterDescription]) -> list[tuple[ParameterDescriptio
         groups.setdefault(replace(row, name=pattern), []).append(parts)
     folded = []
     for row, members in groups.items():
-        columns = zip(*members, strict=True)
-        name = ".".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+        segments = []
+        for variants in zip(*members, strict=True):  # one segment, in all the names
+            segments.append(variants[0] if len(set(variants)) == 1 else "*")
+        name = ".".join(segments)
         folded.append((replace(row, name=name), len(members)))
     return folded

@@ -1,4 +1,4 @@
-"""Roles from the types and attributes of torch's modules."""
+"""Finds roles from the classes and attributes of torch's modules."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,12 +7,18 @@ from typing import NamedTuple
 from torch import nn
 
 from minimoment.core import names
-from minimoment.core.attention import number
-from minimoment.core.role_reader import WEIGHT, LayerPath, NamedLayer, Place, RoleReader
+from minimoment.core.attention import read_size
+from minimoment.core.role_reader import (
+    WEIGHT_NAMES,
+    LayerPath,
+    NamedLayer,
+    ParameterPath,
+    RoleReader,
+)
 from minimoment.core.roles import (
     Role,
     View,
-    is_flat,
+    is_vector_shape,
     matrix,
     table,
     transposed_convolution,
@@ -29,47 +35,50 @@ class Slot(NamedTuple):
 
 
 def read_roles(model: nn.Module, slots: Sequence[Slot]) -> list[Role]:
-    """The role of each slot. Pass every parameter of the model: siblings explain each other."""
+    """The role of each slot. Pass all of the model's, because a role depends on siblings."""
     paths = read_paths(model)
-    return _TorchReader().read([_place(slot, paths) for slot in slots])
+    return _TorchReader().read([_parameter_path(slot, paths) for slot in slots])
 
 
-def _place(slot: Slot, paths: dict[int, LayerPath]) -> Place:
-    """A slot as the model's author would name it."""
+def _parameter_path(slot: Slot, paths: dict[int, LayerPath]) -> ParameterPath:
+    """The slot's path as the model's author wrote it, without wrappers and parametrizations."""
     module, attribute, shape = slot.module, slot.attribute, tuple(slot.shape)
     path = paths.get(id(module), (NamedLayer("", module),))
     if len(path) > 2 and path[-2].name == "parametrizations":
-        # Weight norm splits a weight in two, and the first part is the lengths.
-        suffix = "_g" if attribute == "original0" and is_flat(shape) else ""
-        return Place(path[:-2], path[-1].name + suffix, shape)
-    return Place(path, attribute, shape)
+        # Weight norm splits a weight in two. `original0` holds the magnitudes, like `weight_g`.
+        suffix = "_g" if attribute == "original0" and is_vector_shape(shape) else ""
+        return ParameterPath(path[:-2], path[-1].name + suffix, shape)
+    return ParameterPath(path, attribute, shape)
 
 
 class _TorchReader(RoleReader):
-    def holder(self, place: Place) -> tuple[LayerPath, str]:
-        """A projection may be a small module, or a Sequential, around the layer with the weight."""
-        path, name = super().holder(place)
-        inner = place.attribute in WEIGHT and name in ("linear", "conv", "0")
-        if inner and len(path) > 1 and names.projection(path[-1].name):
+    def parent_and_name(self, parameter: ParameterPath) -> tuple[LayerPath, str]:
+        """Look through a small module or a `Sequential` around a projection, as in `q_proj.0`."""
+        path, name = super().parent_and_name(parameter)
+        is_wrapped = parameter.attribute in WEIGHT_NAMES and name in ("linear", "conv", "0")
+        if is_wrapped and len(path) > 1 and names.projection_letters(path[-1].name):
             return path[:-1], path[-1].name
         return path, name
 
-    def layer_role(self, place: Place) -> Role | None:
-        return _layer_role(place)
+    def layer_role(self, parameter: ParameterPath) -> Role | None:
+        return _layer_role(parameter)
 
-    def bare_role(self, place: Place, stack: Role | None) -> Role:
-        role = stack or (not is_flat(place.shape) and _bare_projection(place))
-        return role or names.loose_role([*place.names, place.attribute], place.shape)
+    def other_role(self, parameter: ParameterPath, experts: Role | None) -> Role:
+        if experts:
+            return experts
+        if not is_vector_shape(parameter.shape) and (role := _raw_projection_role(parameter)):
+            return role
+        return names.guess_role([*parameter.names, parameter.attribute], parameter.shape)
 
 
-def _layer_role(place: Place) -> Role | None:
+def _layer_role(parameter: ParameterPath) -> Role | None:
     """The role of the weight of a linear layer, a convolution or an embedding."""
-    module, shape, layers = place.layer, place.shape, place.names
+    module, shape, layers = parameter.layer, parameter.shape, parameter.names
     classes = names.class_names(module)
     if "Embedding" in classes or "EmbeddingBag" in classes:
         return table(shape)
     if "_ConvTransposeNd" in classes:
-        return transposed_convolution(shape, number(module, "groups") or 1)
+        return transposed_convolution(shape, read_size(module, "groups") or 1)
     lora = names.lora_kind(layers)
     if "_ConvNd" in classes:
         return matrix(lora or "convolution", shape)
@@ -77,32 +86,33 @@ def _layer_role(place: Place) -> Role | None:
         return None
     if "Conv1D" in classes:  # GPT-2's linear layer, which is [in, out]
         return matrix("linear", shape, "columns")
-    outputs = number(module, "out_features")
-    if outputs == shape[1] != shape[0]:
+    outputs = read_size(module, "out_features")
+    if outputs == shape[1] and outputs != shape[0]:  # another layer that is [in, out]
         return matrix("linear", shape, "columns")
     if not any("Linear" in name for name in classes) and outputs != shape[0]:
-        # Which way round an unknown layer lies is unknown too, so its heads are.
+        # An unknown layer may be [out, in] or [in, out], so its heads cannot be located.
         named = names.role_by_path([*layers, "weight"], shape)
         return named if named.headless else None
-    repeated = any(name.isdigit() for name in layers)
-    scores_tokens = not repeated and shape[0] == number(place.config, "vocab_size")
-    head = names.is_output_head(layers) or (scores_tokens and len(layers) > 0)
-    return matrix(lora or ("output head" if head else "linear"), shape)
+    in_repeated_layer = any(name.isdigit() for name in layers)
+    scores_tokens = not in_repeated_layer and shape[0] == read_size(parameter.config, "vocab_size")
+    is_head = names.is_output_head(layers) or (scores_tokens and len(layers) > 0)
+    return matrix(lora or ("output head" if is_head else "linear"), shape)
 
 
-def _bare_projection(place: Place) -> Role | None:
+def _raw_projection_role(parameter: ParameterPath) -> Role | None:
     """The role of a projection that attention holds as a parameter, with no layer around it."""
-    module, attribute, shape = place.layer, place.attribute, place.shape
+    module, attribute, shape = parameter.layer, parameter.attribute, parameter.shape
     if not names.is_attention(type(module).__name__):
         return None
-    if shape[1:] == (number(module, "n_head"), number(module, "d_head")) and len(attribute) == 1:
-        # XLNet keeps [hidden, heads, head] both for the way in and, as `o`, for the way out.
+    heads_shape = read_size(module, "n_head"), read_size(module, "d_head")
+    if shape[1:] == heads_shape and len(attribute) == 1:
+        # XLNet's `q`, `k` and `v` are [hidden, heads, head], and so is its output projection `o`.
         view = View(1, shape[0], shape[1] * shape[2])
         return Role("linear", shape, view, "rows" if attribute == "o" else "columns")
-    if not (letters := names.projection(attribute)):
+    if not (letters := names.projection_letters(attribute)):
         return None
     if len(shape) == 2 and attribute.endswith("_weight"):  # nn.MultiheadAttention
         return matrix("linear", shape)
-    if len(shape) == 2 and shape[0] >= shape[1]:  # which way round it lies is unknown
+    if len(shape) == 2 and shape[0] >= shape[1]:  # It may be [out, in] or [in, out].
         return replace(matrix(names.projection_kind(letters), shape), headless=letters != "v")
     return None

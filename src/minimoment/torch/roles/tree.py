@@ -1,4 +1,4 @@
-"""A model's modules as its author arranged them, without the wrappers that were added later."""
+"""Finds a model's modules and names as its author wrote them, without wrappers added later."""
 
 from torch import nn
 
@@ -7,7 +7,7 @@ from minimoment.core.role_reader import LayerPath, NamedLayer
 
 #: The attributes under which torch.compile, FSDP1 and activation checkpointing keep a module.
 _TORCH_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-#: The same for PEFT, whose segments stay in a parameter's name.
+#: The same for PEFT. `clean_name` keeps these segments.
 _PEFT_WRAPPED = ("base_layer", "original_module", "token_adapter")
 #: Wrappers that keep a module under `module`, a name that ordinary models use too.
 _PARALLEL = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "AveragedModel"}
@@ -22,27 +22,29 @@ def layer_names(name: str) -> list[str]:
     """The segments of a parameter's name that the model's author wrote."""
     parts = [part for part in clean_name(name).split(".") if part not in _PEFT_WRAPPED]
     if "modules_to_save" in parts:
-        at = parts.index("modules_to_save")
-        del parts[at : at + 2]
+        # PEFT adds this segment and the adapter's name after it.
+        index = parts.index("modules_to_save")
+        del parts[index : index + 2]
     if "parametrizations" in parts:
         parts = [part for part in parts[:-1] if part != "parametrizations"]
     return parts
 
 
 def read_paths(model: nn.Module) -> dict[int, LayerPath]:
-    """The way from the root to each module, by the module's id. A wrapper is never a step."""
+    """The path from the root to each module, by the module's id. Paths leave out wrappers."""
     paths: dict[int, LayerPath] = {}
 
     def visit(path: LayerPath) -> None:
-        own, module = path[-1]
-        if paths.setdefault(id(module), path) is not path:
+        module_name, module = path[-1]
+        if id(module) in paths:  # A shared module keeps its first path.
             return
+        paths[id(module)] = path
         for name, child in module.named_children():
             if name == "modules_to_save":
                 for copy in child.children():
-                    visit((*path[:-1], NamedLayer(own, copy)))
+                    visit((*path[:-1], NamedLayer(module_name, copy)))
             elif _wraps(module, name):
-                visit((*path[:-1], NamedLayer(own, child)))
+                visit((*path[:-1], NamedLayer(module_name, child)))
             else:
                 visit((*path, NamedLayer(name, child)))
 
@@ -59,6 +61,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _wraps(module: nn.Module, name: str) -> bool:
+    """Whether `module` is only a wrapper around its child `name`."""
     if name == "module":
         return not _PARALLEL.isdisjoint(class_names(module))
     return name in _TORCH_WRAPPED or name in _PEFT_WRAPPED
