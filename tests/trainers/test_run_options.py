@@ -30,7 +30,7 @@ def under_run(monkeypatch):
     mm.register()
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(sys, "orig_argv", ["python"])
-    monkeypatch.setattr(first_step, "seen", first_step.Seen())
+    monkeypatch.setattr(first_step, "progress", first_step.Progress())
     loading = vars(transformers.PreTrainedModel)["from_pretrained"]
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", loading)
 

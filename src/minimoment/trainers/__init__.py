@@ -1,6 +1,26 @@
-"""One flag in the trainers that people already use.
+"""Makes training frameworks accept minimoment's optimizers by name, as in `--optim adamw_mini`.
 
-`minimoment.register()` makes the `--optim` names known by patching; `use_optimizer` does without.
+Those frameworks have no registry of optimizers, so `minimoment.register()` patches them.
+`use_optimizer` does the same job for one Hugging Face Trainer without patching.
+
+Read the patching first:
+
+    registration.py   which module is patched by which function, and when
+    patching.py       the helpers that every patch uses
+    transformers.py   the patches for Hugging Face's Trainer, on which most frameworks build
+    trainer.py        `use_optimizer`, and the building and checking that it shares with those
+    identify.py       which optimizer is inside a framework's wrappers
+
+`minimoment run` adds these:
+
+    running.py        starts the user's program
+    children.py       registers in the processes that the program starts
+    request.py        the options that override the program's own
+    first_step.py     checks before the first step that those options took effect
+
+`step_in_backward=true` is in backward.py (the shared part), trainer_backward.py (Hugging Face),
+paddle_backward.py and lightning.py. deepspeed_config.py checks a DeepSpeed config. Each of the
+other files patches the framework that it is named after.
 """
 
 from minimoment.trainers.trainer import use_optimizer

@@ -1,20 +1,25 @@
-"""The patch for Accelerate, which under offload rebuilds any optimizer as DeepSpeedCPUAdam."""
+"""The patch for Accelerate, which checks its DeepSpeed config when it gets one of our optimizers.
+
+Under offload, `Accelerator.prepare` replaces any optimizer by DeepSpeedCPUAdam unless that config
+forbids it (`_prepare_deepspeed`):
+https://github.com/huggingface/accelerate/blob/v1.16.0/src/accelerate/accelerator.py#L2337-L2346
+"""
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from minimoment.trainers.deepspeed_config import admit_our_optimizer
-from minimoment.trainers.patching import need, wrap
-from minimoment.trainers.trainer import is_ours
+from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
+from minimoment.trainers.identify import is_ours
+from minimoment.trainers.patching import require_attribute, wrap
 
 
 def patch_accelerator(module: ModuleType) -> None:
-    def prepare(original: Callable[..., Any], accelerator: Any, *given: Any, **more: Any) -> Any:
-        for optimizer in filter(is_ours, given):
-            if accelerator.distributed_type == "DEEPSPEED":
+    def prepare(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        for optimizer in args:  # These are also models, data loaders and schedulers.
+            if is_ours(optimizer) and accelerator.distributed_type == "DEEPSPEED":
                 config = accelerator.state.deepspeed_plugin.deepspeed_config
-                admit_our_optimizer(config, type(optimizer).__name__)
-        return original(accelerator, *given, **more)
+                prepare_deepspeed_config(config, type(optimizer).__name__)
+        return original(accelerator, *args, **kwargs)
 
-    wrap(need(module, "Accelerator"), "prepare", prepare)
+    wrap(require_attribute(module, "Accelerator"), "prepare", prepare)

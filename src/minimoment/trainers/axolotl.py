@@ -1,4 +1,4 @@
-"""The plugin for axolotl."""
+"""The plugin that a user names in an axolotl config. Importing this module imports axolotl."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from minimoment.trainers.registration import register
 
 
 class MinimomentPlugin(BasePlugin):
-    """Makes our names known to axolotl's `optimizer`, on every rank.
+    """Makes axolotl's `optimizer` setting accept minimoment's names, on every rank.
 
     ```yaml
     plugins:
@@ -21,6 +21,8 @@ class MinimomentPlugin(BasePlugin):
 
     def register(self, cfg: dict[str, Any]) -> None:
         register()
+        # ReLoRA prunes the state under the keys of torch's AdamW, with `reset_optimizer`:
+        # https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/monkeypatch/relora.py#L173
         if cfg.get("optimizer") in NAMES and cfg.get("relora"):
             raise InputError(
                 f"relora prunes torch's own moments, which {cfg['optimizer']} does not keep. "

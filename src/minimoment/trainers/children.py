@@ -1,7 +1,12 @@
-"""Run our start-up code in the Python processes that this one starts, however it starts them.
+"""Calls `register()` in every Python process that this one starts, however it starts them.
 
-Launchers begin each rank in a new interpreter and offer no hook. They do hand on the environment,
-and Python imports a `sitecustomize` from `PYTHONPATH` before anything else:
+Launchers start each rank in a new interpreter and offer no hook. Examples are LLaMA-Factory's
+launcher and ms-swift's command line:
+https://github.com/hiyouga/LLaMA-Factory/blob/v0.9.5/src/llamafactory/launcher.py#L117
+https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/cli/main.py#L100
+
+They do pass on the environment, and Python imports a `sitecustomize` module from `PYTHONPATH`
+before anything else. Ours is in `_startup/`, and calls `start_child`.
 https://docs.python.org/3/library/site.html#module-sitecustomize
 """
 
@@ -12,26 +17,30 @@ from pathlib import Path
 
 from minimoment.trainers.registration import register
 
-_STARTUP = str(Path(__file__).resolve().with_name("_startup"))
+_STARTUP_FOLDER = str(Path(__file__).resolve().with_name("_startup"))
 #: The environment variable that lists what `call_in_children` was given, as `module:function`.
-_CALLS = "MINIMOMENT_STARTUP"
+_CALLS_VARIABLE = "MINIMOMENT_STARTUP"
 
 
 def register_in_children(launcher: object = None) -> None:
-    """Put our `sitecustomize` first on `PYTHONPATH`. As a patch, this ignores its module."""
+    """Put our `sitecustomize` first on `PYTHONPATH`.
+
+    `registration.PATCHES` calls this with the launcher's module, which is not needed.
+    """
     path = os.environ.get("PYTHONPATH")
-    others = [entry for entry in path.split(os.pathsep) if entry != _STARTUP] if path else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *others])
+    others = [entry for entry in path.split(os.pathsep) if entry != _STARTUP_FOLDER] if path else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *others])
 
 
 def call_in_children(function: Callable[[], None]) -> None:
     """Have each child that registers also call this module-level function as it starts."""
-    names = {*os.environ.get(_CALLS, "").split(), f"{function.__module__}:{function.__name__}"}
-    os.environ[_CALLS] = " ".join(sorted(names))
+    names = set(os.environ.get(_CALLS_VARIABLE, "").split())
+    names.add(f"{function.__module__}:{function.__name__}")
+    os.environ[_CALLS_VARIABLE] = " ".join(sorted(names))
 
 
 def start_child() -> None:
-    """What our `sitecustomize` calls in a child."""
+    """Register, and call what the parent asked for. Our `sitecustomize` runs this in a child."""
     register()
-    for name in os.environ.get(_CALLS, "").split():
+    for name in os.environ.get(_CALLS_VARIABLE, "").split():
         pkgutil.resolve_name(name)()

@@ -1,6 +1,8 @@
-"""Before the first step under `minimoment run`: say which optimizer steps, or refuse the run.
+"""Under `minimoment run`, checks the optimizer just before its first step, and logs its name.
 
-A run is refused if it would train without an option that its command line gives.
+The run is refused if an option on its command line has not taken effect. A Trainer's patches call
+`check_trainer_optimizer`. For a program that builds its optimizer itself, a hook on the framework's
+`step()` calls `check_script_optimizer`.
 """
 
 import logging
@@ -10,161 +12,193 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from minimoment.core.algorithms import NAMES
 from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import OPTIONS, parse_options
 from minimoment.trainers import request
+from minimoment.trainers.identify import describe
 
-# Not below a trainer's logger, since those are silent by default.
+# This is not a child of a trainer's logger, since those are silent by default.
 _logger = logging.getLogger("minimoment")
+
+_OPTIMIZER_MODULES = ("minimoment.torch.optimizers", "minimoment.paddle.optimizers")
 
 
 @dataclass
-class Seen:
-    """What has happened in this process.
+class Progress:
+    """What has happened so far in this process.
 
     Attributes:
-        trainer: A Trainer is in charge of the optimizer.
-        loading: `from_pretrained` has taken `--dtype`.
-        optimizer: The line that was logged last.
+        has_trainer: A Trainer is in charge of the optimizer.
+        dtype_applied: `from_pretrained` has been given the dtype of `--dtype`.
+        announced: The description of the optimizer that was last checked, or "" before the first.
     """
 
-    trainer: bool = False
-    loading: bool = False
-    optimizer: str = ""
+    has_trainer: bool = False
+    dtype_applied: bool = False
+    announced: str = ""
 
 
-seen = Seen()
+progress = Progress()
 
 
-def describe(optimizer: Any) -> str:
-    cls = type(optimizer)
-    if not hasattr(optimizer, "_algorithm"):
-        return f"{cls.__module__}.{cls.__name__}"
-    group = getattr(optimizer, "param_groups", [{}])[0]
-    formats = (f", {key}={group[key]}" for key in ("moments", "master_bits") if key in group)
-    return f"minimoment.{cls.__name__}{''.join(formats)}"
+class _Flag(NamedTuple):
+    """One use of a flag on a command line: the words that it takes up, and its value."""
+
+    words: slice
+    value: str
 
 
-def in_trainer(optimizer: Any, optim: str, optim_args: str | None, weights: Iterable[Any]) -> None:
-    """`optim` and `optim_args` are the Trainer's, which has built `optimizer` from them."""
-    if not (asked := request.current()):
+def check_trainer_optimizer(
+    optimizer: Any, optim: str, optim_args: str | None, weights: Iterable[Any]
+) -> None:
+    """Check the optimizer that a Trainer has built from its `optim` and `optim_args`."""
+    requested = request.current()
+    if requested is None:
         return
-    if not seen.optimizer:
-        _check_typed(asked, optimizer, optim, optim_args)
-    ours = [key for key in OPTIONS if f"{key}=" in (asked.optim_args or "")]
-    if ours and optim not in NAMES:
+    if not progress.announced:
+        _check_program_flags(requested, optimizer, optim, optim_args)
+    our_options = [key for key in OPTIONS if f"{key}=" in (requested.optim_args or "")]
+    if our_options and optim not in NAMES:
         raise InputError(
-            f"--optim_args {ours[0]} is for minimoment's optimizers, and this run has {optim}. "
-            "Put --optim adamw_factored before the program too."
+            f"--optim_args {our_options[0]} is for minimoment's optimizers, and this run has "
+            f"{optim}. Put --optim adamw_factored before the program too."
         )
-    if asked.dtype:
-        _check_dtype(asked.dtype, weights)
+    if requested.dtype:
+        _check_dtype(requested.dtype, weights)
     _announce(optimizer)
 
 
-def outside_trainer(optimizer: Any, weights: Iterable[Any]) -> None:
-    """An optimizer that the program has built itself is about to step."""
-    if seen.trainer or seen.optimizer or not (asked := request.current()):
+def check_script_optimizer(optimizer: Any, weights: Iterable[Any]) -> None:
+    """Check an optimizer that the program has built itself."""
+    if progress.has_trainer or progress.announced:
         return
-    if asked.optim is not None or asked.optim_args is not None:
-        raise _no_trainer(optimizer, asked.optim or "--optim_args")
+    requested = request.current()
+    if requested is None:
+        return
+    if requested.optim is not None or requested.optim_args is not None:
+        raise _no_trainer_error(optimizer, requested.optim or "--optim_args")
     # A program that has imported our optimizers may read the flag itself.
-    imported = any(f"minimoment.{each}.optimizers" in sys.modules for each in ("torch", "paddle"))
-    if not imported and (name := _typed(asked, "optim")) in NAMES:
-        raise _no_trainer(optimizer, name)
-    if asked.dtype and not seen.loading:
-        _check_dtype(asked.dtype, weights)
+    ours_imported = any(module in sys.modules for module in _OPTIMIZER_MODULES)
+    name = _program_flag(requested, "optim")
+    if not ours_imported and name in NAMES:
+        raise _no_trainer_error(optimizer, name)
+    if requested.dtype and not progress.dtype_applied:
+        _check_dtype(requested.dtype, weights)
     _announce(optimizer)
 
 
-def _no_trainer(optimizer: Any, asked: str) -> InputError:
+def _no_trainer_error(optimizer: Any, option: str) -> InputError:
     return InputError(
-        f"{asked} was asked for, but the program is about to step with {describe(optimizer)}, "
+        f"{option} was asked for, but the program is about to step with {describe(optimizer)}, "
         "which it has built itself. minimoment run sets the optimizer of a Trainer. In a loop of "
         "your own, build it in the script: minimoment.AdamFactored(model, lr=...)."
     )
 
 
 def _announce(optimizer: Any) -> None:
+    """Log which optimizer steps: on rank 0 only, and not twice in a row."""
     line = describe(optimizer)
     rank = os.environ.get("RANK") or os.environ.get("PADDLE_TRAINER_ID") or "0"
-    if line != seen.optimizer and rank == "0":
+    if line != progress.announced and rank == "0":
         hint = "" if line.startswith("minimoment.") else ", which is not one of minimoment's"
         _logger.warning("Optimizer: %s%s", line, hint)
-    seen.optimizer = line
+    progress.announced = line
 
 
 def _check_dtype(dtype: str, weights: Iterable[Any]) -> None:
+    """Check that most of the weights have the dtype that `--dtype` asked for."""
     sizes = Counter[str]()
     for weight in weights:
         # ZeRO-3 leaves an empty tensor in the place of a weight.
         sizes[dtype_name(weight.dtype)] += int(getattr(weight, "ds_numel", None) or weight.numel())
-    most = max(sizes, key=sizes.__getitem__, default=dtype)
-    if most == dtype or most not in WEIGHT_DTYPES:
+    actual = max(sizes, key=lambda name: sizes[name], default=dtype)
+    if actual == dtype or actual not in WEIGHT_DTYPES:
         return
-    if not seen.loading:
+    if not progress.dtype_applied:
         raise InputError(
             f"--dtype {dtype} is for the weights that transformers' from_pretrained loads. This "
-            f"program has made its {most} model in another way. Cast it there, and drop --dtype."
+            f"program has made its {actual} model in another way. Cast it there, and drop "
+            "--dtype."
         )
     _logger.warning(
         "minimoment: the weights were loaded in %s, but the program has cast most of them to %s. "
         "docs/trainers.md says how each framework keeps them in 16 bits.",
-        *(dtype, most),
+        dtype,
+        actual,
     )
 
 
-def _check_typed(asked: request.Request, optimizer: Any, optim: str, used: str | None) -> None:
-    """Refuse a run that has ignored our name, or our options, after the program."""
-    name = _typed(asked, "optim") if asked.optim is None else None
-    options = _typed(asked, "optim_args") if asked.optim_args is None else None
+def _check_program_flags(
+    requested: request.Request, optimizer: Any, optim: str, optim_args: str | None
+) -> None:
+    """Refuse a run whose program was given our `--optim` or `--optim_args`, and ignored it."""
+    name = _program_flag(requested, "optim") if requested.optim is None else None
+    options = _program_flag(requested, "optim_args") if requested.optim_args is None else None
     if name in NAMES and NAMES[name] != getattr(optimizer, "_algorithm", None):
         ignored = f"--optim {name}, and is about to step with {describe(optimizer)}"
-    elif options and optim in NAMES and not _within(options, used):
+    elif options and optim in NAMES and not _all_applied(options, optim_args):
         ignored = f"--optim_args {options}"
     else:
         return
-    flags = {"optim": asked.optim or name, "optim_args": asked.optim_args or options}
-    before = [word for key, value in flags.items() if value for word in (f"--{key}", value)]
-    before += ["--dtype", asked.dtype] if asked.dtype else []
-    rest = _without(_without(asked.words, "optim"), "optim_args")
-    command = shlex.join(["minimoment", "run", *before, *rest])
+    command = _corrected_command(requested, name, options)
     raise InputError(f"The program ignores {ignored}. Put that before the program: {command}")
 
 
-def _within(options: str, used: str | None) -> bool:
+def _corrected_command(
+    requested: request.Request, optim: str | None, optim_args: str | None
+) -> str:
+    """The user's command, with these flags moved from after the program to before it."""
+    flags = {
+        "--optim": requested.optim or optim,
+        "--optim_args": requested.optim_args or optim_args,
+        "--dtype": requested.dtype,
+    }
+    command = ["minimoment", "run"]
+    for flag, value in flags.items():
+        if value:
+            command += [flag, value]
+    program = _without_flag(_without_flag(requested.words, "optim"), "optim_args")
+    return shlex.join([*command, *program])
+
+
+def _all_applied(options: str, applied: str | None) -> bool:
+    """Whether each of these `--optim_args` is among those that the Trainer has applied."""
     try:
-        return parse_options(options).items() <= parse_options(used).items()
-    except InputError:  # They are not ours.
+        return parse_options(options).items() <= parse_options(applied).items()
+    except InputError:  # They are options of another library's optimizer.
         return True
 
 
-def _find(words: Sequence[str], key: str) -> list[tuple[slice, str]]:
-    """The place and the value of each `--key value`, `--key=value` and `key=value`."""
-    found = []
-    for at, word in enumerate(words):
+def _find_flag(words: Sequence[str], key: str) -> list[_Flag]:
+    """Each `--key value`, `--key=value` and `key=value` in a command line."""
+    uses = []
+    for index, word in enumerate(words):
         flag, equals, value = word.partition("=")
         if flag.lstrip("-").replace("-", "_") != key:
             continue
         if equals:
-            found.append((slice(at, at + 1), value))
-        elif flag.startswith("--") and at + 1 < len(words):
-            found.append((slice(at, at + 2), words[at + 1]))
-    return found
+            uses.append(_Flag(slice(index, index + 1), value))
+        elif flag.startswith("--") and index + 1 < len(words):
+            uses.append(_Flag(slice(index, index + 2), words[index + 1]))
+    return uses
 
 
-def _typed(asked: request.Request, key: str) -> str:
-    """A flag of this process, which a shell script may have started, or else of the program."""
-    found = _find(sys.orig_argv, key) or _find(asked.words, key)
-    return found[-1][1] if found else ""
+def _program_flag(requested: request.Request, key: str) -> str:
+    """The last value of a flag that the program was given, or "".
+
+    This process's own command line comes first, because the program may be a shell script that
+    has started it with other flags.
+    """
+    uses = _find_flag(sys.orig_argv, key) or _find_flag(requested.words, key)
+    return uses[-1].value if uses else ""
 
 
-def _without(words: Sequence[str], key: str) -> list[str]:
-    kept = list(words)
-    for place, _ in reversed(_find(words, key)):
-        del kept[place]
-    return kept
+def _without_flag(words: Sequence[str], key: str) -> list[str]:
+    remaining = list(words)
+    for use in reversed(_find_flag(words, key)):
+        del remaining[use.words]
+    return remaining

@@ -1,4 +1,7 @@
-"""Lightning, which has no `optim_args`. Importing this module imports Lightning."""
+"""The callback that turns on `step_in_backward()` in Lightning.
+
+Lightning has no `optim_args` that could hold the option. Importing this module imports Lightning.
+"""
 
 import sys
 from contextlib import ExitStack
@@ -9,15 +12,20 @@ from typing import Any
 from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.step.recipes import Recipe
 from minimoment.trainers import backward
-from minimoment.trainers.patching import replaced
-from minimoment.trainers.trainer import is_ours
+from minimoment.trainers.identify import is_ours
+from minimoment.trainers.patching import temporary_attribute
 
 __all__ = ["StepInBackward"]
 
-# It is published under two names, and each Trainer takes only callbacks of its own.
-_NAMES = ("lightning.pytorch", "pytorch_lightning")
-_FOUND = [name for name in _NAMES if name in sys.modules or find_spec(name.partition(".")[0])]
-_Callback: Any = type("Callback", tuple(import_module(n).Callback for n in _FOUND or _NAMES), {})
+# Lightning is published under two names, and each package's Trainer takes only callbacks of its
+# own. So the base class inherits from the `Callback` of every one that is installed.
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_INSTALLED = [
+    name for name in _PACKAGES if name in sys.modules or find_spec(name.partition(".")[0])
+]
+# If neither is installed, importing the first raises the usual ImportError.
+_BASES = tuple(import_module(name).Callback for name in _INSTALLED or _PACKAGES)
+_Callback: Any = type("Callback", _BASES, {})
 
 
 class StepInBackward(_Callback):
@@ -31,7 +39,8 @@ class StepInBackward(_Callback):
     """
 
     def __init__(self) -> None:
-        self._undo, self._passes = ExitStack(), 0
+        self._undo = ExitStack()
+        self._passes = 0  # The accumulation that is in force. 0 means that the mode is off.
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
@@ -39,34 +48,45 @@ class StepInBackward(_Callback):
         strategies = [cls.__name__ for cls in type(trainer.strategy).__mro__]
         if not {"SingleDeviceStrategy", "ModelParallelStrategy"} & {*strategies}:
             fix = "Use devices=1, or FSDP2 through ModelParallelStrategy"
-            raise backward.refusal(strategies[0], fix)
+            raise backward.unsupported_error(strategies[0], fix)
         if not module.automatic_optimization:
             fix = "Call optimizer.step_in_backward(accumulate=N) yourself"
-            raise backward.refusal("manual optimization as a callback", fix)
-        if not module.configure_gradient_clipping.__module__.startswith(_NAMES):
+            raise backward.unsupported_error("manual optimization as a callback", fix)
+        if not module.configure_gradient_clipping.__module__.startswith(_PACKAGES):
             fix = "Delete it, and give the optimizer max_grad_ratio=2"
-            raise backward.refusal("configure_gradient_clipping, which finds no gradients", fix)
+            raise backward.unsupported_error(
+                "configure_gradient_clipping, which finds no gradients", fix
+            )
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        # Not at the start of training, because a callback may change the accumulation.
-        if (passes := trainer.accumulate_grad_batches) == self._passes:
+        # This is checked at every batch, because another callback may change the accumulation.
+        passes = trainer.accumulate_grad_batches
+        if passes == self._passes:
             return
         self._undo.close()
         optimizer, max_norm = trainer.optimizers[0], trainer.gradient_clip_val
         if not is_ours(optimizer):
             fix = "Return one of minimoment's from configure_optimizers"
-            raise backward.refusal(type(optimizer).__name__, fix)
+            raise backward.unsupported_error(type(optimizer).__name__, fix)
         options: dict[str, Any] = {"step_in_backward": True}
         if optimizer.max_grad_ratio != OPTIMIZERS[optimizer._algorithm].max_grad_ratio:
             options["max_grad_ratio"] = optimizer.max_grad_ratio
         recipe = Recipe(optimizer._algorithm, options)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._undo.enter_context(backward.stepping(optimizer, recipe, passes, max_norm, scaler))
-        self._undo.enter_context(replaced(trainer, "gradient_clip_val", None))
-        self._undo.enter_context(replaced(self, "_passes", passes))
+        self._undo.enter_context(
+            backward.stepping(optimizer, recipe, passes=passes, max_norm=max_norm, scaler=scaler)
+        )
+        self._undo.enter_context(temporary_attribute(trainer, "gradient_clip_val", None))
+        self._undo.enter_context(temporary_attribute(self, "_passes", passes))
         if trainer.is_global_zero:
-            costs = backward.fp32_weights(backward.torch_sizes(module), 'Set precision="bf16-true"')
-            backward.announce(optimizer, passes, "gradient_clip_val", max_norm, costs)
+            costs = backward.fp32_costs(backward.torch_sizes(module), 'Set precision="bf16-true"')
+            backward.announce(
+                optimizer,
+                passes=passes,
+                clip_setting="gradient_clip_val",
+                max_norm=max_norm,
+                costs=costs,
+            )
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if (norm := trainer.optimizers[0].grad_norm) is not None:

@@ -1,4 +1,8 @@
-"""The patches for LLaMA-Factory. All that we assume of its internals is here."""
+"""The patches for LLaMA-Factory's usual trainer, which is built on Hugging Face's.
+
+`optim: NAME` works through `transformers.py`. This module adds `use_adam_mini: true`, and refuses
+the settings that would replace our optimizer.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,20 +20,26 @@ _OTHER_OPTIMIZERS = ("use_galore", "use_apollo", "use_muon")
 
 
 def patch_parser(module: ModuleType) -> None:
-    """Read `use_adam_mini: true` as `optim: adamw_mini`, where it would ask for that package."""
+    """Treat `use_adam_mini: true` as `optim: adamw_mini`.
 
-    def check(original: Original, model_args: Any, tuning: Any, training_args: Any = None) -> Any:
+    The patch goes on `_check_extra_dependencies`, which would demand the adam-mini package:
+    https://github.com/hiyouga/LLaMA-Factory/blob/v0.9.5/src/llamafactory/hparams/parser.py#L240
+    """
+
+    def check(
+        original: Original, model_args: Any, finetuning: Any, training_args: Any = None
+    ) -> Any:
         if training_args is not None:
-            _choose(tuning, training_args)
-        tuning.use_adam_mini = False
-        return original(model_args, tuning, training_args)
+            _choose_optimizer(finetuning, training_args)
+        finetuning.use_adam_mini = False
+        return original(model_args, finetuning, training_args)
 
     wrap(module, "_check_extra_dependencies", check)
 
 
-def _choose(tuning: Any, args: Any) -> None:
-    asked = request.current()
-    if tuning.use_adam_mini and not (asked and asked.optim):
+def _choose_optimizer(finetuning: Any, args: Any) -> None:
+    requested = request.current()
+    if finetuning.use_adam_mini and not (requested and requested.optim):
         name = trainer.optim_name(args)
         if NAMES.get(name, "mini") != "mini":
             raise InputError(f"use_adam_mini and optim: {name} are two optimizers. Keep one.")
@@ -38,27 +48,31 @@ def _choose(tuning: Any, args: Any) -> None:
     if recipe is None:
         return
     for switch in _OTHER_OPTIMIZERS:
-        if getattr(tuning, switch, False):
+        if getattr(finetuning, switch, False):
             raise InputError(f"{switch} would replace minimoment's {recipe.class_name}. Keep one.")
-    if recipe.in_backward and getattr(tuning, "use_badam", False):
-        raise backward.refusal("use_badam, which steps copies of the weights", "Keep one")
+    if recipe.in_backward and getattr(finetuning, "use_badam", False):
+        raise backward.unsupported_error("use_badam, which steps copies of the weights", "Keep one")
     trainer.prepare_arguments(args, recipe)
 
 
 def patch_optimizers(module: ModuleType) -> None:
-    """Let a run that the adam-mini package began go on, with that package's groups and blocks."""
+    """Resume a run that began with the adam-mini package, using that package's groups and blocks.
 
-    def create(original: Original, model: Any, args: Any, tuning: Any) -> Any:
-        if NAMES.get(trainer.optim_name(args)) != "mini" or not _began_with_the_package(args):
-            return original(model, args, tuning)
+    LLaMA-Factory builds that package's optimizer in `_create_adam_mini_optimizer`:
+    https://github.com/hiyouga/LLaMA-Factory/blob/v0.9.5/src/llamafactory/train/trainer_utils.py#L473
+    """
+
+    def create(original: Original, model: Any, args: Any, finetuning: Any) -> Any:
+        if NAMES.get(trainer.optim_name(args)) != "mini" or not _resumes_from_adam_mini(args):
+            return original(model, args, finetuning)
         from minimoment.compat import Adam_mini
 
         return Adam_mini(
             model.named_parameters(),
-            args.learning_rate,
-            (args.adam_beta1, args.adam_beta2),
-            args.adam_epsilon,
-            args.weight_decay,
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+            weight_decay=args.weight_decay,
             dim=model.config.hidden_size,
             n_heads=model.config.num_attention_heads,
             verbose=False,
@@ -68,7 +82,8 @@ def patch_optimizers(module: ModuleType) -> None:
     wrap(module, "create_custom_optimizer", create)
 
 
-def _began_with_the_package(args: Any) -> bool:
+def _resumes_from_adam_mini(args: Any) -> bool:
+    """Whether the run resumes from a checkpoint whose groups have that package's keys."""
     import torch
 
     folder = args.resume_from_checkpoint

@@ -1,4 +1,9 @@
-"""The `--optim` names in the Trainers of paddlenlp and paddleformers."""
+"""The patches that add our `--optim` names to the Trainers of paddlenlp and paddleformers.
+
+Those Trainers have a closed enum of optimizers, `OptimizerNames`, and no `--optim_args`:
+https://github.com/PaddlePaddle/PaddleNLP/blob/v3.0.0-beta4/paddlenlp/trainer/trainer_utils.py#L316
+https://github.com/PaddlePaddle/PaddleFormers/blob/v1.2.0/paddleformers/trainer/trainer_utils.py#L507
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -10,13 +15,16 @@ from minimoment.core.algorithms import NAMES, OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, paddle_backward, request
-from minimoment.trainers.patching import extend_enum, need, replaced, wrap
+from minimoment.trainers.identify import describe, unwrap_paddle_optimizer
+from minimoment.trainers.patching import extend_enum, require_attribute, temporary_attribute, wrap
 
-#: The model of the Trainer that is now choosing its optimizer, which it does without the model.
+#: The model of the Trainer that is building its optimizer. We need it for the roles, and
+#: `create_optimizer` passes only the arguments to `get_optimizer_cls_and_kwargs`:
+#: https://github.com/PaddlePaddle/PaddleNLP/blob/v3.0.0-beta4/paddlenlp/trainer/trainer.py#L1854
 _model: ContextVar[Any] = ContextVar("model", default=None)
 
 #: Arguments whose code would reach into the state of Paddle's AdamW, and what to do about each.
-_REFUSED = {
+_REFUSED_ARGUMENTS = {
     "offload_optim": "Turn it off: the state is a fraction of AdamW's.",
     "tensorwise_offload_optimizer": "Turn it off: the state is a fraction of AdamW's.",
     "use_lowprecision_moment": "Turn it off: the moments are bf16 already.",
@@ -26,101 +34,110 @@ _REFUSED = {
 
 
 @dataclasses.dataclass(kw_only=True)
-class _Added:
-    # Their parser does not know `str | None`.
+class _ExtraArguments:
+    """The field that `patch_arguments` copies into the framework's `TrainingArguments`."""
+
+    # `PdArgumentParser` recognises only `typing.Union`, and so not `str | None`:
+    # https://github.com/PaddlePaddle/PaddleNLP/blob/v3.0.0-beta4/paddlenlp/trainer/argparser.py#L109
     optim_args: Optional[str] = dataclasses.field(  # noqa: UP045
         default=None, metadata={"help": "minimoment's options, such as moments=fp8,master_bits=24"}
     )
 
 
 def patch_optimizers(module: ModuleType) -> None:
-    """Under `minimoment run`, look at an optimizer that no Trainer has built."""
+    """Under `minimoment run`, check an optimizer that the program has built itself."""
 
     def step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        first_step.outside_trainer(optimizer, ())
+        first_step.check_script_optimizer(optimizer, ())
         return original(optimizer, *args, **kwargs)
 
     if request.current():
         for name in ("Optimizer", "Adam", "AdamW"):
-            wrap(need(module, name), "step", step)
+            wrap(require_attribute(module, name), "step", step)
 
 
 def patch_arguments(module: ModuleType) -> None:
     """Accept our names, and an `optim_args` like that of Transformers."""
-    extend_enum(need(module, "OptimizerNames"), NAMES)
-    for cls in _family(need(module, "TrainingArguments")):
-        if "optim_args" not in vars(cls).get("__dataclass_fields__", ["optim_args"]):
-            cls.__dataclass_fields__["optim_args"] = dataclasses.fields(_Added)[0]
-            cls.__annotations__["optim_args"] = _Added.__annotations__["optim_args"]
+    extend_enum(require_attribute(module, "OptimizerNames"), NAMES)
+    for cls in _class_and_subclasses(require_attribute(module, "TrainingArguments")):
+        # A subclass that is not itself a dataclass inherits the fields, and needs no patch.
+        fields = vars(cls).get("__dataclass_fields__")
+        if fields is not None and "optim_args" not in fields:
+            cls.__dataclass_fields__["optim_args"] = dataclasses.fields(_ExtraArguments)[0]
+            cls.__annotations__["optim_args"] = _ExtraArguments.__annotations__["optim_args"]
             cls.optim_args = None
-            wrap(cls, "__init__", _keep_optim_args)
+            wrap(cls, "__init__", _init_with_optim_args)
 
 
 def patch_trainer(module: ModuleType) -> None:
-    """Subclasses call `Trainer.get_optimizer_cls_and_kwargs` by name, so they are served too."""
-    trainer = need(module, "Trainer")
-    wrap(trainer, "get_optimizer_cls_and_kwargs", _choose)
+    """Build our optimizers. This covers subclasses, which call the base class's method by name."""
+    trainer = require_attribute(module, "Trainer")
+    wrap(trainer, "get_optimizer_cls_and_kwargs", _class_and_options)
     for name in ("create_optimizer", "create_optimizer_and_scheduler"):
-        wrap(trainer, name, _with_model)
+        wrap(trainer, name, _create_optimizer)
 
     def train(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         request.override(self.args)
-        if recipe := _in_backward(self.args):
-            base = need(module, "TrainerCallback")
+        if recipe := _backward_recipe(self.args):
+            base = require_attribute(module, "TrainerCallback")
             return paddle_backward.train(recipe, base, original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     wrap(trainer, "train", train)
 
 
-def _in_backward(args: Any) -> Recipe | None:
+def _backward_recipe(args: Any) -> Recipe | None:
+    """The recipe of our optimizer if the arguments have `step_in_backward=true`, or else None."""
     name = getattr(args.optim, "value", args.optim)
     recipe = parse_recipe(name, getattr(args, "optim_args", None)) if name in NAMES else None
     return recipe if recipe and recipe.in_backward else None
 
 
-def _family(cls: Any) -> Iterator[Any]:
+def _class_and_subclasses(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
-        yield from _family(subclass)
+        yield from _class_and_subclasses(subclass)
 
 
-def _keep_optim_args(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _init_with_optim_args(
+    original: Callable[..., None], self: Any, *args: Any, **kwargs: Any
+) -> None:
     if "optim_args" in kwargs:
         self.optim_args = kwargs.pop("optim_args")
     original(self, *args, **kwargs)
 
 
-def _with_model(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    first_step.seen.trainer = True
+def _create_optimizer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the Trainer's own method, with its model made available to `_class_and_options`."""
+    first_step.progress.has_trainer = True
     request.override(trainer.args)
     token = _model.set(trainer.model)
     # In the backward pass there is no global norm, so the optimizer must get no `grad_clip`.
-    max_norm = 0 if _in_backward(trainer.args) else trainer.args.max_grad_norm
+    max_norm = 0 if _backward_recipe(trainer.args) else trainer.args.max_grad_norm
     try:
-        with replaced(trainer.args, "max_grad_norm", max_norm):
+        with temporary_attribute(trainer.args, "max_grad_norm", max_norm):
             result = original(trainer, *args, **kwargs)
     finally:
         _model.reset(token)
-    if asked := request.current():
-        _check_built(trainer, asked)
+    if requested := request.current():
+        _check_built(trainer, requested)
     return result
 
 
-def _check_built(trainer: Any, asked: request.Request) -> None:
-    args, built = trainer.args, trainer.optimizer
-    while hasattr(built, "_inner_opt"):  # the wrappers for sharding and main gradients
-        built = built._inner_opt
+def _check_built(trainer: Any, requested: request.Request) -> None:
+    """Check that the Trainer has built the optimizer that `minimoment run` asked for."""
+    args, built = trainer.args, unwrap_paddle_optimizer(trainer.optimizer)
     name = getattr(args.optim, "value", args.optim)
-    if asked.optim and NAMES.get(name) != getattr(built, "_algorithm", None):
+    if requested.optim and NAMES.get(name) != getattr(built, "_algorithm", None):
         raise InputError(
-            f"{name} was asked for, but the Trainer has {first_step.describe(built)}. Remove the "
+            f"{name} was asked for, but the Trainer has {describe(built)}. Remove the "
             "optimizers= or the override of create_optimizer that builds it."
         )
-    first_step.in_trainer(built, name, args.optim_args, trainer.model.parameters())
+    first_step.check_trainer_optimizer(built, name, args.optim_args, trainer.model.parameters())
 
 
-def _choose(original: Callable[[Any], Any], args: Any) -> Any:
+def _class_and_options(original: Callable[[Any], Any], args: Any) -> Any:
+    """The patched `Trainer.get_optimizer_cls_and_kwargs`."""
     name, optim_args = getattr(args.optim, "value", args.optim), getattr(args, "optim_args", None)
     if name not in NAMES:
         if optim_args:
@@ -142,19 +159,18 @@ def _choose(original: Callable[[Any], Any], args: Any) -> Any:
 
 def _conflicts(args: Any) -> Iterator[tuple[str, str]]:
     """Each setting that would fail only at the first checkpoint, or do nothing, with its fix."""
-    yield from ((key, fix) for key, fix in _REFUSED.items() if getattr(args, key, False))
+    yield from ((key, fix) for key, fix in _REFUSED_ARGUMENTS.items() if getattr(args, key, False))
     if getattr(args, "ckpt_quant_stage", "O0") != "O0":
         yield "ckpt_quant_stage", "Set it to O0, and use optim_args moments=fp8 for a small state."
     if hasattr(args, "save_checkpoint_format"):  # paddleformers
-        formats, split = (
-            (args.save_checkpoint_format, args.load_checkpoint_format),
-            args.split_param,
-        )
+        formats = (args.save_checkpoint_format, args.load_checkpoint_format)
+        split = args.split_param
         by_rank = "ignore_merge_optimizer" in args.unified_checkpoint_config
         fix = "Add ignore_merge_optimizer to unified_checkpoint_config, or turn off split_param."
-    else:
+    else:  # paddlenlp
         formats = ("unified_checkpoint" if args.unified_checkpoint else None, None)
-        split, by_rank = "split_param" in args.sharding_parallel_config, False
+        split = "split_param" in args.sharding_parallel_config
+        by_rank = False
         fix = "Turn off either of them."
     stages = [option.value for option in args.sharding]
     for option in ("stage3", "offload"):

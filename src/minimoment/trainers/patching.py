@@ -1,4 +1,4 @@
-"""What we do to other projects' code: wrap a function, replace an attribute, extend an enum."""
+"""Helpers that patch other libraries: wrap a function, replace an attribute, extend an enum."""
 
 import functools
 import sys
@@ -12,8 +12,10 @@ from minimoment.core.errors import InputError
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function of a module or class by `wrapper(original, *args, **kwargs)`."""
-    original, kind = need(owner, name), type(vars(owner).get(name))
-    original = original.__func__ if kind is classmethod else original
+    original = require_attribute(owner, name)
+    kind = type(vars(owner).get(name))
+    if kind is classmethod:
+        original = original.__func__
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -23,20 +25,20 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 @contextmanager
-def replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute or method for a while."""
-    own = vars(instance)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+def temporary_attribute(instance: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute or method on one object for the body of a `with`, and then restore it."""
+    attributes = vars(instance)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        own.pop(name, None)
-        own.update(before)
+        attributes.pop(name, None)
+        attributes.update(before)
 
 
-def need(owner: Any, name: str) -> Any:
-    """An attribute of a framework's module or class, or an error that names its release."""
+def require_attribute(owner: Any, name: str) -> Any:
+    """Get an attribute of a framework's module or class, or raise that its release lacks it."""
     if not hasattr(owner, name):
         package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
         version = getattr(sys.modules.get(package), "__version__", "of this release")
@@ -49,7 +51,10 @@ def need(owner: Any, name: str) -> Any:
 
 
 def extend_enum(enum: type[Enum], values: Iterable[str]) -> None:
-    """Add members to an enum of strings. A value that it already has is left alone."""
+    """Add members to an enum of strings. A value that it already has is left alone.
+
+    `enum` has no public way to do this, so the private tables are filled in directly.
+    """
     for value in values:
         if value in enum._value2member_map_:
             continue

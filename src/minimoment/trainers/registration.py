@@ -1,4 +1,4 @@
-"""Patch each training framework when it is imported, and import none ourselves."""
+"""`register()`, which patches each training framework when it is imported. It imports none."""
 
 import sys
 from functools import partial
@@ -32,7 +32,7 @@ PATCHES: dict[str, str] = {
     "paddleformers.trainer.trainer": "paddle:patch_trainer",
 }
 
-_watched: set[str] = set()
+_hooked: set[str] = set()
 
 
 def register() -> None:
@@ -42,21 +42,24 @@ def register() -> None:
     patched now, and any other when it is imported. Calling it again changes nothing.
     """
     for name in PATCHES:
-        if name not in _watched:
-            _watch(name)
-            _watched.add(name)
+        if name not in _hooked:
+            _add_import_hook(name)
+            _hooked.add(name)
 
 
-def _watch(name: str) -> None:
+def _add_import_hook(name: str) -> None:
     wrapt.register_post_import_hook(partial(_patch, name), name)
 
 
 def _patch(name: str, module: ModuleType) -> None:
-    # A hook runs once, but a reload makes new classes. wrapt waits only for a module it cannot see.
+    # wrapt runs a hook only once, but reloading a module makes new, unpatched classes. So add the
+    # hook again. The module is hidden meanwhile, because `register_post_import_hook` runs a hook
+    # at once for a module that is in `sys.modules`:
+    # https://github.com/GrahamDumpleton/wrapt/blob/2.5.2/src/wrapt/importer.py#L49
     module = sys.modules.pop(name, module)
     try:
-        _watch(name)
+        _add_import_hook(name)
     finally:
         sys.modules[name] = module
-    home, function = PATCHES[name].split(":")
-    getattr(import_module(f"{__package__}.{home}"), function)(module)
+    patch_module, function = PATCHES[name].split(":")
+    getattr(import_module(f"{__package__}.{patch_module}"), function)(module)

@@ -1,6 +1,7 @@
 """The options of `minimoment run` that override what a script or its config sets.
 
-They travel in the environment, so that every rank gets them.
+They are called the *request*, and are stored in an environment variable so that every rank gets
+them. `cli/run.py` stores the request, and the frameworks' patches apply it.
 """
 
 import json
@@ -21,7 +22,7 @@ _SAME_OPTIONS = {*NAMES, "adamw", "adamw_torch", "adamw_torch_fused"}
 
 @dataclass(frozen=True)
 class Request:
-    """An option that was not given is None.
+    """The options that stand before the program. One that was not given is None.
 
     Attributes:
         words: The program and its arguments, with any `-m` and `--watch` before them.
@@ -34,12 +35,12 @@ class Request:
 
 
 def current() -> Request | None:
-    """None if this process is not under `minimoment run`."""
+    """The request, or None if this process is not under `minimoment run`."""
     return Request(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
 
 def make(request: Request) -> None:
-    """Check the options and hand them on. Those of a `run` around this one override them too."""
+    """Check a request and store it. If `minimoment run` is nested, the outer one's options win."""
     options = asdict(request)
     if outer := current():
         options |= {key: value for key, value in asdict(outer).items() if value is not None}
@@ -49,24 +50,27 @@ def make(request: Request) -> None:
     if options["optim"] in NAMES:
         parse_recipe(options["optim"], options["optim_args"])
     elif options["optim"] and get_close_matches(options["optim"], NAMES, cutoff=0.85):
-        # Any other name is for the Trainer to know.
+        # This looks like a misspelling of one of our names. The Trainer checks any other name.
         check_choice("--optim", options["optim"], NAMES)
     os.environ[VARIABLE] = json.dumps(options)
 
 
-def optimizer(optim: str, optim_args: str | None) -> tuple[str, str | None]:
-    """What a script's `optim` and `optim_args` become."""
+def resolve_optimizer(optim: str, optim_args: str | None) -> tuple[str, str | None]:
+    """The `optim` and `optim_args` that result when the request overrides those of a script."""
     request = current() or Request()
     name = optim if request.optim is None else request.optim
     if request.optim_args is not None:
         return name, request.optim_args or None
-    return name, optim_args if name == optim or {name, optim} <= _SAME_OPTIONS else None
+    options_still_apply = name == optim or {name, optim} <= _SAME_OPTIONS
+    return name, (optim_args if options_still_apply else None)
 
 
 def override(args: Any) -> None:
     """Put the requested optimizer into a Trainer's arguments."""
-    own = getattr(args.optim, "value", args.optim), getattr(args, "optim_args", None)
-    if (chosen := optimizer(*own)) != own:
+    configured = getattr(args.optim, "value", args.optim), getattr(args, "optim_args", None)
+    name, optim_args = resolve_optimizer(*configured)
+    if (name, optim_args) != configured:
         # `optim` is a string at first, and later a member of the framework's enum.
         members = getattr(type(args.optim), "_value2member_map_", {})
-        args.optim, args.optim_args = members.get(chosen[0], chosen[0]), chosen[1]
+        args.optim = members.get(name, name)
+        args.optim_args = optim_args

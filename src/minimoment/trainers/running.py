@@ -1,4 +1,8 @@
-"""Run a script, a module or a command as it would run by itself, with our names registered."""
+"""Starts the user's program for `minimoment run`, with our optimizers' names registered.
+
+A Python script or module runs in this process, as it would under `python`. Any other command
+replaces this process, and the Python processes that it starts register through `children.py`.
+"""
 
 import os
 import runpy
@@ -21,40 +25,43 @@ from minimoment.trainers.registration import register
 
 
 def run_module(name: str, arguments: Sequence[str]) -> None:
-    """As `python -m name arguments`."""
-    _begin(name, arguments, os.getcwd())
+    """Do what `python -m name arguments` does."""
+    _prepare_process(name, arguments, os.getcwd())
 
     def run() -> None:
         try:
-            found = not name.startswith(".") and find_spec(name)
+            exists = not name.startswith(".") and find_spec(name) is not None
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
-                raise
-            found = False
-        if not found:
+                raise  # The parent package exists, and one of its own imports has failed.
+            exists = False
+        if not exists:
             raise InputError(f"There is no module named {name!r}. For a file, leave out -m.")
         runpy.run_module(name, run_name="__main__", alter_sys=True)
 
-    _as_main(run)
+    _run_like_python(run)
 
 
 def run_program(target: str, arguments: Sequence[str]) -> None:
-    """As `python target arguments` if there is such a file, or else as the command `target`."""
-    path, own = Path(target), sysconfig.get_path("scripts")
+    """Do what `python target arguments` does if there is such a file, or else run the command."""
+    path = Path(target)
     if not path.is_file() and not (path / "__main__.py").is_file():
-        command = shutil.which(target, path=own) or shutil.which(target)
+        scripts_folder = sysconfig.get_path("scripts")
+        command = shutil.which(target, path=scripts_folder) or shutil.which(target)
         if command is None:
             hint = " For a module, add -m." if path.suffix != ".py" else ""
             raise InputError(f"There is no script or command named {target!r}.{hint}")
         path = Path(command)
-        if path.parent != Path(own) or not _is_python(path):
-            _hand_over([command, *arguments])
+        # Only a Python script of this environment can run in this process.
+        if path.parent != Path(scripts_folder) or not _is_python(path):
+            _exec_command([command, *arguments])
     elif path.suffix == ".sh":
         raise InputError(f"{target} is not Python. Use: minimoment run bash {target}")
     elif path.suffix != ".py" and path.is_file() and shutil.which(target) and not _is_python(path):
-        _hand_over([os.path.abspath(target), *arguments])
-    _begin(str(path), arguments, str(path.resolve().parent if path.is_file() else path.resolve()))
-    _as_main(lambda: _run_file(os.path.abspath(path)))
+        _exec_command([os.path.abspath(target), *arguments])
+    folder = path.resolve().parent if path.is_file() else path.resolve()
+    _prepare_process(str(path), arguments, str(folder))
+    _run_like_python(lambda: _run_file(os.path.abspath(path)))
 
 
 def _run_file(file: str) -> None:
@@ -67,7 +74,8 @@ def _run_file(file: str) -> None:
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
-def _begin(program: str, arguments: Sequence[str], folder: str) -> None:
+def _prepare_process(program: str, arguments: Sequence[str], folder: str) -> None:
+    """Set `sys.argv` and `sys.path[0]` as Python would for this program, and register."""
     sys.argv = [program, *arguments]
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder
@@ -76,22 +84,26 @@ def _begin(program: str, arguments: Sequence[str], folder: str) -> None:
 
 
 def _is_python(path: Path) -> bool:
-    """Whether an executable is a Python script. pip's has a line of shell first if it is long."""
+    """Whether an executable is a Python script.
+
+    If the interpreter's path is long, pip writes a shell shebang and a second line that starts
+    Python.
+    """
     with path.open("rb") as file:
         first, second = file.readline(1024), file.readline(1024)
     return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
 
 
-def _hand_over(command: list[str]) -> None:
-    """Become another program, so that signals and the exit status are its own."""
+def _exec_command(command: list[str]) -> None:
+    """Replace this process by a command, which then gets the signals and sets the exit status."""
     register_in_children()
     if os.name == "nt":
         sys.exit(subprocess.call(command))
     os.execv(command[0], command)
 
 
-def _as_main(run: Callable[[], Any]) -> None:
-    """Report a failure as Python would. Typer would turn an EOFError into a bare "Aborted"."""
+def _run_like_python(run: Callable[[], Any]) -> None:
+    """Report a failure of `run` as Python would. Typer would show an EOFError as "Aborted"."""
     try:
         run()
     except (InputError, MissingExtraError):

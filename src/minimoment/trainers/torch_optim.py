@@ -1,4 +1,8 @@
-"""The patches for `torch.optim`. torch is only partly imported when they are made."""
+"""The patches for `torch.optim`. torch is only partly imported when they are applied.
+
+One stops torch's optimizers from loading a state of ours that they would misread. The other, under
+`minimoment run`, checks the first optimizer that steps.
+"""
 
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -6,26 +10,31 @@ from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.trainers import first_step, request
-from minimoment.trainers.patching import need, wrap
+from minimoment.trainers.patching import require_attribute, wrap
 
 
 def patch_optimizers(module: ModuleType) -> None:
-    _check_loading(module)
+    _patch_load_state_dict(module)
     if request.current():
-        need(module, "register_optimizer_step_pre_hook")(_before_step)
+        require_attribute(module, "register_optimizer_step_pre_hook")(_before_step)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not first_step.seen.optimizer:
+    if not first_step.progress.announced:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        first_step.outside_trainer(optimizer, weights)
+        first_step.check_script_optimizer(optimizer, weights)
 
 
-def _check_loading(module: ModuleType) -> None:
-    """torch's optimizers load any state without looking at it. Ours never reach this method."""
+def _patch_load_state_dict(module: ModuleType) -> None:
+    """`Optimizer.load_state_dict` does not check a state's keys or shapes, so add that check.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L881
+
+    Our own optimizers never reach the patched method.
+    """
 
     def load(original: Callable[..., Any], optimizer: Any, state_dict: Any) -> Any:
-        if isinstance(state_dict, Mapping) and not _is_plain(state_dict):
+        if isinstance(state_dict, Mapping) and not _is_adamw_compatible(state_dict):
             raise InputError(
                 f"This state was saved by minimoment, and {type(optimizer).__name__} cannot read "
                 "its shared v, fp8 or missing momentum, small steps or flat buffers. Resume with "
@@ -34,16 +43,24 @@ def _check_loading(module: ModuleType) -> None:
             )
         return original(optimizer, state_dict)
 
-    wrap(need(module, "Optimizer"), "load_state_dict", load)
+    wrap(require_attribute(module, "Optimizer"), "load_state_dict", load)
 
 
-def _is_plain(state_dict: Mapping[str, Any]) -> bool:
-    """Whether all that we saved here means what it would if `torch.optim.AdamW` had saved it."""
+def _is_adamw_compatible(state_dict: Mapping[str, Any]) -> bool:
+    """Whether the groups that minimoment saved mean the same to `torch.optim.AdamW`."""
     state = state_dict.get("state", {})
-    ours = [group for group in state_dict.get("param_groups", ()) if "minimoment_version" in group]
-    states = (state.get(key) or {} for group in ours for key in group["params"])
-    return all(len(group.get("betas", ())) <= 2 for group in ours) and all(
-        {"step", "exp_avg_sq"} <= values.keys() and values["exp_avg"].is_floating_point()
-        for values in states
-        if "exp_avg" in values
-    )
+    for group in state_dict.get("param_groups", ()):
+        if "minimoment_version" not in group:
+            continue
+        # `torch/checkpoints/saving.py` appends to `betas` to mark a state that AdamW must not load.
+        if len(group.get("betas", ())) > 2:
+            return False
+        for key in group["params"]:
+            values = state.get(key) or {}
+            if "exp_avg" not in values:
+                continue
+            if not {"step", "exp_avg_sq"} <= values.keys():
+                return False
+            if not values["exp_avg"].is_floating_point():
+                return False
+    return True

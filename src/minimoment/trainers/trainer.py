@@ -1,7 +1,10 @@
-"""Hugging Face's Trainer, through its public API alone unless it steps in the backward pass."""
+"""Builds our optimizers for Hugging Face's Trainer, and checks that they are the ones that step.
+
+`use_optimizer` and the patches in `transformers.py` share this code. It uses only the Trainer's
+public API. Stepping in the backward pass needs more, which is in `trainer_backward.py`.
+"""
 
 import logging
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +13,11 @@ from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, request, trainer_backward
-from minimoment.trainers.backward import innermost
-from minimoment.trainers.deepspeed_config import admit_our_optimizer
+from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
+from minimoment.trainers.identify import describe, innermost
+from minimoment.trainers.identify import is_ours as is_ours
 
-# Below the Trainer's logger, so that its `log_level` and its silence on other ranks apply.
+# A child of the Trainer's logger, so that it follows `log_level` and is silent on other ranks.
 _logger = logging.getLogger("transformers.trainer.minimoment")
 
 
@@ -35,7 +39,8 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
 
     optim_args = trainer.args.optim_args if optim_args is None else optim_args
     recipe = parse_recipe(optim, optim_args)
-    if (asked := request.current()) and (asked.optim, asked.optim_args) != (None, None):
+    requested = request.current()
+    if requested and (requested.optim is not None or requested.optim_args is not None):
         # The options of `minimoment run` override this choice, as they do any other.
         trainer.args.optim, trainer.args.optim_args = optim, optim_args
         request.override(trainer.args)
@@ -46,30 +51,31 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
             "out optimizers=, and call use_optimizer before train()."
         )
     prepare_arguments(trainer.args, recipe)
-    alive = weakref.ref(trainer)
+    trainer_ref = weakref.ref(trainer)
 
-    # A search over hyperparameters changes the model and the arguments before each train().
+    # Read the model and the arguments late: a hyperparameter search changes them for each train().
     def build(groups: Any) -> Any:
-        now: Any = alive()
-        cls, options = class_and_options(recipe, now.args, now.model)
+        current: Any = trainer_ref()
+        cls, options = class_and_options(recipe, current.args, current.model)
         return cls(groups, **options)
 
-    class Check(TrainerCallback):
-        def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-            check_not_replaced(given["optimizer"], optim)
+    class CheckOptimizer(TrainerCallback):
+        def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            check_not_replaced(kwargs["optimizer"], optim)
 
-    def train(*args: Any, **more: Any) -> Any:
-        now: Any = alive()
-        return trainer_backward.train(recipe, type(now).train, now, *args, **more)
+    def train(*args: Any, **kwargs: Any) -> Any:
+        current: Any = trainer_ref()
+        return trainer_backward.train(recipe, type(current).train, current, *args, **kwargs)
 
     trainer.optimizer_cls_and_kwargs = _as_class(recipe, build), {}
-    trainer.add_callback(Check())
+    trainer.add_callback(CheckOptimizer())
     if recipe.in_backward:
-        trainer.train = train  # No callback is told when training fails.
+        # Our hooks must be removed if training fails, and no callback is called then.
+        trainer.train = train
 
 
 def recipe_of(args: Any) -> Recipe | None:
-    """Which of our optimizers the training arguments ask for, if any."""
+    """The recipe of the optimizer that the arguments ask for, or None if it is not one of ours."""
     name = optim_name(args)
     return parse_recipe(name, args.optim_args) if name in NAMES else None
 
@@ -79,7 +85,7 @@ def optim_name(args: Any) -> str:
 
 
 def prepare_arguments(args: Any, recipe: Recipe) -> None:
-    """Make the arguments' DeepSpeed config, from whatever file, let our optimizer run."""
+    """Refuse training arguments that conflict with the recipe, and adjust the DeepSpeed config."""
     if recipe.in_backward:
         trainer_backward.check_arguments(args, recipe)
     plugin = getattr(args, "deepspeed_plugin", None)
@@ -91,11 +97,11 @@ def prepare_arguments(args: Any, recipe: Recipe) -> None:
             "Trainer as --max_grad_norm."
         )
     source = args.deepspeed if isinstance(args.deepspeed, str) else None
-    admit_our_optimizer(plugin.deepspeed_config, recipe.class_name, source)
+    prepare_deepspeed_config(plugin.deepspeed_config, recipe.class_name, source)
 
 
 def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict[str, Any]]:
-    """An answer for `Trainer.get_optimizer_cls_and_kwargs`."""
+    """What `Trainer.get_optimizer_cls_and_kwargs` returns for one of our optimizers."""
     from minimoment.torch.optimizers import optimizer_class
 
     options = {
@@ -108,15 +114,21 @@ def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict
     cls = optimizer_class(recipe.algorithm)
     if model is None:
         return cls, options
-    alive = weakref.ref(model)
-    return _as_class(recipe, lambda groups, **given: cls(groups, model=alive(), **given)), options
+    model_ref = weakref.ref(model)
+
+    def build(groups: Any, **kwargs: Any) -> Any:
+        return cls(groups, model=model_ref(), **kwargs)
+
+    return _as_class(recipe, build), options
 
 
 def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:
-    """A stand-in for the recipe's class, whose call returns what `build` does.
+    """A subclass of the recipe's optimizer, whose constructor returns what `build` returns.
 
-    The Trainer hands its decay groups only to a subclass of `torch.optim.Optimizer`, and takes a
-    keyword named `model` to mean that the model should replace them.
+    `Trainer.create_optimizer` passes its decay groups only to a subclass of torch's `Optimizer`,
+    so a function will not do. Nor can `model` be among the options, because the Trainer would pass
+    it in place of the groups:
+    https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py#L1322-L1334
     """
     from minimoment.torch.optimizers import optimizer_class
 
@@ -126,34 +138,32 @@ def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:
     return type(recipe.class_name, (optimizer_class(recipe.algorithm),), {"__new__": new})
 
 
-def is_ours(optimizer: Any) -> bool:
-    base = sys.modules.get("minimoment.torch.base")
-    return base is not None and isinstance(optimizer, base.Optimizer)
-
-
 def check_optimizer(optimizer: Any, args: Any, model: Any) -> None:
-    """The last look at a registered Trainer's optimizer, before its first step."""
-    found, name, asked = innermost(optimizer), optim_name(args), request.current()
+    """Check a patched Trainer's optimizer just before its first step."""
+    inner = innermost(optimizer)
+    name, requested = optim_name(args), request.current()
     if name in NAMES:
-        check_not_replaced(found, name)
-    elif asked and asked.optim and is_ours(found):
-        raise _replaced(found, name)
-    first_step.in_trainer(found, name, args.optim_args, model.parameters() if model else ())
+        check_not_replaced(inner, name)
+    elif requested and requested.optim and is_ours(inner):
+        raise _replaced_error(inner, name)
+    first_step.check_trainer_optimizer(
+        inner, name, args.optim_args, model.parameters() if model else ()
+    )
 
 
 def check_not_replaced(optimizer: Any, optim: str) -> None:
     """Refuse to train with another optimizer than the one that was named."""
-    found = innermost(optimizer)
-    if not is_ours(found) or found._algorithm != NAMES[optim]:
-        raise _replaced(found, optim)
-    if not request.current():  # `minimoment run` says it at the default level.
-        _logger.info("Optimizer: %s", first_step.describe(found))
+    inner = innermost(optimizer)
+    if not is_ours(inner) or inner._algorithm != NAMES[optim]:
+        raise _replaced_error(inner, optim)
+    if not request.current():  # Under `minimoment run`, `first_step` logs this line.
+        _logger.info("Optimizer: %s", describe(inner))
 
 
-def _replaced(found: Any, optim: str) -> InputError:
+def _replaced_error(inner: Any, optim: str) -> InputError:
     return InputError(
         f"{optim} was asked for, but the Trainer is about to step with "
-        f"{type(found).__module__}.{type(found).__name__}. Remove what builds that one "
+        f"{type(inner).__module__}.{type(inner).__name__}. Remove what builds that one "
         "(optimizers=, optimizer_cls_and_kwargs=, an override of create_optimizer, or the "
         f'DeepSpeed config\'s "optimizer" section), or do not ask for {optim}.'
     )

@@ -1,4 +1,11 @@
-"""Patches for transformers, which has no registry of optimizers. All that we assume is here."""
+"""The patches for transformers, which `registration.py` applies.
+
+transformers has no registry of optimizers. `TrainingArguments.__post_init__` accepts only the
+members of the enum `OptimizerNames`, and `Trainer.get_optimizer_cls_and_kwargs` maps them to
+classes:
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/training_args.py#L1563
+https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py#L1393
+"""
 
 from argparse import ArgumentTypeError
 from collections.abc import Callable
@@ -8,18 +15,18 @@ from typing import Any
 from minimoment.core.algorithms import NAMES
 from minimoment.core.errors import InputError, nearest
 from minimoment.trainers import backward, first_step, request, trainer, trainer_backward
-from minimoment.trainers.patching import extend_enum, need, wrap
+from minimoment.trainers.patching import extend_enum, require_attribute, wrap
 
 Original = Callable[..., Any]
 
 
 def patch_arguments(module: ModuleType) -> None:
-    """Accept the names, and check all that can be checked before a model is loaded."""
-    extend_enum(need(module, "OptimizerNames"), NAMES)
+    """Accept our names, and check all that can be checked before a model is loaded."""
+    extend_enum(require_attribute(module, "OptimizerNames"), NAMES)
 
-    def post_init(original: Original, args: Any, *rest: Any, **more: Any) -> None:
+    def post_init(original: Original, args: Any, *rest: Any, **kwargs: Any) -> None:
         request.override(args)
-        # Looked up again, because other libraries put an enum of their own in its place.
+        # Look the enum up at each call, because other libraries replace it with their own.
         known = module.OptimizerNames
         try:
             known(args.optim)
@@ -27,34 +34,41 @@ def patch_arguments(module: ModuleType) -> None:
             hint = nearest(args.optim, [name.value for name in known])
             raise InputError(f"optim={args.optim!r} is not known. {hint}") from None
         recipe = trainer.recipe_of(args)
-        original(args, *rest, **more)
+        original(args, *rest, **kwargs)
         if recipe:
             trainer.prepare_arguments(args, recipe)
 
-    wrap(need(module, "TrainingArguments"), "__post_init__", post_init)
+    wrap(require_attribute(module, "TrainingArguments"), "__post_init__", post_init)
 
 
 def patch_models(module: ModuleType) -> None:
-    """Load weights in the dtype that `minimoment run` was given. The auto classes end here too."""
-    if not (asked := request.current()) or not asked.dtype:
+    """Make `from_pretrained` use the `--dtype` of `minimoment run`. Auto classes call it too."""
+    requested = request.current()
+    if requested is None or not requested.dtype:
         return
-    dtype = asked.dtype
+    dtype = requested.dtype
 
-    def load(original: Original, *args: Any, **more: Any) -> Any:
+    def load(original: Original, *args: Any, **kwargs: Any) -> Any:
         import torch
         from packaging.version import Version
         from transformers import __version__
 
         keyword = "dtype" if Version(__version__).release >= (4, 56) else "torch_dtype"
-        more = {key: value for key, value in more.items() if key not in ("dtype", "torch_dtype")}
-        first_step.seen.loading = True
-        return original(*args, **more, **{keyword: getattr(torch, dtype)})
+        kwargs = {
+            key: value for key, value in kwargs.items() if key not in ("dtype", "torch_dtype")
+        }
+        first_step.progress.dtype_applied = True
+        return original(*args, **kwargs, **{keyword: getattr(torch, dtype)})
 
-    wrap(need(module, "PreTrainedModel"), "from_pretrained", load)
+    wrap(require_attribute(module, "PreTrainedModel"), "from_pretrained", load)
 
 
 def patch_parser(module: ModuleType) -> None:
-    """Name the nearest choice for a misspelt `--optim`, which argparse refuses before we see it."""
+    """Suggest the closest name for a misspelt `--optim`.
+
+    argparse refuses it before `__post_init__` runs, so this wraps `make_choice_type_function`:
+    https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/hf_argparser.py#L49
+    """
 
     def converter(original: Original, choices: list[Any]) -> Original:
         def convert(word: str) -> str:
@@ -64,7 +78,7 @@ def patch_parser(module: ModuleType) -> None:
 
         return convert if all(name in choices for name in NAMES) else original(choices)
 
-    # Only a better message depends on it.
+    # A release without that function is not refused: it only loses the suggestion.
     if hasattr(module, "make_choice_type_function"):
         wrap(module, "make_choice_type_function", converter)
 
@@ -73,42 +87,45 @@ def patch_trainer(module: ModuleType) -> None:
     """Build our optimizers. LLaMA-Factory and ms-swift call this method for their own groups."""
 
     def choose(original: Original, args: Any, model: Any = None) -> Any:
-        _take_charge(args)
+        _apply_request(args)
         recipe = trainer.recipe_of(args)
         if recipe is None:
             return original(args, model)
-        # Again, because `set_optimizer` and assignments get past `__post_init__`.
+        # Check again, because `set_optimizer` and assignments bypass `__post_init__`:
+        # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/training_args.py#L2600
         trainer.prepare_arguments(args, recipe)
         return trainer.class_and_options(recipe, args, model)
 
-    def train(original: Original, self: Any, *args: Any, **more: Any) -> Any:
-        _take_charge(self.args)
+    def train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+        _apply_request(self.args)
         recipe = trainer.recipe_of(self.args)
         if recipe and recipe.in_backward and not trainer_backward.is_on(self.callback_handler):
-            return trainer_backward.train(recipe, original, self, *args, **more)
-        return original(self, *args, **more)
+            return trainer_backward.train(recipe, original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
-    wrap(need(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
+    wrap(require_attribute(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
     wrap(module.Trainer, "train", train)
 
 
-def _take_charge(args: Any) -> None:
-    """The script may have assigned another optimizer since its arguments were made."""
-    first_step.seen.trainer = True
+def _apply_request(args: Any) -> None:
+    """Apply the request again: the script may have set `optim` since it made its arguments."""
+    first_step.progress.has_trainer = True
     request.override(args)
 
 
 def patch_callbacks(module: ModuleType) -> None:
-    """Look at the optimizer last of all, when nothing can replace it any more."""
+    """Check the optimizer when training begins, because nothing can replace it after that."""
 
-    def on_train_begin(original: Original, handler: Any, args: Any, *rest: Any, **more: Any) -> Any:
+    def on_train_begin(
+        original: Original, handler: Any, args: Any, *rest: Any, **kwargs: Any
+    ) -> Any:
         # TRL's trainers with a loop of their own may not tell the handler of their optimizer.
         if handler.optimizer is not None:
             trainer.check_optimizer(handler.optimizer, args, handler.model)
         recipe = trainer.recipe_of(args)
         if recipe and recipe.in_backward and not trainer_backward.is_on(handler):
             fix = "Take it out of optim_args, and call optimizer.step_in_backward() there"
-            raise backward.refusal("a Trainer that has a train() loop of its own", fix)
-        return original(handler, args, *rest, **more)
+            raise backward.unsupported_error("a Trainer that has a train() loop of its own", fix)
+        return original(handler, args, *rest, **kwargs)
 
-    wrap(need(module, "CallbackHandler"), "on_train_begin", on_train_begin)
+    wrap(require_attribute(module, "CallbackHandler"), "on_train_begin", on_train_begin)

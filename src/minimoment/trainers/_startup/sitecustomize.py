@@ -10,13 +10,13 @@ def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     try:
-        # This file hides the environment's own, which must still run.
-        this = sys.modules.pop(__name__)
+        # This file shadows any `sitecustomize` that the environment has, so run that one too.
+        this_module = sys.modules.pop(__name__)
         if find_spec(__name__):
             import_module(__name__)
     finally:
-        sys.modules.setdefault(__name__, this)
-        # A tool of another environment may be among the children.
+        sys.modules.setdefault(__name__, this_module)
+        # A child may run in another environment, which has no minimoment.
         if find_spec("minimoment"):
             import_module("minimoment.trainers.children").start_child()
 
