@@ -88,7 +88,7 @@ def train(job, folder, deepspeed):
     data = datasets.Dataset.from_list([example(job, number) for number in range(count)])
 
     def build_reference(*args, **kwargs):
-        """It is not read, since the meter does not see what is mapped from a file."""
+        """Build a new model, since the meter does not see weights mapped from a file."""
         return build_model(job)
 
     module = sys.modules[trainer_class.__module__]

@@ -35,7 +35,7 @@ STEPS = 2
 
 
 def build_optimizer(job, model):
-    """None for those that the Trainer builds itself."""
+    """The job's optimizer, or None for one that the Trainer builds itself."""
     if job.optim in NAMES:
         recipe = parse_recipe(job.optim, job.optim_args)
         return getattr(mm, recipe.class_name)(model, **recipe.arguments(job.max_grad_norm))
@@ -139,7 +139,7 @@ def shard(job, model):
 
 
 def train_sharded(job):
-    """In a plain loop, since Accelerate has neither FSDP nor tensor parallelism on a CPU."""
+    """Train in a plain loop: Accelerate has neither FSDP nor tensor parallelism on a CPU."""
     model = load_split(job) if job.tensor_parallel > 1 else build_model(job)
     if job.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -208,7 +208,7 @@ def measure(case, ranks=1, train=train):
 
 
 def on_cpu(plan):
-    """There, the host's memory is the device's."""
+    """The plan's figures with the host's added, since on a CPU both are the same memory."""
     planned = {category: size + plan.host[category] for category, size in plan.largest.items()}
     return {**planned, "peak": plan.peak + plan.host_peak}
 

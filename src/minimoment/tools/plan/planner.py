@@ -1,4 +1,7 @@
-"""`make_plan`, which predicts the memory of one training job, and its result, `MemoryPlan`."""
+"""`make_plan`, which predicts the memory of one training job, and its result, `MemoryPlan`.
+
+`cli/plan.py` calls it for the user's job, and `changes` and `difference` call it for variants.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property

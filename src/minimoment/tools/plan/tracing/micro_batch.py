@@ -47,6 +47,7 @@ class MicroBatch:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"{type(model).__name__} has no gradient checkpointing. Turn it off.")
         options = {"use_reentrant": False, "preserve_rng_state": False}
+        # The second context is for the recomputation, which must allocate as the forward pass did.
         model.gradient_checkpointing_enable(
             {**options, "context_fn": lambda: (nullcontext(), self._device_mode())}
         )

@@ -33,7 +33,7 @@ EventKind = Literal[
     "gradient",  # The gradient of the weight `name` is complete. The engine must free it.
     "generate",  # An auxiliary forward pass begins, in which the model generates completions.
     "reference",  # An auxiliary forward pass begins, in which the reference model runs.
-    "forward",  # The auxiliary forward pass ends. It has had only "memory" events.
+    "forward",  # The auxiliary forward pass ends. Its modules logged no events.
 ]
 #: A position in the model is the index of a layer, or this value for what precedes the layers, or
 #: the number of layers for what follows them.
