@@ -9,7 +9,8 @@ keeps for each parameter. So our state is saved under the same four keys:
     beta2_pow_acc_0  the bias correction
 
 `Optimizer.state_dict` calls `export` for each parameter. `Optimizer.set_state_dict` calls
-`sort_by_parameter`, then `read_state` for each parameter, then `read_masters` and `read_skips`.
+`sort_by_parameter`, then `read_state` for each parameter, and last `read_masters` and
+`read_skips`.
 """
 
 import math

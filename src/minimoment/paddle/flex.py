@@ -3,10 +3,10 @@
 Their loader never calls `set_state_dict`. It asks the optimizer to create an empty state, and then
 fills the tensors of `sharded_state_dict` in place. So a load has three phases:
 
-1. `blank` makes an empty state dict, which the optimizer keeps apart from its live state.
+1. `blank` makes a state dict that the optimizer keeps apart from its live state.
 2. `as_sharded` gives its tensors to the loader. A save uses the same function.
-3. Before the optimizer is next used, `filled` turns it into an ordinary state dict, which
-   `set_state_dict` checks and loads.
+3. Before the optimizer is next used, `filled` turns it into an ordinary state
+   dict, which `set_state_dict` checks and loads.
 
 The loader's first phase is `init_optimizer`:
 https://github.com/PaddlePaddle/PaddleFormers/blob/0245e50d54e9281574c34377990f6ecd16a56f8e/paddleformers/trainer/trainer_utils.py
@@ -57,7 +57,7 @@ def blank(members: Iterable[Member], options: StateOptions) -> Saved:
 def as_sharded(saved: Saved, moments: str, model_weights: Mapping[str, Any]) -> dict[str, Any]:
     """Wrap a state dict's tensors as `ShardedWeight`s, under the parameters' names in the model.
 
-    The numbers for `moments` are also added to `saved`, where `filled` finds them after a load.
+    The numbers for `moments` are also added to `saved`, for `filled` to check.
     """
     from paddle.distributed import ShardedWeight
 

@@ -1,7 +1,7 @@
 """Translate our state into that of `torch.optim.AdamW`: two fp32 moments for every element.
 
-`optimizer.export_state_dict()` calls `for_adamw`. `minimoment convert` uses the three functions
-after it, to translate a checkpoint one tensor at a time.
+`optimizer.export_state_dict()` calls `for_adamw`. `minimoment convert` uses the three
+functions after it, to translate a checkpoint one tensor at a time.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """Check a state dict, and find in it the saved values for each of the optimizer's tensors.
 
-The state dict may be ours, `torch.optim.AdamW`'s or bitsandbytes'. `state_dict.load` calls `unpack`
-and then `read_checkpoint`. Neither changes the optimizer.
+The state dict may be ours, `torch.optim.AdamW`'s or bitsandbytes'. `state_dict.load` calls
+`unpack` and then `read_checkpoint`. Neither changes the optimizer.
 """
 
 import copy
@@ -110,7 +110,7 @@ def _is_list_of(value: Any, item_type: Any) -> bool:
 def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
     """The shape of each parameter that was saved without momentum, by its ordinal.
 
-    This takes the original state dict, because `unpack` removes the shapes from `betas`.
+    This takes the original state dict, because `unpack` drops the shapes.
     """
     shapes = {}
     for group in checkpoint["param_groups"]:

@@ -1,6 +1,6 @@
 """Rewrite the live state into a form that every sharding engine's checkpoint code can carry.
 
-`state_dict.save` calls `export` on the dict that `torch.optim.Optimizer.state_dict` has built.
+`state_dict.save` calls `export` on the result of `torch.optim.Optimizer.state_dict`.
 
 Versions 2 and 3 of the format add no key. They put their numbers in the high bits of version 1's
 integers, or after the two `betas`. The reason is that `torch.distributed.checkpoint` reads the keys
