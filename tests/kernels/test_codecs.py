@@ -19,12 +19,14 @@ def test_fp8_codes_are_e4m3():
     values = FP8.decode_momentum(OPS, codes.int(), ONE, 1.0)
     assert torch.equal(values, codes.view(torch.float8_e4m3fn).float())
     for draw in (0, 0xFFFF):
-        assert torch.equal(FP8.momentum.encode(OPS, FP8.in_units(values, ONE), draw), codes.int())
+        assert torch.equal(
+            FP8.momentum.encode(OPS, FP8.momentum_for_codec(values, ONE), draw), codes.int()
+        )
 
 
 @pytest.mark.parametrize("value", [1e-4, -3e-3, 0.0157, 0.3, -447.0, 1e9])
 def test_fp8_rounds_without_bias_and_saturates(value):
-    codes = FP8.momentum.encode(OPS, FP8.in_units(torch.tensor(value), ONE), DRAWS)
+    codes = FP8.momentum.encode(OPS, FP8.momentum_for_codec(torch.tensor(value), ONE), DRAWS)
     mean = FP8.decode_momentum(OPS, codes, ONE, 1.0).double().mean()
     assert mean == pytest.approx(min(value, 448), rel=1e-5, abs=1e-7)
 
@@ -60,7 +62,7 @@ def test_every_float16_decodes_with_integers_alone():
 def test_draws_are_uniform_and_uncorrelated():
     steps = torch.arange(1, 257, dtype=torch.int32)[:, None]
     keys = noise.step_key(noise.stream(0, 0), steps)
-    draws = torch.stack(noise.draws(noise.counter(keys, DRAWS[:4096]))) / 65536 - 0.5
+    draws = torch.stack(noise.random_bits(noise.counter(keys, DRAWS[:4096]))) / 65536 - 0.5
     assert draws.mean((1, 2)).abs().max() < 1e-3
     others = [draws.roll(1, 0), draws.roll(1, 1), *(draws.roll(lag, 2) for lag in (1, 2, 64, 987))]
     for other in others:
@@ -70,7 +72,7 @@ def test_draws_are_uniform_and_uncorrelated():
 def test_the_random_bits_are_frozen():
     """A checkpoint resumes bit for bit only for as long as these stay the same."""
     key = noise.step_key(noise.stream(3, 5), torch.tensor(7, dtype=torch.int32))
-    assert [int(draw) for draw in noise.draws(noise.counter(key, DRAWS[11]))] == [
+    assert [int(draw) for draw in noise.random_bits(noise.counter(key, DRAWS[11]))] == [
         20874,
         16425,
         8439,

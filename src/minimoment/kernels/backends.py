@@ -1,4 +1,4 @@
-"""Choosing the back end for a device."""
+"""Chooses the back end for a device, and builds its kernel. `step/kernel_cache.py` calls this."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,27 +10,24 @@ from minimoment.kernels.gpu import failures
 from minimoment.kernels.portable import PortableKernel
 from minimoment.kernels.table import Entry, Kernel
 
-#: The GPUs whose user has been told that Triton does not work there. `auto` tries no more.
+#: The GPUs on which Triton has failed, with a warning. backend="auto" does not try them again.
 _warned: set[int] = set()
 
 
 def build_kernel(backend: str, entries: Sequence[Entry], ops: DeviceOps) -> Kernel:
-    """The kernel that `backend` names for this table, or a refusal that names the fix."""
-    if backend == "numba" or (backend == "auto" and ops.kind == "cpu"):
-        if ops.kind != "cpu":
-            raise InputError(
-                f'backend="numba" steps tensors on the CPU, and these are on {ops.kind}. '
-                'Use backend="auto".'
-            )
-        from minimoment.kernels.cpu.kernel import NumbaKernel
+    """Build the kernel that steps `entries` on the device of `ops`.
 
-        return NumbaKernel(entries, ops)
-    usable = ops.kind == "cuda" and ops.device_index not in _warned
-    if backend == "triton" or (backend == "auto" and usable):
+    "auto" means Numba on the CPU, Triton on a GPU, and the portable back end on any other device
+    or if Triton fails. A back end that was asked for by name raises an error instead.
+    """
+    if backend == "numba" or (backend == "auto" and ops.kind == "cpu"):
+        return _build_numba(entries, ops)
+    triton_may_work = ops.kind == "cuda" and ops.device_index not in _warned
+    if backend == "triton" or (backend == "auto" and triton_may_work):
         try:
             return _build_triton(entries, ops)
         except Exception as error:  # Triton, its compilers and the driver may fail in any way.
-            if failures.lacks_memory(error):
+            if failures.is_out_of_memory(error):
                 raise
             if failures.is_device_fault(error):
                 raise RuntimeError(
@@ -41,7 +38,7 @@ def build_kernel(backend: str, entries: Sequence[Entry], ops: DeviceOps) -> Kern
                 ) from error
             if backend == "triton":
                 raise InputError(
-                    f'backend="triton" cannot be used: {failures.cause(error)}. Mend that, or use '
+                    f'backend="triton" cannot be used: {failures.cause(error)}. Fix that, or use '
                     'backend="auto".'
                 ) from error
             _warned.add(ops.device_index)
@@ -54,16 +51,27 @@ def build_kernel(backend: str, entries: Sequence[Entry], ops: DeviceOps) -> Kern
     return PortableKernel(entries, ops)
 
 
+def _build_numba(entries: Sequence[Entry], ops: DeviceOps) -> Kernel:
+    if ops.kind != "cpu":
+        raise InputError(
+            f'backend="numba" steps tensors on the CPU, and these are on {ops.kind}. '
+            'Use backend="auto".'
+        )
+    from minimoment.kernels.cpu.kernel import NumbaKernel
+
+    return NumbaKernel(entries, ops)
+
+
 def _build_triton(entries: Sequence[Entry], ops: DeviceOps) -> Kernel:
     if find_spec("triton") is None:
         raise InputError(f"Triton is not installed ({failures.install_command()})")
     from minimoment.kernels.gpu.check import check
-    from minimoment.kernels.gpu.compiler import DEVICE_KIND, check_card
+    from minimoment.kernels.gpu.compiler import DEVICE_KIND, check_compute_capability
     from minimoment.kernels.gpu.kernel import TritonKernel
 
-    if (ops.kind, DEVICE_KIND) == ("cuda", "cpu"):
+    if ops.kind == "cuda" and DEVICE_KIND == "cpu":
         raise InputError("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory")
     if ops.kind != DEVICE_KIND:
         raise InputError(f"it steps tensors on CUDA and ROCm GPUs, and these are on {ops.kind}")
-    check_card(ops)
+    check_compute_capability(ops)
     return TritonKernel(entries, ops, check)

@@ -1,16 +1,16 @@
-"""The scalars of one tensor at one step, written once for all back ends."""
+"""The scalars of one tensor at one step. Every back end computes them with `coefficients`."""
 
 import math
 from typing import NamedTuple, Protocol
 
 from minimoment.kernels.device_ops import Array
 
-#: Where an update is clamped, it is at most this many times lr.
+#: `rules.adam` clamps some updates to this many times lr.
 MAX_UPDATE = 10.0
 
 
 class Hyperparameters(NamedTuple):
-    """A parameter group's at one step. Off the CPU, `lr` may be a float32 device scalar."""
+    """A parameter group's options at one step. On an accelerator, `lr` may be a tensor."""
 
     lr: float | Array
     beta1: float
@@ -26,20 +26,20 @@ class Coefficients(NamedTuple):
     lr: Array
     decay: Array  # 1 - lr * weight_decay
     step_size: Array  # lr / (1 - beta1 ** t)
-    max_update: Array  # of one element, where it is clamped
+    max_update: Array  # lr * MAX_UPDATE
     beta1: Array
     one_minus_beta1: Array
     beta2: Array
     one_minus_beta2: Array
     eps: Array
-    correction: Array  # 1 / sqrt(1 - beta2 ** t)
-    last_correction: Array  # the same at step t - 1, when beta2 may have been another
-    unscale: Array  # 1 over the loss scale
-    clip: Array  # what clipping multiplies the unscaled gradient by
+    bias_correction: Array  # 1 / sqrt(1 - beta2 ** t), which turns sqrt(v) into sqrt(v_hat)
+    prev_bias_correction: Array  # the same at step t - 1; stored, because beta2 may change
+    unscale: Array  # 1 / loss_scale
+    clip: Array  # the factor by which clipping multiplies the unscaled gradient
 
 
 class ScalarArithmetic(Protocol):
-    """What `coefficients` needs besides operators."""
+    """The functions that `coefficients` needs in addition to Python's operators."""
 
     def sqrt(self, x: Array) -> Array: ...
 
@@ -55,11 +55,15 @@ def coefficients(
     eps: Array,
     weight_decay: Array,
     t: Array,
-    last_correction: Array,
+    prev_bias_correction: Array,
     unscale: Array,
     clip: Array,
 ) -> Coefficients:
-    """The fused back ends give all up to `t` in float64, and round each result once."""
+    """Compute the scalars for step `t`, which counts from 1.
+
+    The CPU and GPU back ends pass the arguments from `lr` to `t` in float64, and round each result
+    to float32 once.
+    """
     return Coefficients(
         lr=lr,
         decay=1.0 - lr * weight_decay,
@@ -70,8 +74,8 @@ def coefficients(
         beta2=beta2,
         one_minus_beta2=1.0 - beta2,
         eps=eps,
-        correction=1.0 / ops.sqrt(ops.one_minus_power(beta2, t)),
-        last_correction=last_correction,
+        bias_correction=1.0 / ops.sqrt(ops.one_minus_power(beta2, t)),
+        prev_bias_correction=prev_bias_correction,
         unscale=unscale,
         clip=clip,
     )

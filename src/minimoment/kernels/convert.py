@@ -1,79 +1,99 @@
-"""Move a tensor's state to another format, or between a per-element v and a shared one."""
+"""Converts a tensor's state to another format, or between a per-element v and a shared v.
+
+`step/state.py` calls `convert` when it loads a checkpoint that was saved with other options. The
+export of a checkpoint calls `decode_moments` and `decode_weights`.
+"""
 
 from minimoment.kernels import noise
-from minimoment.kernels.chunks import Chunk, add_up, chunks, line_roots, means
+from minimoment.kernels.chunks import (
+    Chunk,
+    LineRoots,
+    block_sizes,
+    chunks,
+    line_roots,
+    sum_over_blocks,
+)
 from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.table import Entry
 
 
 def variance_sums(ops: DeviceOps, old: Entry, new: Entry) -> Array:
-    """The sums of `old`'s per-element v over `new`'s blocks, as far as this rank holds them."""
-    return add_up(ops, new, lambda chunk: _variance(chunk, old))[1]
+    """Sum this rank's part of `old`'s per-element v over each of `new`'s blocks."""
+    _, sums = sum_over_blocks(ops, new, lambda chunk: _decode_v(chunk, old))
+    return sums
 
 
 def convert(ops: DeviceOps, old: Entry, new: Entry, sums: Array | None, gain: float = 1.0) -> None:
-    """Fill `new`'s per-element buffers and shared v from `old`, a bounded chunk at a time.
+    """Fill `new`'s v, m and remainder from `old`'s. A buffer that `old` lacks is left as it is.
 
-    Both hold the same slabs and have their step count and correction already. `sums` is the result
-    of `variance_sums` over all ranks if v becomes shared, and else None. v is multiplied by `gain`,
-    and the momentum by its root. A buffer that `old` lacks is left as it is.
+    Both entries must have the same slabs, and their step counts and histories must be set already.
+
+    Args:
+        sums: If a per-element v becomes shared, `variance_sums` added up over all ranks. Else None.
+        gain: v is multiplied by this, and m by its square root.
     """
     if new.shared is not None:
-        shared: Array = old.shared if sums is None else means(ops, new.blocks, sums)
-        ops.write(new.shared, 0, shared * gain)
-    correction = ops.read(new.history, 0, 1)
-    # A negative step gives bits that no training step uses.
+        shared_v: Array = old.shared if sums is None else sums / block_sizes(ops, new.blocks)
+        ops.write(new.shared, 0, shared_v * gain)
+    bias_correction = ops.read(new.history, 0, 1)
+    # A negative step gives random bits that no training step uses.
     key = noise.step_key(new.stream, ops.cast(-new.step.reshape([1]), "int32"))
-    old_lines, new_lines = (
-        None if entry.shared is None else line_roots(ops, entry.blocks, entry.shared, correction)
-        for entry in (old, new)
-    )
+    old_roots = _shared_roots(ops, old, bias_correction)
+    new_roots = _shared_roots(ops, new, bias_correction)
     same_values = sums is None and gain == 1
     for chunk in chunks(ops, new):
         if new.variance is not None:
             words = chunk.read(old.variance, old.variance_offset)
             if not same_values or old.format.variance != new.format.variance:
-                v, draw = _variance(chunk, old) * gain, chunk.draws(key).variance
-                words = new.format.variance.encode(ops, v, draw)
+                v = _decode_v(chunk, old) * gain
+                words = new.format.variance.encode(ops, v, chunk.random_bits(key).v)
             chunk.write(new.variance, new.variance_offset, words)
-        if old.format.momentum and (codec := new.format.momentum):
+        if old.format.momentum and new.format.momentum:
             words = chunk.read(old.momentum, old.offset)
-            if not same_values or old.format.momentum != codec:
-                old_root, new_root = (
-                    chunk.factor(lines) if lines else ops.sqrt(_variance(chunk, e)) * correction
-                    for lines, e in ((old_lines, old), (new_lines, new))
-                )
-                m = old.format.decode_momentum(ops, words, old_root, gain**0.5)
-                draw = chunk.draws(key).momentum
-                words = codec.encode(ops, new.format.in_units(m, new_root), draw)
+            if not same_values or old.format.momentum != new.format.momentum:
+                old_root = _root(chunk, old, old_roots, bias_correction)
+                new_root = _root(chunk, new, new_roots, bias_correction)
+                m = old.format.decode_momentum(ops, words, old_root, times=gain**0.5)
+                m = new.format.momentum_for_codec(m, new_root)
+                words = new.format.momentum.encode(ops, m, chunk.random_bits(key).m)
             chunk.write(new.momentum, new.offset, words)
-        if (before := old.format.remainder) and (after := new.format.remainder):
-            words = chunk.read(old.remainder, old.offset, old.format.packed)
-            if before != after:
-                draw = chunk.draws(key).weight >> after.bits if after.bits < before.bits else 0
-                # Rounding up may not carry into the weight, which is not ours to change here.
-                _, words = after.encode(ops.minimum(before.decode(words) + draw, 0x7FFF), 0)
-            chunk.write(new.remainder, new.offset, words, new.format.packed)
+        _convert_remainder(chunk, old, new, key)
 
 
-def decode_moments(ops: DeviceOps, entry: Entry, momentum: Array, variance: Array) -> None:
+def _convert_remainder(chunk: Chunk, old: Entry, new: Entry, key: Array) -> None:
+    old_codec, new_codec = old.format.remainder, new.format.remainder
+    if old_codec is None or new_codec is None:
+        return
+    words = chunk.read(old.remainder, old.offset, old.format.packed)
+    if old_codec != new_codec:
+        remainder = old_codec.decode(words)
+        if new_codec.bits < old_codec.bits:
+            remainder = remainder + (chunk.random_bits(key).weight >> new_codec.bits)
+        # Rounding up must not carry into the weight, which a conversion does not change.
+        _, words = new_codec.encode(chunk.ops.minimum(remainder, 0x7FFF), random_bits=0)
+    chunk.write(new.remainder, new.offset, words, new.format.packed)
+
+
+def decode_moments(ops: DeviceOps, entry: Entry, m_out: Array, v_out: Array) -> None:
     """Fill two float32 buffers, from their start, with AdamW's m and v for each element."""
-    correction = ops.read(entry.history, 0, 1)
-    lines = None if entry.shared is None else line_roots(ops, entry.blocks, entry.shared, 1.0)
+    bias_correction = ops.read(entry.history, 0, 1)
+    roots = _shared_roots(ops, entry, bias_correction=1.0)
     for chunk in chunks(ops, entry):
-        words = chunk.read(entry.momentum, entry.offset)
-        if lines:
-            root = chunk.factor(lines) + ops.zeros(chunk.slab.rows, "float32").reshape([-1, 1])
-            root = root + ops.zeros(chunk.slab.columns, "float32")
-            v = root * root
+        if roots:
+            # Adding zeros broadcasts the roots to the chunk's shape.
+            sqrt_v = chunk.root(roots) + ops.zeros(chunk.slab.rows, "float32").reshape([-1, 1])
+            sqrt_v = sqrt_v + ops.zeros(chunk.slab.columns, "float32")
+            v = sqrt_v * sqrt_v
         else:
-            v = _variance(chunk, entry)
-            root = ops.sqrt(v)
-        m = v * 0.0
-        if words is not None:
-            m = entry.format.decode_momentum(ops, words, root * correction, 1.0)
-        chunk.write(momentum, 0, m)
-        chunk.write(variance, 0, v)
+            v = _decode_v(chunk, entry)
+            sqrt_v = ops.sqrt(v)
+        stored_m = chunk.read(entry.momentum, entry.offset)
+        if stored_m is None:
+            m = v * 0.0
+        else:
+            m = entry.format.decode_momentum(ops, stored_m, sqrt_v * bias_correction, times=1.0)
+        chunk.write(m_out, 0, m)
+        chunk.write(v_out, 0, v)
 
 
 def decode_weights(ops: DeviceOps, entry: Entry, master: Array) -> None:
@@ -84,5 +104,18 @@ def decode_weights(ops: DeviceOps, entry: Entry, master: Array) -> None:
         chunk.write(master, 0, entry.format.decode_weight(ops, weight, remainder))
 
 
-def _variance(chunk: Chunk, entry: Entry) -> Array:
-    return chunk.values(entry.variance, entry.variance_offset, entry.format.variance)
+def _decode_v(chunk: Chunk, entry: Entry) -> Array:
+    return chunk.decode(entry.variance, entry.variance_offset, entry.format.variance)
+
+
+def _shared_roots(ops: DeviceOps, entry: Entry, bias_correction: Array) -> LineRoots | None:
+    if entry.shared is None:
+        return None
+    return line_roots(ops, entry.blocks, entry.shared, bias_correction)
+
+
+def _root(chunk: Chunk, entry: Entry, roots: LineRoots | None, bias_correction: Array) -> Array:
+    """sqrt(v_hat) for each element of a chunk, whether v is shared (with these `roots`) or not."""
+    if roots:
+        return chunk.root(roots)
+    return chunk.ops.sqrt(_decode_v(chunk, entry)) * bias_correction

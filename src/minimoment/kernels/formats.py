@@ -1,4 +1,4 @@
-"""The codecs of one tensor's buffers together, and what they cost."""
+"""`Format`: which codec each buffer of one tensor has, and how many bytes its state takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,27 +13,32 @@ from minimoment.kernels.device_ops import Arithmetic, Array
 
 #: Every tensor also keeps an int64 step count and the three fp32 of `Entry.history`.
 COUNTER_BYTES = 20
-#: A relative momentum is in units of the root of v plus this, so that a unit is never zero.
+#: A relative momentum is stored as m / (root + UNIT_FLOOR). The floor prevents a division by zero.
 UNIT_FLOOR = 2.0**-64
 
 
 def moments_of(dtype: Any) -> str | None:
-    """The `moments` whose momentum has this dtype."""
-    return next((name for name, c in MOMENTS.items() if c.dtype == dtype_name(dtype)), None)
+    """The value of `moments=` that stores m in this dtype, or None if there is none."""
+    for moments, codec in MOMENTS.items():
+        if codec.dtype == dtype_name(dtype):
+            return moments
+    return None
 
 
 def master_bits_of(dtype: Any) -> int | None:
-    """The `master_bits` whose remainder has this dtype."""
-    known = [*REMAINDERS.items(), *PACKED.items()]
-    return next((n for n, c in known if c and c.dtype == dtype_name(dtype)), None)
+    """The first value of `master_bits=` that stores the remainder in this dtype, or None."""
+    for master_bits, codec in [*REMAINDERS.items(), *PACKED.items()]:
+        if codec and codec.dtype == dtype_name(dtype):
+            return master_bits
+    return None
 
 
 @dataclass(frozen=True)
 class Format:
-    """The storage of one tensor: the dtype of its weight, and the user's options.
+    """How one tensor is stored: the dtype of its weight, and the optimizer's storage options.
 
     Attributes:
-        packed: Whether a byte may hold the remainders of two elements. See `for_shape`.
+        packed: Whether one byte holds the remainders of two elements. `for_shape` decides this.
     """
 
     weight: str = "float32"
@@ -49,78 +54,87 @@ class Format:
 
     @property
     def momentum(self) -> Codec | None:
+        """The codec of m, or None if no momentum is kept."""
         return MOMENTS[self.moments] if self.has_momentum else None
 
     @property
     def relative(self) -> bool:
-        """Whether a step needs the last step's roots too, to decode the momentum."""
+        """Whether m is stored relative to the root of v. Decoding it needs the previous root."""
         return self.has_momentum and MOMENTS[self.moments].relative
 
     @property
     def variance(self) -> Codec:
         """The codec of a per-element v."""
-        return FLOATS[MOMENTS[self.moments].variance]
+        return FLOATS[MOMENTS[self.moments].v_dtype]
 
     @property
     def remainder(self) -> Remainder | None:
+        """The codec of the remainder, or None if none is kept."""
         if self.weight == "float32":
             return None
         return (PACKED if self.packed else REMAINDERS)[self.master_bits]
 
     def for_shape(self, shape: Sequence[int]) -> "Format":
-        """The format of a tensor of this shape, which no shard cuts along its last dimension.
+        """This format, packed if possible, for a tensor whose last dimension is not sharded.
 
-        A vector is never packed, so that its state has one form under every sharding.
+        A vector is never packed, so that its state has the same form under every sharding.
         """
-        pairs = len(shape) > 1 and shape[-1] % 2 == 0 and self.weight != "float32"
-        return replace(self, packed=pairs and self.master_bits in PACKED)
+        rows_hold_pairs = len(shape) > 1 and shape[-1] % 2 == 0
+        has_packed_codec = self.weight != "float32" and self.master_bits in PACKED
+        return replace(self, packed=rows_hold_pairs and has_packed_codec)
 
-    def moment_bytes(self, blocks: Blocks, held: int) -> int:
-        """The bytes of m, v and the counters on a rank that holds `held` of the elements."""
-        each = self.momentum.bytes if self.momentum else 0
-        each += self.variance.bytes * (blocks.rule == "element")
-        return held * each + 4 * blocks.shared + COUNTER_BYTES
+    def moment_bytes(self, blocks: Blocks, local_numel: int) -> int:
+        """The bytes of m, v and the counters on a rank that holds `local_numel` elements."""
+        bytes_per_element = self.momentum.bytes if self.momentum else 0
+        if blocks.rule == "element":
+            bytes_per_element += self.variance.bytes
+        return local_numel * bytes_per_element + 4 * blocks.shared + COUNTER_BYTES
 
-    def remainder_bytes(self, held: int) -> int:
-        return held * self.remainder.width // 8 if self.remainder else 0
+    def remainder_bytes(self, local_numel: int) -> int:
+        return local_numel * self.remainder.width // 8 if self.remainder else 0
 
-    def state_bytes(self, blocks: Blocks, held: int) -> int:
-        """All the optimizer's state for one tensor, on a rank that holds `held` elements."""
-        return self.moment_bytes(blocks, held) + self.remainder_bytes(held)
+    def state_bytes(self, blocks: Blocks, local_numel: int) -> int:
+        """The bytes of one tensor's whole state on a rank that holds `local_numel` elements."""
+        return self.moment_bytes(blocks, local_numel) + self.remainder_bytes(local_numel)
 
     def decode_momentum(
-        self, ops: Arithmetic, stored: Array, root: Array, factor: Array, gain: Array = 1.0
+        self, ops: Arithmetic, stored: Array, root: Array, times: Array, multiplier: Array = 1.0
     ) -> Array:
-        """The momentum times `factor`. When it was stored, v's corrected root was `root * gain`."""
+        """m * times, from m's stored word.
+
+        Only a relative momentum needs `root * multiplier`, its sqrt(v_hat) when it was stored.
+        """
         codec = MOMENTS[self.moments]
         if codec.relative:
-            factor = factor * codec.unit
-            factor = ops.multiply_add(root, gain * factor, UNIT_FLOOR * factor)
-        return codec.decode(ops, stored) * factor
+            times = times * codec.decode_scale
+            times = ops.multiply_add(root, multiplier * times, UNIT_FLOOR * times)
+        return codec.decode(ops, stored) * times
 
-    def in_units(self, momentum: Array, root: Array) -> Array:
-        """The momentum as its codec takes it."""
+    def momentum_for_codec(self, m: Array, root: Array) -> Array:
+        """The value that m's codec encodes: m itself, or m relative to `root`."""
         if not self.relative:
-            return momentum
-        return momentum * (MOMENTS[self.moments].gain / (root + UNIT_FLOOR))
+            return m
+        return m * (MOMENTS[self.moments].encode_scale / (root + UNIT_FLOOR))
 
     def decode_weight(self, ops: Arithmetic, weight: Array, remainder: Array) -> Array:
-        """The full-precision weight."""
+        """The full-precision weight, from the words of the weight and its remainder."""
         codec = FLOATS[self.weight]
         if self.remainder is None:
             return codec.decode(ops, weight)
-        coarse = weight << 16
-        fixed = coarse + self.remainder.decode(remainder)
-        # A negative remainder beside a weight that the user set to zero borrows from the sign, and
-        # leaves the bits of a NaN.
+        without_remainder = weight << 16
+        fixed = without_remainder + self.remainder.decode(remainder)
+        # If the user has set a weight to zero, a stale negative remainder borrows from the sign
+        # bit and gives the bits of a NaN. The remainder is then ignored.
         as_float = ops.real(fixed)
-        return codec.from_fixed(ops, ops.where(as_float != as_float, coarse, fixed))
+        return codec.from_fixed(ops, ops.where(as_float != as_float, without_remainder, fixed))
 
-    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> tuple[Array, Array]:
-        """The stored weight, and its remainder if the format keeps one."""
+    def encode_weight(
+        self, ops: Arithmetic, value: Array, random_bits: Array
+    ) -> tuple[Array, Array]:
+        """The words of the weight and of its remainder, which is None if none is kept."""
         if self.weight == "float32":
             return value, None
         codec = FLOATS[self.weight]
         if self.remainder is None:
-            return codec.encode_weight(ops, value, draw), None
-        return self.remainder.encode(codec.to_fixed(ops, value), draw)
+            return codec.encode_weight(ops, value, random_bits), None
+        return self.remainder.encode(codec.to_fixed(ops, value), random_bits)

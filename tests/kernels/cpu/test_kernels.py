@@ -21,7 +21,7 @@ def test_the_number_of_threads_is_torchs_and_changes_no_bit(cls, max_grad_norm, 
 
     def counted(self, *arguments):
         run(self, *arguments)
-        joined.append(self._call["joined"][0])
+        joined.append(self._call["threads_joined"][0])
 
     monkeypatch.setattr(kernel.NumbaKernel, "_run", counted)
     try:
@@ -66,7 +66,7 @@ def test_a_schedule_builds_no_new_kernel(monkeypatch):
     assert optimizer.state[model.gain]["step"] == 51
 
 
-def test_the_cache_is_read_without_writing_and_mended_when_damaged(tmp_path, monkeypatch):
+def test_the_cache_is_read_without_writing_and_repaired_when_damaged(tmp_path, monkeypatch):
     def compiles():
         """Whether asking for a loop, as a new process would, had to compile it."""
         loops.square_loop.__wrapped__("float32", False)
@@ -120,7 +120,7 @@ def test_narrow_rows_take_the_portable_step(cls):
     found = []
     for backend in ("numba", "portable"):
         torch.manual_seed(0)
-        model = nn.Sequential(*(nn.Linear(width, 700) for width in (*loops.NARROW, 4, 32)))
+        model = nn.Sequential(*(nn.Linear(width, 700) for width in (*loops.NARROW_COLUMNS, 4, 32)))
         start = weights(model)
         train(model, cls(model, moments="fp32", backend=backend), 3)
         found.append(weights(model))
@@ -130,8 +130,8 @@ def test_narrow_rows_take_the_portable_step(cls):
 @pytest.mark.parametrize("cls", [mm.AdamMini, mm.AdamFactored])
 def test_stepping_a_small_tensor_at_once_changes_no_bit(cls, monkeypatch):
     found = []
-    for limit in (0, kernel.LARGEST_WHOLE):
-        monkeypatch.setattr(kernel, "LARGEST_WHOLE", limit)
+    for limit in (0, kernel.MAX_CACHED_ELEMENTS):
+        monkeypatch.setattr(kernel, "MAX_CACHED_ELEMENTS", limit)
         torch.manual_seed(0)
         model = nn.Sequential(Zoo(), nn.ConvTranspose1d(900, 100, 7))
         optimizer = cls(model, moments="fp8")

@@ -23,7 +23,7 @@ from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.kernels.formats import Format
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.gpu import compiler
-from minimoment.kernels.gpu.compiler import COLLECT, PREPARE, SCALE, Variant
+from minimoment.kernels.gpu.compiler import ADVANCE_V, COLLECT, PREPARE, Variant
 from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
 from minimoment.kernels.rules.adam import adam
 from tests.kernels.gpu.running import covering
@@ -74,9 +74,15 @@ ONE_CARD = [
 def variants(target, everything):
     """Each kernel with each access. On sm_90 also each rule and format with wide accesses."""
     if everything and target == "sm_90":
-        return [PREPARE, COLLECT, SCALE, *EVERY]
+        return [PREPARE, COLLECT, ADVANCE_V, *EVERY]
     if target in OLD_TARGETS:
-        return [PREPARE, COLLECT, SCALE, Variant("reduce", "factored", WIDE, "float16"), *ONE_CARD]
+        return [
+            PREPARE,
+            COLLECT,
+            ADVANCE_V,
+            Variant("reduce", "factored", WIDE, "float16"),
+            *ONE_CARD,
+        ]
     values = {}
     for each in EVERY:
         values[each] = {
@@ -86,13 +92,13 @@ def variants(target, everything):
             each.gradient,
         }
         if each.formula and each.access == WIDE:
-            values[each].add(each.formula.form.moments)
+            values[each].add(each.formula.format.moments)
             if target == "sm_90":
                 values[each] |= {
                     (each.kernel, each.sharing),
-                    (each.gradient, each.formula.form.remainder),
+                    (each.gradient, each.formula.format.remainder),
                 }
-    return [PREPARE, COLLECT, SCALE, *covering(values, target), *CROWDED * (target == "sm_90")]
+    return [PREPARE, COLLECT, ADVANCE_V, *covering(values, target), *CROWDED * (target == "sm_90")]
 
 
 def accesses(compiled):
@@ -125,7 +131,7 @@ def describe(variant, target):
         variant, TARGETS[target], lambda each: target == "sm_90" and resources(each)["spilled"]
     )
     form, buffers = (
-        (variant.formula.form, variant.formula.dtypes) if variant.formula else (None, [])
+        (variant.formula.format, variant.formula.dtypes) if variant.formula else (None, [])
     )
     threads = compiled.metadata.num_warps * TARGETS[target].warp_size
     return {
@@ -183,7 +189,7 @@ def launch_on_a_mock_driver():
             return nullcontext()
 
         arrays = SimpleNamespace(device_index=device, current=current)
-        compiler.launcher(SCALE, arrays)(5, stream, *arguments)
+        compiler.launcher(ADVANCE_V, arrays)(5, stream, *arguments)
     return {"loaded": state.loaded, "launches": state.launches}
 
 

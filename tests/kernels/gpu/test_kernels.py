@@ -27,14 +27,14 @@ from minimoment.step.skips import SkipCounter
 from minimoment.step.update import update_parameters
 from minimoment.torch.adapter import ADAPTER
 from minimoment.torch.device_ops import TorchOps
-from tests.kernels.gpu.watching import Watcher
+from tests.kernels.gpu.memory_accesses import Watcher
 from tests.zoo import ADAMS, raw, set_gradients, snapshot, train
 
 pytest.importorskip("triton")
 from minimoment.kernels.gpu import check, compiler, tables, tiling
 
 QKV = [("q", 2), ("k", 1), ("v", 1)]
-#: Several tiles down or across, chunks of every width, and blocks of mixed widths.
+#: Several tiles down or across, subtiles of every width, and blocks of mixed widths.
 ROLES = [
     roles.matrix("linear", (9, 2056)),
     roles.matrix("linear", (2100, 8)),
@@ -174,7 +174,7 @@ def test_whole_rows_take_one_pass_over_the_gradient(watcher):
 def test_a_gradient_that_comes_and_goes_changes_no_table(
     algorithm, unsharded, watcher, monkeypatch
 ):
-    """Unless a tensor is alone, another rank says at one step that it has the missing gradient."""
+    """For a sharded tensor, another rank says at one step that it has the missing gradient."""
     held, form = [roles.matrix("linear", (5, 64))] * 3, Format("bfloat16")
     ours, theirs = Table("triton", algorithm, form, held), on_the_cpu(algorithm, form, held)
     entries = [replace(entry, unsharded=unsharded) for entry in ours.entries]
@@ -184,10 +184,10 @@ def test_a_gradient_that_comes_and_goes_changes_no_table(
             set_gradients(table.weights, seed)
             found = [misaligned(table.weights[0].grad), *(x.grad for x in table.weights[1:])]
             gradients = [None if at in missing else x for at, x in enumerate(found)]
-            step = KernelArgs([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
-            table.kernel.reduce(step)
+            args = KernelArgs([Hyperparameters(0.01, 0.9, 0.99, 1e-8, 0.1)], gradients)
+            table.kernel.reduce(args)
             table.kernel.sums[1] += seed == 2 and not unsharded
-            table.kernel.apply(step)
+            table.kernel.apply(args)
         monkeypatch.setattr(ours.kernel, "_schedule", None)
     assert [int(entry.step) for entry in ours.entries] == [2, 4 - unsharded, 3]
     ours.assert_agrees_with(theirs)

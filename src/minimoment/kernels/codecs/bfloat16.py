@@ -7,18 +7,19 @@ _QUIET_NAN = 0x7FC00000
 
 
 class BFloat16(HalfCodec):
-    dtype, moments = "bfloat16", "bf16"
+    dtype = "bfloat16"
+    moments = "bf16"
 
     def decode(self, ops: Arithmetic, stored: Array) -> Array:
         return ops.real(stored << 16)
 
-    def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        # NVIDIA's NaN is 0x7FFFFFFF, and would carry into the sign.
-        return (ops.minimum(ops.bits(value), _QUIET_NAN) + draw) >> 16
+    def encode(self, ops: Arithmetic, value: Array, random_bits: Array) -> Array:
+        # The NaN of NVIDIA's arithmetic is 0x7FFFFFFF. Adding to it would carry into the sign.
+        return (ops.minimum(ops.bits(value), _QUIET_NAN) + random_bits) >> 16
 
-    def encode_weight(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
-        """A user's weight may also bring a NaN with all bits set."""
-        return (ops.bits(value) + ops.where(value != value, 0, draw)) >> 16
+    def encode_weight(self, ops: Arithmetic, value: Array, random_bits: Array) -> Array:
+        """Unlike `encode`, this also keeps a NaN with all bits set, which a weight may hold."""
+        return (ops.bits(value) + ops.where(value != value, 0, random_bits)) >> 16
 
     def to_fixed(self, ops: Arithmetic, value: Array) -> Array:
         # A NaN with a full mantissa would carry into the sign when it is rounded.

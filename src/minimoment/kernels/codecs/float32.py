@@ -5,10 +5,12 @@ from minimoment.kernels.device_ops import Arithmetic, Array
 
 
 class Float32(Codec):
-    dtype, moments, variance = "float32", "fp32", "float32"
+    dtype = "float32"
+    moments = "fp32"
+    v_dtype = "float32"
 
     def decode(self, ops: Arithmetic, stored: Array) -> Array:
         return stored
 
-    def encode(self, ops: Arithmetic, value: Array, draw: Array) -> Array:
+    def encode(self, ops: Arithmetic, value: Array, random_bits: Array) -> Array:
         return value

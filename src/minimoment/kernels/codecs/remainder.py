@@ -1,4 +1,4 @@
-"""The part of a 16-bit weight that lies below its last place."""
+"""The codec of a remainder: the part of a full-precision weight that its 16-bit value lacks."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,12 @@ from minimoment.kernels.device_ops import Array
 
 
 class Remainder(NamedTuple):
-    """A signed count of 2 ** -bits of the last place of the nearest 16-bit weight.
+    """Stores the full weight minus the nearest 16-bit weight, as a signed integer.
 
-    It takes `width` bits of a buffer of `dtype`, and is the upper part of them.
+    Attributes:
+        bits: The precision. The integer counts 2 ** -bits of the 16-bit weight's last place.
+        width: The bits of storage for one element. The integer is in the upper `bits` of them.
+        dtype: The buffer's dtype.
     """
 
     bits: int
@@ -16,28 +19,33 @@ class Remainder(NamedTuple):
     dtype: str
 
     @property
-    def word(self) -> str:
+    def word_dtype(self) -> str:
         """The type of one element. Two "int4" share a byte, the first in its lower half."""
         return f"int{self.width}"
 
     def decode(self, stored: Array) -> Array:
-        """In 2 ** -16 of that place, as the fixed-point form of `HalfCodec` counts."""
-        return stored << 16 - self.width if self.width < 16 else stored
+        """The remainder in 2 ** -16 of the last place, the unit of `HalfCodec.to_fixed`."""
+        if self.width == 16:
+            return stored
+        return stored << (16 - self.width)
 
-    def encode(self, fixed: Array, draw: Array) -> tuple[Array, Array]:
-        """The weight and the remainder for a weight in fixed-point form."""
+    def encode(self, fixed: Array, random_bits: Array) -> tuple[Array, Array]:
+        """Split a result of `HalfCodec.to_fixed` into the words of the weight and the remainder."""
         if self.bits < 16:
-            fixed = fixed + (draw >> self.bits)
-        count, padding = (fixed << 16) >> 32 - self.bits, self.width - self.bits
-        return (fixed + 0x8000) >> 16, count << padding if padding else count
+            fixed = fixed + (random_bits >> self.bits)
+        remainder = (fixed << 16) >> (32 - self.bits)
+        nearest_weight = (fixed + 0x8000) >> 16
+        if self.width > self.bits:
+            remainder = remainder << (self.width - self.bits)
+        return nearest_weight, remainder
 
 
-#: By the value of `master_bits=`. With none, the weight itself rounds stochastically.
+#: The codec for each value of `master_bits=`. With None, the weight itself rounds stochastically.
 REMAINDERS = {
-    32: Remainder(16, 16, "int16"),
-    24: Remainder(8, 8, "int8"),
-    20: Remainder(4, 8, "int8"),
+    32: Remainder(bits=16, width=16, dtype="int16"),
+    24: Remainder(bits=8, width=8, dtype="int8"),
+    20: Remainder(bits=4, width=8, dtype="int8"),
     16: None,
 }
-#: What takes their place in a tensor whose rows and shards never split a pair of elements.
-PACKED = {20: Remainder(4, 4, "uint8")}
+#: The codecs that store two elements in a byte, for tensors whose rows and shards split no pair.
+PACKED = {20: Remainder(bits=4, width=4, dtype="uint8")}

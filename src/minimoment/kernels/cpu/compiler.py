@@ -1,8 +1,12 @@
-"""Compile the driver and the inner loops, through a cache on disk. Numba's private API is here.
+"""Compiles the driver and the inner loops, and caches their machine code on disk.
 
-Numba's own cache does not notice a change in a function that is called from another file, cannot
-read a folder that it cannot write, and lets processes race on its index. Ours keeps each function
-in one file, named by all that it depends on and written atomically.
+Numba's own cache is not used. It does not notice a change in a function that is called from another
+file, it cannot read a folder that it cannot write, and processes race on its index file. See
+`get_source_stamp`, `ensure_cache_path` and `IndexDataCacheFile` in
+https://github.com/numba/numba/blob/0.68.1/numba/core/caching.py#L185
+
+The cache here keeps each function in one file, which is written atomically. The file's name has a
+hash of everything that the code depends on. Only this module uses Numba's private compiler API.
 """
 
 import hashlib
@@ -37,16 +41,17 @@ except (ImportError, AttributeError) as error:
         f'({error}). Install an earlier Numba, or pass backend="portable".'
     ) from error
 
-#: Compiled functions are called by address, so they must never be collected.
+#: Compiled functions are called by address, so they must never be garbage collected.
 _compiled: list[Any] = []
+#: A file in the cache begins with the SHA-256 of the rest.
+_CHECKSUM_BYTES = 32
 
-
-#: Writes the body of a function of one address.
+#: `trace(ops, address)` emits the body of a C function whose only argument is an address.
 Trace = Callable[[Emitter, Lanes], None]
 
 
 class Target(NamedTuple):
-    """A processor, in LLVM's words."""
+    """A processor, as LLVM names it."""
 
     triple: str
     name: str
@@ -54,7 +59,7 @@ class Target(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """A loaded C function of one address. Its engine owns the code."""
+    """A loaded inner loop. Its `engine` owns the machine code."""
 
     address: int
     engine: Any
@@ -67,15 +72,26 @@ def host() -> Target:
 
 
 def processor(target: Target) -> Processor:
-    has = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
-    converts_half = "f16c" in has or target.triple.startswith(("aarch64", "arm64"))
-    # Measured on a Zen 4, whose own prefetcher does best with little help, and on a Skylake Xeon.
-    distances = (512, 0) if target.name.startswith("znver") else (1024, 2048)
-    return Processor(converts_half, *((32, 3) if "avx512bw" in has else (16, 2)), *distances)
+    """The settings with which the loops are emitted for a target."""
+    features = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
+    has_avx512 = "avx512bw" in features
+    # The prefetch distances were measured on a Zen 4 and on a Skylake Xeon. The Zen's hardware
+    # prefetcher does best with little help.
+    is_zen = target.name.startswith("znver")
+    return Processor(
+        converts_half="f16c" in features or target.triple.startswith(("aarch64", "arm64")),
+        width=32 if has_avx512 else 16,
+        stages=3 if has_avx512 else 2,
+        update_prefetch=512 if is_zen else 1024,
+        square_prefetch=0 if is_zen else 2048,
+    )
 
 
 def compile_function(name: str, function: Callable[[int], None]) -> Any:
-    """Numba's C function of one address, with `address` and `ctypes`. The name must be unique."""
+    """Compile a function of one address with Numba. `name` must be unique.
+
+    The result is a `numba.cfunc`, which has the attributes `address` and `ctypes`.
+    """
     if numba.config.DISABLE_JIT:
         raise RuntimeError('NUMBA_DISABLE_JIT is set. Unset it, or pass backend="portable".')
     function.__name__ = function.__qualname__ = name
@@ -87,38 +103,45 @@ def compile_function(name: str, function: Callable[[int], None]) -> Any:
     return compiled
 
 
-def compile_loop(name: str, trace: Trace, cached: bool = True) -> int:
-    """The address of a traced function. The name must be unique."""
-    machine = _machine(host())
-    code = stored = _read(name) if cached else None
+def compile_loop(name: str, trace: Trace, use_cache: bool = True) -> int:
+    """Compile a traced function with LLVM, and return its address. `name` must be unique."""
+    machine = _target_machine(host())
+    code = _read_cache(name) if use_cache else None
+    cache_hits = int(code is not None)
     if code is None:
-        code = machine.emit_object(_optimized(trace, host(), machine))
-        if cached:
-            _write(name, code)
+        code = machine.emit_object(_optimized_module(trace, host(), machine))
+        if use_cache:
+            _write_cache(name, code)
     # llvmlite's own memory manager keeps the constants near the code.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _compiled.append(Loop(engine.get_function_address("loop"), engine, stored is not None))
-    return _compiled[-1].address
+    loop = Loop(engine.get_function_address("loop"), engine, cache_hits)
+    _compiled.append(loop)
+    return loop.address
 
 
 def assembly(trace: Trace, target: Target) -> str:
     """A traced function's machine code as text, for a processor that need not be this one."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = _machine(target)
-    return machine.emit_assembly(_optimized(trace, target, machine))
+    machine = _target_machine(target)
+    return machine.emit_assembly(_optimized_module(trace, target, machine))
 
 
-def _machine(target: Target) -> Any:
-    """Numba's would spend an instruction and a register on the address of each constant."""
+def _target_machine(target: Target) -> Any:
+    """An LLVM target machine with the small code model.
+
+    Numba's own would spend an instruction and a register on the address of each constant. See
+    `JITCPUCodegen._customize_tm_options`:
+    https://github.com/numba/numba/blob/0.68.1/numba/core/codegen.py#L1386
+    """
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.name, target.features, opt=3, reloc="pic", codemodel="small", jit=True
     )
 
 
-def _optimized(trace: Trace, target: Target, machine: Any) -> Any:
+def _optimized_module(trace: Trace, target: Target, machine: Any) -> Any:
     source = ir.Module()
     source.triple, source.data_layout = target.triple, str(machine.target_data)
     function = ir.Function(source, ir.FunctionType(ir.VoidType(), [INT64]), "loop")
@@ -126,7 +149,9 @@ def _optimized(trace: Trace, target: Target, machine: Any) -> Any:
     builder = ir.IRBuilder(function.append_basic_block())
     trace(Emitter(builder, processor(target)), Lanes(builder, function.args[0]))
     builder.ret_void()
-    module, tuning = llvm.parse_assembly(str(source)), llvm.create_pipeline_tuning_options(2)
+    module = llvm.parse_assembly(str(source))
+    # The trace has chosen the vectors and the order already.
+    tuning = llvm.create_pipeline_tuning_options(2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
@@ -135,7 +160,8 @@ def _optimized(trace: Trace, target: Target, machine: Any) -> Any:
 
 def cache_folders() -> list[Path]:
     """Where kernels are looked for. New ones go to the first folder that can be written."""
-    if chosen := os.environ.get("MINIMOMENT_CACHE_DIR"):
+    chosen = os.environ.get("MINIMOMENT_CACHE_DIR")
+    if chosen:
         return [Path(chosen)]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return [Path(home) / "minimoment", Path(__file__).parent / "__pycache__"]
@@ -143,13 +169,14 @@ def cache_folders() -> list[Path]:
 
 @cache
 def _source_digest() -> str:
+    """A hash of all the source files that compiled code can come from."""
     kernels = Path(__file__).parents[1]
     sources = set(kernels.rglob("*.py")) - set(kernels.glob("gpu/*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
 
 def _clear_drafts(folder: Path) -> None:
-    """Delete what killed processes have left: drafts of finished files, and any an hour old."""
+    """Delete killed processes' temporary files: those of finished files, and any an hour old."""
     for draft in folder.glob("*.bin.*.draft"):
         with suppress(OSError):
             finished = folder / draft.name.rsplit(".", 2)[0]
@@ -163,18 +190,19 @@ def _file_name(name: str) -> str:
     return f"{name}-{hashlib.sha256(inputs).hexdigest()[:16]}.bin"
 
 
-def _read(name: str) -> bytes | None:
+def _read_cache(name: str) -> bytes | None:
     for folder in cache_folders():
         with suppress(OSError):
             stored = (folder / _file_name(name)).read_bytes()
+            checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             # A damaged file is compiled again, and replaced.
-            if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            if checksum == hashlib.sha256(payload).digest():
                 _clear_drafts(folder)
-                return stored[32:]
+                return payload
     return None
 
 
-def _write(name: str, payload: bytes) -> None:
+def _write_cache(name: str, payload: bytes) -> None:
     name = _file_name(name)
     for folder in cache_folders():
         with suppress(OSError):
@@ -183,7 +211,7 @@ def _write(name: str, payload: bytes) -> None:
                 prefix=f"{name}.", suffix=".draft", dir=folder, delete=False
             ) as draft:
                 draft.write(hashlib.sha256(payload).digest() + payload)
-            with suppress(FileNotFoundError):  # another rank was first, and has cleared ours
+            with suppress(FileNotFoundError):  # A faster rank has deleted this draft.
                 os.chmod(draft.name, 0o644)
                 os.replace(draft.name, folder / name)
             _clear_drafts(folder)
@@ -196,15 +224,19 @@ def _write(name: str, payload: bytes) -> None:
 
 
 class _NumbaCache(NamedTuple):
-    """The two methods that a `CFunc` calls on its cache."""
+    """Replaces the cache of a `CFunc`. These are the two methods that `CFunc.compile` calls.
+
+    https://github.com/numba/numba/blob/0.68.1/numba/core/ccallback.py#L63
+    """
 
     name: str
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        if (stored := _read(self.name)) is None:
+        stored = _read_cache(self.name)
+        if stored is None:
             return None
         context.refresh()
         return _rebuild(context, *pickle.loads(stored))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        _write(self.name, dumps(_reduce(result)))
+        _write_cache(self.name, dumps(_reduce(result)))

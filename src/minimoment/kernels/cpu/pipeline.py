@@ -1,17 +1,22 @@
-"""Software pipelining: a loop that works on several vectors at once, each at another stage.
+"""Software pipelining: emits a loop that works on several vectors at once, each at another stage.
 
-One vector's chain of dependent instructions is longer than a processor looks ahead. So the loop's
-body is recorded, cut into stages by its latencies, and written with the stages interleaved.
+In the narrow formats, one vector's chain of dependent instructions is longer than a processor looks
+ahead, so a plain loop leaves execution units idle. The pipeline is kept for those formats, and
+docs/performance.md has the measurement. It changes no result.
+
+`updates.py` traces the formula on a `LoopBody`, which records the operations. `LoopBody.emit_loop`
+then cuts them into stages by their latencies. With three stages, iteration i of the emitted loop
+runs stage 0 of vector i, stage 1 of vector i - 1 and stage 2 of vector i - 2, interleaved.
 """
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from minimoment.kernels.cpu.lanes import Emitter, Lanes, Variable
 
-#: Cycles, roughly. Any other operation counts none, and so stays beside its user, where LLVM can
-#: merge the two.
+#: The latency of each operation in cycles, roughly. Any other operation counts as 0, and so stays
+#: beside the operation that uses it, where LLVM can merge the two.
 _LATENCIES = {
     "add": 3, "sub": 3, "mul": 3, "multiply_add": 4, "minimum": 2, "maximum": 2, "ne": 5, "lt": 5,
     "truediv": 12, "sqrt": 18, "half": 20,
@@ -20,109 +25,163 @@ _LOAD_LATENCY = 10
 
 
 def _operator(function: Callable[..., Any], swap: bool = False) -> Callable[..., Any]:
-    def method(self: "Deferred", *others: Any) -> "Deferred":
-        return self.body.defer(function, *((*others, self) if swap else (self, *others)))
+    def method(self: "Operation", *others: Any) -> "Operation":
+        operands = (*others, self) if swap else (self, *others)
+        return self.body.defer(function, *operands)
 
     return method
 
 
-class Deferred:
-    """An operation of a loop's body, which stands for its result."""
+class Operation:
+    """A recorded call of `function(*operands)`, which stands in for its result.
 
-    def __init__(self, body: "Body", function: Callable[..., Any], *operands: Any) -> None:
+    Attributes:
+        inputs: The operands that are themselves recorded operations.
+    """
+
+    def __init__(self, body: "LoopBody", function: Callable[..., Any], *operands: Any) -> None:
         self.body, self.function, self.operands = body, function, operands
-        self.inputs = [each for each in operands if isinstance(each, Deferred)]
+        self.inputs = [operand for operand in operands if isinstance(operand, Operation)]
 
     __add__ = __radd__ = _operator(operator.add)
     __mul__ = __rmul__ = _operator(operator.mul)
-    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, swap=True)
-    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, swap=True)
-    __and__, __or__, __xor__ = map(_operator, (operator.and_, operator.or_, operator.xor))
-    __lshift__, __rshift__ = _operator(operator.lshift), _operator(operator.rshift)
-    __lt__, __gt__ = _operator(operator.lt), _operator(operator.gt)
-    __ge__, __ne__ = _operator(operator.ge), _operator(operator.ne)
-    __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
+    __sub__ = _operator(operator.sub)
+    __rsub__ = _operator(operator.sub, swap=True)
+    __truediv__ = _operator(operator.truediv)
+    __rtruediv__ = _operator(operator.truediv, swap=True)
+    __and__ = _operator(operator.and_)
+    __or__ = _operator(operator.or_)
+    __xor__ = _operator(operator.xor)
+    __lshift__ = _operator(operator.lshift)
+    __rshift__ = _operator(operator.rshift)
+    __lt__ = _operator(operator.lt)
+    __gt__ = _operator(operator.gt)
+    __ge__ = _operator(operator.ge)
+    __ne__ = _operator(operator.ne)
+    __neg__ = _operator(operator.neg)
+    __abs__ = _operator(operator.abs)
 
     @property
     def latency(self) -> int:
-        """A load's is counted after the shift that decodes it, so as not to part the two."""
+        # A load's latency is charged to the shift that decodes it, so that the two stay together.
         if self.function is operator.lshift and self.inputs[0].function is operator.getitem:
             return _LOAD_LATENCY
         return _LATENCIES.get(self.function.__name__, 0)
 
 
-class Body:
-    """Implements `Arithmetic` by recording. What needs no `column` is written at once."""
+class _Slot(NamedTuple):
+    """When an operation runs: its stage, and its time within that stage."""
+
+    stage: int
+    time: int
+
+
+class LoopBody:
+    """Records the operations of one iteration. It has all the methods of an `Emitter`.
+
+    An operation that does not depend on `column` is not recorded. It is emitted at once, and so
+    runs before the loop.
+
+    Attributes:
+        column: Stands in for the loop's index.
+    """
 
     def __init__(self, ops: Emitter) -> None:
-        self._ops, self._steps, self._effects = ops, list[Deferred](), set[Deferred]()
-        self.column = Deferred(self, int)
+        self._ops = ops
+        self._operations: list[Operation] = []
+        self._effects: set[Operation] = set()
+        self.column = Operation(self, int)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *operands: self.defer(getattr(self._ops, name), *operands)
 
     def defer(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """`function(*operands)`, called once for each vector in turn, if its result is used."""
-        step = Deferred(self, function, *operands)
-        if not step.inputs:
+        """Record `function(*operands)`. It is emitted only if an effect depends on its result."""
+        operation = Operation(self, function, *operands)
+        if not operation.inputs:
             return function(*operands)
-        self._steps.append(step)
-        return step
+        self._operations.append(operation)
+        return operation
 
-    def do(self, function: Callable[..., Any], *operands: Any) -> None:
-        """The same for a function that is called for its effect."""
+    def defer_effect(self, function: Callable[..., Any], *operands: Any) -> None:
+        """Record a call that is always emitted, such as a store."""
         self._effects.add(self.defer(function, *operands))
 
-    def run(self, start: Lanes, stop: Lanes, width: int, stages: int) -> None:
-        """Write the loop over these columns."""
-        ops, slots = self._ops, self._schedule(stages)
-        count = 1 + max(stage for stage, _ in slots.values())
-        last_use = {
-            x: slots[step][0] for step in sorted(slots, key=slots.__getitem__) for x in step.inputs
-        }
-        carried: dict[tuple[int, Deferred], Variable] = {}
+    def emit_loop(self, start: Lanes, stop: Lanes, width: int, stages: int) -> None:
+        """Emit the recorded operations as a loop over `range(start, stop, width)`."""
+        ops = self._ops
+        pipeline = _Pipeline(ops, self.column, self._schedule(stages))
+        stage_count = pipeline.stage_count
 
-        def write(columns: dict[int, Lanes]) -> None:
-            """Take the vector at each of these columns through its stage."""
-            values = {key: held.get() for key, held in carried.items() if key[0] in columns}
-            values |= {(stage, self.column): column for stage, column in columns.items()}
-            for step in sorted(slots, key=lambda step: slots[step][1]):
-                if (stage := slots[step][0]) in columns:
-                    given = (
-                        values[stage, x] if isinstance(x, Deferred) else x for x in step.operands
-                    )
-                    values[stage, step] = step.function(*given)
-            for (stage, step), value in values.items():
-                if stage < last_use.get(step, 0) and step is not self.column:
-                    if (stage + 1, step) not in carried:
-                        carried[stage + 1, step] = ops.variable(value)
-                    carried[stage + 1, step].set(value)
-
-        def write_alone(stage: int, column: Lanes) -> None:
+        def emit_one_stage(stage: int, column: Lanes) -> None:
             with ops.when(column < stop):
-                write({stage: column})
+                pipeline.emit({stage: column})
 
-        for turn in range(count - 1):
-            for stage in range(turn, -1, -1):
-                write_alone(stage, start + (turn - stage) * width)
-        full = start + (count - 1) * width
-        with ops.loop(full, stop, width) as column:
-            write({stage: column - stage * width for stage in range(count)})
-        for turn in range(count - 1):
-            for stage in range(count - 1, turn, -1):
-                write_alone(stage, ops.maximum(stop, full) + (turn - stage) * width)
+        # The prologue fills the pipeline.
+        for iteration in range(stage_count - 1):
+            for stage in range(iteration, -1, -1):
+                emit_one_stage(stage, start + (iteration - stage) * width)
+        # In the steady state, every stage has a vector.
+        steady_start = start + (stage_count - 1) * width
+        with ops.loop(steady_start, stop, width) as column:
+            pipeline.emit({stage: column - stage * width for stage in range(stage_count)})
+        # The epilogue drains the pipeline.
+        for iteration in range(stage_count - 1):
+            for stage in range(stage_count - 1, iteration, -1):
+                emit_one_stage(stage, ops.maximum(stop, steady_start) + (iteration - stage) * width)
 
-    def _schedule(self, stages: int) -> dict[Deferred, tuple[int, int]]:
-        """Each operation's stage, and its place in that: as late as its users allow."""
-        left = dict.fromkeys(self._effects, 0)
-        for step in reversed(self._steps):
-            if step in left:
-                left[step] += step.latency
-                left |= {each: max(left.get(each, 0), left[step]) for each in step.inputs}
-        longest = max(left.values())
-        times = {step: longest - left[step] for step in self._steps if step in left}
-        for step in times:
-            # A store does not wait, nor does the shift that it merges with.
-            if step in self._effects or (step.function is operator.rshift and not left[step]):
-                times[step] = max(times.get(each, 0) for each in step.inputs)
-        return {step: divmod(time * stages, longest + 1) for step, time in times.items()}
+    def _schedule(self, stages: int) -> dict[Operation, _Slot]:
+        """Give each needed operation the latest slot that the users of its result allow."""
+        cycles_to_end = dict.fromkeys(self._effects, 0)
+        for operation in reversed(self._operations):
+            if operation in cycles_to_end:
+                cycles_to_end[operation] += operation.latency
+                for operand in operation.inputs:
+                    known = cycles_to_end.get(operand, 0)
+                    cycles_to_end[operand] = max(known, cycles_to_end[operation])
+        longest = max(cycles_to_end.values())
+        times = {op: longest - cycles_to_end[op] for op in self._operations if op in cycles_to_end}
+        for operation in times:
+            # An effect runs as early as it can instead. So does a shift that merges with a store.
+            is_last_shift = operation.function is operator.rshift and cycles_to_end[operation] == 0
+            if operation in self._effects or is_last_shift:
+                times[operation] = max(times.get(operand, 0) for operand in operation.inputs)
+        return {op: _Slot(*divmod(time * stages, longest + 1)) for op, time in times.items()}
+
+
+class _Pipeline:
+    """Emits the stages of a scheduled body, and carries values from each stage to the next."""
+
+    def __init__(self, ops: Emitter, column: Operation, slots: dict[Operation, _Slot]) -> None:
+        self._ops, self._column, self._slots = ops, column, slots
+        self.stage_count = 1 + max(slot.stage for slot in slots.values())
+        self._last_stage_of_use: dict[Operation, int] = {}
+        for operation in sorted(slots, key=lambda operation: slots[operation]):
+            for operand in operation.inputs:
+                self._last_stage_of_use[operand] = slots[operation].stage
+        # For a stage and an operation of an earlier stage, the variable that holds its result.
+        self._carried: dict[tuple[int, Operation], Variable] = {}
+
+    def emit(self, columns: dict[int, Lanes]) -> None:
+        """Emit these stages, interleaved. Each works on the vector at its own column."""
+        slots = self._slots
+        values: dict[tuple[int, Operation], Any] = {}
+        for (stage, operation), variable in self._carried.items():
+            if stage in columns:
+                values[stage, operation] = variable.get()
+        for stage, column in columns.items():
+            values[stage, self._column] = column
+
+        for operation in sorted(slots, key=lambda operation: slots[operation].time):
+            stage = slots[operation].stage
+            if stage in columns:
+                operands = [
+                    values[stage, x] if isinstance(x, Operation) else x for x in operation.operands
+                ]
+                values[stage, operation] = operation.function(*operands)
+
+        for (stage, operation), value in values.items():
+            if operation is not self._column and stage < self._last_stage_of_use.get(operation, 0):
+                if (stage + 1, operation) not in self._carried:
+                    self._carried[stage + 1, operation] = self._ops.variable(value)
+                self._carried[stage + 1, operation].set(value)

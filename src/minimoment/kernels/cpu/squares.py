@@ -1,94 +1,128 @@
-"""The instructions that sum g²: a loop of their own, and the parts that the update loop shares.
+"""Emits the square loop, which sums g² over a span, and the sums that the update loop makes too.
 
-A row's sum has the same bits whichever loop makes it, and however wide the processor's vectors are.
+A row's sum has the same bits whichever of the two loops makes it, and on every processor.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
 from minimoment.kernels.codecs.base import FLOATS
-from minimoment.kernels.cpu.lanes import INT64, LINE, Emitter, Lanes
+from minimoment.kernels.cpu.lanes import FLOATS_PER_CACHE_LINE, INT64, Emitter, Lanes
 
-#: A row is covered by runs of the first length, and its end by each of the others in turn.
-RUNS = (32, 8, 4, 1)
-#: The same for rows whose elements are stored in pairs.
-PACKED_RUNS = (32, 8, 4, 2)
-_ONE_BITS = 0x3F800000
-
-
-def write_squares(ops: Emitter, span: Any, dtype: str, by_column: bool, narrow: int | None) -> None:
-    """Store a span's row sums, and add to its column sums."""
-    for one in ops.cases(ops.bits(span.tensor.unscale).converted("sext", INT64), [_ONE_BITS]):
-        _write_squares(ops, span, dtype, by_column, narrow, 1.0 if one else span.tensor.unscale)
+#: A row is covered by vectors of the first width, and what is left by each of the others in turn.
+ROW_WIDTHS = (32, 8, 4, 1)
+#: The same if the remainders are packed, so that no pair of elements is split.
+PACKED_ROW_WIDTHS = (32, 8, 4, 2)
+#: The float32 1.0.
+_BITS_OF_ONE = 0x3F800000
 
 
-def _write_squares(
-    ops: Emitter, span: Any, dtype: str, by_column: bool, narrow: int | None, unscale: Any
+def emit_square_loop(
+    ops: Emitter, span: Any, dtype: str, by_column: bool, narrow_columns: int | None
 ) -> None:
-    def gradient_at(at: Lanes, width: int) -> Lanes:
-        if distance := ops.processor.square_prefetch:
-            ops.prefetch(span.gradient + distance, at, dtype, width)
-        words = ops.load(span.gradient, at, dtype, width)
-        return FLOATS[dtype].decode(ops, words) * unscale
+    """Emit code that stores each row's sum of g² and, if `by_column`, adds to each column's sum.
 
-    def add_to_columns(column: Any, gradient: Lanes) -> None:
-        sums = ops.load(span.column_values, column, "float32", gradient.width)
-        ops.store(span.column_values, column, "float32", ops.multiply_add(gradient, gradient, sums))
+    The loop is emitted twice, so that a step without a loss scale saves a multiplication.
+    """
+    unscale_bits = ops.bits(span.tensor.unscale).cast("sext", INT64)
+    for case in ops.switch(unscale_bits, [_BITS_OF_ONE]):
+        unscale = 1.0 if case == _BITS_OF_ONE else span.tensor.unscale
+        if narrow_columns:
+            _emit_for_narrow_rows(ops, span, dtype, by_column, unscale, narrow_columns)
+        else:
+            _emit_row_by_row(ops, span, dtype, by_column, unscale)
 
-    if not narrow:
-        with ops.loop(0, span.rows) as row:
-            squares = RowSum(ops)
-            for width, start, stop in ops.stretches(span.columns, RUNS):
-                with squares.stretch(width, 1), ops.loop(start, stop, width) as column:
-                    squares.add([gradient := gradient_at(row * span.pitch + column, width)])
-                    if by_column:
-                        add_to_columns(column, gradient)
-            ops.store(span.row_values, row, "float32", squares.total.get())
-        return
-    # As many rows at once as fill a vector with their sums, which takes the fewest shuffles.
-    for width, start, stop in ops.stretches(span.rows * narrow, (LINE * narrow, narrow)):
-        with ops.loop(start, stop, width) as at:
-            gradient = gradient_at(at, width)
-            store_narrow_sums(ops, span.row_values, at, [gradient], narrow)
+
+def _emit_row_by_row(ops: Emitter, span: Any, dtype: str, by_column: bool, unscale: Any) -> None:
+    with ops.loop(0, span.rows) as row:
+        row_sum = RowSum(ops)
+        for width, start, stop in ops.ranges_by_width(span.columns, ROW_WIDTHS):
+            with row_sum.accumulating(width, parts=1), ops.loop(start, stop, width) as column:
+                g = _load_gradient(ops, span, dtype, row * span.pitch + column, width) * unscale
+                row_sum.add_squares([g])
+                if by_column:
+                    sums = ops.load(span.column_values, column, "float32", width)
+                    ops.store(span.column_values, column, "float32", ops.multiply_add(g, g, sums))
+        ops.store(span.row_values, row, "float32", row_sum.total.get())
+
+
+def _emit_for_narrow_rows(
+    ops: Emitter, span: Any, dtype: str, by_column: bool, unscale: Any, columns: int
+) -> None:
+    # Take enough rows at once for their sums to fill a vector. That needs the fewest shuffles.
+    widths = (FLOATS_PER_CACHE_LINE * columns, columns)
+    for width, start, stop in ops.ranges_by_width(span.rows * columns, widths):
+        with ops.loop(start, stop, width) as index:
+            g = _load_gradient(ops, span, dtype, index, width) * unscale
+            store_narrow_row_sums(ops, span.row_values, index, [g], columns)
             if by_column:
-                down = (gradient * gradient).folded(narrow)
-                down += ops.load(span.column_values, 0, "float32", narrow)
-                ops.store(span.column_values, 0, "float32", down)
+                sums = (g * g).folded_to(columns)
+                sums += ops.load(span.column_values, 0, "float32", columns)
+                ops.store(span.column_values, 0, "float32", sums)
 
 
-def row_at(at: Any, narrow: int) -> Any:
-    return at >> narrow.bit_length() - 1
+def _load_gradient(ops: Emitter, span: Any, dtype: str, index: Lanes, width: int) -> Lanes:
+    if ops.processor.square_prefetch:
+        ops.prefetch(span.gradient + ops.processor.square_prefetch, index, dtype, width)
+    return FLOATS[dtype].decode(ops, ops.load(span.gradient, index, dtype, width))
 
 
-def store_narrow_sums(
-    ops: Emitter, address: Lanes, at: Lanes, parts: list[Lanes], narrow: int
+def narrow_row_of(index: Any, columns: int) -> Any:
+    """`index // columns`, where `columns` is a power of two."""
+    return index >> (columns.bit_length() - 1)
+
+
+def store_narrow_row_sums(
+    ops: Emitter, address: Lanes, index: Lanes, parts: list[Lanes], columns: int
 ) -> None:
-    rows = len(parts) * (parts[0].width or 0) // narrow
-    sums = reduce(operator.add, ((part * part).totals(rows) for part in parts))
-    ops.store(address, row_at(at, narrow), "float32", sums)
+    """Store the sum of g² of each of the narrow rows that begin at element `index`.
+
+    `parts` holds their gradient: as one vector, or as its even and its odd elements.
+    """
+    rows = len(parts) * (parts[0].width or 0) // columns
+    sums = _add_all((g * g).group_sums(rows) for g in parts)
+    ops.store(address, narrow_row_of(index, columns), "float32", sums)
 
 
 class RowSum:
-    """Writes the instructions that sum one row's g², in one order whatever the vectors are."""
+    """Emits the sum of one row's g², in an order that does not depend on the vectors' width.
+
+    One loop may cover a row with vectors of 32 lanes where another uses 16, or with 2 where another
+    uses 1. The narrower loop alternates between two accumulators, which then hold the same sums as
+    the two halves of the wider loop's accumulator.
+    """
 
     def __init__(self, ops: Emitter) -> None:
-        self.ops, self.total = ops, ops.variable(ops.zeros(None))
+        self.ops = ops
+        self.total = ops.variable(ops.zeros(width=None))
 
     @contextmanager
-    def stretch(self, width: int, parts: int) -> Iterator[None]:
-        """Vectors that are half as wide as another loop's take turns with two sums."""
-        ops, turns = self.ops, 2 if width in (16, 1) else 1
+    def accumulating(self, width: int, parts: int) -> Iterator[None]:
+        """Surrounds a loop that calls `add_squares`, and afterwards adds its sum to `total`."""
+        ops = self.ops
+        count = 2 if width in (16, 1) else 1
         zeros = ops.zeros(width // parts)
-        self.sums = [[ops.variable(zeros) for _ in range(turns)] for _ in range(parts)]
+        self._accumulators = [[ops.variable(zeros) for _ in range(count)] for _ in range(parts)]
         yield
-        totals = (reduce(operator.add, (x.get() for x in part)).total() for part in self.sums)
-        self.total.set(self.total.get() + reduce(operator.add, totals))
+        total = self.total.get()
+        part_sums = (
+            _add_all(accumulator.get() for accumulator in accumulators).sum()
+            for accumulators in self._accumulators
+        )
+        self.total.set(total + _add_all(part_sums))
 
-    def add(self, parts: list[Lanes]) -> None:
-        for part, sums in zip(parts, self.sums, strict=True):
-            added = self.ops.multiply_add(part, part, sums[0].get())
-            sums[0].set(sums[-1].get())
-            sums[-1].set(added)
+    def add_squares(self, parts: list[Lanes]) -> None:
+        for g, accumulators in zip(parts, self._accumulators, strict=True):
+            # If there are two accumulators, they change places at each iteration.
+            first, last = accumulators[0], accumulators[-1]
+            new_sum = self.ops.multiply_add(g, g, first.get())
+            first.set(last.get())
+            last.set(new_sum)
+
+
+def _add_all(values: Iterable[Lanes]) -> Lanes:
+    """Like `sum`, which would begin by emitting an addition to zero."""
+    return reduce(operator.add, values)

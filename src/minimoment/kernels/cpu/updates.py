@@ -1,8 +1,9 @@
-"""The instructions that step a span in place.
+"""Emits the update loop, which runs `Formula.step` on each element of a span, in place.
 
-Where rows share a v, they also sum the g² of the rows at `span.ahead`, without unscaling them.
-Memory would lie idle if summing and updating took turns. Where each element has its own v, those
-are the span's own rows, and the sums tell whether the gradient was finite.
+If rows share a v, the loop also sums the g² of the rows at `span.next_gradient`, without unscaling
+them. If summing and updating took turns, the memory bus would be idle part of the time. With a
+per-element v, `span.next_gradient` is the span's own gradient, and the sums only show whether that
+gradient was finite.
 """
 
 import operator
@@ -12,167 +13,251 @@ from minimoment.kernels import noise
 from minimoment.kernels.codecs.base import FLOATS
 from minimoment.kernels.coefficients import Coefficients
 from minimoment.kernels.cpu.lanes import INT32, Emitter, Lanes
-from minimoment.kernels.cpu.pipeline import Body
+from minimoment.kernels.cpu.pipeline import LoopBody
 from minimoment.kernels.cpu.records import SCRATCH_COLUMNS
-from minimoment.kernels.cpu.squares import PACKED_RUNS, RUNS, RowSum, row_at, store_narrow_sums
+from minimoment.kernels.cpu.squares import (
+    PACKED_ROW_WIDTHS,
+    ROW_WIDTHS,
+    RowSum,
+    narrow_row_of,
+    store_narrow_row_sums,
+)
 from minimoment.kernels.formula import Formula, Stored
 from minimoment.kernels.momentum import Roots, inverse_unit
 
 
-class Update:
-    """Writes the instructions that update a span, whose `narrow` rows count as one long row.
+class UpdateLoop:
+    """Emits the update loop for one formula.
 
-    A turn of the loop takes `width` elements, in one part or as their even and odd halves.
+    One iteration takes `width` elements, in one or two *parts*. Two parts are the even and the odd
+    elements, into which narrow words can be split without a shuffle. The *main loop* is the one
+    with the processor's full width. Loops of smaller widths finish each row.
+
+    Attributes:
+        narrow_columns: The length of the span's rows if they are narrow, or else None.
+        buffers: The address and the dtype of each buffer, in the order of `Stored`.
+        row_roots, column_roots: The addresses of this step's roots and, if the momentum is
+            relative, of the previous step's. A list is empty if v is not shared along that axis.
+        values_per_column: How many values `_arrange_column_roots` stores for each column.
     """
 
     def __init__(
-        self, ops: Emitter, span: Any, formula: Formula, gradient_dtype: str, narrow: int | None
+        self,
+        ops: Emitter,
+        span: Any,
+        formula: Formula,
+        gradient_dtype: str,
+        narrow_columns: int | None,
     ) -> None:
         self.ops, self.span, self.formula = ops, span, formula
-        self.gradient_dtype, self.narrow = gradient_dtype, narrow
-        addresses = (span.weight, span.remainder, span.momentum, span.variance)
+        self.gradient_dtype, self.narrow_columns = gradient_dtype, narrow_columns
+        fmt, sharing = formula.format, formula.sharing
+        addresses = Stored(weight=span.weight, remainder=span.remainder, m=span.m, v=span.v)
         self.buffers = list(zip(addresses, formula.dtypes, strict=True))
         dtypes = {gradient_dtype, *formula.dtypes}
-        self.paired = formula.form.packed or not {"float32", "float16"} & dtypes
-        bound_by_memory = "float32" in dtypes and not formula.form.relative
-        self.stages = 1 if narrow or bound_by_memory else ops.processor.stages
-        if formula.sharing == "element":  # it has too many values in flight for more
-            self.stages = min(self.stages, 2)
-        self.sums_ahead = formula.sharing in ("rows", "element")
-        kinds = 1 + formula.form.relative
-        by_row, by_column = (formula.sharing in (axis, "factored") for axis in ("rows", "columns"))
-        self.row_roots = [span.row_values, span.last_row_values][: kinds * by_row]
-        self.column_roots = [span.column_values, span.last_column_values][: kinds * by_column]
-        self.prepared = len(self.column_roots) + (by_row and by_column and formula.form.relative)
+        self.prefers_pairs = dtypes.isdisjoint({"float32", "float16"})
+        self.sums_next_rows = sharing in ("rows", "element")
 
-    def write_narrow(self) -> None:
-        ops, widths = self.ops, {self.ops.processor.width, self.narrow or 0}
-        self.row = self.start = ops.index(0)
-        for stretch in ops.stretches(self.span.rows * self.narrow, sorted(widths, reverse=True)):
-            self._write_loop(*stretch)
+        is_memory_bound = "float32" in dtypes and not fmt.relative
+        if narrow_columns or is_memory_bound:
+            self.stages = 1
+        elif sharing == "element":  # More stages would need too many registers.
+            self.stages = min(ops.processor.stages, 2)
+        else:
+            self.stages = ops.processor.stages
 
-    def write(self, short: bool) -> None:
-        """Rows that are known to be `short` need no code for the longest run."""
+        self.row_roots: list[Lanes] = []
+        self.column_roots: list[Lanes] = []
+        if sharing in ("rows", "factored"):
+            self.row_roots.append(span.row_values)
+            if fmt.relative:
+                self.row_roots.append(span.prev_row_roots)
+        if sharing in ("columns", "factored"):
+            self.column_roots.append(span.column_values)
+            if fmt.relative:
+                self.column_roots.append(span.prev_column_roots)
+        self.values_per_column = len(self.column_roots)
+        if sharing == "factored" and fmt.relative:
+            self.values_per_column += 1  # for `Roots.inverse_unit`
+
+    def emit(self, rows_are_short: bool) -> None:
+        """Emit the loop over rows. Rows that are known to be short need no main loop."""
         ops, span = self.ops, self.span
-        runs = (PACKED_RUNS if self.formula.form.packed else RUNS)[short:]
-        if self.column_roots and not short:
-            self._prepare_columns()
-        with ops.loop(0, span.rows) as self.row:
-            self.start, self.ahead = self.row * span.pitch, RowSum(ops)
-            self._prefetch(ops.index(0), 1)
-            for run, start, stop in ops.stretches(span.columns, runs):
-                width = min(run, ops.processor.width)
-                with self.ahead.stretch(width, self._parts(width)):
-                    self._write_loop(width, start, stop)
-            if self.sums_ahead:
-                ops.store(span.ahead_sums, self.row, "float32", self.ahead.total.get())
+        widths = PACKED_ROW_WIDTHS if self.formula.format.packed else ROW_WIDTHS
+        if self.column_roots and not rows_are_short:
+            self._arrange_column_roots()
+        with ops.loop(0, span.rows) as row:
+            self.row, self.row_start = row, row * span.pitch
+            self.next_row_sum = RowSum(ops)
+            self._prefetch(ops.int64(0), width=1)
+            ranges = ops.ranges_by_width(span.columns, widths[1:] if rows_are_short else widths)
+            for range_width, start, stop in ranges:
+                width = min(range_width, ops.processor.width)
+                with self.next_row_sum.accumulating(width, self._part_count(width)):
+                    self._emit_columns(width, start, stop)
+            if self.sums_next_rows:
+                ops.store(span.next_row_sums, row, "float32", self.next_row_sum.total.get())
 
-    def _parts(self, width: int) -> int:
-        return 2 if self.formula.form.packed or (self.paired and width > 8) else 1
+    def emit_narrow(self) -> None:
+        """Emit the loop for a span of narrow rows, which it treats as one long row."""
+        ops = self.ops
+        widths = sorted({ops.processor.width, self.narrow_columns or 0}, reverse=True)
+        self.row = self.row_start = ops.int64(0)
+        for width, start, stop in ops.ranges_by_width(self.span.rows * self.narrow_columns, widths):
+            self._emit_columns(width, start, stop)
 
-    def _prepared(self, kind: int, part: int) -> Lanes:
-        """Where a field lies for the first vector. All fields of a vector lie together."""
-        width = self.ops.processor.width
-        return self.span.address + (SCRATCH_COLUMNS + 4 * kind * width + 2 * part * width)
+    def _emit_columns(self, width: int, start: Lanes, stop: Lanes) -> None:
+        """Emit the loop over the columns `start:stop` of a row: load, step and store."""
+        ops, span = self.ops, self.span
+        body = LoopBody(ops)
+        part_count = self._part_count(width)
+        is_main_loop = width == ops.processor.width
 
-    def _prepare_columns(self) -> None:
-        """Leave the fields of `Roots` that are a column's in the order of the main loop's lanes."""
-        ops, width = self.ops, self.ops.processor.width
-        with ops.loop(0, self.span.columns & -RUNS[0], width) as column:
-            loaded = (self._load(roots, column, "float32", width) for roots in self.column_roots)
-            for part, roots in enumerate(zip(*loaded, strict=True)):
-                for kind, values in enumerate([*roots, inverse_unit(roots[0])][: self.prepared]):
-                    ops.store(self._prepared(kind, part), column * self.prepared, "float32", values)
+        def load(address: Lanes, dtype: str | None) -> list[Any]:
+            if dtype is None:
+                return [None] * part_count
+            index = self.row_start + body.column
+            parts = body.defer(self._load_parts, address, index, dtype, width)
+            return [body.defer(operator.getitem, parts, part) for part in range(part_count)]
 
-    def _write_loop(self, width: int, start: Lanes, stop: Lanes) -> None:
-        ops, formula, body = self.ops, self.formula, Body(self.ops)
-        parts, main = self._parts(width), width == ops.processor.width
+        if is_main_loop:
+            body.defer_effect(self._prefetch, body.column, width)
+        if self.sums_next_rows:
+            body.defer_effect(self._sum_next_rows, body.column, width)
+        old_words = [load(address, dtype) for address, dtype in self.buffers]
+        gradient_words = load(span.gradient, self.gradient_dtype)
+        first_counter = self._counter(body, width, start)
 
-        def loaded(address: Lanes, dtype: str | None) -> list[Any]:
-            if not dtype:
-                return [None] * parts
-            both = body.defer(self._load, address, self.start + body.column, dtype, width)
-            return [body.defer(operator.getitem, both, part) for part in range(parts)]
+        coef = Coefficients._make(getattr(span.tensor, name) for name in Coefficients._fields)
+        new_parts = []
+        for part in range(part_count):
+            old = Stored._make(words[part] for words in old_words)
+            gradient = FLOATS[self.gradient_dtype].decode(body, gradient_words[part])
+            counter = first_counter if part == 0 else noise.counter(first_counter, 1)
+            random_bits = noise.random_bits(counter)
+            roots = self._roots(body, width, part)
+            new_parts.append(self.formula.step(body, coef, old, gradient, roots, random_bits))
 
-        if main:
-            body.do(self._prefetch, body.column, width)
-        if self.sums_ahead:
-            body.do(self._sum_ahead, body.column, width)
-        c = Coefficients(*(getattr(self.span.tensor, name) for name in Coefficients._fields))
-        olds = map(Stored, *(loaded(*buffer) for buffer in self.buffers))
-        gradients = loaded(self.span.gradient, self.gradient_dtype)
-        counter, news = self._counter(body, width, start), []
-        for part, old in enumerate(olds):
-            gradient = FLOATS[self.gradient_dtype].decode(body, gradients[part])
-            draws = noise.draws(noise.counter(counter, 1) if part else counter)
-            news.append(formula.step(body, c, old, gradient, self._roots(body, width, part), draws))
-        for (address, dtype), *words in zip(self.buffers, *news, strict=True):
-            if dtype:
-                store = ops.store if parts == 1 else ops.store_pairs
-                body.do(store, address, self.start + body.column, dtype, *words)
-        body.run(start, stop, width, self.stages if main else 1)
+        store = ops.store if part_count == 1 else ops.store_pairs
+        for buffer, (address, dtype) in enumerate(self.buffers):
+            if dtype is not None:
+                new_words = [new[buffer] for new in new_parts]
+                body.defer_effect(store, address, self.row_start + body.column, dtype, *new_words)
+        body.emit_loop(start, stop, width, stages=self.stages if is_main_loop else 1)
 
-    def _load(self, address: Lanes, at: Lanes, dtype: str, width: int) -> list[Lanes]:
-        if self._parts(width) == 1:
-            return [self.ops.load(address, at, dtype, width)]
-        return self.ops.load_pairs(address, at, dtype, width)
+    def _part_count(self, width: int) -> int:
+        return 2 if self.formula.format.packed or (self.prefers_pairs and width > 8) else 1
+
+    def _load_parts(self, address: Lanes, index: Lanes, dtype: str, width: int) -> list[Lanes]:
+        if self._part_count(width) == 1:
+            return [self.ops.load(address, index, dtype, width)]
+        return self.ops.load_pairs(address, index, dtype, width)
 
     def _prefetch(self, column: Lanes, width: int) -> None:
         distance = self.ops.processor.update_prefetch
-        for address, dtype in [(self.span.ahead, self.gradient_dtype), *self.buffers]:
-            if dtype:
-                self.ops.prefetch(address + distance, self.start + column, dtype, width)
+        for address, dtype in [(self.span.next_gradient, self.gradient_dtype), *self.buffers]:
+            if dtype is not None:
+                self.ops.prefetch(address + distance, self.row_start + column, dtype, width)
 
-    def _sum_ahead(self, column: Lanes, width: int) -> None:
-        ops, span = self.ops, self.span
-        words = self._load(span.ahead, self.start + column, self.gradient_dtype, width)
-        parts = [FLOATS[self.gradient_dtype].decode(ops, part) for part in words]
-        if self.narrow:
-            store_narrow_sums(ops, span.ahead_sums, column, parts, self.narrow)
+    def _sum_next_rows(self, column: Lanes, width: int) -> None:
+        ops, span, dtype = self.ops, self.span, self.gradient_dtype
+        words = self._load_parts(span.next_gradient, self.row_start + column, dtype, width)
+        parts = [FLOATS[dtype].decode(ops, part) for part in words]
+        if self.narrow_columns:
+            store_narrow_row_sums(ops, span.next_row_sums, column, parts, self.narrow_columns)
         else:
-            self.ahead.add(parts)
+            self.next_row_sum.add_squares(parts)
 
-    def _counter(self, body: Body, width: int, start: Lanes) -> Any:
-        """`noise.counter` of the first part of each vector in turn."""
-        ops, span = self.ops, self.span
-        lanes = ops.integers(range(0, width, self._parts(width)))
-        first, step = self.row * span.index_pitch + start, Lanes(ops.builder, INT32(width))
-        if narrow := self.narrow:
-            pitch = span.index_pitch.converted("trunc", INT32)
-            first, step = row_at(start, narrow) * span.index_pitch, pitch * (width // narrow)
-            lanes = row_at(lanes, narrow) * pitch + (lanes & narrow - 1)
-        key = noise.counter(self.span.tensor.key, span.index + first).converted("trunc", INT32)
-        counter = ops.variable(noise.counter(key, lanes))
+    def _counter(self, body: LoopBody, width: int, start: Lanes) -> Any:
+        """The `noise.counter` of each lane of an iteration's first part.
 
-        def count(column: Lanes) -> Lanes:
-            now = counter.get()
-            counter.set(noise.counter(now, step))
-            return now
-
-        return body.defer(count, body.column)
-
-    def _roots(self, body: Body, width: int, part: int) -> Roots | None:
-        ops, narrow, parts = self.ops, self.narrow, self._parts(width)
-        places = range(part, width, parts)
-
-        def by_row(roots: Lanes) -> Any:
-            if not narrow:
-                return ops.load(roots, self.row, "float32", None)
-            rows = body.load(roots, row_at(body.column, narrow), "float32", width // narrow)
-            return body.defer(Lanes.picked, rows, [place // narrow for place in places])
-
-        def by_column(roots: Lanes) -> Any:
-            if narrow:
-                return ops.load(roots, 0, "float32", narrow).picked([n % narrow for n in places])
-            return body.defer(Lanes.picked, body.load(roots, body.column, "float32", width), places)
-
-        rows = [by_row(roots) for roots in self.row_roots]
-        if width == ops.processor.width and not narrow:
-            addresses = (self._prepared(kind, part) for kind in range(self.prepared))
-            at = body.defer(lambda column: column * self.prepared, body.column)
-            columns = [body.load(each, at, "float32", len(places)) for each in addresses]
+        It is computed once before the loop, and then advanced by one addition in each iteration.
+        """
+        ops, span, columns = self.ops, self.span, self.narrow_columns
+        lane_indices = ops.int32_vector(range(0, width, self._part_count(width)))
+        if columns:  # A vector holds several rows, which may be further apart in the whole tensor.
+            pitch = span.index_pitch.cast("trunc", INT32)
+            first_index = narrow_row_of(start, columns) * span.index_pitch
+            index_step = pitch * (width // columns)
+            lane_rows = narrow_row_of(lane_indices, columns)
+            lane_indices = lane_rows * pitch + (lane_indices & (columns - 1))
         else:
-            columns = [by_column(roots) for roots in self.column_roots]
-        if not (rows and columns):
-            return Roots(only[0], only[-1]) if (only := rows or columns) else None
-        return Roots(columns[0], columns[len(rows) - 1], rows[0], rows[-1], *columns[2:])
+            first_index = self.row * span.index_pitch + start
+            index_step = Lanes(ops.builder, INT32(width))
+        first_counter = noise.counter(span.tensor.key, span.first_index + first_index)
+        counter = ops.variable(noise.counter(first_counter.cast("trunc", INT32), lane_indices))
+
+        def next_counter(column: Lanes) -> Lanes:
+            current = counter.get()
+            counter.set(noise.counter(current, index_step))
+            return current
+
+        return body.defer(next_counter, body.column)
+
+    def _roots(self, body: LoopBody, width: int, part: int) -> Roots | None:
+        """The roots of one part of an iteration, or None for a per-element v."""
+        sharing = self.formula.sharing
+        elements = range(part, width, self._part_count(width))
+        rows = [self._load_row_roots(body, roots, width, elements) for roots in self.row_roots]
+        columns = self._load_column_values(body, width, part, elements)
+        if sharing == "element":
+            return None
+        # Only a relative momentum has previous roots. For any other, this step's stand in.
+        prev = 1 if self.formula.format.relative else 0
+        if sharing != "factored":
+            roots = rows if sharing == "rows" else columns
+            return Roots(sqrt_v=roots[0], prev_sqrt_v=roots[prev])
+        return Roots(
+            sqrt_v=columns[0],
+            prev_sqrt_v=columns[prev],
+            multiplier=rows[0],
+            prev_multiplier=rows[prev],
+            inverse_unit=columns[2] if len(columns) == 3 else None,
+        )
+
+    def _load_row_roots(self, body: LoopBody, address: Lanes, width: int, elements: range) -> Any:
+        columns = self.narrow_columns
+        if not columns:
+            return self.ops.load(address, self.row, "float32", width=None)
+        roots = body.load(address, narrow_row_of(body.column, columns), "float32", width // columns)
+        return body.defer(Lanes.shuffled, roots, [element // columns for element in elements])
+
+    def _load_column_values(
+        self, body: LoopBody, width: int, part: int, elements: range
+    ) -> list[Any]:
+        """A vector for each of `column_roots`. The main loop may get `inverse_unit` as a third."""
+        values = []
+        if self.narrow_columns:
+            for address in self.column_roots:
+                roots = self.ops.load(address, 0, "float32", self.narrow_columns)
+                values.append(roots.shuffled([i % self.narrow_columns for i in elements]))
+        elif width == self.ops.processor.width:
+            index = body.defer(lambda column: column * self.values_per_column, body.column)
+            for value in range(self.values_per_column):
+                address = self._arranged_address(value, part)
+                values.append(body.load(address, index, "float32", len(elements)))
+        else:
+            for address in self.column_roots:
+                roots = body.load(address, body.column, "float32", width)
+                values.append(body.defer(Lanes.shuffled, roots, elements))
+        return values
+
+    def _arrange_column_roots(self) -> None:
+        """Copy the columns' roots to the scratch, in the order in which the main loop loads them.
+
+        Done once for a span, this saves each row the shuffles into parts and `inverse_unit`.
+        """
+        ops, width = self.ops, self.ops.processor.width
+        with ops.loop(0, self.span.columns & -ROW_WIDTHS[0], width) as column:
+            loaded = [self._load_parts(x, column, "float32", width) for x in self.column_roots]
+            for part in range(self._part_count(width)):
+                vectors = [parts[part] for parts in loaded]
+                vectors.append(inverse_unit(vectors[0]))
+                for value in range(self.values_per_column):
+                    address = self._arranged_address(value, part)
+                    ops.store(address, column * self.values_per_column, "float32", vectors[value])
+
+    def _arranged_address(self, value: int, part: int) -> Lanes:
+        """Where one vector of the first iteration lies. An iteration's vectors lie together."""
+        value_bytes = 4 * self.ops.processor.width
+        return self.span.address + (SCRATCH_COLUMNS + value * value_bytes + part * value_bytes // 2)

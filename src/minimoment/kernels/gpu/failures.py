@@ -1,4 +1,7 @@
-"""What an error of Triton, its compilers or the driver means, and what mends it."""
+"""Turns an error from Triton, its compilers or the GPU driver into one line that names a fix.
+
+`backends.py` and `check.py` use this to decide whether to fall back, and what to tell the user.
+"""
 
 import re
 import sys
@@ -14,7 +17,7 @@ _OLD_DRIVER = (
     "The driver may be too old for this Triton: from 3.9 on it builds for sm_90 and later with "
     "CUDA 13, which needs driver 580. Update the driver, or {install}"
 )
-#: Words in the errors, and what mends each.
+#: A fragment of an error's text, and the fix for that error.
 _REMEDIES = {
     "C compiler": _BUILD_TOOLS,
     "returned non-zero exit status": _BUILD_TOOLS,
@@ -24,52 +27,56 @@ _REMEDIES = {
     "unsupported toolchain": _OLD_DRIVER,
     "driver version is insufficient": _OLD_DRIVER,
 }
-#: After these, CUDA fails every call of the process:
+#: After one of these errors, every further CUDA call of the process fails:
 #: https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TYPES.html
 _FAULTS = re.compile(
     "illegal memory access|misaligned address|illegal instruction|unspecified launch failure|"
     "device-side assert triggered|hardware stack error|invalid program counter"
 )
-#: The lines in which ptxas, CUDA and ROCm give the cause. Advice or a command line comes after.
-_CAUSES = re.compile(r"^.*(?:\b(?:error|fatal) +:|(?:CUDA|HIP) error:|Triton Error \[).*", re.M)
+#: The line in which ptxas, CUDA or ROCm gives the cause. Advice or a command line follows it.
+_CAUSE_LINE = re.compile(r"^.*(?:\b(?:error|fatal) +:|(?:CUDA|HIP) error:|Triton Error \[).*", re.M)
 
 
-def lacks_memory(error: BaseException) -> bool:
-    """A caller may try again with a smaller batch, and should then get the fast kernels."""
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such an error is no reason to fall back: the user may retry with a smaller batch."""
     return isinstance(error, MemoryError) or "out of memory" in str(error).lower()
 
 
 def is_device_fault(error: BaseException) -> bool:
+    """Whether the error has left the GPU unusable for this process."""
     return bool(_FAULTS.search(str(_innermost(error))))
 
 
 def cause(error: BaseException) -> str:
-    """One line, with a remedy if one is known."""
+    """The cause of an error in one line, followed by the fix if one is known."""
     if isinstance(error, InputError):
         return str(error)
     error = _innermost(error)
     text = str(error).strip()
-    # Triton's own compiler lists the source first, and ends with the cause.
-    line = found[0] if (found := _CAUSES.search(text)) else text.rpartition("\n")[2]
-    remedies = (f". {remedy}" for sign, remedy in _REMEDIES.items() if sign in line)
-    remedy = next(remedies, "").format(install=install_command())
-    return f"{type(error).__name__}: {' '.join(line.split())[:300].rstrip('.')}{remedy}"
+    match = _CAUSE_LINE.search(text)
+    # Triton's own compiler lists the source first, and gives the cause in the last line.
+    line = match[0] if match else text.split("\n")[-1]
+    summary = f"{type(error).__name__}: {' '.join(line.split())[:300].rstrip('.')}"
+    for fragment, remedy in _REMEDIES.items():
+        if fragment in line:
+            return f"{summary}. {remedy.format(install=install_command())}"
+    return summary
 
 
 def install_command() -> str:
-    """The release that torch was built with suits torch's CUDA, and so the driver."""
+    """The pip command for the Triton that torch requires, which suits torch's CUDA version."""
     if sys.platform == "win32":
         return "pip install triton-windows"
-    needs = (
-        need for torch in metadata.distributions(name="torch") for need in torch.requires or ()
-    )
-    pins = filter(None, (re.match(r"[\w-]*triton[\w-]* ?[=~]=[\w.+]+", need) for need in needs))
-    release = next((pin[0] for pin in pins), "triton==3.8.*")
-    return f'pip install "{release}"'
+    for torch in metadata.distributions(name="torch"):
+        for requirement in torch.requires or ():
+            pin = re.match(r"[\w-]*triton[\w-]* ?[=~]=[\w.+]+", requirement)
+            if pin:
+                return f'pip install "{pin[0]}"'
+    return 'pip install "triton==3.8.*"'
 
 
 def _innermost(error: BaseException) -> BaseException:
-    """Triton wraps a compiler's message in a listing of each function on the way to it."""
+    """The original error. Triton wraps it in one error for each function on the call stack."""
     while error.__cause__:
         error = error.__cause__
     return error

@@ -1,4 +1,7 @@
-"""Turn a work table into records on the device, and lay out the scratch memory."""
+"""Turns entries into the records of `records.py` on the device, and lays out the scratch memory.
+
+The scratch memory is one float32 buffer that holds all the partial sums and all the roots.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,245 +21,366 @@ from minimoment.kernels.gpu import records, tiling
 from minimoment.kernels.gpu.records import LANES, PLAIN, STRIDED, VECTORS, WIDE
 from minimoment.kernels.table import Entry, sum_offsets
 
+#: One record's values, by field. A field that is left out is 0.
 Fields = dict[str, int]
 
 
 class Work(NamedTuple):
-    """An entry's number, that of one of its regions or segments, and the programs that it takes."""
+    """The programs that a launch needs for one item, which is a region or a segment."""
 
-    tensor: int
-    item: int
-    programs: int
+    tensor: int  # the index of the entry
+    item: int  # the index of the item's record
+    programs: int  # how many
 
 
-class Pass(NamedTuple):
-    """A region's work in each phase, and what decides which kernels do it."""
+class RegionPasses(NamedTuple):
+    """The two passes over a region, and the properties that decide which variants run them.
+
+    `access` is the fastest that the weight and the state allow. A gradient may need a slower one.
+    """
 
     summing: Work
     updating: Work
     fusable: bool
-    source: int
+    gradient_index: int
     access: int
-    gradient: str
+    gradient_dtype: str
     formula: Formula
 
 
-class _Scratch(int):
-    """An address, counted from the beginning of the scratch memory until that is allocated."""
+class _ScratchOffset(int):
+    """A byte offset in the scratch memory. `_upload` turns it into an address."""
 
-    def after(self, floats: int) -> "_Scratch":
-        return _Scratch(self + 4 * floats)
+    def after(self, floats: int) -> "_ScratchOffset":
+        return _ScratchOffset(self + 4 * floats)
+
+
+class _EntryScratch:
+    """One entry's places in the scratch memory. Each axis of each matrix is a key (stack, axis).
+
+    Attributes:
+        padding: The floats left empty before each array of roots.
+        has_fusable_region: If so, `tile_totals` may be incomplete, because `fuse` writes none.
+        roots, prev_roots: The arrays of roots. Only a relative momentum has `prev_roots`.
+        line_sums: The `records.PART` of each region's row sums or column sums.
+        tile_totals: The `records.PART` with the total of each tile.
+    """
+
+    def __init__(self, padding: int, has_fusable_region: bool) -> None:
+        self.padding, self.has_fusable_region = padding, has_fusable_region
+        self.roots: dict[tuple[int, Axis], _ScratchOffset] = {}
+        self.prev_roots: dict[tuple[int, Axis], _ScratchOffset] = {}
+        self.line_sums: dict[tuple[int, Axis], list[Fields]] = defaultdict(list)
+        self.tile_totals: Fields = {}
+
+    def roots_at(self, stack: int, axis: Axis, line: int) -> tuple[int, int]:
+        """Where a line's root and its previous root lie. The second is 0 if there is none."""
+        root = self.roots[stack, axis].after(line)
+        return root, self.prev_roots[stack, axis].after(line) if self.prev_roots else 0
 
 
 class Tables:
-    """All that stays the same from step to step.
+    """The part of a `TritonKernel` that stays the same from step to step.
 
     Attributes:
         sums: `Kernel.sums`.
-        sources: The gradients that the entries use, each as its index in `KernelArgs.gradients`.
+        gradient_indices: The indices in `KernelArgs.gradients` of the gradients that the entries
+            use. The records and the passes refer to a gradient by its position in this list.
         passes: One for each region.
-        collecting: The segments that fill the blocks' sums.
-        totalling: The segments that fill the tensors' totals and mean v, for clipping.
-        scaling: The segments of the shared v.
-        tensors, regions, segments: The addresses of the records.
+        sum_segments: The work with which `collect` fills the blocks' sums.
+        total_segments: The work with which it fills each tensor's total and mean v, for clipping.
+        v_segments: The work of `advance_v`.
+        tensors, regions, segments: The addresses of the three arrays of records.
     """
 
     def __init__(self, entries: Sequence[Entry], ops: DeviceOps) -> None:
-        self._ops, self._kept, self._floats = ops, list[Array](), 0
+        self._ops = ops
+        self._kept: list[Array] = []  # the arrays that the records point to
+        self._scratch_floats = 0
         offsets = sum_offsets([entry.blocks.shared for entry in entries])
         self.sums = ops.zeros(offsets[-1], "float32")
-        self.passes: list[Pass] = []
-        self.collecting, self.totalling, self.scaling = list[Work](), list[Work](), list[Work]()
-        self._regions, self._segments, self._parts = list[Fields](), list[Fields](), list[Fields]()
-        sources = {source: i for i, source in enumerate(dict.fromkeys(e.source for e in entries))}
-        self.sources, tensors, sums = list(sources), [], ops.address(self.sums)
+        self.gradient_indices = list(dict.fromkeys(entry.source for entry in entries))
+        self.passes: list[RegionPasses] = []
+        self.sum_segments: list[Work] = []
+        self.total_segments: list[Work] = []
+        self.v_segments: list[Work] = []
+
+        tensors: list[Fields] = []
+        self._regions: list[Fields] = []
+        self._segments: list[Fields] = []
+        self._parts: list[Fields] = []
+        positions = {index: position for position, index in enumerate(self.gradient_indices)}
+        sums = ops.address(self.sums)
         for index, entry in enumerate(entries):
-            tensors.append({**self._describe(entry), "source": sources[entry.source]})
+            tensor = self._tensor_fields(entry, positions[entry.source])
+            tensors.append(tensor)
+            scratch = self._add_regions(index, entry, tensor)
             total = sums + 4 * (len(entries) + index)
-            self._add_entry(index, entry, tensors[-1], sums + 4 * offsets[index], total)
-        self._scratch = self._keep(ops.zeros(self._floats, "float32"))
+            self._add_total_segments(index, entry, tensor, scratch, total)
+            self._add_block_segments(index, entry, scratch, sums + 4 * offsets[index])
+
+        self._scratch = self._keep(ops.zeros(self._scratch_floats, "float32"))
         parts = self._upload(records.PART, self._parts)
-        for segment in self._segments:
-            segment["parts"] = parts + 8 * records.PART.words * segment.get("parts", 0)
+        for segment in self._segments:  # Turn the index of its first part into an address.
+            segment["parts"] = parts + 8 * records.PART.words * segment["parts"]
         self.tensors = self._upload(records.TENSOR, tensors)
         self.regions = self._upload(records.REGION, self._regions)
         self.segments = self._upload(records.SEGMENT, self._segments)
         del self._regions, self._segments, self._parts
 
-    def _describe(self, entry: Entry) -> Fields:
-        address, strides = self._ops.address, self._ops.strides(entry.weight)
+    def _tensor_fields(self, entry: Entry, gradient_index: int) -> Fields:
+        address = self._ops.address
         fields = {
             "weight": address(entry.weight),
             "step": address(entry.step),
             "history": address(entry.history),
             "label": entry.label,
             "group": entry.group,
-            "decays": entry.decays,
+            "gradient_index": gradient_index,
+            "has_weight_decay": entry.decays,
             "stream": entry.stream,
-            "size": prod(entry.blocks.view),
-            "factored": entry.blocks.rule == "factored",
+            "numel": prod(entry.blocks.view),
+            "is_factored": entry.blocks.rule == "factored",
         }
-        if strides:
+        if strides := self._ops.strides(entry.weight):
             packed = np.array(pack_strides(strides), np.int64)
             fields["weight_strides"] = self._keep(self._ops.upload(packed))
         if entry.momentum is not None:
-            fields["momentum"] = address(entry.momentum)
+            fields["m"] = address(entry.momentum)
         if entry.remainder is not None:
             fields["remainder"] = address(entry.remainder)
         if entry.variance is not None:
-            ahead = (entry.variance_offset - entry.offset) * entry.format.variance.bytes
-            fields["variance"] = address(entry.variance) + ahead
+            adjustment = (entry.variance_offset - entry.offset) * entry.format.variance.bytes
+            fields["v"] = address(entry.variance) + adjustment
         return fields
 
-    def _add_entry(self, index: int, entry: Entry, tensor: Fields, sums: int, total: int) -> None:
-        blocks, axes = entry.blocks, list(_axes(entry.blocks))
-        kinds = ("roots", "last_roots") if entry.format.relative else ("roots",)
-        regions = [r for slab in entry.slabs for r in tiling.regions(blocks, slab, entry.offset)]
-        # The roots are placed so that those of the largest region's columns are whole vectors.
-        largest = max((r.slab for r in regions), key=lambda s: s.rows * s.columns, default=None)
-        skew = -largest.column % LANES if largest else 0
-        roots = {
-            (stack, axis): {
-                kind: self._reserve(skew + blocks.view.lines(axis)).after(skew) for kind in kinds
-            }
-            for stack in range(blocks.view.stacks)
-            for axis, _ in axes
+    def _add_regions(self, index: int, entry: Entry, tensor: Fields) -> _EntryScratch:
+        """Add an entry's regions and their passes, and reserve its scratch memory."""
+        blocks = entry.blocks
+        regions: list[tiling.Region] = []
+        for slab in entry.slabs:
+            regions += tiling.regions(blocks, slab, entry.offset)
+        scratch = self._reserve_roots(entry, regions)
+        tilings = {region: tiling.tilings(blocks, region) for region in regions}
+        tile_count = sum(tilings[region].summing.tile_count(region.slab) for region in regions)
+        totals = self._reserve(tile_count)
+        scratch.tile_totals = {"address": totals, "lines": tile_count, "layers": 1}
+
+        for region in regions:
+            summing, updating = tilings[region]
+            fields = self._region_fields(entry, region, summing, scratch)
+            fields["totals"] = totals
+            totals = totals.after(summing.tile_count(region.slab))
+            passes = RegionPasses(
+                summing=self._add_region_record(index, fields, region, summing),
+                updating=self._add_region_record(index, fields, region, updating),
+                fusable=region.fusable,
+                gradient_index=tensor["gradient_index"],
+                access=_fastest_access(entry, tensor, region, scratch.padding),
+                gradient_dtype=entry.gradient_dtype,
+                formula=entry.formula,
+            )
+            self.passes.append(passes)
+        return scratch
+
+    def _reserve_roots(self, entry: Entry, regions: list[tiling.Region]) -> _EntryScratch:
+        # Pad the roots so that those of the largest region's columns begin at a whole vector.
+        slabs = [region.slab for region in regions]
+        largest = max(slabs, key=lambda slab: slab.rows * slab.columns, default=None)
+        padding = -largest.column % LANES if largest else 0
+        scratch = _EntryScratch(padding, any(region.fusable for region in regions))
+        for stack in range(entry.blocks.view.stacks):
+            for axis in _runs_by_axis(entry.blocks):
+                floats = padding + entry.blocks.view.lines(axis)
+                scratch.roots[stack, axis] = self._reserve(floats).after(padding)
+                if entry.format.relative:
+                    scratch.prev_roots[stack, axis] = self._reserve(floats).after(padding)
+        return scratch
+
+    def _region_fields(
+        self, entry: Entry, region: tiling.Region, summing: tiling.Tiling, scratch: _EntryScratch
+    ) -> Fields:
+        """The fields of a `records.REGION`, except `totals` and those of its tiling."""
+        blocks, slab = entry.blocks, region.slab
+        fields = {
+            "offset": entry.offset + slab.offset,
+            "pitch": region.pitch,
+            "first_index": noise.wrap(region.first_index),
+            "index_pitch": noise.wrap(region.index_pitch),
+            "rows": slab.rows,
+            "columns": slab.columns,
         }
-        cuts = [tiling.tilings(blocks, region) for region in regions]
-        tiles = sum(prod(cut[0].grid(r.slab)) for r, cut in zip(regions, cuts, strict=True))
-        totals = self._reserve(tiles)
-        all_tiles = [{"address": totals, "first": 0, "lines": tiles, "layers": 1}]
-        shared = 0 if entry.shared is None else self._ops.address(entry.shared)
 
-        parts: dict[tuple[int, Axis], list[Fields]] = defaultdict(list)
-        for region, (summing, updating) in zip(regions, cuts, strict=True):
-            slab, fields = region.slab, _place(entry, region)
-            down, across = summing.grid(slab)
-            fields["totals"], totals = totals, totals.after(down * across)
-            spans = {
-                "rows": ("row", slab.row, slab.rows, across),
-                "columns": ("column", slab.column, slab.columns, down),
-            }
-            for axis, _ in axes:
-                line, first, lines, layers = spans[axis]
-                fields[f"{line}_sums"] = address = self._reserve(lines * layers)
-                part = {"address": address, "first": first, "lines": lines, "layers": layers}
-                parts[slab.stack, axis].append(part)
-                for kind, start in roots[slab.stack, axis].items():
-                    fields[kind.replace("roots", f"{line}_roots")] = start.after(first)
-            if region.fusable:
-                block = slab.stack * blocks.per_matrix + _block_of_row(blocks, slab.row)
-                fields["shared"] = shared + 4 * block
-            works = []
-            for cut in (summing, updating):
-                works.append(Work(index, len(self._regions), prod(cut.grid(slab))))
-                self._regions.append({**fields, **cut._asdict()})
-            how = _access(entry, tensor, region, skew), entry.gradient_dtype, entry.formula
-            self.passes.append(Pass(works[0], works[1], region.fusable, tensor["source"], *how))
+        def reserve_sums(axis: Axis, first_line: int, lines: int, layers: int) -> int:
+            address = self._reserve(lines * layers)
+            part = {"address": address, "first_line": first_line, "lines": lines, "layers": layers}
+            scratch.line_sums[slab.stack, axis].append(part)
+            return address
 
-        self.totalling.append(self._segment(index, Run(1, tiles), {"sums": total}, all_tiles))
-        if blocks.shared:
-            tensor["mean_v"] = self._reserve(1)
-            self.totalling.append(self._mean_segment(index, blocks, shared, tensor["mean_v"]))
-        # Many programs have already summed a tensor that is one large block.
-        by_tiles = blocks.shared == 1 and not any(region.fusable for region in regions)
-        for stack, axis, run, first, block in _runs(blocks):
-            across = blocks.view.columns if axis == "rows" else blocks.view.rows
-            fields = {kind: start.after(first) for kind, start in roots[stack, axis].items()}
-            fields.update(sums=sums + 4 * block, shared=shared + 4 * block, size=run.width * across)
-            fields.update(first=first, relative=blocks.rule == "factored" and axis == "columns")
-            stop = first + run.number * run.width
-            near = [p for p in parts[stack, axis] if first - p["lines"] < p["first"] < stop]
-            work = self._segment(index, run, fields, near)
-            self.scaling.append(work._replace(programs=1) if fields["relative"] else work)
-            if by_tiles:
-                work = self._segment(index, Run(1, tiles), {"sums": sums}, all_tiles)
-            self.collecting.append(work)
+        down, across = summing.grid(slab)
+        if blocks.rule in ("rows", "factored"):
+            fields["row_sums"] = reserve_sums("rows", slab.row, slab.rows, layers=across)
+            roots = scratch.roots_at(slab.stack, "rows", slab.row)
+            fields["row_roots"], fields["prev_row_roots"] = roots
+        if blocks.rule in ("columns", "factored"):
+            fields["column_sums"] = reserve_sums("columns", slab.column, slab.columns, layers=down)
+            roots = scratch.roots_at(slab.stack, "columns", slab.column)
+            fields["column_roots"], fields["prev_column_roots"] = roots
+        if region.fusable:
+            block_in_matrix = int(np.searchsorted(block_edges(blocks.runs), slab.row))
+            block = slab.stack * blocks.per_matrix + block_in_matrix
+            fields["shared_v"] = self._ops.address(entry.shared) + 4 * block
+        return fields
 
-    def _mean_segment(self, index: int, blocks: Blocks, shared: int, target: int) -> Work:
-        """Averages a shared v over the tensor's elements. A factored one's columns cover them."""
+    def _add_region_record(
+        self, index: int, fields: Fields, region: tiling.Region, tiles: tiling.Tiling
+    ) -> Work:
+        self._regions.append({**fields, **tiles._asdict()})
+        return Work(index, item=len(self._regions) - 1, programs=tiles.tile_count(region.slab))
+
+    def _add_total_segments(
+        self, index: int, entry: Entry, tensor: Fields, scratch: _EntryScratch, total: int
+    ) -> None:
+        """Add the segments that compute an entry's total of g² and the mean of its shared v."""
+        blocks = entry.blocks
+        self.total_segments.append(self._add_sum_of_tiles(index, scratch, target=total))
+        if not blocks.shared:
+            return
+        tensor["mean_v"] = self._reserve(1)
+        shared_v = self._ops.address(entry.shared)
         parts = []
-        for _, axis, run, _, block in _runs(blocks):
-            if axis == "columns" or blocks.rule == "rows":
-                share = _word(run.width / (blocks.view.stacks * blocks.view.lines(axis)))
-                values = {"address": shared + 4 * block, "lines": run.number, "layers": 1}
-                parts.append({**values, "share": share})
-        longest = Run(1, max(part["lines"] for part in parts))
-        return self._segment(index, longest, {"sums": target, "of_state": True}, parts)
+        for placed in _placed_runs(blocks):
+            if blocks.rule == "factored" and placed.axis == "rows":
+                continue  # The columns alone cover the tensor.
+            share = placed.run.width / (blocks.view.stacks * blocks.view.lines(placed.axis))
+            part = {
+                "address": shared_v + 4 * placed.first_block,
+                "lines": placed.run.number,
+                "layers": 1,
+                "share": _float_bits(share),
+            }
+            parts.append(part)
+        one_block = Run(number=1, width=max(part["lines"] for part in parts))
+        fields = {"sums": tensor["mean_v"], "sums_state": True}
+        self.total_segments.append(self._add_segment(index, one_block, fields, parts))
 
-    def _segment(self, index: int, run: Run, fields: Fields, parts: list[Fields]) -> Work:
+    def _add_block_segments(
+        self, index: int, entry: Entry, scratch: _EntryScratch, sums: int
+    ) -> None:
+        """Add a segment for each run of an entry's shared v. `sums` is where its sums begin."""
+        blocks = entry.blocks
+        for stack, axis, run, first_line, first_block in _placed_runs(blocks):
+            line_length = blocks.view.columns if axis == "rows" else blocks.view.rows
+            is_v_col = blocks.rule == "factored" and axis == "columns"
+            roots, prev_roots = scratch.roots_at(stack, axis, first_line)
+            fields = {
+                "first_line": first_line,
+                "block_numel": run.width * line_length,
+                "sums": sums + 4 * first_block,
+                "shared_v": self._ops.address(entry.shared) + 4 * first_block,
+                "roots": roots,
+                "prev_roots": prev_roots,
+                "is_v_col": is_v_col,
+            }
+            stop_line = first_line + run.number * run.width
+            overlapping_parts = [
+                part
+                for part in scratch.line_sums[stack, axis]
+                if first_line - part["lines"] < part["first_line"] < stop_line
+            ]
+            work = self._add_segment(index, run, fields, overlapping_parts)
+            self.v_segments.append(work._replace(programs=1) if is_v_col else work)
+            if blocks.shared == 1 and not scratch.has_fusable_region:
+                # The tensor is one block. Its tiles' totals are quicker to add than its rows' sums.
+                work = self._add_sum_of_tiles(index, scratch, target=sums)
+            self.sum_segments.append(work)
+
+    def _add_sum_of_tiles(self, index: int, scratch: _EntryScratch, target: int) -> Work:
+        one_block = Run(number=1, width=scratch.tile_totals["lines"])
+        return self._add_segment(index, one_block, {"sums": target}, [scratch.tile_totals])
+
+    def _add_segment(self, index: int, run: Run, fields: Fields, parts: list[Fields]) -> Work:
         shift = tiling.covering_shift(run.width)
-        own = {"blocks": run.number, "width": run.width, "shift": shift}
-        self._segments.append(
-            {**fields, **own, "parts": len(self._parts), "part_count": len(parts)}
-        )
-        self._parts += [{"share": _word(1.0), **part} for part in parts]
-        return Work(index, len(self._segments) - 1, tiling.ceiling(run.number << shift, VECTORS))
+        segment = {
+            **fields,
+            "blocks": run.number,
+            "block_width": run.width,
+            "shift": shift,
+            "parts": len(self._parts),
+            "part_count": len(parts),
+        }
+        self._segments.append(segment)
+        self._parts += [{"share": _float_bits(1.0), **part} for part in parts]
+        programs = tiling.ceil_div(run.number << shift, VECTORS)
+        return Work(index, item=len(self._segments) - 1, programs=programs)
 
-    def _reserve(self, floats: int) -> _Scratch:
-        start = self._floats
-        self._floats += LANES * tiling.ceiling(floats, LANES)
-        return _Scratch(4 * start)
+    def _reserve(self, floats: int) -> _ScratchOffset:
+        """Reserve scratch memory, in whole vectors."""
+        start = self._scratch_floats
+        self._scratch_floats += LANES * tiling.ceil_div(floats, LANES)
+        return _ScratchOffset(4 * start)
 
     def _upload(self, record: SimpleNamespace, rows: list[Fields]) -> int:
-        words = np.zeros((len(rows), record.words), np.int64)
-        for own, fields in zip(words, rows, strict=True):
+        """Copy records to the device, and return the address of the first."""
+        array = np.zeros((len(rows), record.words), np.int64)
+        for words, fields in zip(array, rows, strict=True):
             for name, value in fields.items():
-                own[getattr(record, name)] = value + self._scratch * isinstance(value, _Scratch)
-        return self._keep(self._ops.upload(words.reshape(-1)))
+                base = self._scratch if isinstance(value, _ScratchOffset) else 0
+                words[getattr(record, name)] = base + value
+        return self._keep(self._ops.upload(array.reshape(-1)))
 
     def _keep(self, array: Array) -> int:
+        """Keep an array alive as long as these tables, and return its address."""
         self._kept.append(array)
         return self._ops.address(array)
 
 
-def _word(value: float) -> int:
+def _float_bits(value: float) -> int:
     return int(np.float32(value).view(np.int32))
 
 
-def _place(entry: Entry, region: tiling.Region) -> Fields:
-    return {
-        "position": entry.offset + region.slab.offset,
-        "pitch": region.pitch,
-        "index": noise.wrap(region.first),
-        "index_pitch": noise.wrap(region.index_pitch),
-        "rows": region.slab.rows,
-        "columns": region.slab.columns,
-    }
-
-
-def _access(entry: Entry, tensor: Fields, region: tiling.Region, skew: int) -> int:
-    """The best that the weight, the state and the roots allow. The gradient may allow less."""
+def _fastest_access(entry: Entry, tensor: Fields, region: tiling.Region, padding: int) -> int:
+    """The fastest access that a region's weight, state and roots allow."""
     if "weight_strides" in tensor:
         return STRIDED
     slab = region.slab
     counts = [entry.offset + slab.offset, slab.columns, region.pitch]
     if entry.blocks.rule in ("columns", "factored"):
-        counts.append(skew + slab.column)
-    buffers = (tensor.get(name, 0) for name in ("weight", "remainder", "momentum", "variance"))
-    aligned = all(n % LANES == 0 for n in counts) and all(at % 16 == 0 for at in buffers)
-    return WIDE if aligned else PLAIN
+        counts.append(padding + slab.column)
+    addresses = [tensor.get(name, 0) for name in ("weight", "remainder", "m", "v")]
+    has_whole_vectors = all(count % LANES == 0 for count in counts)
+    is_aligned = all(address % 16 == 0 for address in addresses)
+    return WIDE if has_whole_vectors and is_aligned else PLAIN
 
 
-def _axes(blocks: Blocks) -> Iterator[tuple[Axis, tuple[Run, ...]]]:
-    """The axes along which g² is summed, with their blocks, in the order of the shared v."""
+def _runs_by_axis(blocks: Blocks) -> dict[Axis, tuple[Run, ...]]:
+    """The blocks of one matrix along each axis that has any, in the order of the shared v."""
+    if blocks.rule == "element":
+        return {}
     if blocks.rule == "factored":
-        yield "rows", (Run(blocks.view.rows, 1),)
-        yield "columns", (Run(blocks.view.columns, 1),)
-    elif blocks.rule != "element":
-        yield blocks.rule, blocks.runs
+        return {
+            "rows": (Run(number=blocks.view.rows, width=1),),
+            "columns": (Run(number=blocks.view.columns, width=1),),
+        }
+    return {blocks.rule: blocks.runs}
 
 
-def _runs(blocks: Blocks) -> Iterator[tuple[int, Axis, Run, int, int]]:
-    """Each run of the shared v: its stack and axis, itself, its first line and its first block."""
+class _PlacedRun(NamedTuple):
+    """A run of equally wide blocks, with its place in its matrix and in the whole shared v."""
+
+    stack: int
+    axis: Axis
+    run: Run
+    first_line: int
+    first_block: int
+
+
+def _placed_runs(blocks: Blocks) -> Iterator[_PlacedRun]:
     block = 0
     for stack in range(blocks.view.stacks):
-        for axis, runs in _axes(blocks):
+        for axis, runs in _runs_by_axis(blocks).items():
             line = 0
             for run in runs:
-                yield stack, axis, run, line, block
-                line, block = line + run.number * run.width, block + run.number
-
-
-def _block_of_row(blocks: Blocks, row: int) -> int:
-    return int(np.searchsorted(block_edges(blocks.runs), row))
+                yield _PlacedRun(stack, axis, run, first_line=line, first_block=block)
+                line += run.number * run.width
+                block += run.number

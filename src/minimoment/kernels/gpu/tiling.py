@@ -1,6 +1,7 @@
-"""Cut a tensor into regions, and a region into tiles.
+"""Cuts a slab into regions, and a region into tiles, for `tables.py`.
 
-Tiles depend on the tensor's own shape and shard alone, and so does the order of every sum.
+The tiles depend only on the tensor's own shape and shard, and so does the order of every sum.
+This module does not import Triton, so that `minimoment plan` can count the scratch memory with it.
 """
 
 from collections.abc import Iterator
@@ -9,33 +10,41 @@ from typing import NamedTuple
 
 from minimoment.core.blocks import Blocks
 from minimoment.core.shards import Slab
-from minimoment.kernels.gpu.records import LANES, LEVELS, VECTORS
+from minimoment.kernels.gpu.records import LANES, MAX_SHIFT, VECTORS
 from minimoment.kernels.table import first_index, split
 
-#: The elements in a tile, roughly: enough to pay for looking it up.
+#: The elements in a tile, roughly. That is enough work to make looking the tile up negligible.
 TILE_SIZE = 1 << 14
-#: The longest row that one program sums and then updates, counting on the cache to hold it.
-LONGEST_FUSED = 1 << 15
-#: The most rows in a tile that has column sums, and its shift: a row of it is one warp.
-TALLEST, COLUMN_SHIFT = 1 << 10, 5
-#: The shortest row whose edges are worth regions of their own.
-NARROWEST_TRIMMED = 4 * LANES
-#: Rows and columns within a region are int32.
-LONGEST_SIDE = 1 << 30
+#: The longest row that `fuse` takes. It relies on the cache to hold the row between its two reads.
+MAX_FUSED_COLUMNS = 1 << 15
+#: The most rows in a tile that has column sums.
+MAX_TILE_ROWS = 1 << 10
+#: The usual shift of such a tile. One row of its subtile is then one warp.
+COLUMN_SUMS_SHIFT = 5
+#: The shortest row whose misaligned ends are worth regions of their own.
+MIN_TRIMMED_COLUMNS = 4 * LANES
+#: The most rows or columns in a region, so that the kernels can count them in int32.
+MAX_SIDE = 1 << 30
 
 
 class Region(NamedTuple):
-    """A rectangle with `pitch` elements between its rows in memory, `index_pitch` in the tensor."""
+    """A rectangle of one matrix.
+
+    Attributes:
+        slab: Where it lies. Its rows are `pitch` elements apart in this rank's buffers.
+        first_index, index_pitch: Its first element and its pitch in the whole tensor.
+        fusable: Whether `fuse` can step it: each of its rows is one whole block.
+    """
 
     slab: Slab
     pitch: int
-    first: int
+    first_index: int
     index_pitch: int
     fusable: bool = False
 
 
 class Tiling(NamedTuple):
-    """The fields of `records.REGION` that say how it is cut."""
+    """How a region is cut into tiles. Their subtiles are 2 ** shift vectors wide."""
 
     shift: int
     tile_rows: int
@@ -43,93 +52,129 @@ class Tiling(NamedTuple):
 
     def grid(self, slab: Slab) -> tuple[int, int]:
         """The number of tiles down and across."""
-        return ceiling(slab.rows, self.tile_rows), ceiling(slab.columns, self.tile_columns)
+        return ceil_div(slab.rows, self.tile_rows), ceil_div(slab.columns, self.tile_columns)
+
+    def tile_count(self, slab: Slab) -> int:
+        down, across = self.grid(slab)
+        return down * across
 
 
-def ceiling(count: int, size: int) -> int:
+class Tilings(NamedTuple):
+    """A region's tiling for `reduce` or `fuse`, and its tiling for `apply`."""
+
+    summing: Tiling
+    updating: Tiling
+
+
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
 def covering_shift(count: int) -> int:
-    """The least shift whose lanes cover `count`, or the largest."""
-    return min(max(count - 1, 0).bit_length(), LEVELS)
+    """The smallest shift with 2 ** shift >= count, but at most `MAX_SHIFT`."""
+    return min(max(count - 1, 0).bit_length(), MAX_SHIFT)
 
 
-def regions(blocks: Blocks, slab: Slab, position: int) -> Iterator[Region]:
-    """A slab's regions. Its buffers begin at `position`, which may lie within a vector.
+def regions(blocks: Blocks, slab: Slab, offset: int) -> Iterator[Region]:
+    """Cut a slab into regions. Its tensor begins at element `offset` of the buffers.
 
-    The edges are then cut off, so that all else takes whole vectors.
+    If the slab begins within a vector, its edges become separate regions, so that the rest can use
+    wide accesses.
     """
-    pitch, lead = blocks.view.columns, -(position + slab.offset) % LANES
-    if blocks.rule == "element" and (slab.columns == pitch or slab.rows == 1):
-        yield from _flat(first_index(blocks, slab), slab, lead)
+    columns = blocks.view.columns
+    has_full_rows = slab.columns == columns
+    misaligned = -(offset + slab.offset) % LANES  # the elements before the first whole vector
+    if blocks.rule == "element" and (has_full_rows or slab.rows == 1):
+        yield from _flat_regions(slab, first_index(blocks, slab), misaligned)
         return
-    if lead and slab.columns % LANES == 0 and slab.columns >= NARROWEST_TRIMMED:
-        edges = pairwise((0, lead, slab.columns - LANES + lead, slab.columns))
-        parts = [(_strip(slab, left, right), False) for left, right in edges]
-    elif blocks.rule == "rows" and slab.columns == pitch <= LONGEST_FUSED:
-        parts = list(_bands(blocks, slab))
+    if misaligned and slab.columns % LANES == 0 and slab.columns >= MIN_TRIMMED_COLUMNS:
+        edges = (0, misaligned, slab.columns - LANES + misaligned, slab.columns)
+        parts = [(_columns_of(slab, left, right), False) for left, right in pairwise(edges)]
+    elif blocks.rule == "rows" and has_full_rows and columns <= MAX_FUSED_COLUMNS:
+        parts = list(_split_off_fusable_rows(blocks, slab))
     else:
         parts = [(slab, False)]
-    for band, fusable in parts:
-        for part in split(band, LONGEST_SIDE, LONGEST_SIDE):
-            yield Region(part, slab.columns, first_index(blocks, part), pitch, fusable)
+    for part, fusable in parts:
+        for piece in split(part, MAX_SIDE, MAX_SIDE):
+            yield Region(
+                slab=piece,
+                pitch=slab.columns,
+                first_index=first_index(blocks, piece),
+                index_pitch=columns,
+                fusable=fusable,
+            )
 
 
-def _strip(slab: Slab, left: int, right: int) -> Slab:
+def _columns_of(slab: Slab, left: int, right: int) -> Slab:
     return slab._replace(offset=slab.offset + left, column=slab.column + left, columns=right - left)
 
 
-def _flat(first: int, slab: Slab, lead: int) -> Iterator[Region]:
-    """Without blocks the shape does not matter: the lead, a tile to a row, and then the rest."""
-    lead = min(lead, slab.rows * slab.columns)
-    rows, rest = divmod(slab.rows * slab.columns - lead, TILE_SIZE)
-    tail, done = rest % LANES if rest >= NARROWEST_TRIMMED else 0, 0
-    for shape in ((1, lead), (rows, TILE_SIZE), (1, rest - tail), (1, tail)):
-        if all(shape):
-            part = Slab(slab.offset + done, 0, 0, shape[0], 0, shape[1])
-            yield Region(part, TILE_SIZE, first + done, TILE_SIZE)
-            done += shape[0] * shape[1]
+def _flat_regions(slab: Slab, slab_index: int, misaligned: int) -> Iterator[Region]:
+    """Regions for a per-element v, for which the shape does not matter.
+
+    They are the misaligned start, rows of one tile each, the remaining whole vectors, and the rest.
+    """
+    numel = slab.rows * slab.columns
+    head = min(misaligned, numel)
+    full_tiles, rest = divmod(numel - head, TILE_SIZE)
+    tail = rest % LANES if rest >= MIN_TRIMMED_COLUMNS else 0
+    done = 0
+    for rows, columns in ((1, head), (full_tiles, TILE_SIZE), (1, rest - tail), (1, tail)):
+        if rows and columns:
+            part = Slab(slab.offset + done, stack=0, row=0, rows=rows, column=0, columns=columns)
+            yield Region(
+                part, pitch=TILE_SIZE, first_index=slab_index + done, index_pitch=TILE_SIZE
+            )
+            done += rows * columns
 
 
-def _bands(blocks: Blocks, slab: Slab) -> Iterator[tuple[Slab, bool]]:
-    """A slab's rows, in bands where each row is a block and bands where none is."""
+def _split_off_fusable_rows(blocks: Blocks, slab: Slab) -> Iterator[tuple[Slab, bool]]:
+    """Cut a slab into bands of rows. Yields each band, and whether each of its rows is a block."""
     stop = 0
-    for single, runs in groupby(blocks.runs, lambda run: run.width == 1):
-        start, stop = stop, stop + sum(run.number * run.width for run in runs)
+    for rows_are_blocks, runs in groupby(blocks.runs, lambda run: run.width == 1):
+        start = stop
+        stop = start + sum(run.number * run.width for run in runs)
         top, bottom = max(start, slab.row), min(stop, slab.row + slab.rows)
         if top < bottom:
             offset = slab.offset + (top - slab.row) * slab.columns
-            yield slab._replace(offset=offset, row=top, rows=bottom - top), single
+            yield slab._replace(offset=offset, row=top, rows=bottom - top), rows_are_blocks
 
 
-def tilings(blocks: Blocks, region: Region) -> tuple[Tiling, Tiling]:
-    """How a region is cut for its sums, and for its update."""
+def tilings(blocks: Blocks, region: Region) -> Tilings:
+    """Choose how a region is cut into tiles."""
     slab = region.slab
-    shift = _best_shift(region, LEVELS)
+    shift = _best_shift(region, MAX_SHIFT)
     if blocks.rule in ("element", "rows"):
         columns = slab.columns if region.fusable else min(slab.columns, TILE_SIZE)
-        tiling = _tiling(shift, columns, 0)
-        return tiling, tiling
+        tiling = _tiling(shift, min_columns=columns)
+        return Tilings(summing=tiling, updating=tiling)
     # Each tile keeps a sum for each of its columns, so tall tiles keep the scratch memory small.
-    narrow = _best_shift(region, COLUMN_SHIFT if slab.rows >= VECTORS >> COLUMN_SHIFT else LEVELS)
-    return _tiling(narrow, 1, min(slab.rows // 4, TALLEST)), _tiling(shift, 1, 0)
+    fills_a_subtile = slab.rows >= (VECTORS >> COLUMN_SUMS_SHIFT)
+    summing_shift = _best_shift(region, COLUMN_SUMS_SHIFT if fills_a_subtile else MAX_SHIFT)
+    summing = _tiling(summing_shift, min_rows=min(slab.rows // 4, MAX_TILE_ROWS))
+    return Tilings(summing=summing, updating=_tiling(shift))
 
 
-def _tiling(shift: int, columns: int, rows: int) -> Tiling:
-    """Whole chunks that cover these columns and rows, and more rows up to `TILE_SIZE`."""
+def _tiling(shift: int, min_columns: int = 1, min_rows: int = 1) -> Tiling:
+    """Tiles of whole subtiles that have at least this size, and more rows up to `TILE_SIZE`."""
     height, width = VECTORS >> shift, LANES << shift
-    columns = width * ceiling(columns, width)
-    return Tiling(shift, height * ceiling(max(rows, TILE_SIZE // columns, 1), height), columns)
+    tile_columns = width * ceil_div(min_columns, width)
+    tile_rows = height * ceil_div(max(min_rows, TILE_SIZE // tile_columns, 1), height)
+    return Tiling(shift, tile_rows, tile_columns)
 
 
-def _best_shift(region: Region, largest: int) -> int:
-    """The widest chunk that leaves few lanes idle. It spans a cache line, if the rows do."""
-    if region.pitch * VECTORS > LONGEST_SIDE:
-        return LEVELS  # a chunk of one row, because offsets within a chunk are int32
+def _best_shift(region: Region, max_shift: int) -> int:
+    """The shift of the widest subtile that leaves few lanes idle.
+
+    A subtile is at least a cache line wide (a shift of 3), unless the rows are shorter.
+    """
+    if region.pitch * VECTORS > MAX_SIDE:
+        return MAX_SHIFT  # a subtile of one row, because offsets within a subtile are int32
     slab = region.slab
-    chunks = {
-        shift: ceiling(slab.rows, VECTORS >> shift) * ceiling(slab.columns, LANES << shift)
-        for shift in range(min(3, covering_shift(ceiling(slab.columns, LANES))), largest + 1)
+    min_shift = min(3, covering_shift(ceil_div(slab.columns, LANES)))
+    subtile_counts = {
+        shift: ceil_div(slab.rows, VECTORS >> shift) * ceil_div(slab.columns, LANES << shift)
+        for shift in range(min_shift, max_shift + 1)
     }
-    return max(shift for shift, count in chunks.items() if count <= 1.15 * min(chunks.values()))
+    fewest = min(subtile_counts.values())
+    return max(shift for shift, count in subtile_counts.items() if count <= 1.15 * fewest)

@@ -1,7 +1,8 @@
-"""Update rules: what an element's moments do to its weight. Each file has one.
+"""Update rules. A rule computes, from one element's moments, what is subtracted from its weight.
 
-The step decodes the state, advances both moments, decays the weight, subtracts what the rule
-returns, and rounds. A rule is written with operators and `ops` alone, so every back end runs it.
+`Formula.step` decodes the state, advances m and v, decays the weight, subtracts what the rule
+returns, and rounds. A rule uses only operators and `ops`, so that every back end can run it.
+Read `adam.py` first, then `muon.py`.
 """
 
 from collections.abc import Callable
@@ -12,24 +13,24 @@ from minimoment.kernels.device_ops import Arithmetic, Array
 
 
 class Moments(NamedTuple):
-    """One element at this step, in float32.
+    """One element's values at this step, in float32.
 
     Attributes:
-        gradient: Unscaled and clipped.
-        momentum: Its moving average, not yet corrected for bias.
-        root: The bias-corrected root of v.
-        normalized: The function that gives `factor * momentum / (root + eps)` for a scalar factor.
-            It is faster than that expression, because it shares a division with the codec.
-        factored: Whether v is a product of a row's and a column's. A Python bool.
-        averaged: Whether a momentum is kept. If not, `momentum` is the gradient. A Python bool.
+        gradient: g, after unscaling and clipping.
+        momentum: m, without bias correction.
+        sqrt_v_hat: The square root of the bias-corrected v.
+        normalized: `normalized(factor)` is `factor * m / (sqrt_v_hat + eps)`, for a scalar factor.
+            It is faster than that expression, because it shares a division with m's codec.
+        is_factored: Whether v is estimated from v_row and v_col.
+        has_momentum: Whether a momentum is kept. If not, m is g.
     """
 
     gradient: Array
     momentum: Array
-    root: Array
+    sqrt_v_hat: Array
     normalized: Callable[[Array], Array]
-    factored: bool
-    averaged: bool
+    is_factored: bool
+    has_momentum: bool
 
 
 UpdateRule = Callable[[Arithmetic, Coefficients, Moments], Array]
