@@ -43,3 +43,16 @@ def test_odd_text_is_not_taken_for_another_encoding(text, encoding):
 def test_other_bytes_are_refused_even_if_they_are_valid_utf_16(raw, padding):
     with pytest.raises(InputError, match="my-file is not UTF-8"):
         decode_text(raw + padding, "my-file")
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        ("model: café\n".encode("cp1252"), "invalid bytes at offset 10"),
+        ("语言: 1\n".encode("utf-16-be"), "invalid bytes at offset 0"),
+        ("中: 1\n".encode("utf-16-le"), "NUL characters"),
+    ],
+)
+def test_a_refusal_names_its_cause(raw, cause):
+    with pytest.raises(InputError, match=cause):
+        decode_text(raw, "my-file")

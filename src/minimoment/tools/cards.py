@@ -1,4 +1,4 @@
-"""GPUs by name: how much memory a process can have, and what they lack."""
+"""The GPU models that `--gpu` can name, with their usable memory and their compute capability."""
 
 import re
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Card(NamedTuple):
 
     @property
     def flash_attention(self) -> bool:
-        """FlashAttention 2, which is also the kernel behind torch's flash back end."""
+        """Whether it runs FlashAttention 2, which is also the kernel of torch's flash back end."""
         return self.capability >= 8
 
 
@@ -60,24 +60,31 @@ CARDS = (
     Card("B200-180GB", 178.3, 10.0),
     Card("RTX5090-32GB", 31.3, 12.0),
 )
-#: What nvidia-smi prints beside the model and the size.
+#: The parts of nvidia-smi's name for a card that are neither its model nor its size.
 _DECORATION = re.compile(r"nvidia|tesla|geforce|rtx|sxm\d?|pcie|hbm\d?e?|[\W_]")
 
 
 def find_card(name: str) -> Card:
-    """The card of a name such as "V100-32GB", "4090" or nvidia-smi's "NVIDIA H100 80GB HBM3"."""
-    wanted = _key(name)
-    found = [card for card in CARDS if wanted in (_key(card.name), _key(card.name.split("-")[0]))]
-    if len(found) > 1:
-        sizes = " or ".join(card.name for card in found)
+    """Look up a name such as "V100-32GB", "4090" or nvidia-smi's "NVIDIA H100 80GB HBM3"."""
+    wanted = _normalize(name)
+    matches = []
+    for card in CARDS:
+        model_without_size = card.name.partition("-")[0]
+        if wanted in (_normalize(card.name), _normalize(model_without_size)):
+            matches.append(card)
+    if len(matches) > 1:
+        sizes = " or ".join(card.name for card in matches)
         raise InputError(f"The GPU {name!r:.40} comes in several sizes. Say {sizes}.")
-    if not found:
+    if not matches:
+        suggestion = nearest(name[:40], (card.name for card in CARDS))
         raise InputError(
-            f"The GPU {name!r:.40} is not known. {nearest(name[:40], (c.name for c in CARDS))} "
+            f"The GPU {name!r:.40} is not known. {suggestion} "
             "For another, give its size with --gpu_memory."
         )
-    return found[0]
+    return matches[0]
 
 
-def _key(name: str) -> str:
-    return _DECORATION.sub("", re.sub(r"(?<=[\W_])(\d+) ?g(i?b)?", r"\1gb", name.lower()))
+def _normalize(name: str) -> str:
+    """Reduce a name such as "Tesla V100-SXM2-32GiB" to its model and size, "v10032gb"."""
+    with_size_in_gb = re.sub(r"(?<=[\W_])(\d+) ?g(i?b)?", r"\1gb", name.lower())
+    return _DECORATION.sub("", with_size_in_gb)

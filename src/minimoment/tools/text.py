@@ -1,12 +1,9 @@
-"""Reading a user's text file, whichever editor or shell saved it."""
+"""Reads a user's text file, whichever editor or shell saved it. Every tool reads text with this."""
 
-import math
+import json
 from pathlib import Path
 
 from minimoment.core.errors import InputError
-
-#: Any other encoding would be a guess.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 def read_text(path: str | Path) -> str:
@@ -14,10 +11,11 @@ def read_text(path: str | Path) -> str:
     return decode_text(read_bytes(path), path)
 
 
-def read_bytes(path: str | Path, most: int = -1) -> bytes:
+def read_bytes(path: str | Path, limit: int = -1) -> bytes:
+    """A file's first `limit` bytes, or all of them. A failure is raised as an `InputError`."""
     try:
         with Path(path).expanduser().open("rb") as stream:
-            return stream.read(most)
+            return stream.read(limit)
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Name a file in it.") from None
     except FileNotFoundError:
@@ -28,22 +26,23 @@ def read_bytes(path: str | Path, most: int = -1) -> bytes:
 
 
 def decode_text(raw: bytes, path: str | Path) -> str:
-    """The text of UTF-8, UTF-16 or UTF-32 bytes. `path` names them in errors."""
-    from charset_normalizer import from_bytes  # `make gpu-report` runs without it.
+    """Decode UTF-8, UTF-16 or UTF-32 as `json.loads` does. `path` names the file in errors."""
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise _not_text_error(path, f"it has invalid bytes at offset {error.start:,}") from None
+    if "\0" in text:  # Valid Unicode, but the callers take text only, and reserve this character.
+        raise _not_text_error(path, "it holds NUL characters, as a binary file does")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
-    # With no threshold, text is not turned down for looking odd, as a short config may.
-    for match in from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf):
-        text = str(match)
-        # Nearly any bytes are valid UTF-16, so without a mark they must begin as Latin text.
-        latin = 2 * len(text[:256].encode("latin-1", "ignore")) > len(text[:256])
-        if "\0" not in text and (match.bom or match.encoding == "utf_8" or latin):
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(
-        f"{path} is not UTF-8, UTF-16 or UTF-32 text. Save the file as UTF-8, or unpack it if it "
-        "is an archive."
+
+def _not_text_error(path: str | Path, cause: str) -> InputError:
+    return InputError(
+        f"{path} is not UTF-8, UTF-16 or UTF-32 text: {cause}. Save the file as UTF-8, or unpack "
+        "it if it is an archive."
     )
 
 
 def line_at(text: str, position: int) -> int:
-    """The number, from 1, of the line that holds a position."""
+    """The number of the line that holds a position. The first line is 1."""
     return text.count("\n", 0, position) + 1

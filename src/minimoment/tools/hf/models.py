@@ -1,6 +1,6 @@
-"""A transformers model's config from a name, folder or file, and the model without its weights.
+"""Loads a transformers config from a Hub name, folder or file, and builds its model on "meta".
 
-No code that comes with a model is ever run.
+No weights are loaded, and no code that comes with a model is ever run.
 """
 
 import logging
@@ -34,42 +34,43 @@ def load_config(model: str | Path) -> PretrainedConfig:
 def nearest_config(model: str) -> tuple[PretrainedConfig, str | None]:
     """As `load_config`, but a model that needs remote code gets the nearest built-in architecture.
 
-    The second value is then the model's own type. The config is shared: copy it to change it.
+    The second value is the model's own `model_type` if it was replaced, and otherwise None. The
+    result is cached, so copy the config before changing it.
     """
     file = _find_config(model)
     values = read_config(file)
-    kind = values.get("model_type")
-    if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING:
+    model_type = values.get("model_type")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
         built_in = built_in_values(values)
         if built_in is not None:
-            return _config_from(built_in, file, model), kind
+            return _config_from(built_in, file, model), model_type
     return _config_from(values, file, model), None
 
 
 def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> PretrainedConfig:
-    kind = values.get("model_type")
-    if not isinstance(kind, str):
+    model_type = values.get("model_type")
+    if not isinstance(model_type, str):
         base = values.get("base_model_name_or_path")
         hint = f" It describes an adapter: pass its base model, {base}." if base else ""
         raise InputError(f"{file} has no model_type, so it is not a model's config.json.{hint}")
-    if kind not in transformers.CONFIG_MAPPING:
+    if model_type not in transformers.CONFIG_MAPPING:
         if values.get("auto_map"):
             raise InputError(
-                f"{model} needs code from its own repository (model_type {kind!r}), which "
+                f"{model} needs code from its own repository (model_type {model_type!r}), which "
                 "minimoment never runs. Use a version of the model that transformers has built "
                 "in, or load it yourself and call describe() on its optimizer."
             )
-        close = get_close_matches(kind.lower(), list(transformers.CONFIG_MAPPING.keys()), n=1)
+        close = get_close_matches(model_type.lower(), list(transformers.CONFIG_MAPPING.keys()), n=1)
         guess = f"Did you mean {close[0]}? If not, upgrade" if close else "Upgrade"
         raise InputError(
-            f"transformers {transformers.__version__} does not know the model_type {kind!r} of "
-            f"{model}. {guess} transformers."
+            f"transformers {transformers.__version__} does not know the model_type {model_type!r} "
+            f"of {model}. {guess} transformers."
         )
     try:
         with quiet():
-            config = transformers.CONFIG_MAPPING[kind].from_dict(values)
+            config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
     except Exception as error:
-        raise InputError(f"{file} is not a valid {kind} config: {brief(error)}") from error
+        raise InputError(f"{file} is not a valid {model_type} config: {brief(error)}") from error
     config.name_or_path = str(model)
     return config
 
@@ -104,7 +105,7 @@ def _find_config(model: str) -> Path:
     if not model.strip():
         raise InputError("The model is empty. Give a Hub name, a folder or a config.json.")
     path = Path(model).expanduser()
-    if os.path.isdir(path):  # Unlike Path's, these tests take a name that is too long.
+    if os.path.isdir(path):  # Unlike `Path.is_dir`, this does not raise for a very long name.
         for name in ("config.json", "adapter_config.json"):
             if (path / name).is_file():
                 return path / name
@@ -127,7 +128,7 @@ def _download(name: str) -> Path:
         cause = "the Hub has no public model of that name. Check the spelling"
     except errors.EntryNotFoundError:
         cause = "its repository has no config.json. Name a transformers model"
-    except Exception as error:  # the HTTP client, and so its errors, differ between versions
+    except Exception as error:  # Each release of huggingface_hub may use another HTTP client.
         cause = f"the Hub did not send it ({brief(error)}). Try again"
     raise InputError(
         f"{name} is not a local file or folder, and {cause}, or pass the path of a config.json."
@@ -136,14 +137,14 @@ def _download(name: str) -> Path:
 
 def _model_class(config: PretrainedConfig) -> Any:
     for name in config.architectures if isinstance(config.architectures, list) else ():
-        found = getattr(transformers, name, None) if isinstance(name, str) else None
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
+        model_class = getattr(transformers, name, None) if isinstance(name, str) else None
+        if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+            return model_class
     for task in ("SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM", None):
         mapping = getattr(transformers, f"MODEL_FOR_{task}_MAPPING" if task else "MODEL_MAPPING")
         if type(config) in mapping:
-            found = mapping[type(config)]
-            return found[0] if isinstance(found, tuple) else found
+            model_class = mapping[type(config)]
+            return model_class[0] if isinstance(model_class, tuple) else model_class
     raise InputError(
         f"transformers has no model for a {config.model_type} config. Name its class in the "
         "config's `architectures`."
@@ -152,7 +153,7 @@ def _model_class(config: PretrainedConfig) -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hold back advice on generation and kernels, which does not apply to a model never run."""
+    """Silence transformers' advice on generation and kernels, since the model is never run."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)
