@@ -14,6 +14,13 @@ setups: $(READY) $(SETUPS_EXAMPLES:%=$(SETUPS)/examples/%/.ready)
 setups: $(SETUPS_PARSERS:%=$(SETUPS)/parsers/%/.ready)
 	OMP_NUM_THREADS=1 $(BIN)/python -m integration.setups.survey $(SETUPS)
 
+# `make argument-names` rewrites the lists of the frameworks' argument names that the package ships.
+SETUPS_NAMED := llamafactory swift trl axolotl paddlenlp
+
+.PHONY: argument-names
+argument-names: $(READY) $(SETUPS_NAMED:%=$(SETUPS)/parsers/%/.ready)
+	OMP_NUM_THREADS=1 $(BIN)/python -m integration.setups.names $(SETUPS)/parsers
+
 # Only their example files are used.
 $(SETUPS)/examples/%/.ready: integration/setups.mk
 	git init -q $(@D)

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from minimoment.tools.doctor import examine
-from minimoment.tools.doctor.validation import ask_deepspeed, worth_asking
+from minimoment.tools.doctor.validation import ask_deepspeed, keys_to_validate
 from minimoment.tools.runconfig.translate.deepspeed_keys import keys_of
 from tests.tools.runconfig.reading import read
 
@@ -35,7 +35,7 @@ def test_it_takes_what_it_is_not_asked_about():
     zero["offload_param"] = {"device": "cpu", "pin_memory": True}
     fp16 = {"enabled": True, "loss_scale": 0, "loss_scale_window": 1, "hysteresis": 2}
     usual = {"zero_optimization": zero, "fp16": fp16, "steps_per_print": 10}
-    assert (worth_asking(usual), list(ask_deepspeed(usual))) == ({}, [])
+    assert (keys_to_validate(usual), list(ask_deepspeed(usual))) == ({}, [])
 
 
 def test_each_refusal_is_put_down_to_its_key():
@@ -46,7 +46,7 @@ def test_each_refusal_is_put_down_to_its_key():
         "elasticity": {},
         "steps_per_print": 10,
     }
-    assert {refusal.key for refusal in ask_deepspeed(worth_asking(config))} == {
+    assert {refusal.key for refusal in ask_deepspeed(keys_to_validate(config))} == {
         *("zero_optimization.reduce_scatter", "zero_optimization.offload_optimizer.ratio"),
         *("fp16", "communication_data_type", "elasticity"),
     }

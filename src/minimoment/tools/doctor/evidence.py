@@ -1,4 +1,4 @@
-"""Links to the public evidence for a rule."""
+"""Builds the links to the issues and source files that each rule cites as its evidence."""
 
 _SOURCES = {
     "deepspeed": "deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime",
@@ -14,9 +14,10 @@ DEEPSPEED = "deepspeedai/DeepSpeed"
 
 
 def issues(repository: str, *numbers: int) -> list[str]:
-    """GitHub leads from /issues to a pull request of the same number."""
+    """Links to issues or pull requests. GitHub redirects /issues/N to a pull request N."""
     return [f"https://github.com/{repository}/issues/{number}" for number in numbers]
 
 
 def source(library: str, path: str) -> str:
+    """A link to a file of a library, at the release that the rule was checked against."""
     return f"https://github.com/{_SOURCES[library]}/{path}"

@@ -1,4 +1,4 @@
-"""The few sizes of a model that rules need, without a framework or the network where possible."""
+"""Finds the model's sizes for the rules, without transformers or the network where possible."""
 
 import os
 from contextlib import suppress
@@ -26,35 +26,41 @@ class ModelSizes:
 
     @property
     def parameters(self) -> int:
-        """Roughly, as if it were a dense Llama with tied embeddings."""
+        """An estimate that treats the model as a dense Llama with tied embeddings."""
         layer = self.hidden * (4 * self.hidden + 3 * self.intermediate)
         return self.layers * layer + self.vocabulary * self.hidden
 
     def lora_parameters(self, rank: int) -> int:
-        """Roughly, with adapters on every linear layer."""
+        """An estimate of LoRA's parameters, with adapters on every linear layer."""
         return rank * self.layers * (11 * self.hidden + 3 * self.intermediate)
 
 
 def find_shape(setup: Setup) -> ModelSizes | None:
-    """Only `--model` may download or fail. A model that a config names is used if it is at hand."""
+    """The sizes of the set-up's model, or None if they are not known.
+
+    A model that a file names is used only if its config is on this machine. A model that `--model`
+    names may be downloaded, and raises an error if it cannot be read.
+    """
     model = setup.settings.model
     if not model:
         return None
-    shape = file = None
+    sizes = file = None
     with suppress(ValueError, OSError, RuntimeError):
         file = _local_config(model)
-        shape = _shape(parse_json(read_file(str(file)), str(file)).values) if file else None
+        sizes = (
+            _sizes_from_config(parse_json(read_file(str(file)), str(file)).values) if file else None
+        )
     origin = setup.origins["model"]
-    named = (origin.kind, origin.key) == ("flag", "--model")
-    if shape and named and file:
-        read_config(file)  # It refuses a config with which nothing could train.
-    if shape or not named:
-        return shape
+    is_typed = (origin.kind, origin.key) == ("flag", "--model")
+    if sizes and is_typed and file:
+        read_config(file)  # Raises if the config describes a model that could not train.
+    if sizes or not is_typed:
+        return sizes
     require("torch", "transformers", extra="hf")
     from minimoment.tools.hf.models import load_config
 
     try:
-        return _shape(load_config(model).to_dict())
+        return _sizes_from_config(load_config(model).to_dict())
     except InputError:
         raise
     except ValueError:
@@ -62,16 +68,20 @@ def find_shape(setup: Setup) -> ModelSizes | None:
 
 
 def _local_config(model: str) -> Path | None:
+    """The config.json at a path, in a folder, or in the Hugging Face cache."""
     path = Path(model).expanduser()
+    if path.is_dir():
+        return path / "config.json"
     if path.exists():
-        return path / "config.json" if path.is_dir() else path if path.is_file() else None
+        return path if path.is_file() else None
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", cache), "hub")
     repository = Path(hub).expanduser() / f"models--{model.replace('/', '--')}"
-    return repository / "snapshots" / (repository / "refs/main").read_text().strip() / "config.json"
+    commit = (repository / "refs/main").read_text().strip()
+    return repository / "snapshots" / commit / "config.json"
 
 
-def _shape(config: dict[str, Any]) -> ModelSizes:
+def _sizes_from_config(config: dict[str, Any]) -> ModelSizes:
     """Raises ValueError if it is not the config of a language model."""
     if isinstance(config.get("text_config"), dict):
         config = config | {key: value for key, value in config["text_config"].items() if value}
@@ -83,10 +93,12 @@ def _shape(config: dict[str, Any]) -> ModelSizes:
     method = quantized.get("quant_method") if isinstance(quantized, dict) else None
     hidden = size("hidden_size", "n_embd", "d_model")
     return ModelSizes(
-        hidden,
-        size("intermediate_size", "ffn_hidden_size", "n_inner", "d_ff", otherwise=4 * hidden),
-        size("num_hidden_layers", "n_layer", "num_layers"),
-        size("vocab_size", "padded_vocab_size"),
-        values.dtype(config.get("dtype") or config.get("torch_dtype") or "float32"),
-        str(method).lower()[:40] if method else None,
+        hidden=hidden,
+        intermediate=size(
+            "intermediate_size", "ffn_hidden_size", "n_inner", "d_ff", otherwise=4 * hidden
+        ),
+        layers=size("num_hidden_layers", "n_layer", "num_layers"),
+        vocabulary=size("vocab_size", "padded_vocab_size"),
+        dtype=values.dtype(config.get("dtype") or config.get("torch_dtype") or "float32"),
+        quantization=str(method).lower()[:40] if method else None,
     )

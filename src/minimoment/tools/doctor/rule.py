@@ -1,4 +1,4 @@
-"""What a rule is made of.
+"""The `@rule` decorator, the `RunCase` that a rule inspects, and the `Problem` that it yields.
 
 A rule is a function under `@rule`, in any module of `rules/`. It looks at a `RunCase` and yields a
 `Problem` for each thing that is wrong. Its name, with hyphens, is the id that users see:
@@ -11,19 +11,17 @@ A rule is a function under `@rule`, in any module of `rules/`. It looks at a `Ru
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from minimoment.tools.doctor.model import ModelSizes
 from minimoment.tools.doctor.versions import Release
+from minimoment.tools.findings import Severity
 from minimoment.tools.runconfig import DeepSpeedConfig, Origin, Setup
 from minimoment.tools.runconfig.hardware import card_of
-
-Severity = Literal["error", "warning", "note"]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`message` says what will happen. `fix` is only needed where it differs from the rule's."""
+    """One fault. `message` says what will happen. `fix`, if given, replaces the rule's fix."""
 
     severity: Severity
     where: Origin
@@ -36,26 +34,40 @@ Check = Callable[["RunCase"], Problems]
 
 
 class Needs(Exception):
-    """Raised by a rule that cannot be decided without the flag or the package that it names."""
+    """Raised by a rule that cannot decide. Its message names the missing flag or package."""
 
 
 class RunCase:
-    """A set-up, with the releases that it will run on."""
+    """What a rule inspects: a set-up, its model's sizes, and the releases that it will run on.
+
+    `deepspeed` and `transformers` are the releases of those libraries. The DeepSpeed config is
+    `setup.deepspeed`.
+    """
 
     def __init__(
         self, setup: Setup, releases: dict[str, Release], shape: ModelSizes | None
     ) -> None:
-        self.setup, self.settings, self.arguments = setup, setup.settings, setup.arguments
-        self.deepspeed, self.transformers = releases["deepspeed"], releases["transformers"]
-        self.releases, self.shape, self.card = releases, shape, card_of(setup.settings)
+        self.setup = setup
+        self.settings = setup.settings
+        self.arguments = setup.arguments
+        self.releases = releases
+        self.deepspeed = releases["deepspeed"]
+        self.transformers = releases["transformers"]
+        self.shape = shape
+        self.card = card_of(setup.settings)
 
     def release(self, library: str) -> Release:
-        """For a fault that takes old and new releases together.
+        """A library's release, for a fault that needs an old library together with a new one.
 
-        Once `--versions` shows that the run is elsewhere, what is installed here rules nothing out.
+        If `--versions` names any release that is not installed here, the run is on another
+        machine. The releases that it does not name then count as unknown.
         """
-        elsewhere = any(r.given and r.text and not r.is_here for r in self.releases.values())
-        return self.releases[library].unless_given() if elsewhere else self.releases[library]
+        runs_elsewhere = any(
+            release.given and release.text and not release.is_installed
+            for release in self.releases.values()
+        )
+        release = self.releases[library]
+        return release.unless_given() if runs_elsewhere else release
 
     def origin(self, setting: str) -> Origin:
         return self.setup.origins[setting]
@@ -80,19 +92,21 @@ class RunCase:
         return self.settings.gpus == 1 and self.origin("gpus").stated
 
     def accumulation(self) -> int:
+        """The gradient accumulation steps. The rule is skipped if they are not known."""
         steps = self.settings.gradient_accumulation_steps
         if steps == 1 and not self.knows("gradient_accumulation_steps"):
             raise Needs("--gradient_accumulation_steps")
         return steps
 
     def model(self) -> ModelSizes:
+        """The model's sizes. The rule is skipped if they are not known."""
         if self.shape is None:
             raise Needs("--model")
         return self.shape
 
 
-def certain(affected: bool | None) -> Severity:
-    """A fault is an error where the release is known to have it, and else only a warning."""
+def error_if(affected: bool | None) -> Severity:
+    """An error if the run is known to be affected by a fault, and otherwise a warning."""
     return "error" if affected else "warning"
 
 
@@ -106,10 +120,13 @@ class Rule:
     check: Check
 
 
+#: Every rule by its id. Importing `rules/` fills it.
 DECLARED: dict[str, Rule] = {}
 
 
 def rule(summary: str, fix: str, *evidence: str) -> Callable[[Check], Rule]:
+    """Declare a function as a rule. `evidence` are links to public reports of the fault."""
+
     def declare(check: Check) -> Rule:
         id = check.__name__.replace("_", "-")
         DECLARED[id] = Rule(id, summary, fix, evidence, check)

@@ -1,7 +1,7 @@
-"""Asking the installed DeepSpeed's own config classes what they refuse.
+"""Runs a config through the installed DeepSpeed's own config classes, for `deepspeed-refuses`.
 
-Importing DeepSpeed takes seconds and looks for a compiler and a GPU, so this file runs as a
-process of its own, and only for a config that has more than the usual templates' values.
+Importing DeepSpeed takes seconds and looks for a compiler and a GPU. So `find_refusals` runs this
+file as a separate process, and only for a config with values that the usual templates do not have.
 """
 
 import json
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 from minimoment.tools.runconfig.translate.deepspeed_keys import keys_of
 
-#: Keys at which every release takes true or false, and a positive whole number.
+#: The keys at which every release accepts true or false.
 _SWITCH = re.compile(
     r"(fp16|bf16)\.enabled|fp16\.auto_cast|wall_clock_breakdown|zero_allow_untested_optimizer"
     r"|zero_optimization\.(overlap_comm|contiguous_gradients|reduce_scatter|allgather_partitions"
     r"|round_robin_gradients|stage3_gather_16bit_weights_on_model_save|offload_\w+\.pin_memory)"
 )
+#: The keys at which every release accepts a positive whole number.
 _COUNT = re.compile(
     r"steps_per_print|fp16\.(loss_scale_window|initial_scale_power|hysteresis|min_loss_scale)"
     r"|zero_optimization\.((reduce|allgather|stage3_prefetch)_bucket_size|sub_group_size"
@@ -37,49 +38,55 @@ _CHECKED_ELSEWHERE = (
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
     *("gradient_clipping", "optimizer", "scheduler"),
 )
-_MOST_SECTIONS, _SECONDS = 20, 120
+_MAX_SECTIONS = 20
+_TIMEOUT_SECONDS = 120
 
 
 class Refusal(NamedTuple):
-    """`key` is dotted, and empty if no one key is at fault. `kind` is pydantic's, if it spoke."""
+    """One error that DeepSpeed raises for a config.
+
+    Attributes:
+        key: The dotted key at fault, or empty if no single key is.
+        kind: pydantic's type of error, or empty if the error is not pydantic's.
+    """
 
     key: str
     kind: str
     message: str
 
 
-def worth_asking(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that DeepSpeed's classes read, or none if every release takes all their values."""
-    read = {
+def keys_to_validate(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config to show DeepSpeed. It is empty if every release accepts all of it."""
+    relevant = {
         key: config[key] for key in keys_of("") if key in config and key not in _CHECKED_ELSEWHERE
     }
-    return {} if all(_is_usual(key, value) for key, value in read.items()) else read
+    return {} if all(_is_usual(key, value) for key, value in relevant.items()) else relevant
 
 
 def find_refusals(config: dict[str, Any]) -> list[Refusal]:
-    """Raises OSError if DeepSpeed cannot be asked."""
+    """Run `ask_deepspeed` in a new process. Raises OSError if that process fails."""
     try:
-        ran = subprocess.run(
+        process = subprocess.run(
             [sys.executable, "-m", __name__],
             input=json.dumps(config),
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             cwd=Path(__file__).parents[3],  # Nothing in the user's folder is imported.
             env=os.environ | {"DS_ACCELERATOR": "cpu"},
         )
     except subprocess.TimeoutExpired:
-        raise OSError(f"no answer in {_SECONDS} s") from None
-    if ran.returncode:
-        raise OSError(ran.stderr.strip().rpartition("\n")[2] or f"status {ran.returncode}")
-    answer = next(line for line in ran.stdout.splitlines() if line.startswith(__name__))
+        raise OSError(f"no answer in {_TIMEOUT_SECONDS} s") from None
+    if process.returncode:
+        raise OSError(process.stderr.strip().rpartition("\n")[2] or f"status {process.returncode}")
+    answer = next(line for line in process.stdout.splitlines() if line.startswith(__name__))
     return [Refusal(*row) for row in json.loads(answer.removeprefix(__name__))]
 
 
 def _is_usual(key: str, value: Any) -> bool:
     if isinstance(value, dict):
-        return bool(value) and all(_is_usual(f"{key}.{name}", x) for name, x in value.items())
+        return bool(value) and all(_is_usual(f"{key}.{name}", item) for name, item in value.items())
     if isinstance(value, bool):
         return bool(_SWITCH.fullmatch(key))
     if _COUNT.fullmatch(key):
@@ -88,26 +95,28 @@ def _is_usual(key: str, value: Any) -> bool:
 
 
 def ask_deepspeed(config: dict[str, Any]) -> Iterator[Refusal]:
-    """DeepSpeed stops at the first bad section, so each is found and taken out in turn."""
+    """Yield DeepSpeed's errors. It stops at the first bad section, so each is removed in turn."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
-    def failure(keys: list[str]) -> Exception | None:
+    def error_with(keys: list[str]) -> Exception | None:
         try:
             DeepSpeedConfig({key: config[key] for key in keys} | {"train_batch_size": 1})
-        except Exception as error:  # It asserts, raises, and trips over values of the wrong type.
+        except Exception as error:  # DeepSpeed raises many types, AssertionError among them.
             return error
         return None
 
     keys = list(config)
-    for _ in range(_MOST_SECTIONS):
-        if (error := failure(keys)) is None:
+    for _ in range(_MAX_SECTIONS):
+        error = error_with(keys)
+        if error is None:
             return
+        # The section at fault is the one whose removal changes the error.
         without = {key: [other for other in keys if other != key] for key in keys}
-        culprit = next((key for key in keys if str(failure(without[key])) != str(error)), "")
+        culprit = next((key for key in keys if str(error_with(without[key])) != str(error)), "")
         if hasattr(error, "errors"):
-            for each in error.errors():
-                key = ".".join(map(str, (culprit, *each["loc"])))
-                yield Refusal(key, each["type"], each["msg"].removeprefix("Value error, "))
+            for detail in error.errors():
+                key = ".".join(map(str, (culprit, *detail["loc"])))
+                yield Refusal(key, detail["type"], detail["msg"].removeprefix("Value error, "))
         else:
             yield Refusal(culprit, "", str(error))
         if not culprit:

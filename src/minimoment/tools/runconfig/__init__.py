@@ -1,21 +1,30 @@
-"""From a user's files and flags to one description of a run, in a straight line:
+"""Turns a user's config files, launch scripts and flags into a `Setup`: one description of a run.
 
-    read.py      finds a file and returns its text
-    parse/       turns JSON, YAML, shell and flags into keys and values, each with its line
-    translate/   tells whose keys they are, and what they mean
-    merge/       decides each setting once, from flags, files and defaults, into a `Setup`
-    spelling/    goes the other way, from a change of settings to edits of the user's files
+`plan`, `doctor`, `verify` and `watch` all start here. Read `setup.py` first: `read_setup` calls the
+five stages in order, and each stage takes the data that the one before it returned.
 
-A stage imports only the stages before it. They all consult `frameworks/`, which has one file for
-each training framework's keys and defaults: to support another, add a file there. `unread.py` names
-those that are refused. The other modules hold the types that pass along the line. Nothing imports a
-framework, and nothing read is ever run.
+    1. read.py      paths                -> `InputText`: the text of each file
+    2. parse/       `InputText`          -> `Document` (JSON, YAML) or `Script` (shell)
+    3. identify/    `Document`, `Script` -> `Sources`: what each file is, and whose keys it holds
+    4. translate/   `Sources`            -> `Translation`: the keys as their framework reads them
+    5. merge/       `Translation`        -> `Resolution`: a value and an origin for every setting
+
+A file that names another file, as a recipe names its DeepSpeed JSON, has stages 1 and 2 run on that
+file too. A stage imports only earlier ones, and stages 1 and 2 know no training framework.
+
+The later stages look frameworks up in `frameworks/`, which has one module for each, and in
+`names/`, whose data files list their argument names. `config_edits/` goes the other way, from a
+change of settings to edits of the user's files. `backward.py` and `hardware.py` answer questions
+about finished settings. The other modules define the types that the stages share: `origins.py`,
+`values.py`, `arguments.py`, `vocabulary.py` and `settings.py`.
+
+No module here imports a training framework, and nothing that is read is ever run.
 """
 
 from minimoment.tools.runconfig.config_edits import Edit, spell
-from minimoment.tools.runconfig.merge.setup import Setup, read_setup
+from minimoment.tools.runconfig.identify.flags import split_words
 from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced
-from minimoment.tools.runconfig.parse.flags import split_words
+from minimoment.tools.runconfig.setup import Setup, read_setup
 from minimoment.tools.runconfig.translate.deepspeed import DeepSpeedConfig
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Named values from several files and flags, of which the last to speak wins."""
+"""`Arguments`: the named values of several files and flags, where a later one overrides."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.origins import Sourced, brief
 from minimoment.tools.runconfig.values import Converter
 
+#: The entries of one file or one set of flags, by name.
 Layer = dict[str, Sourced]
 
 
@@ -21,55 +22,66 @@ class Unknown:
         return self.text
 
 
-def typed(entry: Sourced, convert: Converter) -> Sourced:
-    """An entry with its value converted, or an error that names its place."""
+def convert_entry(entry: Sourced, convert: Converter) -> Sourced:
+    """Convert an entry's value. If it is invalid, raise an error that names its file and line."""
     try:
         return Sourced(convert(entry.value), entry.origin)
     except ValueError as expected:
-        bare = entry.value is True and entry.origin.key.startswith("-")
-        got = "and has no value" if bare else f"not {brief(entry.value)}"
-        raise entry.origin.error(f"must be {expected}, {got}.") from None
+        is_bare_flag = entry.value is True and entry.origin.key.startswith("-")
+        actual = "and has no value" if is_bare_flag else f"not {brief(entry.value)}"
+        raise entry.origin.error(f"must be {expected}, {actual}.") from None
 
 
 class Arguments(dict[str, Sourced]):
-    """The layers, lowest first. As a mapping it holds every name that was written, untyped."""
+    """A stack of layers, lowest priority first.
+
+    As a dict, it holds the winning entry for every name that was written, not yet converted.
+    """
 
     def __init__(self, layers: Sequence[Layer] = ()) -> None:
-        super().__init__(pair for layer in layers for pair in layer.items())
+        super().__init__()
+        for layer in layers:
+            self.update(layer)
         self.layers = tuple(layers)
-        #: What was asked for and could not be known.
+        #: The entries that were looked up and whose value is `Unknown`.
         self.unknown: dict[str, Sourced] = {}
-        #: The names that a setting was looked for under, before one of them decided it.
+        #: The names that a lookup has examined. Only these can have affected a setting.
         self.consulted: set[str] = set()
 
     def choose(self, **converters: Converter) -> Sourced | None:
-        """One setting that has several spellings: from the highest layer, the first one named.
+        """Look up a setting that several names can state, each with its own converter.
 
-        A converter may answer `...` to say that its argument does not decide the setting.
+        The highest layer wins, and within a layer the name that is passed first. A converter
+        returns `...` to say that its value does not decide the setting, and the search goes on.
         """
-        passed: set[str] = set()
+        overridden: set[str] = set()
         for layer in reversed(self.layers):
             for name, convert in converters.items():
                 entry = layer.get(name)
-                if entry is None or name in passed:
+                if entry is None or name in overridden:
                     continue
                 self.consulted.add(name)
                 if isinstance(entry.value, Unknown):
                     self.unknown[name] = entry
                     continue
-                passed.add(name)
-                if entry.value is not None and (found := typed(entry, convert)).value is not ...:
-                    return found
+                overridden.add(name)
+                if entry.value is None:
+                    continue
+                converted = convert_entry(entry, convert)
+                if converted.value is not ...:
+                    return converted
         return None
 
     def find(self, convert: Converter, *names: str) -> Sourced | None:
+        """As `choose`, with one converter for all the names."""
         return self.choose(**dict.fromkeys(names, convert))
 
     def value(self, convert: Converter, *names: str, otherwise: Any = None) -> Any:
-        found = self.find(convert, *names)
-        return found.value if found else otherwise
+        """As `find`, but returns the value without its origin."""
+        entry = self.find(convert, *names)
+        return entry.value if entry else otherwise
 
     def on(self, *names: str) -> Sourced | None:
-        """The entry of a switch, if it is on."""
-        found = self.find(values.switch, *names)
-        return found if found and found.value else None
+        """The entry of a switch if it is on, and None if it is off or missing."""
+        entry = self.find(values.switch, *names)
+        return entry if entry and entry.value else None

@@ -1,4 +1,7 @@
-"""What stands in the way of `step_in_backward`, or of its saving. `plan` and `doctor` both ask."""
+"""Whether a run can use `step_in_backward`, and which flags keep its weights in 16 bits.
+
+`plan` and `doctor` both call these functions.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ from minimoment.tools.runconfig.settings import RunSettings
 
 
 class Obstacle(NamedTuple):
-    """A setting for which our optimizers refuse the mode, and the words for it."""
+    """A setting that makes our optimizers refuse `step_in_backward`, with texts for a message."""
 
     setting: str
     cause: str
@@ -17,6 +20,7 @@ class Obstacle(NamedTuple):
 
 
 def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
+    """The first reason why the run cannot use `step_in_backward`, if it asks for that mode."""
     if not settings.step_in_backward:
         return None
     if framework == "llamafactory_v1":
@@ -36,11 +40,12 @@ def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
 
 
 def sixteen_bit_flags(settings: RunSettings, framework: str) -> str:
-    """The flags that keep the weights which train in 16 bits, as the framework spells them."""
-    spelling, mixed = FRAMEWORKS[framework].sixteen_bit_weights, settings.mixed_precision
-    if settings.engine == "fsdp" and mixed:  # With it, Accelerate lifts FSDP's weights to float32.
-        off = "--fp16" if mixed == "float16" else "--bf16"
-        return f"{spelling.format(dtype='bfloat16')} {off} false --mixed_precision no"
-    dtype, switch = ("float16", "fp16") if mixed == "float16" else ("bfloat16", "bf16")
-    flags = spelling.format(dtype=dtype, switch=switch)
-    return f"{flags} --fp16 false" if mixed == "float16" and "bf16" in flags else flags
+    """The framework's flags that keep the trainable weights in 16 bits."""
+    template = FRAMEWORKS[framework].sixteen_bit_weights
+    uses_fp16 = settings.mixed_precision == "float16"
+    switch = "fp16" if uses_fp16 else "bf16"
+    if settings.engine == "fsdp" and settings.mixed_precision:
+        # Under mixed precision, Accelerate casts FSDP's weights to float32, so it is turned off.
+        return f"{template.format(dtype='bfloat16')} --{switch} false --mixed_precision no"
+    flags = template.format(dtype="float16" if uses_fp16 else "bfloat16", switch=switch)
+    return f"{flags} --fp16 false" if uses_fp16 and "bf16" in flags else flags

@@ -1,23 +1,35 @@
-"""What a run asks of its card, and the card lacks. `plan` and `doctor` both ask."""
+"""Finds the features that a run needs and its GPU does not have, for `plan` and `doctor`."""
 
 from minimoment.tools.cards import Card, find_card
 from minimoment.tools.runconfig.settings import RunSettings
 
 
 def card_of(settings: RunSettings) -> Card | None:
+    """The GPU model that `--gpu` or Slurm names, if any."""
     return find_card(settings.gpu) if settings.gpu else None
 
 
 def lacks(settings: RunSettings) -> dict[str, str]:
-    """Each feature that the named card lacks, with the setting that asks for it."""
+    """Each feature that the run's GPU does not have, with the setting that asks for it."""
     card = card_of(settings)
-    found: dict[str, str] = {}
-    # Any card can store frozen bf16 weights, which fp16 mixed precision casts as it uses them.
-    for setting in ("mixed_precision", "trainable_dtype" if settings.trainable_dtype else "dtype"):
-        if card and not card.bf16 and getattr(settings, setting) == "bfloat16":
-            found.setdefault("bf16", setting)
-    if card and not card.bf16 and settings.dtype == "bfloat16" and not settings.mixed_precision:
-        found.setdefault("bf16", "dtype")
-    if card and not card.flash_attention and settings.attn_implementation == "flash":
-        found["FlashAttention"] = "attn_implementation"
-    return found
+    missing: dict[str, str] = {}
+    if card is None:
+        return missing
+    bf16_setting = _setting_that_needs_bf16(settings)
+    if bf16_setting and not card.bf16:
+        missing["bf16"] = bf16_setting
+    if settings.attn_implementation == "flash" and not card.flash_attention:
+        missing["FlashAttention"] = "attn_implementation"
+    return missing
+
+
+def _setting_that_needs_bf16(settings: RunSettings) -> str | None:
+    if settings.mixed_precision == "bfloat16":
+        return "mixed_precision"
+    if settings.trainable_dtype == "bfloat16":
+        return "trainable_dtype"
+    # Any GPU can store frozen bf16 weights, because fp16 mixed precision casts them on each use.
+    only_stored = settings.trainable_dtype and settings.mixed_precision
+    if settings.dtype == "bfloat16" and not only_stored:
+        return "dtype"
+    return None

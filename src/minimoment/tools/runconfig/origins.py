@@ -1,4 +1,4 @@
-"""Where a value came from."""
+"""Records where each value came from, so that every message can name a file and a line."""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ class Origin:
 
     Attributes:
         key: The key or flag as its author spelt it. A nested key is joined with dots.
-        why: For a default or a guess, whose it is or what it rests on.
+        why: For a default, whose default it is. For a guess, what the guess is based on.
         doubtful: Whether a script may give it another value, under a condition that is not known.
     """
 
@@ -28,7 +28,7 @@ class Origin:
 
     @property
     def stated(self) -> bool:
-        """Whether the user wrote it."""
+        """Whether the user wrote the value, in a file or as a flag."""
         return self.kind in ("file", "flag")
 
     def __str__(self) -> str:
@@ -40,7 +40,7 @@ class Origin:
         return printable(self.why if self.kind == "default" else f"assumed: {self.why}")
 
     def error(self, problem: str) -> InputError:
-        """An error that begins with this place. `problem` goes on from the key."""
+        """Build an error that reads "FILE, line N: KEY PROBLEM"."""
         line = f", line {self.line}" if self.line else ""
         place = f"{self.file}{line}: " if self.kind == "file" else ""
         return InputError(printable(f"{place}{self.key} {problem}"))
@@ -59,10 +59,10 @@ class NotUnderstood:
     """A key, flag or file of which minimoment cannot say what it does to the run.
 
     Attributes:
-        why: A phrase that goes on from the origin, such as "is not a known argument".
-        could_change_memory: If so, no plan can say that the run fits.
-        only_saves: Whether it is known to lower the peak, if anything. A run that fits without it
-            then fits with it.
+        why: The rest of a sentence that begins with the origin: "is not a known argument".
+        could_change_memory: Whether it may affect memory. If so, `plan` cannot say "fits".
+        only_saves: Whether it can only lower the peak. A run that fits without it then also fits
+            with it.
     """
 
     origin: Origin
@@ -92,16 +92,16 @@ def assumed(value: Any, why: str) -> Sourced:
 
 
 def within(section: Origin, key: str) -> Origin:
-    """The place of a key in a section that has only one line of its own."""
+    """The origin of a key inside a section whose keys have no line numbers of their own."""
     return replace(section, key=f"{section.key}.{key}")
 
 
 def printable(text: str) -> str:
-    """A user's text with its control characters spelt out, so that no terminal obeys them."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape the control characters in a user's text, so that a terminal does not act on them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def brief(value: Any, most: int = 80) -> str:
-    """A user's value, short enough for a message."""
+def brief(value: Any, max_length: int = 80) -> str:
+    """The `repr` of a user's value, shortened to fit into a message."""
     text = repr(value)
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+    return text if len(text) <= max_length else f"{text[: max_length - 3]}..."

@@ -1,4 +1,4 @@
-"""The settings that decide a run's memory and arithmetic, under one name in every framework."""
+"""`RunSettings`: what decides a run's memory and arithmetic, named alike for every framework."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,11 +6,11 @@ from typing import Literal
 EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "megatron"]
 Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
 
-#: The objectives whose every example is two sequences.
+#: The objectives in which each example is a pair of sequences, a chosen and a rejected one.
 ON_PAIRS = ("dpo", "orpo", "reward")
-#: As the only `lora_target`, it leaves the choice to PEFT, which has one for each architecture.
+#: A `lora_target` that stands for PEFT's default targets for the model's architecture.
 PEFT_TARGETS = "peft-default"
-#: Far beyond any real run, so that a slip such as a batch of 1e9 is refused at once.
+#: The largest value of each size. No real run comes near, but a typo such as 1e9 is refused.
 LIMITS = dict.fromkeys(("batch_size", "lora_rank", "tensor_parallel", "pipeline_parallel"), 2**16)
 LIMITS |= dict.fromkeys(("context_parallel", "num_generations"), 2**16)
 LIMITS |= {"gpus": 2**20, "seq_len": 2**24, "completion_len": 2**24}
@@ -18,33 +18,34 @@ LIMITS |= {"gpus": 2**20, "seq_len": 2**24, "completion_len": 2**24}
 
 @dataclass(frozen=True)
 class RunSettings:
-    """What the run will really do, after every file, flag and default has had its say.
+    """The settings that the run will use, after all files, flags and defaults are merged.
 
     Dtypes are "float32", "bfloat16" or "float16".
     """
 
     #: A Hub name, a folder or a config.json. It has no default.
     model: str | None
-    #: The weights as they are held in training. None is the dtype in the model's config.
+    #: The dtype of the weights during training. None means the dtype in the model's config.
     dtype: str | None
-    #: The weights that train. PEFT and LLaMA-Factory lift them to float32. None is `dtype`.
+    #: The dtype of the trainable weights, which PEFT and LLaMA-Factory cast to float32. None
+    #: means the same as `dtype`.
     trainable_dtype: str | None
     #: The 16-bit dtype of the arithmetic (`--bf16`, `--fp16`), if there is one.
     mixed_precision: str | None
     #: Whether the engine keeps a float32 copy beside 16-bit weights (DeepSpeed, Paddle's O2).
     master_weights: bool
-    #: The dtype that gradients accumulate in. None is that of their weights.
+    #: The dtype that gradients accumulate in. None means the dtype of their weights.
     grad_dtype: str | None
 
     #: "sft" is any loss on the next token. "orpo" stands for every loss on pairs that needs no
     #: reference (ORPO, SimPO, CPO), and "grpo" for RLOO too.
     objective: Objective
-    #: Whether a frozen copy of the model is held. LoRA switches its adapters off instead.
+    #: Whether a frozen copy of the model is in memory. LoRA turns its adapters off instead.
     reference_model: bool
     #: Under GRPO, the completions of each prompt and the tokens in each. Else 1 and 0.
     num_generations: int
     completion_len: int
-    #: The share of each GPU that a colocated vLLM takes, and whether it gives it back to train.
+    #: The share of each GPU that a colocated vLLM takes, and whether vLLM frees it during training.
     vllm_share: float
     vllm_sleeps: bool
 
@@ -61,7 +62,7 @@ class RunSettings:
     #: the output head.
     lora_target: tuple[str, ...]
     lora_dropout: float
-    #: Modules that train whole beside the adapters, such as embed_tokens and lm_head.
+    #: Modules that train in full beside the adapters, such as embed_tokens and lm_head.
     modules_to_save: tuple[str, ...]
     #: 4 or 8 for a quantised base, else 0.
     quantization_bit: int
@@ -78,7 +79,7 @@ class RunSettings:
     offload_param: str
     overlap_comm: bool
     contiguous_gradients: bool
-    #: DeepSpeed's sizes, in elements. None is an "auto" that waits for `Setup.with_model`.
+    #: DeepSpeed's sizes, in elements. None is an "auto" that `Setup.with_model` will fill in.
     reduce_bucket_size: int | None
     allgather_bucket_size: int
     prefetch_bucket_size: int | None
@@ -108,7 +109,7 @@ class RunSettings:
     #: the CPU), "deepspeed_TYPE" for its other types, "galore_adamw", "apollo_adamw", "badam"
     #: and "muon".
     optim: str
-    #: The one that the user asked for, which a DeepSpeed JSON can replace.
+    #: The optimizer that the user asked for, which a DeepSpeed JSON can replace.
     requested_optim: str
     optim_args: str
     #: From `optim_args`, or from our own flag for a script that switches it on by itself.
@@ -118,15 +119,15 @@ class RunSettings:
     adam_beta2: float
     adam_epsilon: float
     weight_decay: float
-    #: As the arguments have it; 0 is no clipping. DeepSpeed's own is in its JSON.
+    #: The value in the arguments; 0 is no clipping. DeepSpeed uses the one in its JSON instead.
     max_grad_norm: float
 
     #: Examples on one GPU in one forward pass. A pair is one, and so is each completion of GRPO.
     batch_size: int
     gradient_accumulation_steps: int
-    #: Of a whole sequence, before any split over ranks. Under GRPO, of the prompt alone.
+    #: Tokens in a sequence, before any split over ranks. Under GRPO, tokens in the prompt.
     seq_len: int
-    #: On all nodes together.
+    #: The number of GPUs on all nodes together.
     gpus: int
     #: The bytes of one GPU, if they were given.
     gpu_memory: int | None
@@ -137,6 +138,6 @@ class RunSettings:
 
     @property
     def replicas(self) -> int:
-        """How many batches are worked on side by side."""
-        together = self.tensor_parallel * self.pipeline_parallel * self.context_parallel
-        return 1 if self.device_map else max(self.gpus // together, 1)
+        """The degree of data parallelism: how many batches are processed at the same time."""
+        ranks_per_batch = self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+        return 1 if self.device_map else max(self.gpus // ranks_per_batch, 1)

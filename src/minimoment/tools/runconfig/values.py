@@ -1,4 +1,8 @@
-"""Turning what was written into typed values. Each raises ValueError with what it expected."""
+"""Converters, which turn a value as it was written into a typed one.
+
+A converter raises ValueError with a description of what it expected, such as "a number". It
+returns `...` if the value does not decide the setting, and `Arguments.choose` then looks further.
+"""
 
 import math
 import re
@@ -30,41 +34,46 @@ def switch(value: Any) -> bool:
 
 
 def when_on(result: Any, off: Any = ...) -> Callable[[Any], Any]:
-    """A converter for a switch that stands for a value of another setting."""
+    """Build a converter for a switch that means `result` when it is on, and `off` otherwise."""
     return lambda value: result if switch(value) else off
 
 
 def number(value: Any) -> float:
     try:
-        found = math.nan if isinstance(value, bool) else float(value)
+        result = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        found = math.nan
-    if not abs(found) <= _LARGEST:
+        result = math.nan
+    if not abs(result) <= _LARGEST:
         raise ValueError("a number")
-    return found
+    return result
 
 
 def amount(value: Any) -> float:
-    if (found := number(value)) < 0:
+    """A number that is not negative."""
+    result = number(value)
+    if result < 0:
         raise ValueError("a number of 0 or more")
-    return found
+    return result
 
 
 def fraction(value: Any) -> float:
-    if not 0 <= (found := number(value)) < 1:
+    result = number(value)
+    if not 0 <= result < 1:
         raise ValueError("at least 0 and below 1")
-    return found
+    return result
 
 
-def whole(least: int) -> Callable[[Any], int]:
+def whole(minimum: int) -> Callable[[Any], int]:
+    """Build a converter for an integer of at least `minimum`."""
+
     def convert(value: Any) -> int:
         try:
-            found = number(value)
+            result = number(value)
         except ValueError:
-            found = math.nan
-        if not (found >= least and found.is_integer()):
-            raise ValueError(f"a whole number of {least} or more")
-        return int(found)
+            result = math.nan
+        if not (result >= minimum and result.is_integer()):
+            raise ValueError(f"a whole number of {minimum} or more")
+        return int(result)
 
     return convert
 
@@ -89,11 +98,13 @@ def names(value: Any) -> tuple[str, ...]:
 
 
 def words(value: Any) -> tuple[str, ...]:
-    """Names in lower case. A switch has none."""
+    """Names in lower case. `true` and `false` give no names."""
     return () if isinstance(value, bool) else tuple(name.lower() for name in names(value))
 
 
 def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
+    """Build a converter that maps each of `choices` to its value, and refuses anything else."""
+
     def convert(value: Any) -> T:
         key = str(value).strip().lower().removesuffix(".0")
         if key not in choices:
@@ -103,13 +114,13 @@ def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
     return convert
 
 
-def some_of(choices: Mapping[str, Any]) -> Converter:
-    """A converter for a key whose other values decide nothing."""
+def one_of_or_skip(choices: Mapping[str, Any]) -> Converter:
+    """As `one_of`, but any other value leaves the setting undecided."""
     return lambda value: choices.get(str(value).strip().lower(), ...)
 
 
 def dtype(value: Any) -> str | None:
-    """None for "auto"."""
+    """The name of a floating-point dtype, or None for "auto"."""
     key = str(value).strip().lower().removeprefix("torch.")
     if key != "auto" and key not in _DTYPES:
         raise ValueError("float32, bfloat16 or float16")
@@ -117,17 +128,18 @@ def dtype(value: Any) -> str | None:
 
 
 def degree(value: Any) -> int:
-    """Of parallelism. Paddle spells none as -1."""
+    """A degree of parallelism. Paddle writes -1 for no parallelism, which becomes 1."""
     return max(whole(-1)(value), 1)
 
 
-def split(value: Any) -> Any:
-    """A degree of parallelism that, at 1, leaves the setting to other keys."""
-    return found if (found := degree(value)) > 1 else ...
+def degree_above_one(value: Any) -> Any:
+    """A degree of parallelism. A degree of 1 leaves the setting to other keys."""
+    result = degree(value)
+    return result if result > 1 else ...
 
 
 def splits_layers(value: Any) -> bool:
-    """Whether a `device_map` spreads the model, where "cuda:0" keeps it on one GPU."""
+    """Whether a `device_map` spreads the model over GPUs: "auto" does, and "cuda:0" does not."""
     if isinstance(value, dict):
         return len(set(map(str, value.values()))) > 1
     return str(value).strip().lower().startswith(("auto", "balanced", "sequential", "true"))
@@ -139,6 +151,7 @@ def is_pattern(target: str) -> bool:
 
 
 def targets(value: Any) -> tuple[str, ...]:
+    """LoRA's target modules. An empty tuple means every linear layer."""
     if isinstance(value, str) and is_pattern(value):
         return (value,)
     named = names(value)
@@ -155,9 +168,12 @@ def attention(value: Any) -> str:
 
 
 def memory(value: Any) -> int:
-    """Bytes. Cards sold as "80GB" hold 80 GiB, so both spellings and a bare number are binary."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([mgt])i?b?)?", str(value).lower())
-    size = int(float(found[1]) * 2 ** {"m": 20, "t": 40}.get(found[2], 30)) if found else 0
+    """A size in bytes. "80GB", "80GiB" and 80 all mean 80 GiB, as they do in a GPU's name."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([mgt])i?b?)?", str(value).lower())
+    size = 0
+    if match:
+        count, unit = match.groups()
+        size = int(float(count) * {"m": 2**20, "t": 2**40}.get(unit, 2**30))
     if not 0 < size <= 2**44:
         raise ValueError("the memory of one GPU, such as 80, 80GiB or 81920MiB")
     return size

@@ -7,12 +7,13 @@ from typing import Any
 
 from minimoment.core.algorithms import NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
-from minimoment.tools.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import DeepSpeedConfig, Sourced, values
 from minimoment.tools.runconfig.backward import find_obstacle
 from minimoment.tools.runconfig.origins import default
 from minimoment.tools.runconfig.translate.deepspeed import COMPARED, ZERO, from_arguments, get
 
+#: The options that Accelerate refuses in its own config when there is a DeepSpeed JSON.
 _ONLY_IN_THE_JSON = (
     *("gradient_accumulation_steps", "gradient_clipping", "zero_stage", "zero3_save_16bit_model"),
     *("offload_optimizer_device", "offload_param_device", "mixed_precision"),
@@ -36,8 +37,8 @@ def json_disagrees_with_arguments(case: RunCase) -> Problems:
     if not config:
         return
     if not config.raw:
-        yield from _literals(case, config)
-        yield from _schedule(case, config)
+        yield from _compare_values(case, config)
+        yield from _compare_schedule(case, config)
         steps = case.settings.gradient_accumulation_steps
         if "gradient_accumulation_steps" not in config.written and steps > 1:
             yield Problem(
@@ -47,16 +48,18 @@ def json_disagrees_with_arguments(case: RunCase) -> Problems:
                 "run will stop on the mismatch or accumulate another batch than was asked for.",
                 'Add "gradient_accumulation_steps": "auto".',
             )
-    yield from _total_batch(case, config)
+    yield from _compare_total_batch(case, config)
 
 
-def _literals(case: RunCase, config: DeepSpeedConfig) -> Problems:
-    alone = case.setup.by_arguments()
-    wanted = from_arguments(alone.settings)
+def _compare_values(case: RunCase, config: DeepSpeedConfig) -> Problems:
+    """Compare each value in the JSON that is not "auto" with the argument that it must match."""
+    by_arguments = case.setup.without_deepspeed_values()
+    wanted = from_arguments(by_arguments.settings)
     # A default is only known to hold if every argument was read.
-    defaults_hold = alone.complete and not alone.arguments.unknown
+    defaults_hold = by_arguments.complete and not by_arguments.arguments.unknown
     for key, settings in COMPARED.items():
-        literal, origins = get(config.written, key, "auto"), [alone.origins[s] for s in settings]
+        literal = get(config.written, key, "auto")
+        origins = [by_arguments.origins[name] for name in settings]
         stated = [origin for origin in origins if origin.stated]
         if literal in ("auto", wanted[key]) or _equal_as_text(literal, wanted[key]):
             continue
@@ -65,30 +68,30 @@ def _literals(case: RunCase, config: DeepSpeedConfig) -> Problems:
         if "batch" in key and case.arguments.on("auto_find_batch_size"):
             continue
         # A script of the user's own may have other defaults than the Trainer.
-        sure = bool(stated) or alone.framework != "trainer"
+        is_certain = bool(stated) or by_arguments.framework != "trainer"
         yield Problem(
-            certain(sure),
+            error_if(is_certain),
             config.origin(key),
             f"This is {json.dumps(literal)[:80]}, but {(stated or origins)[0]} makes it "
             f"{json.dumps(wanted[key])}. The Trainer will stop on that once the model has loaded"
-            + ("." if sure else ", unless the script sets the argument itself."),
+            + ("." if is_certain else ", unless the script sets the argument itself."),
         )
 
 
 def _equal_as_text(literal: Any, wanted: Any) -> bool:
-    """Accelerate's own files quote numbers and switches, and it converts them."""
+    """Accelerate's own files put numbers and booleans in quotes, and Accelerate converts them."""
     return isinstance(literal, str) and literal.lower() == str(wanted).lower()
 
 
-def _schedule(case: RunCase, config: DeepSpeedConfig) -> Problems:
+def _compare_schedule(case: RunCase, config: DeepSpeedConfig) -> Problems:
     """The Trainer compares the schedule's length and its warm-up too."""
 
     def positive(name: str) -> Sourced | None:
-        found = case.arguments.find(values.number, name)
-        return found if found and found.value > 0 else None
+        entry = case.arguments.find(values.number, name)
+        return entry if entry and entry.value > 0 else None
 
     total, warmup = positive("max_steps"), positive("warmup_steps") or positive("warmup_ratio")
-    if warmup and warmup.value < 1:
+    if warmup and warmup.value < 1:  # A fraction of all steps
         warmup = Sourced(total and math.ceil(total.value * warmup.value), warmup.origin)
     elif not warmup and case.setup.complete and not case.arguments.unknown:
         warmup = default(0, "no warm-up argument")
@@ -107,26 +110,31 @@ def _schedule(case: RunCase, config: DeepSpeedConfig) -> Problems:
                 )
         elif steps.value or literal.value > 1:  # For no warm-up, some releases want 1.
             yield Problem(
-                certain(steps.origin.stated or case.setup.framework != "trainer"),
+                error_if(steps.origin.stated or case.setup.framework != "trainer"),
                 literal.origin,
                 f"This is {literal.value:g}, but {steps.origin} makes it {steps.value:g}. The "
                 "Trainer will stop on that once the model has loaded.",
             )
 
 
-def _total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
+def _compare_total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
+    """`train_batch_size` must be the micro-batch times the accumulation times the GPUs."""
+
+    def factor(key: str, setting: str) -> int | None:
+        if literal := config.find(values.whole(1), key):
+            return literal.value
+        return getattr(case.settings, setting) if case.knows(setting) and not config.raw else None
+
     total = config.find(values.whole(1), "train_batch_size")
-    factors = []
-    for key in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
-        literal, setting = config.find(values.whole(1), key), COMPARED[key][0]
-        known = case.knows(setting) and not config.raw
-        factors.append(literal.value if literal else getattr(case.settings, setting) * known)
-    if not total or not all(factors) or case.arguments.on("auto_find_batch_size"):
+    micro_batch = factor("train_micro_batch_size_per_gpu", "batch_size")
+    steps = factor("gradient_accumulation_steps", "gradient_accumulation_steps")
+    if not (total and micro_batch and steps) or case.arguments.on("auto_find_batch_size"):
         return
-    each, product = factors[0] * factors[1], f"{factors[0]} a GPU x {factors[1]} accumulated"
-    if case.origin("gpus").stated and total.value != each * case.settings.gpus:
-        product += f" x {case.settings.gpus} GPUs is {each * case.settings.gpus}"
-    elif total.value % each:
+    per_gpu = micro_batch * steps
+    product = f"{micro_batch} a GPU x {steps} accumulated"
+    if case.origin("gpus").stated and total.value != per_gpu * case.settings.gpus:
+        product += f" x {case.settings.gpus} GPUs is {per_gpu * case.settings.gpus}"
+    elif total.value % per_gpu:
         product += " does not divide it"
     else:
         return
@@ -174,12 +182,12 @@ def two_checkpointings(case: RunCase) -> Problems:
     fsdp = case.setup.fsdp
     by_fsdp = fsdp.on("activation_checkpointing") if fsdp is not None else None
     by_trainer = case.arguments.on("activation_checkpointing", "gradient_checkpointing")
-    # With its own --fsdp, ms-swift turns the second off by itself, and so does axolotl to offload.
+    # ms-swift and axolotl turn the Trainer's checkpointing off themselves if they get this key.
     framework = case.setup.framework
-    spared = "fsdp" if framework == "swift" else "activation_offloading" * (framework == "axolotl")
-    if by_fsdp and by_trainer and spared not in case.arguments:
+    turns_it_off = {"swift": "fsdp", "axolotl": "activation_offloading"}.get(framework)
+    if by_fsdp and by_trainer and turns_it_off not in case.arguments:
         yield Problem(
-            certain(framework != "axolotl"),  # Some of its own examples have both.
+            error_if(framework != "axolotl"),  # Some of its own examples have both.
             by_trainer.origin,
             f"{by_fsdp.origin} turns FSDP's own checkpointing on, and the Trainer refuses both "
             "kinds together.",
@@ -200,7 +208,7 @@ def fp16_gradients_unscaled(case: RunCase) -> Problems:
     setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
     if settings.mixed_precision == getattr(settings, setting) == "float16":
         yield Problem(
-            certain(case.origin(setting).stated),
+            error_if(case.origin(setting).stated),
             case.origin(setting),
             "The weights train in fp16, so their gradients are fp16 too. The loss scaler will stop "
             'the first step with "Attempting to unscale FP16 gradients".',
@@ -222,12 +230,16 @@ def accelerate_duplicates_json(case: RunCase) -> Problems:
         return
     entries = [launcher[name] for name in _ONLY_IN_THE_JSON if name in launcher]
     # The same names as flags of `accelerate launch` are allowed.
-    doubled = [e.origin for e in entries if e.value is not None and e.origin.key[:2] != "--"]
-    if doubled:
-        keys = ", ".join(origin.key.rpartition(".")[2] for origin in doubled)
+    duplicates = [
+        entry.origin
+        for entry in entries
+        if entry.value is not None and not entry.origin.key.startswith("--")
+    ]
+    if duplicates:
+        keys = ", ".join(origin.key.rpartition(".")[2] for origin in duplicates)
         yield Problem(
             "error",
-            doubled[0],
+            duplicates[0],
             f"With a DeepSpeed JSON, Accelerate refuses to start if its own config sets {keys}.",
         )
 
@@ -245,9 +257,11 @@ def zero3_incompatible_option(case: RunCase) -> Problems:
         return
     names = ["auto_find_batch_size", "pure_bf16", "pissa_init", "use_unsloth"]
     names += ["predict_with_generate"] if case.setup.framework == "llamafactory" else []
-    placed = case.arguments.find(lambda value: value or ..., "device_map")
-    for entry in filter(None, [placed, *map(case.arguments.on, names)]):
-        yield Problem("error", entry.origin, "The run will refuse this under ZeRO stage 3.")
+    device_map = case.arguments.find(lambda value: value or ..., "device_map")
+    switches = [case.arguments.on(name) for name in names]
+    for entry in (device_map, *switches):
+        if entry:
+            yield Problem("error", entry.origin, "The run will refuse this under ZeRO stage 3.")
 
 
 @rule(
@@ -261,10 +275,10 @@ def zero3_incompatible_option(case: RunCase) -> Problems:
 )
 def optimizer_needs_shapes(case: RunCase) -> Problems:
     asked, where = case.settings.requested_optim, case.origin("requested_optim")
-    projects = asked.startswith(("galore", "apollo"))
-    if case.setup.deepspeed and projects and case.setup.framework == "llamafactory":
+    is_low_rank = asked.startswith(("galore", "apollo"))
+    if case.setup.deepspeed and is_low_rank and case.setup.framework == "llamafactory":
         yield Problem("error", where, "LLaMA-Factory refuses GaLore and APOLLO with DeepSpeed.")
-    elif case.at_stage(1, 2, 3) and (projects or asked in ("adam_mini_package", "muon")):
+    elif case.at_stage(1, 2, 3) and (is_low_rank or asked in ("adam_mini_package", "muon")):
         yield Problem(
             "error",
             where,
@@ -292,27 +306,28 @@ def step_in_backward_refused(case: RunCase) -> Problems:
 
 @rule(
     "From 0.15.0 DeepSpeed refuses a size that is not whole, and transformers before 4.45.0 fills "
-    '`"stage3_prefetch_bucket_size": "auto"` with such a one.',
+    '`"stage3_prefetch_bucket_size": "auto"` with a fraction.',
     "Write a whole number, or upgrade transformers to 4.45.0 or later.",
     *issues(DEEPSPEED, 6525),
     *issues("huggingface/transformers", 33402),
 )
 def fractional_bucket(case: RunCase) -> Problems:
-    config, strict = case.setup.deepspeed, case.deepspeed.within("0.15.0")
-    if not config or strict is False:
+    config, refuses_fraction = case.setup.deepspeed, case.deepspeed.within("0.15.0")
+    if not config or refuses_fraction is False:
         return
     for name, size in get(config.written, ZERO, {}).items():
         is_size = re.search("(bucket_size|threshold|parameters|distance|group_size)$", name)
         if is_size and isinstance(size, float) and not size.is_integer():
             message = f"DeepSpeed 0.15.0 and later refuse {size}, which is not a whole number."
             where = config.origin(f"{ZERO}.{name}")
-            yield Problem(certain(strict), where, message, "Write a whole number.")
-    key, unrounded = f"{ZERO}.stage3_prefetch_bucket_size", case.transformers.within(fixed="4.45.0")
-    if not case.at_stage(3) or get(config.written, key) != "auto" or unrounded is False:
+            yield Problem(error_if(refuses_fraction), where, message, "Write a whole number.")
+    key = f"{ZERO}.stage3_prefetch_bucket_size"
+    leaves_fraction = case.transformers.within(fixed="4.45.0")
+    if not case.at_stage(3) or get(config.written, key) != "auto" or leaves_fraction is False:
         return
     if case.shape is None or not (0.9 * case.shape.hidden * case.shape.hidden).is_integer():
         yield Problem(
-            certain(strict and unrounded),
+            error_if(refuses_fraction and leaves_fraction),
             config.origin(key),
             "transformers before 4.45.0 fills this with 0.9 x hidden_size x hidden_size, which for "
             "most models is a fraction, and DeepSpeed 0.15.0 and later refuse that.",
@@ -330,22 +345,22 @@ def paddle_incompatible_option(case: RunCase) -> Problems:
     # On one GPU, PaddleNLP turns all parallelism off before it checks anything.
     if case.setup.framework != "paddlenlp" or case.on_one_gpu:
         return
-    piped, sharded = settings.pipeline_parallel > 1, settings.zero_stage > 0
+    has_pipeline, sharded = settings.pipeline_parallel > 1, settings.zero_stage > 0
     if settings.requested_optim == "adamw_mini" and settings.tensor_parallel > 1:
         message = "PaddleNLP refuses an optimizer of this name with tensor parallelism."
         yield Problem("error", case.origin("requested_optim"), message, "Use adamw.")
-    if piped and settings.zero_stage > 1:
+    if has_pipeline and settings.zero_stage > 1:
         message = "PaddleNLP refuses sharding stage 2 or 3 with pipeline parallelism."
         yield Problem("error", case.origin("zero_stage"), message, "Use stage1.")
     for name, options, applies in (
-        ("pipeline_parallel_config", "enable_(sharding|dp)_comm_overlap", piped and sharded),
+        ("pipeline_parallel_config", "enable_(sharding|dp)_comm_overlap", has_pipeline and sharded),
         ("sharding_parallel_config", "split_param", sharded),
     ):
-        found = re.search(options, str(arguments[name].value)) if name in arguments else None
-        if found and applies and not arguments.on("amp_master_grad"):
-            message = f"With sharding, PaddleNLP refuses {found[0]} without amp_master_grad."
+        overlap = re.search(options, str(arguments[name].value)) if name in arguments else None
+        if overlap and applies and not arguments.on("amp_master_grad"):
+            message = f"With sharding, PaddleNLP refuses {overlap[0]} without amp_master_grad."
             yield Problem("error", arguments[name].origin, message, "Set amp_master_grad to true.")
     if "sharding" in arguments and "offload" in str(arguments["sharding"].value):
         effect = "warns that offload is not supported" if sharded else "refuses offload on its own"
         where = arguments["sharding"].origin
-        yield Problem(certain(not sharded), where, f"PaddleNLP {effect}.", 'Remove "offload".')
+        yield Problem(error_if(not sharded), where, f"PaddleNLP {effect}.", 'Remove "offload".')

@@ -2,7 +2,7 @@
 
 from minimoment.core.algorithms import NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
-from minimoment.tools.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import values
 
 
@@ -65,7 +65,7 @@ def zero2_drops_micro_batches(case: RunCase) -> Problems:
         return
     if (steps := case.accumulation()) > 1:
         yield Problem(
-            certain(affected),
+            error_if(affected),
             case.origin("zero_stage"),
             f"In DeepSpeed 0.17.6 to 0.18.2, only the last of each {steps} accumulated "
             "micro-batches reaches the optimizer.",
@@ -84,7 +84,7 @@ def offload_drops_micro_batches(case: RunCase) -> Problems:
         return
     if (steps := case.accumulation()) > 2:
         yield Problem(
-            certain(affected),
+            error_if(affected),
             case.origin("offload_optimizer"),
             f"In DeepSpeed 0.15.2 to 0.18.9, only the first and the last of each {steps} "
             "accumulated micro-batches reach the optimizer.",
@@ -102,12 +102,12 @@ def zero1_skips_last_reduce(case: RunCase) -> Problems:
     affected = case.deepspeed.within("0.18.3", "0.19.0")
     if not config or affected is False or case.on_one_gpu:
         return
-    at_once = config.find(values.switch, "bf16.immediate_grad_update")
-    if settings.offload_optimizer != "none" or (at_once and at_once.value):
+    updates_immediately = config.find(values.switch, "bf16.immediate_grad_update")
+    if settings.offload_optimizer != "none" or (updates_immediately and updates_immediately.value):
         return
     if (settings.dtype, settings.grad_dtype) == ("bfloat16", "float32"):
         yield Problem(
-            certain(affected),
+            error_if(affected),
             case.origin("grad_dtype"),
             "In DeepSpeed 0.18.3 to 0.18.9, the last micro-batch of each step is not averaged over "
             "the ranks, so the gradient is biased.",
@@ -128,7 +128,7 @@ def zero0_bf16_gradients(case: RunCase) -> Problems:
     message += "never zeroed."
     if release.within(fixed="0.17.6"):
         message += f" {release} may have the fault too, or refuse this set-up."
-    yield Problem(certain(release.within("0.17.6")), case.origin("zero_stage"), message)
+    yield Problem(error_if(release.within("0.17.6")), case.origin("zero_stage"), message)
 
 
 @rule(
@@ -142,11 +142,11 @@ def zero3_skips_weight_init(case: RunCase) -> Problems:
     if not case.at_stage(3) or not case.settings.sharded_loading or affected is False:
         return
     # The examples of transformers train from scratch when they get a config and no model.
-    unloaded = case.arguments.get("config_name") if case.settings.model is None else None
-    if scratch := case.arguments.on("train_from_scratch") or unloaded:
+    config_only = case.arguments.get("config_name") if case.settings.model is None else None
+    if from_scratch := case.arguments.on("train_from_scratch") or config_only:
         yield Problem(
-            certain(affected),
-            scratch.origin,
+            error_if(affected),
+            from_scratch.origin,
             "Under zero.Init, transformers 4.52 to 5.2 skip the model's own weight "
             "initialisation, so training starts from PyTorch's default one.",
         )
@@ -186,7 +186,7 @@ def bf16_overflow_unchecked(case: RunCase) -> Problems:
 )
 def pure_bf16_updates(case: RunCase) -> Problems:
     settings = case.settings
-    # These keep masters, or compensate for the rounding, by themselves.
+    # These optimizers keep master weights or compensate for the rounding themselves.
     if settings.master_weights or settings.optim in (*NAMES, "badam", "adamw_anyprecision"):
         return
     dtype = settings.trainable_dtype or settings.dtype
@@ -198,12 +198,15 @@ def pure_bf16_updates(case: RunCase) -> Problems:
     if dtype != "bfloat16" or (guessed and not case.setup.complete):
         return
     start = "If the weights stay in the bf16 that they were saved in, an" if guessed else "An"
-    # A weight w keeps a step only if it is above about w / 512.
-    stuck = " At this beta2, a bf16 second moment also stops decaying."
-    yield Problem(
-        "note" if guessed else "warning",
-        case.origin("model") if guessed else where,
+    # In bf16, an update changes a weight w only if the update is above about w / 512.
+    message = (
         f"{start} update of about the learning rate ({settings.learning_rate:g}) is rounded away "
         f"on any weight above about {512 * settings.learning_rate:.2g}, since bf16 has 8 "
-        "significant bits." + stuck * (settings.adam_beta2 > 0.998 and "bit" not in settings.optim),
+        "significant bits."
     )
+    if settings.adam_beta2 > 0.998 and "bit" not in settings.optim:
+        message += " At this beta2, a bf16 second moment also stops decaying."
+    if guessed:
+        yield Problem("note", case.origin("model"), message)
+    else:
+        yield Problem("warning", where, message)

@@ -6,20 +6,20 @@ from difflib import get_close_matches
 from itertools import islice
 
 from minimoment.tools.doctor.evidence import source
-from minimoment.tools.doctor.rule import Needs, Problem, Problems, RunCase, certain, rule
-from minimoment.tools.doctor.validation import find_refusals, worth_asking
+from minimoment.tools.doctor.rule import Needs, Problem, Problems, RunCase, error_if, rule
+from minimoment.tools.doctor.validation import find_refusals, keys_to_validate
 from minimoment.tools.runconfig.frameworks import FRAMEWORKS
 from minimoment.tools.runconfig.translate.deepspeed import get
 from minimoment.tools.runconfig.translate.deepspeed_keys import (
-    COMMENT,
-    NEWER,
+    COMMENT_KEY,
+    FIRST_UNLISTED_RELEASE,
     REFUSING_FROM,
     dotted,
     keys_of,
     unknown_keys,
 )
 
-_MOST_REPORTED = 40
+_MAX_REPORTED = 40
 
 #: The first release of transformers without an argument, and what to write instead.
 _REMOVED = {
@@ -31,6 +31,7 @@ _REMOVED = {
     "warmup_ratio": ("5.15.0", "Give the same fraction to warmup_steps."),
     "logging_dir": ("5.15.0", "Remove it."),
 }
+#: The removed arguments that a framework defines again itself.
 _REDEFINED = {
     "llamafactory": ("overwrite_output_dir",),
     "swift": ("warmup_ratio", "logging_dir", "group_by_length"),
@@ -50,42 +51,44 @@ def unknown_key(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config or config.source != "json":
         return
-    found = unknown_keys(config.written)
-    for section, key, known in islice(found, _MOST_REPORTED):
-        first = REFUSING_FROM.get(section) or REFUSING_FROM.get(section.partition(".")[0])
-        # Its config classes drop every "auto" before they look at the keys.
+    for section, key, known in islice(unknown_keys(config.written), _MAX_REPORTED):
+        refused_from = REFUSING_FROM.get(section) or REFUSING_FROM.get(section.partition(".")[0])
+        # `DeepSpeedConfigModel.__init__` drops every "auto" before it checks the keys:
+        # https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/config_utils.py#L56
         dropped = get(config.written, dotted(section, key)) == "auto" and "params" not in section
-        if first is None or dropped or case.deepspeed.within(fixed=first):
-            if COMMENT.match(key):
+        if refused_from is None or dropped or case.deepspeed.within(fixed=refused_from):
+            if COMMENT_KEY.match(key):
                 continue
             refused, message = None, "DeepSpeed does not read this key here, and will not say so."
         else:
-            refused = case.deepspeed.within(first, NEWER)
-            releases = "0.20 and earlier" if first == "0" else f"{first} to 0.20"
+            refused = case.deepspeed.within(refused_from, FIRST_UNLISTED_RELEASE)
+            releases = "0.20 and earlier" if refused_from == "0" else f"{refused_from} to 0.20"
             message = f"DeepSpeed {releases} do not know this key here, and will refuse it."
-        fix, where = _mend(key, section, known), config.origin(dotted(section, key))
-        yield Problem(certain(bool(fix) or refused), where, message, fix)
+        fix, where = _suggest_key(key, section, known), config.origin(dotted(section, key))
+        yield Problem(error_if(bool(fix) or refused), where, message, fix)
 
 
-def _mend(key: str, section: str, known: list[str]) -> str:
-    """The nearest key of this section, of the one around it or of one inside it."""
-    places = dict(_neighbours(section, known)) | dict.fromkeys(known, section)
-    close = get_close_matches(key.lower()[:100], list(places), n=1, cutoff=0.8)
-    if not close:
+def _suggest_key(key: str, section: str, known: list[str]) -> str:
+    """A fix that names the closest key of this section, its parent or a subsection, if any."""
+    section_of_key = dict(_neighbours(section, known)) | dict.fromkeys(known, section)
+    matches = get_close_matches(key.lower()[:100], list(section_of_key), n=1, cutoff=0.8)
+    if not matches:
         return ""
-    if (place := places[close[0]]) == section:
-        return f'Did you mean "{close[0]}"?'
-    where = f'inside "{place}"' if place else "to the top level"
-    return f"Move it {where}" + ("." if close[0] == key else f', as "{close[0]}".')
+    closest = matches[0]
+    right_section = section_of_key[closest]
+    if right_section == section:
+        return f'Did you mean "{closest}"?'
+    move = f'Move it inside "{right_section}"' if right_section else "Move it to the top level"
+    return f"{move}." if closest == key else f'{move}, as "{closest}".'
 
 
 def _neighbours(section: str, known: list[str]) -> Iterator[tuple[str, str]]:
-    """Each key that only one neighbouring section has, with that section."""
+    """Each key that exactly one subsection or the parent section has, with that section."""
     sections = [dotted(section, key) for key in known]
     sections += [section.rpartition(".")[0]] if section else []
     pairs = [(key, other) for other in sections for key in keys_of(other)]
     counts = Counter(key for key, _ in pairs)
-    return (pair for pair in pairs if counts[pair[0]] == 1)
+    return ((key, other) for key, other in pairs if counts[key] == 1)
 
 
 @rule(
@@ -97,22 +100,31 @@ def _neighbours(section: str, known: list[str]) -> Iterator[tuple[str, str]]:
 )
 def deepspeed_refuses(case: RunCase) -> Problems:
     config, release = case.setup.deepspeed, case.deepspeed
-    if not config or config.source != "json" or not (unusual := worth_asking(config.resolved)):
+    if not config or config.source != "json":
         return
-    if not release.is_here:
+    unusual = keys_to_validate(config.resolved)
+    if not unusual:
+        return
+    if not release.is_installed:
         raise Needs(f"{release if release.text else 'DeepSpeed'} installed")
     try:
         refusals = find_refusals(unusual)
     except OSError as error:
         raise Needs(f"a DeepSpeed that starts ({error})") from None
     unknown = {dotted(section, key) for section, key, _ in unknown_keys(config.written)}
-    both = all(get(config.resolved, f"{name}.enabled") is True for name in ("fp16", "bf16"))
+    both_precisions = all(
+        get(config.resolved, f"{name}.enabled") is True for name in ("fp16", "bf16")
+    )
     for key, kind, message in refusals:
         # unknown-key, fractional-bucket and two-precisions say more about these.
-        if key in unknown or kind == "int_from_float" or (both and "simultaneously" in message):
+        if (
+            key in unknown
+            or kind == "int_from_float"
+            or (both_precisions and "simultaneously" in message)
+        ):
             continue
         message = "It has no such key" if kind.endswith("extra_forbidden") else message[:300]
-        where = config.origin(key) if key else config.whole
+        where = config.origin(key) if key else config.config_origin
         yield Problem("error", where, f"{release} refuses this: {message.strip().rstrip('.')}.")
 
 
@@ -124,20 +136,21 @@ def deepspeed_refuses(case: RunCase) -> Problems:
 )
 def argument_removed(case: RunCase) -> Problems:
     framework, release = case.setup.framework, case.transformers
-    if not FRAMEWORKS[framework].extends_trainer:  # Its keys are its own, whatever their names.
+    if not FRAMEWORKS[framework].extends_trainer:  # Its keys never reach transformers.
         return
-    for name, (gone, fix) in _REMOVED.items():
+    for name, (removed_in, fix) in _REMOVED.items():
         if name not in case.arguments or name in _REDEFINED.get(framework, ()):
             continue
-        if (affected := release.within(gone)) is False:
+        affected = release.within(removed_in)
+        if affected is False:
             continue
-        here = f"{release} will refuse" if affected else "Later releases refuse"
-        message = f"transformers removed this argument in {gone}. {here} it"
+        refuses = f"{release} will refuse" if affected else "Later releases refuse"
+        message = f"transformers removed this argument in {removed_in}. {refuses} it"
         if framework == "trainer":
             message += ", unless the script defines it."
         elif not release.given:
-            # These pin their own transformers, which need not be the one that is installed here.
+            # A framework pins its own transformers, which may not be the one installed here.
             affected, message = None, f"{message}. Give the run's own release with --versions."
         else:
             message += "."
-        yield Problem(certain(affected), case.arguments[name].origin, message, fix)
+        yield Problem(error_if(affected), case.arguments[name].origin, message, fix)

@@ -116,7 +116,7 @@ def clipping_key_missing(case: RunCase) -> Problems:
     clips = case.deepspeed.within("0.19.3")
     if not config or "gradient_clipping" in config.written or (clips is False and not norm):
         return
-    if case.settings.step_in_backward:  # The key would not help: DeepSpeed itself has to go.
+    if case.settings.step_in_backward:  # That mode refuses DeepSpeed, so the key would not help.
         return
     effect = {
         True: f"{case.deepspeed} clips at 1.0 whatever it says",
@@ -141,15 +141,19 @@ def json_optimizer_omits_settings(case: RunCase) -> Problems:
     config = case.trainer_json
     if not config or "optimizer" not in config.written or case.settings.optim != "deepspeed_adam":
         return
-    for name, usual in ADAM_DEFAULTS.items():
+    for name, deepspeed_default in ADAM_DEFAULTS.items():
         key = f"optimizer.params.{name}"
         wanted, settings = from_arguments(case.settings)[key], COMPARED[key]
-        if get(config.written, key) is None and wanted != usual and any(map(case.knows, settings)):
+        if (
+            get(config.written, key) is None
+            and wanted != deepspeed_default
+            and any(map(case.knows, settings))
+        ):
             yield Problem(
                 "warning",
                 config.origin(key),
-                f"This key is missing, so the run will use DeepSpeed's {usual} and not the "
-                f"arguments' {wanted}.",
+                f"This key is missing, so the run will use DeepSpeed's {deepspeed_default} and "
+                f"not the arguments' {wanted}.",
                 f'Add "{name}": "auto" to "params".',
             )
 
@@ -163,20 +167,26 @@ def json_optimizer_omits_settings(case: RunCase) -> Problems:
 )
 def old_bfloat16_key(case: RunCase) -> Problems:
     config = case.trainer_json
-    old = config.find(values.switch, "bfloat16.enabled") if config else None
-    if not config or not old:
+    old_section = config.find(values.switch, "bfloat16.enabled") if config else None
+    if not config or not old_section:
         return
-    asked = case.setup.by_arguments()
-    new = config.find(values.switch, "bf16.enabled")
-    really = new.value if new else asked.settings.mixed_precision == "bfloat16"
-    if old.value == really:
+    by_arguments = case.setup.without_deepspeed_values()
+    new_section = config.find(values.switch, "bf16.enabled")
+    uses_bf16 = (
+        new_section.value if new_section else by_arguments.settings.mixed_precision == "bfloat16"
+    )
+    if old_section.value == uses_bf16:
         return
-    if really:
-        yield Problem("warning", old.origin, "This is ignored: the run will use bf16 all the same.")
-    elif new or asked.origins["mixed_precision"].kind != "assumed":
-        yield Problem("error", old.origin, "This is ignored: the run will not use bf16.")
+    if uses_bf16:
+        yield Problem(
+            "warning", old_section.origin, "This is ignored: the run will use bf16 all the same."
+        )
+    elif new_section or by_arguments.origins["mixed_precision"].kind != "assumed":
+        yield Problem("error", old_section.origin, "This is ignored: the run will not use bf16.")
     else:
-        yield Problem("warning", old.origin, "Without --bf16 the Trainer will not use bf16.")
+        yield Problem(
+            "warning", old_section.origin, "Without --bf16 the Trainer will not use bf16."
+        )
 
 
 @rule(

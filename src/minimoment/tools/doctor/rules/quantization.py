@@ -1,7 +1,9 @@
 """Quantised models that cannot train as asked."""
 
+from typing import NamedTuple
+
 from minimoment.tools.doctor.evidence import issues, source
-from minimoment.tools.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import Origin, values
 
 #: A framework can turn these back into 16-bit weights as it loads them.
@@ -10,15 +12,23 @@ _TUNERS = ("finetuning_type", "tuner_type", "train_type", "sft_type", "adapter")
 
 
 def _saved_quantized(case: RunCase) -> str | None:
+    """The method, such as "gptq", if the checkpoint is quantised and stays so when it is loaded."""
     method = case.shape.quantization if case.shape else None
     return None if method in _DEQUANTIZED else method
 
 
-def _cause(case: RunCase) -> tuple[Origin, str] | None:
+class _Cause(NamedTuple):
+    """Why the model is quantised. `description` is the start of a message."""
+
+    origin: Origin
+    description: str
+
+
+def _quantization_cause(case: RunCase) -> _Cause | None:
     if method := _saved_quantized(case):
-        return case.origin("model"), f"This model was saved quantised ({method})"
+        return _Cause(case.origin("model"), f"This model was saved quantised ({method})")
     if bits := case.settings.quantization_bit:
-        return case.origin("quantization_bit"), f"This quantises the model to {bits} bits"
+        return _Cause(case.origin("quantization_bit"), f"This quantises the model to {bits} bits")
     return None
 
 
@@ -30,19 +40,19 @@ def _cause(case: RunCase) -> tuple[Origin, str] | None:
     source("llamafactory", "hparams/parser.py"),
 )
 def quantized_needs_adapters(case: RunCase) -> Problems:
-    cause = _cause(case)
+    cause = _quantization_cause(case)
     tuner = case.arguments.value(values.word, *_TUNERS, otherwise="full")
     if not cause or case.settings.lora_rank or tuner not in ("full", "freeze"):
         return
     if not case.knows("lora_rank"):
         return
-    # A script of the user's own may add adapters that no argument speaks of.
-    sure = case.origin("lora_rank").stated or case.setup.framework != "trainer"
+    # A script of the user's own may add adapters without any argument for them.
+    is_certain = case.origin("lora_rank").stated or case.setup.framework != "trainer"
     yield Problem(
-        certain(sure),
-        cause[0],
-        f"{cause[1]}, and a quantised model cannot train in full. The run will stop"
-        + ("." if sure else ", unless the script adds adapters itself."),
+        error_if(is_certain),
+        cause.origin,
+        f"{cause.description}, and a quantised model cannot train in full. The run will stop"
+        + ("." if is_certain else ", unless the script adds adapters itself."),
     )
 
 
@@ -55,18 +65,18 @@ def quantized_needs_adapters(case: RunCase) -> Problems:
     *issues("hiyouga/LlamaFactory", 6898),
 )
 def quantized_cannot_be_sharded(case: RunCase) -> Problems:
-    cause, fsdp = _cause(case), case.settings.engine == "fsdp"
+    cause, fsdp = _quantization_cause(case), case.settings.engine == "fsdp"
     if not cause or not (fsdp or case.at_stage(3)):
         return
     engine, method = "FSDP" if fsdp else "ZeRO-3", _saved_quantized(case)
     if case.setup.framework == "llamafactory":
         if method or case.settings.quantization_bit == 8:
-            yield Problem(
-                "error", cause[0], f"{cause[1]}. LLaMA-Factory refuses that with {engine}."
-            )
+            message = f"{cause.description}. LLaMA-Factory refuses that with {engine}."
+            yield Problem("error", cause.origin, message)
     elif method in ("gptq", "awq"):
-        message = f"{cause[1]}. Its packed weights are buffers, which {engine} does not shard."
-        yield Problem("warning", cause[0], message)
+        message = f"{cause.description}. Its packed weights are buffers, "
+        message += f"which {engine} does not shard."
+        yield Problem("warning", cause.origin, message)
 
 
 @rule(

@@ -1,7 +1,7 @@
 """Releases that do not go together."""
 
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues
-from minimoment.tools.doctor.rule import Problem, Problems, RunCase, certain, rule
+from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import Sourced, values
 from minimoment.tools.runconfig.arguments import Arguments
 from minimoment.tools.runconfig.parse.documents import read_section
@@ -18,22 +18,24 @@ def no_sync_refused(case: RunCase) -> Problems:
     config, refuses = case.at_stage(2, 3), case.deepspeed.within("0.16.0")
     if not config or config.raw or refuses is False or case.on_one_gpu:
         return
-    # These two came out before the fix, so every transformers of their time has the fault.
-    early = case.deepspeed.within("0.16.0", "0.16.2")
-    transformers = case.release("transformers") if early else case.transformers
-    calls = transformers.within(fixed="4.47.1")
-    if calls is False or case.release("accelerate").within("1.9.0") or case.accumulation() == 1:
+    # DeepSpeed 0.16.0 and 0.16.1 predate the fix, so every transformers of their time is affected.
+    predates_fix = case.deepspeed.within("0.16.0", "0.16.2")
+    transformers = case.release("transformers") if predates_fix else case.transformers
+    calls_no_sync = transformers.within(fixed="4.47.1")
+    if calls_no_sync is False or case.release("accelerate").within("1.9.0"):
         return
-    unnamed = early and calls is None and not transformers.given
+    if case.accumulation() == 1:
+        return
+    assumed_old = predates_fix and calls_no_sync is None and not transformers.given
     message = (
         "The Trainer of transformers before 4.47.1 accumulates under no_sync, which DeepSpeed "
         f"0.16.0 and later refuse at stage {case.settings.zero_stage}. The first step will stop."
     )
-    if unnamed:
+    if assumed_old:
         message += " That DeepSpeed is older than the fix, so the run's transformers is taken to "
         message += "be too. If it is not, name it with --versions."
     where = case.origin("gradient_accumulation_steps")
-    yield Problem(certain(refuses and (calls or unnamed)), where, message)
+    yield Problem(error_if(refuses and (calls_no_sync or assumed_old)), where, message)
 
 
 @rule(
@@ -48,19 +50,23 @@ def scheduler_loses_group(case: RunCase) -> Problems:
     if not config or config.raw or config.written.keys() & {"optimizer", "scheduler"}:
         return
     # Norms and biases would fill the group. ms-swift drops an empty one itself from 4.2.0.
-    fills = any("norm" in name for name in settings.modules_to_save)
-    mended = case.setup.framework == "swift" and case.release("ms-swift").within("4.2.0")
-    if not settings.lora_rank or fills or mended:
+    group_has_parameters = any("norm" in name for name in settings.modules_to_save)
+    drops_empty_group = case.setup.framework == "swift" and case.release("ms-swift").within("4.2.0")
+    if not settings.lora_rank or group_has_parameters or drops_empty_group:
         return
     torch = case.release("torch")
-    strict = torch.within("2.10.0")
+    checks_group_count = torch.within("2.10.0")
     transformers = case.release("transformers") if torch.given else case.transformers
-    early = transformers.within(fixed="5.1.0")
+    builds_scheduler_first = transformers.within(fixed="5.1.0")
     # A run that names only an old transformers is likely to have a torch of its time.
-    if strict is False or early is False or not (strict or transformers.within("4.57.0")):
+    if (
+        checks_group_count is False
+        or builds_scheduler_first is False
+        or not (checks_group_count or transformers.within("4.57.0"))
+    ):
         return
     yield Problem(
-        certain(strict and early),
+        error_if(checks_group_count and builds_scheduler_first),
         case.origin("lora_rank" if case.origin("lora_rank").stated else "zero_stage"),
         "With LoRA, DeepSpeed drops the optimizer's empty group without weight decay. With torch "
         "2.10 or later and transformers before 5.1.0, the scheduler then fails at the first step: "
@@ -86,21 +92,24 @@ def zero3_frees_frozen_weights(case: RunCase) -> Problems:
     avoided = case.release("trl").within("0.28.0") if by_trl else False
     if affected is False or reentrant.value or avoided:
         return
-    yield Problem(
-        certain(affected and reentrant.value is False and avoided is False),
-        reentrant.origin,
+    message = (
         "In DeepSpeed before 0.19.3, non-reentrant checkpointing finds the frozen weights freed, "
         "and the first backward pass stops with a CheckpointError."
-        + " It is the default from transformers 5.0.0." * (reentrant.value is None)
-        + " TRL 0.28.0 and later switch to the reentrant kind by themselves." * (avoided is None),
-        "Set use_reentrant_gc to true, or upgrade DeepSpeed to 0.19.3 or later."
-        * (case.setup.framework == "llamafactory"),
     )
+    if reentrant.value is None:
+        message += " It is the default from transformers 5.0.0."
+    if avoided is None:
+        message += " TRL 0.28.0 and later switch to the reentrant kind by themselves."
+    fix = ""
+    if case.setup.framework == "llamafactory":
+        fix = "Set use_reentrant_gc to true, or upgrade DeepSpeed to 0.19.3 or later."
+    severity = error_if(affected and reentrant.value is False and avoided is False)
+    yield Problem(severity, reentrant.origin, message, fix)
 
 
 def _reentrant(case: RunCase) -> Sourced:
-    """Whether checkpointing is of the reentrant kind. None if that follows an unknown release."""
-    usual: bool | None = True
+    """Whether checkpointing is reentrant. The value is None if an unknown release decides that."""
+    by_default: bool | None = True
     if case.setup.framework == "llamafactory":
         stated = case.arguments.find(values.switch, "use_reentrant_gc")
     else:
@@ -111,5 +120,5 @@ def _reentrant(case: RunCase) -> Sourced:
             values.switch, "use_reentrant"
         )
         if case.setup.framework in ("trainer", "trl"):
-            usual = case.transformers.within(fixed="5.0.0")
-    return stated or Sourced(usual, case.origin("gradient_checkpointing"))
+            by_default = case.transformers.within(fixed="5.0.0")
+    return stated or Sourced(by_default, case.origin("gradient_checkpointing"))

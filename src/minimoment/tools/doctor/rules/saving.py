@@ -29,10 +29,12 @@ def zero3_saves_no_weights(case: RunCase) -> Problems:
         return
     # Recent Trainers gather a PEFT model's adapters whatever the key says.
     if not (case.settings.lora_rank and case.transformers.within("5.0.0")):
-        lacking = config.origin(_GATHER_KEYS[0]) if case.trainer_json else case.origin("zero_stage")
+        missing_key = (
+            config.origin(_GATHER_KEYS[0]) if case.trainer_json else case.origin("zero_stage")
+        )
         yield Problem(
             "warning",
-            gathers.origin if gathers and gathers.origin.stated else lacking,
+            gathers.origin if gathers and gathers.origin.stated else missing_key,
             "The Trainer will save a DeepSpeed checkpoint but no weights that from_pretrained can "
             "load.",
         )
@@ -68,38 +70,50 @@ def state_cannot_be_saved(case: RunCase) -> Problems:
     source("transformers", "training_args.py"),
 )
 def saving_options_disagree(case: RunCase) -> Problems:
-    only, best = case.arguments.on("save_only_model"), case.arguments.on("load_best_model_at_end")
-    if only and best and case.settings.engine in ("deepspeed", "fsdp"):
+    model_only, load_best = (
+        case.arguments.on("save_only_model"),
+        case.arguments.on("load_best_model_at_end"),
+    )
+    if model_only and load_best and case.settings.engine in ("deepspeed", "fsdp"):
         message = "Under DeepSpeed and FSDP, the Trainer refuses this with load_best_model_at_end."
-        yield Problem("error", only.origin, message, "Drop one of the two.")
+        yield Problem("error", model_only.origin, message, "Drop one of the two.")
     fsdp = case.setup.fsdp
-    if only and fsdp and fsdp.value(values.word, "state_dict_type") == "sharded_state_dict":
+    if model_only and fsdp and fsdp.value(values.word, "state_dict_type") == "sharded_state_dict":
         message = "The Trainer refuses this with FSDP's SHARDED_STATE_DICT."
-        yield Problem("error", only.origin, message, "Drop it, or use FULL_STATE_DICT.")
-    if best and (mismatch := _mismatch(case)):
+        yield Problem("error", model_only.origin, message, "Drop it, or use FULL_STATE_DICT.")
+    if load_best and (mismatch := _strategy_mismatch(case)):
         message = f"This needs every save to fall on an evaluation, but {mismatch}."
-        yield Problem("error", best.origin, message, "Save and evaluate at the same moments.")
+        yield Problem("error", load_best.origin, message, "Save and evaluate at the same moments.")
 
 
-def _mismatch(case: RunCase) -> str | None:
+def _strategy_mismatch(case: RunCase) -> str | None:
+    """Why the saves do not all fall on an evaluation, or None if they do or it is not known."""
     arguments, framework = case.arguments, case.setup.framework
     names = ("save_strategy", "eval_strategy", "evaluation_strategy", "save_steps", "eval_steps")
     if any(isinstance(arguments[name].value, Unknown) for name in names if name in arguments):
         return None
     complete = case.setup.complete
-    save = arguments.value(values.word, "save_strategy", otherwise="steps" if complete else None)
-    evaluate = arguments.value(values.word, "eval_strategy", "evaluation_strategy")
-    if evaluate is None and complete:
-        implied = framework == "paddlenlp" and arguments.on("do_eval")
-        evaluate = save if framework == "swift" else "steps" if implied else "no"
-    if None in (save, evaluate) or save == "best":
+    save_strategy = arguments.value(
+        values.word, "save_strategy", otherwise="steps" if complete else None
+    )
+    eval_strategy = arguments.value(values.word, "eval_strategy", "evaluation_strategy")
+    if eval_strategy is None and complete:
+        if framework == "swift":
+            eval_strategy = save_strategy
+        elif framework == "paddlenlp" and arguments.on("do_eval"):
+            eval_strategy = "steps"
+        else:
+            eval_strategy = "no"
+    if None in (save_strategy, eval_strategy) or save_strategy == "best":
         return None
-    if save != evaluate:
-        return f"the save strategy is {save} and the evaluation strategy is {evaluate}"
-    saves = arguments.value(values.amount, "save_steps", otherwise=500 if complete else 0)
-    fallback = () if framework == "swift" else ("logging_steps",)
-    evaluations = arguments.value(values.amount, "eval_steps")
-    evaluations = evaluations or arguments.value(values.amount, *fallback, otherwise=0)
-    if save == "steps" and min(saves, evaluations) >= 1 and saves % evaluations:
-        return f"it saves every {saves:g} steps and evaluates every {evaluations:g}"
+    if save_strategy != eval_strategy:
+        return (
+            f"the save strategy is {save_strategy} and the evaluation strategy is {eval_strategy}"
+        )
+    save_steps = arguments.value(values.amount, "save_steps", otherwise=500 if complete else 0)
+    eval_steps = arguments.value(values.amount, "eval_steps", otherwise=0)
+    if not eval_steps and framework != "swift":
+        eval_steps = arguments.value(values.amount, "logging_steps", otherwise=0)
+    if save_strategy == "steps" and min(save_steps, eval_steps) >= 1 and save_steps % eval_steps:
+        return f"it saves every {save_steps:g} steps and evaluates every {eval_steps:g}"
     return None

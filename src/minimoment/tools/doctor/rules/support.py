@@ -40,16 +40,18 @@ def framework_refuses(case: RunCase) -> Problems:
     if framework != "axolotl":
         return
     optim, fsdp = settings.requested_optim, settings.fsdp_version
-    of_bnb = optim in ("adamw_8bit", "adamw_bnb_8bit")
+    is_bnb_8bit = optim in ("adamw_8bit", "adamw_bnb_8bit")
     refused = {
-        "FSDP2": fsdp == 2 and of_bnb,
+        "FSDP2": fsdp == 2 and is_bnb_8bit,
         "FSDP1's offload": fsdp == 1 and settings.offload_param != "none" and "8bit" in optim,
         "tensor parallelism": settings.tensor_parallel > 1
-        and (of_bnb or optim == "paged_adamw_8bit"),
+        and (is_bnb_8bit or optim == "paged_adamw_8bit"),
     }
-    for other in filter(refused.get, refused):
-        message = f"axolotl refuses {optim} with {other}."
-        yield Problem("error", case.origin("requested_optim"), message, "Use adamw_torch_fused.")
+    where = case.origin("requested_optim")
+    for feature, is_refused in refused.items():
+        if is_refused:
+            message = f"axolotl refuses {optim} with {feature}."
+            yield Problem("error", where, message, "Use adamw_torch_fused.")
     loss = case.arguments["rl"].value if "rl" in case.arguments else None
     if fsdp == 2 and settings.quantization_bit and loss in ("dpo", "ipo", "kto", "orpo"):
         message = f"axolotl refuses a quantised base with rl: {loss} under FSDP2."

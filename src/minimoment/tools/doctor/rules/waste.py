@@ -12,7 +12,7 @@ from minimoment.tools.runconfig.settings import ON_PAIRS
 from minimoment.tools.runconfig.translate.deepspeed import ZERO
 
 _GIB = 2**30
-#: No smaller model has more adapters at a given rank, so it bounds a model that is not known.
+#: An upper bound for a model that is not known: no smaller one has more adapters at a given rank.
 _LLAMA_70B = ModelSizes(hidden=8192, intermediate=28672, layers=80, vocabulary=128256, dtype=None)
 _EMBEDDINGS = re.compile(r"embed|lm_head|output_layer|wte")
 _NEW_TOKENS = ("resize_vocab", "add_tokens", "add_special_tokens", "new_special_tokens")
@@ -29,18 +29,23 @@ _SMALL_OPTIMIZERS = re.compile(r"[48]bit|adam_mini_package|adafactor|galore|apol
 def oversized_buckets(case: RunCase) -> Problems:
     config, settings = case.at_stage(2), case.settings
     size = settings.reduce_bucket_size
-    if not (config and size and settings.contiguous_gradients) or config.whole.kind == "assumed":
+    if (
+        not (config and size and settings.contiguous_gradients)
+        or config.config_origin.kind == "assumed"
+    ):
         return
-    each = (4 if settings.dtype == "float32" else 2) * (2 if settings.overlap_comm else 1)
+    bytes_per_element = 4 if settings.dtype == "float32" else 2
+    if settings.overlap_comm:  # DeepSpeed then keeps two buckets.
+        bytes_per_element *= 2
 
     def oversized(trained: int) -> bool:
-        return size >= 2 * trained and (size - trained) * each >= _GIB / 4
+        return size >= 2 * trained and (size - trained) * bytes_per_element >= _GIB / 4
 
     def trained(shape: ModelSizes) -> int:
         if not settings.lora_rank:
             return shape.parameters
-        whole = len(settings.modules_to_save) * shape.vocabulary * shape.hidden
-        return shape.lora_parameters(settings.lora_rank) + whole
+        trained_in_full = len(settings.modules_to_save) * shape.vocabulary * shape.hidden
+        return shape.lora_parameters(settings.lora_rank) + trained_in_full
 
     if not oversized(0):
         return
@@ -50,11 +55,12 @@ def oversized_buckets(case: RunCase) -> Problems:
         needed = f"only about {trained(case.model()):.1e} parameters train"
     else:
         return
-    twice = " (two buckets, for overlap_comm)" if settings.overlap_comm else ""
+    two_buckets = " (two buckets, for overlap_comm)" if settings.overlap_comm else ""
+    gibibytes = size * bytes_per_element / _GIB
     yield Problem(
         "warning",
         config.origin(f"{ZERO}.reduce_bucket_size"),
-        f"A bucket of {size:.1e} elements takes {size * each / _GIB:.2f} GiB on every GPU{twice}, "
+        f"A bucket of {size:.1e} elements takes {gibibytes:.2f} GiB on every GPU{two_buckets}, "
         f"and {needed}.",
     )
 
@@ -69,7 +75,7 @@ def oversized_buckets(case: RunCase) -> Problems:
 )
 def logits_dominate(case: RunCase) -> Problems:
     settings = case.settings
-    # TRL makes them in tiles from 1.15, and a reward model has none.
+    # From 1.15 TRL computes the logits in tiles, and a reward model has no logits.
     tiled = case.setup.framework == "trl" and case.release("trl").within("1.15") is not False
     if settings.chunked_loss or settings.objective == "reward":
         return
@@ -116,12 +122,12 @@ def lora_trains_embeddings(case: RunCase) -> Problems:
     where = case.origin("modules_to_save")
     cause = 'The model\'s path lacks "chat", so finetune.py' if "use_lora" in where.key else "This"
     count = len(trained) * case.shape.vocabulary * case.shape.hidden if case.shape else 0
+    size = f" ({count:.1e} parameters)" if count else ""
     yield Problem(
         "warning",
         where,
-        f"{cause} trains {' and '.join(trained)} in full"
-        + (f" ({count:.1e} parameters)" if count else "")
-        + ", with gradients and optimizer state that usually outweigh the adapters' many times.",
+        f"{cause} trains {' and '.join(trained)} in full{size}, with gradients and optimizer "
+        "state that usually outweigh the adapters' many times.",
     )
 
 
@@ -134,8 +140,8 @@ def lora_trains_embeddings(case: RunCase) -> Problems:
 )
 def saving_has_no_effect(case: RunCase) -> Problems:
     settings = case.settings
-    small = settings.optim in NAMES or _SMALL_OPTIMIZERS.search(settings.optim)
-    if small and settings.lora_rank and not settings.modules_to_save:
+    is_small_optimizer = settings.optim in NAMES or _SMALL_OPTIMIZERS.search(settings.optim)
+    if is_small_optimizer and settings.lora_rank and not settings.modules_to_save:
         yield Problem(
             "note",
             case.origin("optim"),
@@ -155,7 +161,7 @@ def saving_has_no_effect(case: RunCase) -> Problems:
 
 
 @rule(
-    "With `step_in_backward`, the weights are most of the memory, and they are lifted to fp32: by "
+    "With `step_in_backward`, the weights are most of the memory, and they are cast to fp32: by "
     "LLaMA-Factory without `pure_bf16`, or by Accelerate under FSDP's mixed precision.",
     "Keep the weights in 16 bits, and set master_bits=20 in optim_args.",
     source("llamafactory", "model/adapter.py"),

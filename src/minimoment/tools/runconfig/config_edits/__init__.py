@@ -1,4 +1,9 @@
-"""A change of settings, spelt as the user's own framework takes it."""
+"""Turns a change of settings into edits of the user's own files, in their framework's keys.
+
+`plan` shows these edits with its advice. Read `spell` below first. It uses `editor.py` to write one
+setting, `engines.py` for a change of DeepSpeed or FSDP, and `duplicated_values.py` for the values
+that a second file repeats.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -6,72 +11,79 @@ from dataclasses import replace
 
 from minimoment.core.errors import InputError
 from minimoment.tools.runconfig.arguments import Layer
-from minimoment.tools.runconfig.config_edits.echoes import in_launcher
-from minimoment.tools.runconfig.config_edits.edits import NO_KEY, Edit, Editor
+from minimoment.tools.runconfig.config_edits.duplicated_values import launcher_edits
+from minimoment.tools.runconfig.config_edits.editor import NO_KEY, Edit, Editor
 from minimoment.tools.runconfig.config_edits.engines import (
     ENGINE_FLAGS,
-    spell_deepspeed,
-    spell_engine,
+    deepspeed_edits,
+    engine_edits,
 )
-from minimoment.tools.runconfig.frameworks import SPELLINGS, can_change_memory
-from minimoment.tools.runconfig.merge.setup import Setup
-from minimoment.tools.runconfig.parse.flags import read_typed_flags
+from minimoment.tools.runconfig.frameworks import KEYS_OF_SETTING, can_change_memory
+from minimoment.tools.runconfig.identify.flags import read_typed_flags
+from minimoment.tools.runconfig.setup import Setup
 
 __all__ = ["Edit", "can_spell", "spell"]
 
 #: The setting that each flag changes.
-_SETTINGS = {key: setting for setting, keys in reversed(SPELLINGS.items()) for key in keys}
-_SETTINGS |= dict.fromkeys(("bf16", "fp16", "mixed_precision"), "mixed_precision")
-_SETTINGS |= {key: "lora_rank" for key, setting in _SETTINGS.items() if setting == "tuner"}
-_ABOUT_THE_QUESTION = ("gpu", "gpu_memory", "framework")
+_SETTING_OF_FLAG = {
+    key: setting for setting, keys in reversed(KEYS_OF_SETTING.items()) for key in keys
+}
+_SETTING_OF_FLAG |= dict.fromkeys(("bf16", "fp16", "mixed_precision"), "mixed_precision")
+_SETTING_OF_FLAG |= {
+    key: "lora_rank" for key, setting in _SETTING_OF_FLAG.items() if setting == "tuner"
+}
+#: Flags that only inform minimoment, so no file has to change.
+_NOT_PART_OF_THE_RUN = ("gpu", "gpu_memory", "framework")
 
 
 def spell(setup: Setup, flags: Sequence[str]) -> list[Edit]:
-    """The edits to a set-up's files that do what `setup.with_flags(flags)` does.
+    """The edits to a set-up's files that have the effect of `setup.with_flags(flags)`.
 
-    A flag that changes nothing gets none.
+    A flag that changes nothing gets no edit.
     """
     after = setup.with_flags(flags)
     editor = Editor(setup, after.settings)
-    needed = _needed(setup, read_typed_flags(flags), after)
-    edits = [edit for name in needed for edit in _spell_flag(editor, name, needed)]
+    needed = _drop_redundant_flags(setup, read_typed_flags(flags), after)
+    edits = [edit for name in needed for edit in _edits_for_flag(editor, name, needed)]
     if needed.keys() & ENGINE_FLAGS:
-        edits += spell_engine(editor, after)
+        edits += engine_edits(editor, after)
     elif after.deepspeed:
-        edits += spell_deepspeed(editor, after.deepspeed)
-    return list(dict.fromkeys([*edits, *in_launcher(editor)]))
+        edits += deepspeed_edits(editor, after.deepspeed)
+    return list(dict.fromkeys([*edits, *launcher_edits(editor)]))
 
 
 def can_spell(setup: Setup, flags: Sequence[str]) -> bool:
-    """Whether the framework can be told all of it. A script of the user's own can be told any."""
+    """Whether the framework has keys for all the flags. It is always true for a user's script."""
     return not any(edit.text.endswith(NO_KEY) for edit in spell(setup, flags))
 
 
-def _needed(setup: Setup, typed: Layer, after: Setup) -> Layer:
+def _drop_redundant_flags(setup: Setup, typed: Layer, after: Setup) -> Layer:
+    """Remove each flag without which the settings come out the same."""
     for name in list(typed):
         rest = {other: entry for other, entry in typed.items() if other != name}
         with suppress(InputError):
-            states = can_change_memory(name) or name in _SETTINGS
-            if states and _effect(setup.with_layer(rest)) == _effect(after):
+            affects_settings = can_change_memory(name) or name in _SETTING_OF_FLAG
+            if affects_settings and _outcome(setup.with_layer(rest)) == _outcome(after):
                 typed = rest
     return typed
 
 
-def _effect(setup: Setup) -> tuple[object, ...]:
+def _outcome(setup: Setup) -> tuple[object, ...]:
+    """What must be equal for two set-ups to describe the same run."""
     settings = setup.settings
     trained = replace(settings, trainable_dtype=settings.trainable_dtype or settings.dtype)
     return trained, setup.deepspeed and setup.deepspeed.written
 
 
-def _spell_flag(editor: Editor, name: str, typed: Layer) -> Iterator[Edit]:
+def _edits_for_flag(editor: Editor, name: str, typed: Layer) -> Iterator[Edit]:
     new = editor.new
-    if name in ENGINE_FLAGS or name in _ABOUT_THE_QUESTION:
+    if name in ENGINE_FLAGS or name in _NOT_PART_OF_THE_RUN:
         return
     if name == "gpus":
-        yield editor.say(f"Run on {new.gpus} GPU{'s' * (new.gpus > 1)}.")
+        yield editor.instruct(f"Run on {new.gpus} GPUs." if new.gpus > 1 else "Run on 1 GPU.")
     elif name == "expandable_segments":
         yield editor.export("PYTORCH_CUDA_ALLOC_CONF", f"{name}:{new.expandable_segments}")
-    elif hasattr(new, _SETTINGS.get(name, "")):
-        yield from editor.write_setting(_SETTINGS[name])
+    elif hasattr(new, _SETTING_OF_FLAG.get(name, "")):
+        yield from editor.write_setting(_SETTING_OF_FLAG[name])
     else:
         yield from editor.write({name: typed[name].value})

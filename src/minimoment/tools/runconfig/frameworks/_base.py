@@ -1,4 +1,4 @@
-"""What a framework's file declares, and how each setting is read under our own name for it."""
+"""`TrainingFramework`, which each framework's module fills in, and each setting's converter."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any, get_args
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.origins import Sourced
 from minimoment.tools.runconfig.settings import Objective, RunSettings
 from minimoment.tools.runconfig.values import Converter
-from minimoment.tools.runconfig.vocabulary import Vocabulary, read_vocabulary
+from minimoment.tools.runconfig.vocabulary import Vocabulary
 
+#: The converter of each setting that a key can state directly.
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("model", "optim_args", "gpu"), values.text),
     **dict.fromkeys(("dtype", "trainable_dtype", "grad_dtype", "logits_dtype"), values.dtype),
@@ -37,8 +39,8 @@ CONVERTERS: dict[str, Converter] = {
     "max_grad_norm": lambda value: max(values.number(value), 0.0),
     "gpu_memory": values.memory,
 }
-#: What keys state that is not in `RunSettings`, but goes into deciding it.
-INGREDIENTS: dict[str, Converter] = {
+#: The converters of values that are not in `RunSettings`, but from which a setting is derived.
+INTERMEDIATE_CONVERTERS: dict[str, Converter] = {
     "tuner": values.word,  # full, lora, freeze, ...
     "megatron": values.switch,
     "global_batch_size": values.whole(1),
@@ -51,71 +53,95 @@ INGREDIENTS: dict[str, Converter] = {
     "vllm_utilization": values.fraction,
 }
 
-#: The keys and values that give a setting the value which it has in some settings. A key's value
-#: is None if the key is to go. Nothing at all means that the framework cannot be told.
+#: Takes the wanted settings, and returns the framework's keys and values that give one of them.
+#: A value of None removes its key. An empty result means that the framework has no such key.
 Writer = Callable[[RunSettings], dict[str, Any]]
 
 
 @dataclass(frozen=True)
+class RunSoFar:
+    """What a default can depend on. `merge/` passes it to each default that is a function.
+
+    `run["gpus"]` is the value of a setting that has been decided.
+
+    Attributes:
+        arguments: The arguments as they were written.
+        decided: The settings that have been decided so far.
+        program: The training script or tool, such as "finetune.py" or "swift".
+        task: The tool's subcommand, or else the script's name.
+        launched_by: The launcher, such as "torchrun", if there is one.
+        saved_dtype: The dtype in the model's config.
+    """
+
+    arguments: Arguments
+    decided: Mapping[str, Sourced]
+    program: str
+    task: str
+    launched_by: str
+    saved_dtype: Sourced
+    uses_fsdp: bool
+
+    def __getitem__(self, setting: str) -> Any:
+        return self.decided[setting].value
+
+
+@dataclass(frozen=True)
 class TrainingFramework:
-    #: As `--framework` takes it, and as messages spell it.
+    """How one framework is recognised, what its keys mean, and what it does by default."""
+
+    #: The value of `--framework`.
     name: str
+    #: The name in messages.
     title: str
-    #: The names that it takes beyond the Trainer's, which either state a setting or leave memory
-    #: alone; those that change memory in a way that no plan models; and those that can only lower
-    #: it. `vocabulary.py` has the notation.
-    arguments: str
-    #: The setting or ingredient that a key states, with a converter if it has values of its own.
+    #: The arguments that it takes in addition to those that it inherits from the Trainer.
+    vocabulary: Vocabulary
+    #: The setting or intermediate value that each key states. A key whose values are not the
+    #: setting's own also has a converter.
     keys: Mapping[str, str | tuple[str, Converter]]
-    #: Those that differ from the Trainer's. A function gets the `Resolution` so far.
+    #: The defaults that differ from the Trainer's. Each is a value, or a function of a `RunSoFar`.
     defaults: Mapping[str, Any]
-    unmodelled: str = ""
-    savers: str = ""
-    #: How it is told a setting, where that differs from the Trainer: a key, or a `Writer`.
-    writes: Mapping[str, str | Writer] = field(default_factory=dict)
-    #: Rewrites a file's entries, where a name or a value would mean something else to others.
+    #: How to write each setting, where that differs from the Trainer: a key's name, or a `Writer`.
+    writers: Mapping[str, str | Writer] = field(default_factory=dict)
+    #: Rewrites a file's entries whose name or value means something else in other frameworks.
     adapt: Callable[[Layer], Layer] = dict
-    #: Whether it takes the Trainer's arguments too. If not, only its own count in its files.
+    #: Whether it takes the Trainer's arguments too. If not, its files' other keys are ignored.
     extends_trainer: bool = True
-    #: Where a file mixes two frameworks' keys, those of the lower number win.
+    #: If a file mixes the keys of two frameworks, those of the lower number win.
     precedence: int = 100
-    #: Keys that only it has: those that are enough in any script, and those that people's own
-    #: scripts might define as well, which are enough only in a config file.
-    sure_signs: Collection[str] = ()
-    signs: Collection[str] = ()
+    #: Keys that identify this framework wherever they appear.
+    unique_keys: Collection[str] = ()
+    #: Keys that identify it only in a config file, because a user's script may define them too.
+    typical_keys: Collection[str] = ()
     #: Whether its config files can be JSON as well as YAML.
     reads_json: bool = True
-    #: Its own commands with the subcommands that train, and a pattern for its scripts and modules.
+    #: Its own commands, each with the subcommands that train.
     commands: Mapping[str, Collection[str]] = field(default_factory=dict)
+    #: A regular expression that matches the paths of its training scripts and modules.
     entry_points: str = ""
     #: Whether its command starts a process on every visible GPU.
     launches_itself: bool = False
-    #: Whether its command hands options such as `--num_processes` on to a launcher.
-    passes_on: bool = False
-    #: Whether it stops at an argument that it does not take, although others use that name.
-    strict: bool = False
-    #: The variable that has its command start one rank under torchrun, which DeepSpeed needs.
-    one_rank: str = ""
+    #: Whether its command passes options such as `--num_processes` to a launcher.
+    forwards_launcher_options: bool = False
+    #: Whether its parser stops at an argument that it does not know.
+    rejects_unknown_keys: bool = False
+    #: The environment variable that makes its command use torchrun for one GPU, as DeepSpeed needs.
+    single_rank_variable: str = ""
     #: Whether the command decides the objective, so that a config file alone does not tell it.
     objective_by_command: bool = False
-    #: Whether it runs on Paddle, and so without DeepSpeed.
+    #: Whether it runs on Paddle, and so cannot use DeepSpeed.
     paddle: bool = False
-    #: Whether it lifts the weights that train to float32 in full training too.
+    #: Whether it casts the trainable weights to float32 in full training, as well as under LoRA.
     upcasts: bool = False
-    #: The flags with which weights train in 16 bits. `switch` is bf16 or fp16.
+    #: The flags that keep trainable weights in 16 bits. `{switch}` becomes bf16 or fp16.
     sixteen_bit_weights: str = "--dtype {dtype}"
-    #: Whether the dtype of the weights turns mixed precision on.
+    #: Whether a 16-bit dtype for the weights turns mixed precision on.
     precision_follows_dtype: bool = False
-    #: Its own switch to stop checkpointing, if the Trainer's `false` in a file does not.
+    #: The switch that turns checkpointing off, if `gradient_checkpointing: false` does not.
     no_checkpointing: str = ""
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self.arguments, self.unmodelled, self.savers)
-
-    @cached_property
     def names(self) -> set[str]:
-        """Those of its vocabulary, and the sections that hold some of them."""
+        """The names in `vocabulary`, and the sections that hold its dotted names."""
         return {*self.vocabulary, *(name.partition(".")[0] for name in self.vocabulary)}
 
 
@@ -124,10 +150,10 @@ def renamed(layer: Layer, **names: str) -> Layer:
     return {names.get(name, name): entry for name, entry in layer.items()}
 
 
-def objective_named(name: str) -> str | None:
-    """The objective that a name such as "train_dpo.py" tells, if it tells exactly one."""
-    told = {_OBJECTIVES.get(word) for word in re.findall("[a-z]+", name.lower())} - {None}
-    return told.pop() if len(told) == 1 else None
+def objective_from_name(name: str) -> str | None:
+    """The objective in a name such as "train_dpo.py", or None unless it names exactly one."""
+    objectives = {_OBJECTIVES.get(word) for word in re.findall("[a-z]+", name.lower())} - {None}
+    return objectives.pop() if len(objectives) == 1 else None
 
 
 _OBJECTIVES = {
@@ -138,5 +164,5 @@ _OBJECTIVES = {
     **dict.fromkeys(("grpo", "rloo", "gspo", "gdpo"), "grpo"),
     "kto": "kto",
 }
-#: The converter of a key whose values are such names.
-objective = values.some_of(_OBJECTIVES)
+#: The converter for a key whose value names an objective, such as `rlhf_type: simpo`.
+objective = values.one_of_or_skip(_OBJECTIVES)

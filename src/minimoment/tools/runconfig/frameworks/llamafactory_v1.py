@@ -1,75 +1,54 @@
-"""LLaMA-Factory's second trainer, which `USE_V1=1` selects. It does not build on the Trainer."""
+"""LLaMA-Factory's second trainer, which `USE_V1=1` selects. It does not extend the Trainer."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minimoment.core.algorithms import NAMES
 from minimoment.step.recipes import OPTIONS, parse_options
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Layer
-from minimoment.tools.runconfig.frameworks._base import TrainingFramework, renamed
+from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework, renamed
 from minimoment.tools.runconfig.frameworks._writers import NEW_JSON, attention, no_key
 from minimoment.tools.runconfig.origins import Sourced
 from minimoment.tools.runconfig.settings import RunSettings
+from minimoment.tools.runconfig.vocabulary import ArgumentInfo, load_vocabulary
 
-if TYPE_CHECKING:
-    from minimoment.tools.runconfig.merge.resolution import Resolution
-
-ARGUMENTS = """
-# LLaMA-Factory 0.9.6
-batching_strategy batching_workers bf16? cp_mode cp_size custom_chat_template cutoff_len
-dist_config.config_file dist_config.cp_mode dist_config.cp_size dist_config.dcp_path
-dist_config.ep_dispatcher dist_config.offload_params? dist_config.pin_memory?
-dist_config.reshard_after_forward? dist_timeout dp_size dpo_label_smoothing
-enable_activation_checkpointing? eval_dataset flash_attn full_determinism? global_batch_size
-init_config kernel_config.chunk_size kernel_config.include_kernels ld_alpha learning_rate
-logging_steps lr_scheduler_config max_grad_norm max_new_tokens max_steps micro_batch_size model
-mp_shard_size num_train_epochs optim_config.adamw_betas optim_config.adamw_eps optim_config.momentum
-optim_config.name optim_config.nesterov? optim_config.ns_steps optim_config.wd output_dir
-peft_config.freeze_trainable_layers peft_config.lora_alpha peft_config.lora_dropout
-peft_config.modules_to_save peft_config.r peft_config.target_modules peft_config.use_rslora?
-pref_beta pref_ftx pref_loss quant_config.compute_dtype quant_config.double_quantization?
-quant_config.quantization_bit quant_config.quantization_type resume_from_checkpoint sample_backend
-save_ckpt_as_hf? save_epochs save_steps save_total_limit seed simpo_gamma template train_dataset
-trust_remote_code? USE_V1
-# Our plugin's
-optim_config.betas optim_config.eps optim_config.weight_decay
-# What _adapt makes of dist_config and optim_config
-deepspeed fsdp optim_args
-"""
-UNMODELLED = """
-dist_config.ep_size=1 dist_config.name=fsdp2,deepspeed model_class=llm mp_replicate_size=1
-peft_config.adapter_name_or_path peft_config.freeze_extra_modules peft_config.name=lora,freeze
-peft_config.use_dora? quant_config.name=auto,bnb
-"""
-SAVERS = """
-kernel_config.name=auto,liger_kernel peft_config.cast_trainable_params_to_fp32?=true
-peft_config.freeze_trainable_modules=all
-"""
+#: The options that minimoment's plugin adds to `optim_config`.
+_PLUGIN_OPTIONS = {f"optim_config.{key}": ArgumentInfo(switch=False) for key in OPTIONS}
 
 
 def _adapt(written: Layer) -> Layer:
+    """Turn `dist_config` and `optim_config` into the Trainer's equivalent arguments."""
+    if "model" in written:  # Without a model, the entries only override those of another file.
+        _check_sections_have_names(written)
     layer = renamed(written, **{"dist_config.config_file": "deepspeed"})
-    for name, entry in written.items() if "model" in written else ():  # Else they are overrides.
-        section, dot, _ = name.partition("_config.")
-        plugin = written.get(f"{section}_config.name")
-        if dot and entry.origin.key == name and not (plugin and plugin.value):
-            raise entry.origin.error(f"needs {section}_config.name beside it.")
-    if (optimizer := layer.get("optim_config.name")) and str(optimizer.value) in NAMES:
+    optimizer = layer.get("optim_config.name")
+    if optimizer and str(optimizer.value) in NAMES:
         options = {key: layer.pop(f"optim_config.{key}", None) for key in OPTIONS}
         pairs = [f"{key}={entry.value}".lower() for key, entry in options.items() if entry]
         layer["optim_args"] = Sourced(",".join(pairs), optimizer.origin)
     engine = layer.get("dist_config.name")
     if engine and str(engine.value).startswith("fsdp"):
-        keeps, offloads = (layer.get(f"dist_config.{key}") for key in _FSDP_KEYS)
-        words = ["shard_grad_op" if keeps and keeps.value is False else "full_shard"]
-        words += ["offload"] if offloads and offloads.value else []
+        reshard = layer.get("dist_config.reshard_after_forward")
+        offload = layer.get("dist_config.offload_params")
+        words = ["shard_grad_op" if reshard and reshard.value is False else "full_shard"]
+        if offload and offload.value:
+            words.append("offload")
         layer["fsdp"] = Sourced(words, engine.origin)
     elif not engine:
-        layer.pop("bf16", None)  # Only the engines read it.
+        layer.pop("bf16", None)  # Only FSDP and DeepSpeed read this key.
     return layer
 
 
-def _dtype(run: "Resolution") -> Sourced | str:
+def _check_sections_have_names(written: Layer) -> None:
+    """A section such as `peft_config` configures a plugin, which its `name` must select."""
+    for name, entry in written.items():
+        section, in_section, _ = name.partition("_config.")
+        plugin = written.get(f"{section}_config.name")
+        if in_section and entry.origin.key == name and not (plugin and plugin.value):
+            raise entry.origin.error(f"needs {section}_config.name beside it.")
+
+
+def _dtype(run: RunSoFar) -> Sourced | str:
     full = not (run["lora_rank"] or run["trainable_layers"])
     return "float32" if full else run.saved_dtype
 
@@ -100,28 +79,32 @@ def _write_optimizer(new: RunSettings) -> dict[str, Any]:
 def _write_fsdp(new: RunSettings) -> dict[str, Any]:
     if new.fsdp_version != 2:
         return {}
-    chosen = (new.zero_stage == 3, new.offload_param != "none")
-    options = zip(_FSDP_KEYS, chosen, strict=True)
-    return {"dist_config.name": "fsdp2"} | {f"dist_config.{key}": on for key, on in options}
+    return {
+        "dist_config.name": "fsdp2",
+        "dist_config.reshard_after_forward": new.zero_stage == 3,
+        "dist_config.offload_params": new.offload_param != "none",
+    }
 
-
-_FSDP_KEYS = ("reshard_after_forward", "offload_params")
 
 FRAMEWORK = TrainingFramework(
     name="llamafactory_v1",
     title="LLaMA-Factory v1",
     precedence=7,
-    arguments=ARGUMENTS + " ".join(f"optim_config.{key}" for key in OPTIONS),
-    unmodelled=UNMODELLED,
-    savers=SAVERS,
+    vocabulary=load_vocabulary("llamafactory_v1") | _PLUGIN_OPTIONS,
     extends_trainer=False,
     adapt=_adapt,
-    sure_signs={"USE_V1"},
-    signs={"dist_config", "kernel_config", "model_class", "batching_strategy", "train_dataset"},
+    unique_keys={"USE_V1"},
+    typical_keys={
+        "dist_config",
+        "kernel_config",
+        "model_class",
+        "batching_strategy",
+        "train_dataset",
+    },
     commands=dict.fromkeys(("llamafactory-cli", "lmf"), ("sft", "dpo", "rm")),
     launches_itself=True,
     objective_by_command=True,
-    one_rank="FORCE_TORCHRUN",
+    single_rank_variable="FORCE_TORCHRUN",
     upcasts=True,
     keys={
         "peft_config.name": "tuner",
@@ -144,7 +127,7 @@ FRAMEWORK = TrainingFramework(
         "lora_target": (),
         "lora_dropout": 0.05,
         "quantization_bit": lambda run: (
-            run.arguments.find(values.some_of({"bnb": 4}), "quant_config.name") or 0
+            run.arguments.find(values.one_of_or_skip({"bnb": 4}), "quant_config.name") or 0
         ),
         "double_quantization": True,
         "mixed_precision": lambda run: (
@@ -159,7 +142,7 @@ FRAMEWORK = TrainingFramework(
         "batch_size": 1,
         "seq_len": 2048,
     },
-    writes={
+    writers={
         "model": "model",
         "lora_rank": _write_adapter,
         "lora_target": lambda new: {"peft_config.target_modules": new.lora_target or "all"},

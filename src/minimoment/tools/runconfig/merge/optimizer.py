@@ -1,4 +1,4 @@
-"""Which optimizer steps, and with which rates."""
+"""Decides which optimizer the run really uses, and its hyperparameters."""
 
 from difflib import get_close_matches
 from typing import Any
@@ -11,6 +11,7 @@ from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, brief
 from minimoment.tools.runconfig.translate.deepspeed import get
 
+#: The optimizers beside ours that `--optim` accepts.
 _OTHER_OPTIMIZERS = """
 adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_hf adamw_apex_fused
 adamw_anyprecision adamw_torch_4bit adamw_torch_8bit adamw_bnb_8bit adamw_8bit paged_adamw_8bit
@@ -21,8 +22,8 @@ galore_adamw_8bit_layerwise galore_adafactor_layerwise apollo_adamw apollo_adamw
 adalomo grokadamw stable_adamw schedule_free_adamw schedule_free_radam schedule_free_sgd
 adamw adam_mini_package paddle_adamw deepspeed_adam badam muon adamw_torchao_fp8
 """.split()  # noqa: SIM905
-#: axolotl's names and the classes' own, in lower case.
-_OTHER_NAMES = {
+#: The Trainer's name for each of axolotl's names, and for each class's path in lower case.
+_ALIASES = {
     **dict.fromkeys(("ao_adamw_4bit", "torchao.optim.adamw4bit"), "adamw_torch_4bit"),
     **dict.fromkeys(("ao_adamw_8bit", "torchao.optim.adamw8bit"), "adamw_torch_8bit"),
     **dict.fromkeys(("ao_adamw_fp8", "torchao.optim.adamwfp8"), "adamw_torchao_fp8"),
@@ -31,9 +32,9 @@ _OTHER_NAMES = {
 
 
 def resolve_optimizer(run: Resolution) -> None:
-    run.settle("requested_optim")
-    if usual := _OTHER_NAMES.get(run["requested_optim"]):
-        run.decide("requested_optim", run.following("requested_optim", usual))
+    run.decide_from_arguments("requested_optim")
+    if canonical := _ALIASES.get(run["requested_optim"]):
+        run.decide("requested_optim", run.derived_from("requested_optim", canonical))
     asked, origin = run["requested_optim"], run.decided["requested_optim"].origin
     choices = [*NAMES, *_OTHER_OPTIMIZERS]
     if asked not in choices and origin.kind == "flag":
@@ -48,53 +49,61 @@ def resolve_optimizer(run: Resolution) -> None:
             "adamw_mini was read as minimoment's AdamMini. PaddleNLP's built-in optimizer of that "
             "name differs: it keeps one second moment for each tensor."
         )
-    run.decide("optim", _replacement(run), run.decided["requested_optim"])
-    run.settle("optim_args")
+    run.decide("optim", _deepspeed_replacement(run), run.decided["requested_optim"])
+    run.decide_from_arguments("optim_args")
     try:
         options = parse_options(run["optim_args"]) if asked in NAMES else {}
     except InputError as error:
         raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
-    _resolve_mode(run, options.get("step_in_backward"))
-    _resolve_rates(run)
+    _resolve_step_in_backward(run, options.get("step_in_backward"))
+    _resolve_hyperparameters(run)
 
 
-def _resolve_mode(run: Resolution, in_options: bool | None) -> None:
+def _resolve_step_in_backward(run: Resolution, in_options: bool | None) -> None:
     flag = run.stated("step_in_backward")
-    option = None if in_options is None else run.following("optim_args", in_options)
+    option = None if in_options is None else run.derived_from("optim_args", in_options)
     if flag and option and flag.value != option.value:
         raise flag.origin.error(f"contradicts {option.origin}. Keep one of them.")
     run.decide("step_in_backward", option, flag)
 
 
-def _replacement(run: Resolution) -> Sourced | None:
-    """The optimizer that DeepSpeed puts in the place of the one that was asked for."""
+def _deepspeed_replacement(run: Resolution) -> Sourced | None:
+    """The optimizer that DeepSpeed uses in place of the requested one, if it replaces it."""
     if run.deepspeed is None:
         return None
     if "optimizer" in run.deepspeed.written:
         kind = str(get(run.deepspeed.written, "optimizer.type", "adam")).lower()
         kind = "adam" if kind in ("adamw", "fusedadam", "cpuadam") else kind
         return Sourced(f"deepspeed_{kind}", run.deepspeed.origin("optimizer"))
-    forced = run.in_json(values.switch, "zero_force_ds_cpu_optimizer")
-    # Registering our names with the Trainer is what stops Accelerate from replacing ours.
+    forced = run.from_deepspeed(values.switch, "zero_force_ds_cpu_optimizer")
+    # Under offload Accelerate swaps in a CPU optimizer, but `minimoment.register()` exempts ours.
     if run["offload_optimizer"] == "none" or run["requested_optim"] in NAMES:
         return None
     kind = {"adagrad": "adagrad", "lion_32bit": "lion"}.get(run["requested_optim"], "adam")
-    swapped = run.following("offload_optimizer", f"deepspeed_{kind}")
+    swapped = run.derived_from("offload_optimizer", f"deepspeed_{kind}")
     return swapped if forced is None or forced.value else None
 
 
-def _resolve_rates(run: Resolution) -> None:
+def _resolve_hyperparameters(run: Resolution) -> None:
     def beta(index: int) -> Sourced | None:
         def pick(pair: Any) -> float:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise ValueError("a pair such as [0.9, 0.999]")
             return values.fraction(pair[index])
 
-        return run.in_json(pick, "optimizer.params.betas")
+        return run.from_deepspeed(pick, "optimizer.params.betas")
 
-    run.settle("learning_rate", run.in_json(values.amount, "optimizer.params.lr"))
-    run.settle("adam_beta1", beta(0))
-    run.settle("adam_beta2", beta(1))
-    run.settle("adam_epsilon", run.in_json(values.amount, "optimizer.params.eps"))
-    run.settle("weight_decay", run.in_json(values.amount, "optimizer.params.weight_decay"))
-    run.settle("max_grad_norm", run.in_json(values.amount, "gradient_clipping"))
+    run.decide_from_arguments(
+        "learning_rate", run.from_deepspeed(values.amount, "optimizer.params.lr")
+    )
+    run.decide_from_arguments("adam_beta1", beta(0))
+    run.decide_from_arguments("adam_beta2", beta(1))
+    run.decide_from_arguments(
+        "adam_epsilon", run.from_deepspeed(values.amount, "optimizer.params.eps")
+    )
+    run.decide_from_arguments(
+        "weight_decay", run.from_deepspeed(values.amount, "optimizer.params.weight_decay")
+    )
+    run.decide_from_arguments(
+        "max_grad_norm", run.from_deepspeed(values.amount, "gradient_clipping")
+    )

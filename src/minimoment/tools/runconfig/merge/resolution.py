@@ -1,116 +1,124 @@
-"""The state of one reading: what was written, and the settings that are decided so far."""
+"""`Resolution`: the working state of stage 5, with the helpers that decide one setting."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer
-from minimoment.tools.runconfig.frameworks import (
-    FRAMEWORKS,
-    KNOWN,
-    SPELLINGS,
-    TRAINER,
-    TrainingFramework,
-)
+from minimoment.tools.runconfig.arguments import Arguments
+from minimoment.tools.runconfig.frameworks import KEYS_OF_SETTING, TRAINER
+from minimoment.tools.runconfig.frameworks._base import RunSoFar
 from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced, assumed, default
-from minimoment.tools.runconfig.translate.deepspeed import find_deepspeed
-from minimoment.tools.runconfig.translate.launcher import named_launcher
-from minimoment.tools.runconfig.translate.sources import Sources
+from minimoment.tools.runconfig.translate.translation import Translation
+from minimoment.tools.runconfig.values import Converter
 
 
 class Resolution:
-    """`literals` is whether a value in the DeepSpeed JSON stands in for a missing argument."""
+    """What the user wrote, and the settings that have been decided so far.
+
+    `run["gpus"]` is the value of a decided setting, and `run.decided["gpus"]` has its origin too.
+    """
 
     def __init__(
-        self, sources: Sources, hidden_size: int | None, model_dtype: str | None, literals: bool
+        self,
+        translation: Translation,
+        hidden_size: int | None,
+        model_dtype: str | None,
+        *,
+        use_deepspeed_values: bool,
     ) -> None:
-        self.literals = literals
-        self.sources, self.hidden_size, self.model_dtype = sources, hidden_size, model_dtype
-        self.notes = list(sources.notes)
-        self.not_understood = list(sources.not_understood)
-        usual = FRAMEWORKS[sources.framework or "trainer"]
-        self.framework: TrainingFramework = Arguments(sources.arguments).value(
-            values.one_of(FRAMEWORKS), "framework", otherwise=usual
-        )
-        #: What the files hold and the framework does not take, although another might.
-        self.ignored: Layer = {}
-        layers = [self._as_it_reads(layer) for layer in sources.arguments]
-        flagged = {n for layer in layers for n, e in layer.items() if e.origin.kind == "flag"}
-        overrides = {name: e for name, e in sources.overrides.items() if name not in flagged}
-        self.arguments = Arguments([*layers, overrides])
-        self.launcher = Arguments([named_launcher(self.arguments), *sources.launcher])
-        #: The FSDP options, without their prefix, if the run uses FSDP.
-        self.fsdp: Arguments | None = None
-        self.deepspeed = find_deepspeed(sources, self.arguments, self.launcher, self.notes)
-        self.decided: dict[str, Sourced] = {}
+        self.sources = translation.sources
+        self.framework = translation.framework
+        self.arguments = translation.arguments
+        self.ignored = translation.ignored
+        self.launcher = translation.launcher
+        self.deepspeed = translation.deepspeed
+        self.hidden_size = hidden_size
+        self.model_dtype = model_dtype
+        self._use_deepspeed_values = use_deepspeed_values
 
-    def _as_it_reads(self, layer: Layer) -> Layer:
-        """A file's keys mean what its framework means by them. Typed flags may be anyone's."""
-        written = {name: entry for name, entry in layer.items() if entry.origin.kind == "file"}
-        typed = {name: entry for name, entry in layer.items() if name not in written}
-        if not self.framework.extends_trainer:
-            for name, entry in list(written.items()):
-                environment = name.isupper() and name in KNOWN
-                if name not in self.framework.vocabulary and entry.origin.key and not environment:
-                    del written[name]
-                    self.ignored |= {} if entry.value is None else {name: entry}
-        return self.framework.adapt(written) | typed
+        self.decided: dict[str, Sourced] = {}
+        #: FSDP's options without their prefix, once it is known that the run uses FSDP.
+        self.fsdp: Arguments | None = None
+        self.notes = list(translation.notes)
+        self.not_understood = list(translation.sources.not_understood)
 
     def __getitem__(self, name: str) -> Any:
         return self.decided[name].value
 
     def stated(self, name: str) -> Sourced | None:
         """A setting as the arguments give it, under any framework's key for it."""
-        return self.arguments.choose(**SPELLINGS[name])
+        return self.arguments.choose(**KEYS_OF_SETTING[name])
 
-    def settle(self, name: str, *fallbacks: Sourced | None) -> None:
-        """Decide a setting the usual way: by the arguments, else the fallbacks, else a default."""
-        self.decide(name, self.stated(name), *fallbacks)
+    def from_deepspeed(self, convert: Converter, *keys: str) -> Sourced | None:
+        """The value of the first of `keys` that the DeepSpeed config sets, other than to "auto"."""
+        if self.deepspeed and self._use_deepspeed_values:
+            return self.deepspeed.find(convert, *keys)
+        return None
 
     def decide(self, name: str, *candidates: Sourced | None) -> None:
-        """Take the first candidate that there is, or else the framework's default."""
-        self.decided[name] = next(filter(None, candidates), None) or self.default(name)
+        """Take the first candidate that is not None, or else the framework's default."""
+        for candidate in candidates:
+            if candidate:
+                self.decided[name] = candidate
+                return
+        self.decided[name] = self.default(name)
 
-    def following(self, name: str, value: Any) -> Sourced:
-        """A value that another setting causes."""
+    def decide_from_arguments(self, name: str, *fallbacks: Sourced | None) -> None:
+        """Take the arguments' value, or else the first fallback, or else the default."""
+        self.decide(name, self.stated(name), *fallbacks)
+
+    def derived_from(self, name: str, value: Any) -> Sourced:
+        """A value that follows from the setting `name`, and so has that setting's origin."""
         return Sourced(value, self.decided[name].origin)
 
     def default(self, name: str) -> Sourced:
-        value = {**TRAINER.defaults, **self.framework.defaults}[name]
-        value = value(self) if callable(value) else value
+        """The framework's default for a setting, or else the Trainer's."""
+        defaults = self.framework.defaults if name in self.framework.defaults else TRAINER.defaults
+        value = defaults[name]
+        if callable(value):
+            value = value(self._run_so_far())
         return value if isinstance(value, Sourced) else self.as_default(value)
+
+    def _run_so_far(self) -> RunSoFar:
+        return RunSoFar(
+            arguments=self.arguments,
+            decided=self.decided,
+            program=self.sources.program,
+            task=self.sources.task,
+            launched_by=self.sources.launched_by,
+            saved_dtype=assumed(self.model_dtype, "the dtype in the model's config"),
+            uses_fsdp=self.fsdp is not None,
+        )
 
     def as_default(self, value: Any) -> Sourced:
         return default(value, f"{self.framework.title}'s default")
 
-    def guess(self, value: Any, flag: str) -> Sourced | None:
-        """A default holds only if all the run's arguments were given. Else this stands in."""
+    def assume_if_incomplete(self, value: Any, flag: str) -> Sourced | None:
+        """Assume `value` if no file gave the run's arguments, as the default may then not apply."""
         return None if self.sources.complete else assumed(value, f"no {flag} was given")
 
-    def doubt(self, origin: Origin, why: str) -> None:
+    def report_not_understood(self, origin: Origin, why: str) -> None:
         self.not_understood.append(NotUnderstood(origin, why))
 
     @contextmanager
-    def overridden(self, by: Sourced | None) -> Iterator[None]:
-        """If `by` decides the setting, then what is looked at inside does not count as needed."""
-        before = set(self.arguments.consulted), set(self.launcher.consulted)
+    def overridden_by(self, winner: Sourced | None) -> Iterator[None]:
+        """If `winner` decides the setting, do not count the lookups inside as consulted.
+
+        An argument whose value is unknown is then not reported, because it does not matter.
+        """
+        consulted_arguments = set(self.arguments.consulted)
+        consulted_options = set(self.launcher.consulted)
         yield
-        if by:
-            self.arguments.consulted, self.launcher.consulted = before
+        if winner:
+            self.arguments.consulted = consulted_arguments
+            self.launcher.consulted = consulted_options
 
     @property
     def ranks_per_batch(self) -> int:
-        """How many split one batch's tensors, layers and sequences among them."""
+        """How many ranks split one batch's tensors, layers and sequences among them."""
         return self["tensor_parallel"] * self["pipeline_parallel"] * self["context_parallel"]
 
     @property
-    def saved_dtype(self) -> Sourced:
-        return assumed(self.model_dtype, "the dtype in the model's config")
-
-    @property
     def raw_deepspeed(self) -> bool:
+        """Whether the script calls DeepSpeed itself, with no Trainer."""
         return self.deepspeed is not None and self.deepspeed.raw
-
-    def in_json(self, convert: values.Converter, *keys: str) -> Sourced | None:
-        return self.deepspeed.find(convert, *keys) if self.deepspeed and self.literals else None

@@ -1,28 +1,40 @@
-"""What trains, in which precision and on which batches."""
+"""Decides which weights train, their precision, the forward pass's options and the batch."""
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments
+from minimoment.tools.runconfig.arguments import Arguments, Layer
 from minimoment.tools.runconfig.frameworks import TRAINER
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, assumed, brief
 from minimoment.tools.runconfig.values import when_on
 
+_MIXED_PRECISION_NAMES = {
+    **dict.fromkeys(("no", "none", "false")),
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "fp8": "bfloat16",
+}
+
 
 def resolve_adapters(run: Resolution) -> None:
-    run.settle("model")
+    """Decide the model, its LoRA adapters, its quantisation and its frozen parts."""
+    run.decide_from_arguments("model")
     rank, tuner = run.stated("lora_rank"), run.stated("tuner")
-    # In a framework's files a rank means nothing without its switch, but our flag does.
-    typed = rank and rank.origin.kind == "flag" and not (tuner and tuner.origin.kind == "flag")
-    if rank and (typed or (tuner is None and run.framework is TRAINER)):
+    # In a framework's file, a rank has no effect unless LoRA is on. A typed rank turns LoRA on.
+    rank_is_typed = (
+        rank and rank.origin.kind == "flag" and not (tuner and tuner.origin.kind == "flag")
+    )
+    if rank and (rank_is_typed or (tuner is None and run.framework is TRAINER)):
         tuner = Sourced("lora", rank.origin)
     tuner = tuner or run.default("tuner")
     run.decide("lora_rank", rank if "lora" in tuner.value else Sourced(0, tuner.origin))
     for name in ("lora_target", "lora_dropout", "quantization_bit", "double_quantization"):
-        run.settle(name)
+        run.decide_from_arguments(name)
     _keep_commas(run)
-    run.settle("modules_to_save")
+    run.decide_from_arguments("modules_to_save")
     for name in ("freeze_vision_tower", "freeze_projector", "freeze_language_model"):
-        run.settle(name)
+        run.decide_from_arguments(name)
     layers = run.stated("trainable_layers")
     if tuner.value == "freeze" or (layers and layers.origin.key == "--trainable_layers"):
         run.decide("trainable_layers", layers)
@@ -31,112 +43,159 @@ def resolve_adapters(run: Resolution) -> None:
 
 
 def _keep_commas(run: Resolution) -> None:
-    """A script's `--lora_target_modules q_proj, v_proj` gives argparse the name "q_proj,"."""
+    """In a script, `--lora_target_modules q_proj, v_proj` really passes the name "q_proj,"."""
     origin = run.decided["lora_target"].origin
     given = run.arguments.get(origin.key.lstrip("-")) if origin.kind == "file" else None
     names = tuple(map(str, given.value)) if given and isinstance(given.value, list) else ()
-    if slips := [name for name in names if name.endswith(",")]:
+    if with_commas := [name for name in names if name.endswith(",")]:
         run.decide("lora_target", Sourced(names, origin))
-        run.notes.append(f"{origin} has {brief(slips[0])}, which names no module. Drop the commas.")
+        run.notes.append(
+            f"{origin} has {brief(with_commas[0])}, which names no module. Drop the commas."
+        )
 
 
 def resolve_precision(run: Resolution) -> None:
-    arguments, paddle = run.arguments, run.framework.paddle
-    stated = run.stated("dtype")
-    stated = stated if stated and stated.value else None
-    pure = arguments.on("pure_bf16")
-    _resolve_mixed(run, stated, pure)
-    mixed = run["mixed_precision"]
-    half = run.following("mixed_precision", mixed) if mixed else None
-    if run.deepspeed:
-        run.decide("dtype", half, run.following("mixed_precision", "float32"))
-        if stated and stated.value != run["dtype"]:
-            run.notes.append(
-                f"DeepSpeed casts the weights to {run['dtype']}, despite {stated.origin}."
-            )
-    elif paddle:
-        level = arguments.find(values.word, "fp16_opt_level")
-        cast = half if level and level.value == "o2" else None
-        run.decide("dtype", stated, cast)
-    else:
-        run.decide("dtype", stated, pure and Sourced("bfloat16", pure.origin))
-
-    narrow = run["dtype"] not in (None, "float32")
-    bf16_master = run.in_json(when_on(False, True), "bf16.bf16_master_weights_and_grads")
-    run.settle(
-        "master_weights",
-        bf16_master if run["dtype"] == "bfloat16" else None,
-        run.as_default(narrow and (paddle or run.deepspeed is not None)),
-    )
-    lifts = run["lora_rank"] or run.framework.upcasts or (run.fsdp is not None and mixed)
-    keeps = run.deepspeed or paddle or (pure and not run["lora_rank"]) or arguments.on("use_badam")
-    # Loss scaling refuses fp16 gradients, so with --fp16 only float32 weights can train.
-    lifts = lifts or (mixed == "float16" and not stated)
-    usual = run.as_default("float32" if lifts and not keeps else None)
-    own = run.default("trainable_dtype")
-    asked = run.stated("trainable_dtype") or (own if own.value else None)
-    run.decide("trainable_dtype", None if run.deepspeed else asked, usual)
-    run.settle("grad_dtype", run.in_json(values.dtype, "data_types.grad_accum_dtype"))
+    stated_dtype = run.stated("dtype")
+    if stated_dtype and not stated_dtype.value:  # "auto"
+        stated_dtype = None
+    pure_bf16 = run.arguments.on("pure_bf16")
+    _resolve_mixed_precision(run, stated_dtype, pure_bf16)
+    _resolve_weight_dtype(run, stated_dtype, pure_bf16)
+    _resolve_master_weights(run)
+    _resolve_trainable_dtype(run, stated_dtype, pure_bf16)
+    accumulation_dtype = run.from_deepspeed(values.dtype, "data_types.grad_accum_dtype")
+    run.decide_from_arguments("grad_dtype", accumulation_dtype)
 
 
-def _resolve_mixed(run: Resolution, stated: Sourced | None, pure: Sourced | None) -> None:
-    spelt = {"no": None, "none": None, "false": None, "bf16": "bfloat16", "fp16": "float16"}
-    named = values.one_of(spelt | {"bfloat16": "bfloat16", "float16": "float16", "fp8": "bfloat16"})
-    sections = ("bf16", "fp16", "bfloat16")
-    enabled = {name: run.in_json(values.switch, f"{name}.enabled") for name in sections}
-    in_json = Arguments([{name: entry for name, entry in enabled.items() if entry}])
-    on = {"bf16": when_on("bfloat16"), "fp16": when_on("float16")}
-    usual = run.default("mixed_precision")
-    # Where bf16 is the default, only its own switch turns it off.
-    off = run.arguments.find(lambda _: None, "bf16", *(() if usual.value else ("fp16",)))
-    implied, follows = None, run.framework.precision_follows_dtype
-    if stated and stated.value != "float32" and (run.deepspeed or follows):
-        implied = Sourced(stated.value, stated.origin)
-    elif pure and run.deepspeed:
-        implied = Sourced("bfloat16", pure.origin)
-    elif follows and not off:
-        saved = stated.value if stated else run.model_dtype or "bfloat16"
+def _resolve_mixed_precision(
+    run: Resolution, stated_dtype: Sourced | None, pure_bf16: Sourced | None
+) -> None:
+    named = values.one_of(_MIXED_PRECISION_NAMES)
+    switches = {"bf16": when_on("bfloat16"), "fp16": when_on("float16")}
+    enabled: Layer = {}
+    for section in ("bf16", "fp16", "bfloat16"):
+        if entry := run.from_deepspeed(values.switch, f"{section}.enabled"):
+            enabled[section] = entry
+    in_deepspeed = Arguments([enabled])
+
+    # Where bf16 is the default, only `--bf16 false` turns it off, and `--fp16 false` does not.
+    off_switches = ("bf16",) if run.default("mixed_precision").value else ("bf16", "fp16")
+    turned_off = run.arguments.find(lambda _: None, *off_switches)
+
+    follows_dtype = run.framework.precision_follows_dtype
+    implied = None
+    if stated_dtype and stated_dtype.value != "float32" and (run.deepspeed or follows_dtype):
+        implied = stated_dtype
+    elif pure_bf16 and run.deepspeed:
+        implied = Sourced("bfloat16", pure_bf16.origin)
+    elif follows_dtype and not turned_off:
+        saved = stated_dtype.value if stated_dtype else run.model_dtype or "bfloat16"
         mixed = "bfloat16" if saved == "bfloat16" else "float16"
         implied = assumed(mixed, f"{run.framework.title} follows the dtype in the model's config")
-    # Accelerate hides the old key behind a section of its own, once the arguments are known.
-    old_key_counts = not run.sources.complete or run.raw_deepspeed
+
+    # Under a Trainer, Accelerate adds a "bf16" section, which overrides the old "bfloat16" one.
+    old_section_applies = not run.sources.complete or run.raw_deepspeed
     run.decide(
         "mixed_precision",
-        run.arguments.choose(mixed_precision=named, **on),
+        run.arguments.choose(mixed_precision=named, **switches),
         run.launcher.find(lambda value: named(value) or ..., "mixed_precision"),
-        in_json.choose(**on),
-        in_json.choose(bfloat16=on["bf16"]) if old_key_counts else None,
+        in_deepspeed.choose(**switches),
+        in_deepspeed.choose(bfloat16=switches["bf16"]) if old_section_applies else None,
         implied,
-        off,
-        run.guess(None, "--bf16 or --fp16"),
+        turned_off,
+        run.assume_if_incomplete(None, "--bf16 or --fp16"),
+    )
+
+
+def _resolve_weight_dtype(
+    run: Resolution, stated_dtype: Sourced | None, pure_bf16: Sourced | None
+) -> None:
+    mixed = run.decided["mixed_precision"] if run["mixed_precision"] else None
+    if run.deepspeed:
+        run.decide("dtype", mixed, run.derived_from("mixed_precision", "float32"))
+        if stated_dtype and stated_dtype.value != run["dtype"]:
+            run.notes.append(
+                f"DeepSpeed casts the weights to {run['dtype']}, despite {stated_dtype.origin}."
+            )
+    elif run.framework.paddle:
+        casts_weights = run.arguments.value(values.word, "fp16_opt_level") == "o2"
+        run.decide("dtype", stated_dtype, mixed if casts_weights else None)
+    else:
+        run.decide("dtype", stated_dtype, pure_bf16 and Sourced("bfloat16", pure_bf16.origin))
+
+
+def _resolve_master_weights(run: Resolution) -> None:
+    is_16_bit = run["dtype"] not in (None, "float32")
+    engine_keeps_master = run.framework.paddle or run.deepspeed is not None
+    # With this key, DeepSpeed keeps its master copy in bf16, so there is no float32 one.
+    key = "bf16.bf16_master_weights_and_grads"
+    by_deepspeed = run.from_deepspeed(when_on(False, off=True), key)
+    run.decide_from_arguments(
+        "master_weights",
+        by_deepspeed if run["dtype"] == "bfloat16" else None,
+        run.as_default(is_16_bit and engine_keeps_master),
+    )
+
+
+def _resolve_trainable_dtype(
+    run: Resolution, stated_dtype: Sourced | None, pure_bf16: Sourced | None
+) -> None:
+    mixed = run["mixed_precision"]
+    is_upcast = (
+        run["lora_rank"]
+        or run.framework.upcasts
+        or (run.fsdp is not None and mixed)
+        # Loss scaling refuses fp16 gradients, so with --fp16 only float32 weights can train.
+        or (mixed == "float16" and not stated_dtype)
+    )
+    keeps_dtype = (
+        run.deepspeed
+        or run.framework.paddle
+        or (pure_bf16 and not run["lora_rank"])
+        or run.arguments.on("use_badam")
+    )
+    framework_default = run.default("trainable_dtype")
+    asked = run.stated("trainable_dtype")
+    if not asked and framework_default.value:
+        asked = framework_default
+    run.decide(
+        "trainable_dtype",
+        None if run.deepspeed else asked,
+        run.as_default("float32" if is_upcast and not keeps_dtype else None),
     )
 
 
 def resolve_forward(run: Resolution) -> None:
+    """Decide the checkpointing, the attention and how the loss is computed."""
     asked = run.stated("gradient_checkpointing")
     typed = asked if asked and asked.origin.kind == "flag" else None
     if run.framework.no_checkpointing and not (typed or (asked and asked.value)):
-        asked = run.arguments.find(when_on(False, True), run.framework.no_checkpointing)
+        asked = run.arguments.find(when_on(False, off=True), run.framework.no_checkpointing)
         typed = asked if asked and asked.origin.kind == "flag" else None
     by_fsdp = run.fsdp.on("activation_checkpointing") if run.fsdp is not None else None
     run.decide("gradient_checkpointing", typed, by_fsdp, asked)
     for name in ("attn_implementation", "logits_dtype", "chunked_loss"):
-        run.settle(name)
+        run.decide_from_arguments(name)
 
+
+def resolve_batch(run: Resolution) -> None:
+    """Decide the batch size, the gradient accumulation and the sequence length."""
     count = values.whole(1)
-    micro = run.in_json(count, "train_micro_batch_size_per_gpu")
-    run.settle("batch_size", micro, run.guess(1, "--per_device_train_batch_size"))
-    steps = run.in_json(count, "gradient_accumulation_steps")
-    run.settle("gradient_accumulation_steps", steps, _steps_to_total(run))
+    micro = run.from_deepspeed(count, "train_micro_batch_size_per_gpu")
+    run.decide_from_arguments(
+        "batch_size", micro, run.assume_if_incomplete(1, "--per_device_train_batch_size")
+    )
+    steps = run.from_deepspeed(count, "gradient_accumulation_steps")
+    run.decide_from_arguments("gradient_accumulation_steps", steps, _steps_to_total(run))
     _resolve_length(run)
 
 
 def _steps_to_total(run: Resolution) -> Sourced | None:
-    """The accumulation that makes up a given batch on all GPUs together."""
-    total = run.in_json(values.whole(1), "train_batch_size") if run.raw_deepspeed else None
+    """The accumulation steps that reach a given total batch size, if one is given."""
+    total = run.from_deepspeed(values.whole(1), "train_batch_size") if run.raw_deepspeed else None
     total = total or run.stated("global_batch_size") or run.default("global_batch_size")
-    at_once = run["batch_size"] * max(run["gpus"] // run.ranks_per_batch, 1)
-    return Sourced(max(total.value // at_once, 1), total.origin) if total.value else None
+    per_micro_step = run["batch_size"] * max(run["gpus"] // run.ranks_per_batch, 1)
+    return Sourced(max(total.value // per_micro_step, 1), total.origin) if total.value else None
 
 
 def _resolve_length(run: Resolution) -> None:
@@ -144,6 +203,7 @@ def _resolve_length(run: Resolution) -> None:
     typed = stated if stated and stated.origin.kind == "flag" else None
     prompt = run.stated("prompt_len") if run["objective"] == "grpo" else None
     names = ("max_source_length", "max_target_length")
-    parts = [part for name in names if (part := run.arguments.find(values.whole(1), name))]
+    entries = [run.arguments.find(values.whole(1), name) for name in names]
+    parts = [entry for entry in entries if entry]
     together = Sourced(sum(part.value for part in parts), parts[0].origin) if parts else None
     run.decide("seq_len", typed, prompt, stated, together)

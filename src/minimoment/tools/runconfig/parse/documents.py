@@ -1,4 +1,7 @@
-"""JSON and YAML text as plain data, with the line of every key and within fixed limits."""
+"""Parses JSON and YAML into a `Document`: plain data, and the line number of every key.
+
+Depth and size are limited, and a syntax error gets a message that says how to fix it.
+"""
 
 import json
 import os
@@ -15,10 +18,11 @@ from minimoment.tools.runconfig.origins import Origin, Sourced, brief, within
 from minimoment.tools.runconfig.read import locate, read_file
 from minimoment.tools.text import line_at
 
-DEEPEST = 32
-MOST_ALIASES = 100
-MOST_VALUES = 100_000
+MAX_DEPTH = 32
+MAX_ALIASES = 100
+MAX_VALUES = 100_000
 
+#: The path to a nested key, such as ("bf16", "enabled").
 Keys = tuple[str, ...]
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"?|[{}\[\]:\n]')
@@ -27,30 +31,38 @@ _SCIENTIFIC = re.compile(r"^[-+]?(?:\d[\d_]*(?:\.\d*)?|\.\d+)[eE][-+]?\d+$")
 
 @dataclass
 class Document:
-    """`holder` is the argument whose value it is, if it has no file of its own."""
+    """A parsed JSON or YAML config.
+
+    Attributes:
+        lines: The line on which each key stands.
+        notes: Remarks for the user, about keys that are set twice.
+        parent: If the config is the value of an argument and has no file of its own, the origin of
+            that argument.
+    """
 
     file: str
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[Keys, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    holder: Origin | None = None
+    parent: Origin | None = None
     syntax: str = "yaml"
 
     def origin(self, *keys: str) -> Origin:
-        if self.holder:
-            return within(self.holder, ".".join(keys)) if keys else self.holder
+        if self.parent:
+            return within(self.parent, ".".join(keys)) if keys else self.parent
         return Origin("file", ".".join(keys), self.file, self.lines.get(keys, 0))
 
     def entries(self, *section: str) -> dict[str, Sourced]:
         """The entries of the top level, or of one section."""
-        held: Any = self.values
+        content: Any = self.values
         for key in section:
-            held = held.get(key) or {}
-            if not isinstance(held, dict):
-                raise self.origin(*section).error(f"must be a section of keys, not {brief(held)}.")
-        return {key: Sourced(value, self.origin(*section, key)) for key, value in held.items()}
+            content = content.get(key) or {}
+            if not isinstance(content, dict):
+                problem = f"must be a section of keys, not {brief(content)}."
+                raise self.origin(*section).error(problem)
+        return {key: Sourced(value, self.origin(*section, key)) for key, value in content.items()}
 
-    def _mark(self, keys: Keys, line: int) -> None:
+    def record_line(self, keys: Keys, line: int) -> None:
         if keys in self.lines and len(self.notes) < 20:
             self.notes.append(
                 f"{self.file} sets {'.'.join(keys)} on line {self.lines[keys]} and again on line "
@@ -60,50 +72,56 @@ class Document:
 
 
 def read_section(reference: Sourced) -> Document | None:
-    """The config that an argument holds, spells out as JSON or names. None if it is not found."""
+    """The config that an argument refers to, or None if it names a file that is not found.
+
+    The argument's value can be a mapping, a string of JSON, or the path of a file.
+    """
     origin, value = reference.origin, reference.value
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_json(value, str(origin)).values
     if isinstance(value, dict):
-        return Document(
-            origin.file, value, dict.fromkeys(_paths(value), origin.line), holder=origin
-        )
+        lines = dict.fromkeys(_key_paths(value), origin.line)
+        return Document(origin.file, value, lines, parent=origin)
     if not isinstance(value, str | Unknown):
         raise origin.error(f"must be the path of a config file, not {brief(value)}.")
     file = locate(reference)
     if file is None:
         return None
     text = read_file(file)
-    return (parse_yaml if syntax_of(text, file) == "yaml" else parse_json)(text, file)
+    if syntax_of(text, file) == "yaml":
+        return parse_yaml(text, file)
+    return parse_json(text, file)
 
 
-def _paths(held: dict[str, Any]) -> Iterator[Keys]:
-    for key, value in held.items():
+def _key_paths(mapping: dict[str, Any]) -> Iterator[Keys]:
+    for key, value in mapping.items():
         yield (key,)
-        yield from ((key, *path) for path in _paths(value)) if isinstance(value, dict) else ()
+        if isinstance(value, dict):
+            for path in _key_paths(value):
+                yield (key, *path)
 
 
 def syntax_of(text: str, file: str) -> str:
-    """JSON, YAML or a script, by the first line that is not a comment."""
+    """Tell "json", "yaml" or "script" from the first line that is not a comment."""
     lines = (line.strip() for line in text.split("\n"))
-    first = next((line for line in lines if line and not line.startswith(("#", "//"))), "")
-    if not first:
+    first_line = next((line for line in lines if line and not line.startswith(("#", "//"))), "")
+    if not first_line:
         raise InputError(f"{file} is empty, or holds only comments.")
-    ending = os.path.splitext(file)[1].lower()
+    extension = os.path.splitext(file)[1].lower()
     if text.startswith("#!"):
         return "script"
-    if first.startswith(("{", "/*")):
-        return "yaml" if ending in (".yaml", ".yml") else "json"
-    if re.match(r"""---|%YAML|- |["']?[\w.-]+["']?\s*(:(\s|$)|：)""", first):
-        return "json" if ending == ".json" and first.startswith('"') else "yaml"
+    if first_line.startswith(("{", "/*")):
+        return "yaml" if extension in (".yaml", ".yml") else "json"
+    if re.match(r"""---|%YAML|- |["']?[\w.-]+["']?\s*(:(\s|$)|：)""", first_line):
+        return "json" if extension == ".json" and first_line.startswith('"') else "yaml"
     if re.search(r"(^|\s)--\w", text):
         return "script"
-    return {".json": "json", ".yaml": "yaml", ".yml": "yaml"}.get(ending, "script")
+    return {".json": "json", ".yaml": "yaml", ".yml": "yaml"}.get(extension, "script")
 
 
 def parse_json(text: str, file: str) -> Document:
     document = Document(file, syntax="json")
-    _check_pasting(text, file)
+    _check_copy_paste_damage(text, file)
     _find_json_keys(text, document)
     try:
         parsed = json.loads(text)
@@ -112,15 +130,15 @@ def parse_json(text: str, file: str) -> Document:
         raise InputError(f"{file}, line {line}: {problem}") from None
     except ValueError:
         raise InputError(f"{file} holds a number with thousands of digits.") from None
-    return _holding(document, parsed)
+    return _with_values(document, parsed)
 
 
 def _find_json_keys(text: str, document: Document) -> None:
-    """Record the keys' lines. This runs first, because Python's parser has no nesting limit."""
+    """Record each key's line, and check the depth before `json.loads` can exhaust the stack."""
     path: list[str] = []
-    line, last = 1, ""
-    for found in _JSON_TOKEN.finditer(text):
-        token = found[0]
+    line, last_string = 1, ""
+    for match in _JSON_TOKEN.finditer(text):
+        token = match[0]
         if token == "\n":
             line += 1
         elif token in "{[":
@@ -129,25 +147,26 @@ def _find_json_keys(text: str, document: Document) -> None:
         elif token in "}]":
             del path[-1:]
         elif token != ":":
-            last = token[1:-1]
+            last_string = token[1:-1]
         elif path:
-            path[-1] = last
+            path[-1] = last_string
             if "" not in path:
-                document._mark(tuple(path), line)
+                document.record_line(tuple(path), line)
 
 
 def _explain_json(text: str, error: json.JSONDecodeError) -> tuple[int, str]:
+    """The line of a JSON syntax error, and a message that names the usual mistakes."""
     before, rest = text[: error.pos].rstrip(), text[error.pos :]
-    strict = "which JSON does not allow and the Trainer would reject. Remove it."
+    advice = "which JSON does not allow and the Trainer would reject. Remove it."
     if rest.startswith(("//", "/*", "#")):
-        return error.lineno, f"this is a comment, {strict}"
+        return error.lineno, f"this is a comment, {advice}"
     if re.match(r",\s*[}\]]", rest):
-        return error.lineno, f"this is a trailing comma, {strict}"
+        return error.lineno, f"this is a trailing comma, {advice}"
     if before.endswith(",") and rest.startswith(("}", "]")):
-        return line_at(text, len(before)), f"this is a trailing comma, {strict}"
-    if found := re.match(r"(True|False|None)\b", rest):
-        spelt = {"True": "true", "False": "false", "None": "null"}[found[1]]
-        return error.lineno, f"JSON spells {found[1]} as {spelt}."
+        return line_at(text, len(before)), f"this is a trailing comma, {advice}"
+    if match := re.match(r"(True|False|None)\b", rest):
+        correct = {"True": "true", "False": "false", "None": "null"}[match[1]]
+        return error.lineno, f"JSON spells {match[1]} as {correct}."
     if rest.startswith(("'", "“", "”", "‘")):
         return error.lineno, f'JSON needs straight double quotes ("), not {rest[0]}.'
     if rest[:1] and not rest[0].isascii():
@@ -167,12 +186,12 @@ _SCALAR_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", 
 
 def parse_yaml(text: str, file: str) -> Document:
     document = Document(file)
-    _check_pasting(text, file)
+    _check_copy_paste_damage(text, file)
     try:
         _check_yaml_limits(text, file)
         loader = _Loader(text)
         root = loader.get_single_node()
-        return _holding(document, _plain(loader, root, (), document) if root else None)
+        return _with_values(document, _yaml_value(loader, root, (), document) if root else None)
     except yaml.MarkedYAMLError as error:
         raise InputError(_explain_yaml(text, file, error)) from None
     except yaml.reader.ReaderError as error:
@@ -185,13 +204,15 @@ def parse_yaml(text: str, file: str) -> Document:
 
 def _explain_yaml(text: str, file: str, error: Any) -> str:
     # A key without its colon, or a quote left open, is only noticed on a later line.
-    began = error.context_mark and re.search("simple key|quoted scalar", error.context or "")
-    mark = error.context_mark if began else error.problem_mark
+    started_earlier = error.context_mark and re.search(
+        "simple key|quoted scalar", error.context or ""
+    )
+    mark = error.context_mark if started_earlier else error.problem_mark
     lines = text.split("\n")
     row = min(mark.line, len(lines) - 1) if mark else 0
     hint = ""
     if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit of its own
-        _check_depth(DEEPEST + 1, file, row + 1)
+        _check_depth(MAX_DEPTH + 1, file, row + 1)
     elif re.match(r" *\t", lines[row]):
         hint = " Indent with spaces, not tabs."
     elif re.match(r"\s*\w+(：|:\S)", lines[row]):
@@ -200,34 +221,35 @@ def _explain_yaml(text: str, file: str, error: Any) -> str:
 
 
 def _check_yaml_limits(text: str, file: str) -> None:
-    """Count on the stream of events, before anything is built or expanded."""
-    opened: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
+    """Check the limits on the parser's events, before any value is built or any alias expanded."""
+    open_collections: list[tuple[str | None, int]] = []
+    anchor_sizes: dict[str | None, int] = {}
     count = aliases = 0
     for event in yaml.parse(text, Loader=_Loader):
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in opened):
+            if any(anchor == event.anchor for anchor, _ in open_collections):
                 raise InputError(f"{file}, line {line}: the alias *{event.anchor} contains itself.")
             aliases += 1
-            count += sizes.get(event.anchor, 1)
+            count += anchor_sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
+            open_collections.append((event.anchor, count))
             count += 1
-            _check_depth(len(opened), file, line)
+            _check_depth(len(open_collections), file, line)
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
+            anchor, count_at_start = open_collections.pop()
+            anchor_sizes[anchor] = count - count_at_start
         elif isinstance(event, yaml.ScalarEvent):
             count += 1
-        if aliases > MOST_ALIASES or count > MOST_VALUES:
+        if aliases > MAX_ALIASES or count > MAX_VALUES:
             raise InputError(
-                f"{file}, line {line}: this passes the limit of {MOST_ALIASES} aliases, or of "
-                f"{MOST_VALUES:,} values with the aliases expanded. Write the values out."
+                f"{file}, line {line}: this passes the limit of {MAX_ALIASES} aliases, or of "
+                f"{MAX_VALUES:,} values with the aliases expanded. Write the values out."
             )
 
 
-def _plain(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
+def _yaml_value(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
+    """Turn a YAML node into lists, dicts and scalars, and record each key's line in `document`."""
     line = node.start_mark.line + 1
     _check_depth(len(keys), document.file, line)
     if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
@@ -236,20 +258,20 @@ def _plain(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
             "Write a plain value."
         )
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(loader, item, (*keys, ""), document) for item in node.value]
+        return [_yaml_value(loader, item, (*keys, ""), document) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        merges = any(key.tag.endswith(":merge") for key, _ in node.value)
+        has_merge_key = any(key.tag.endswith(":merge") for key, _ in node.value)
         loader.flatten_mapping(node)
-        held = {}
+        mapping = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{document.file}, line {line}: a key must be a plain name.")
             path = (*keys, key.value)
-            if merges or key.value not in held:
+            if has_merge_key or key.value not in mapping:
                 document.lines.pop(path, None)
-            document._mark(path, key.start_mark.line + 1)
-            held[key.value] = _plain(loader, value, path, document)
-        return held
+            document.record_line(path, key.start_mark.line + 1)
+            mapping[key.value] = _yaml_value(loader, value, path, document)
+        return mapping
     if node.tag in _SCALAR_TAGS and len(node.value) < 100:
         try:
             return loader.yaml_constructors[node.tag](loader, node)
@@ -258,21 +280,29 @@ def _plain(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
     return node.value
 
 
-def _check_pasting(text: str, file: str) -> None:
-    """Name what comes along from a web page. YAML would take a wide space as part of a key."""
-    if found := re.search(r"(?m)^```|^ *(?:\w+:)?([\u00a0\u3000])[^\S\n]*[^\s#]", text):
-        place = f"{file}, line {line_at(text, found.start())}"
-        if not found[1]:
-            raise InputError(f"{place}: this is a Markdown fence. Remove it and its partner.")
-        raise InputError(f"{place}: U+{ord(found[1]):04X} only looks like a space. Retype it.")
+def _check_copy_paste_damage(text: str, file: str) -> None:
+    """Refuse the Markdown fences and Unicode spaces that get copied from a web page.
+
+    YAML would otherwise take such a space as part of a key, with no error.
+    """
+    match = re.search(r"(?m)^```|^ *(?:\w+:)?([\u00a0\u3000])[^\S\n]*[^\s#]", text)
+    if not match:
+        return
+    place = f"{file}, line {line_at(text, match.start())}"
+    space = match[1]
+    if space:
+        raise InputError(f"{place}: U+{ord(space):04X} only looks like a space. Retype it.")
+    raise InputError(f"{place}: this is a Markdown fence. Remove it and its partner.")
 
 
 def _check_depth(depth: int, file: str, line: int) -> None:
-    if depth > DEEPEST:
-        raise InputError(f"{file}, line {line}: this passes the limit of {DEEPEST} nested levels.")
+    if depth > MAX_DEPTH:
+        raise InputError(
+            f"{file}, line {line}: this passes the limit of {MAX_DEPTH} nested levels."
+        )
 
 
-def _holding(document: Document, parsed: Any) -> Document:
+def _with_values(document: Document, parsed: Any) -> Document:
     if not isinstance(parsed, dict):
         raise InputError(f"{document.file}, line 1: expected keys and values, not {brief(parsed)}.")
     document.values = parsed

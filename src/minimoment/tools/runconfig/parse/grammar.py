@@ -1,4 +1,4 @@
-"""A shell script as a tree, within limits of size and time. tree-sitter-bash parses it."""
+"""Parses a shell script into a tree with tree-sitter-bash, within limits of size and time."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from minimoment.core.errors import InputError
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-#: Stands on both sides of text whose value is not known. No file that was read can hold it.
+#: Marks both ends of text whose value is not known. `decode_text` refuses a file that holds it.
 UNKNOWN = "\0"
 EXPANSIONS = ("expansion", "command_substitution", "arithmetic_expansion")
+#: The types of node that count as one token, although they have children.
 ATOMS = (*EXPANSIONS, "string", "raw_string", "ansi_c_string", "array")
 
-_MOST_SECONDS = 2
+_MAX_SECONDS = 2
 #: The grammar takes quadratic time over a broken pipeline, and keeps the end markers of open
 #: here-documents in a fixed buffer.
 _LIMITS = (
@@ -42,21 +43,24 @@ class Syntax:
     """The text of a script and its tree.
 
     Args:
-        outer: The script that holds this one, as in `bash -c "..."`, on the line `line`.
+        outer: The script that contains this one, as in `bash -c "..."`.
+        line: The line of `outer` on which this script stands.
     """
 
     def __init__(self, text: str, file: str, outer: Syntax | None = None, line: int = 0) -> None:
-        # What comes along when a command is copied from a web page or a terminal.
+        # Drop the Markdown fences and "$ " prompts that get copied from a web page or a terminal.
         self.text = re.sub(r"(?m)^(```\w*[^\S\n]*$|\$ (?=\S))", "", text) + "\n"
-        self.file, self._line, self._masked = file, line, _mask(self.text) + "\n"
-        self._line_ends = [found.start() for found in re.finditer("\n", self.text)]
-        self._deadline: float = outer._deadline if outer else time.thread_time() + _MOST_SECONDS
+        self.file = file
+        self._line = line
+        self._masked = _mask(self.text) + "\n"
+        self._line_ends = [match.start() for match in re.finditer("\n", self.text)]
+        self._deadline: float = outer._deadline if outer else time.thread_time() + _MAX_SECONDS
         self.root = self._parse()
 
     def _parse(self) -> Node:
-        for pattern, most, limit in _LIMITS:
-            if len(re.findall(pattern, self._masked)) > most:
-                raise InputError(f"{self.file} passes the limit of {limit}.")
+        for pattern, max_count, description in _LIMITS:
+            if len(re.findall(pattern, self._masked)) > max_count:
+                raise InputError(f"{self.file} passes the limit of {description}.")
         # Imported here, because `make gpu-report` runs without them.
         import tree_sitter_bash
         from tree_sitter import Language, Parser
@@ -64,10 +68,12 @@ class Syntax:
         # Recovering from thousands of errors is slow too, so the text is cut off at a deadline.
         source = self._masked.encode()
         tree = Parser(Language(tree_sitter_bash.language())).parse(
-            lambda at, _: source[at : at + 256] if time.thread_time() < self._deadline else b""
+            lambda offset, _: (
+                source[offset : offset + 256] if time.thread_time() < self._deadline else b""
+            )
         )
         if time.thread_time() >= self._deadline:
-            raise InputError(f"{self.file} passes the limit of {_MOST_SECONDS} s to parse.")
+            raise InputError(f"{self.file} passes the limit of {_MAX_SECONDS} s to parse.")
         return tree.root_node
 
     def source(self, node: Node) -> str:
@@ -79,43 +85,54 @@ class Syntax:
     def error(self, node: Node, problem: str) -> InputError:
         return InputError(f"{self.file}, line {self.line(node)}: {problem}")
 
-    def phrases(
-        self, nodes: Sequence[Node], whole: Collection[str] = ()
+    def split_commands(
+        self, nodes: Sequence[Node], unsplit_types: Collection[str] = ()
     ) -> Iterator[list[list[Node]] | Node]:
-        """Each simple command as its words, each operator, and each node of a type in `whole`.
+        """Split nodes into simple commands, the operators between them, and compound statements.
 
-        A word is tokens that touch, or a redirection.
+        A simple command is yielded as a list of words. Each word is a list of tokens that touch,
+        or a redirection with its target. An operator, or a node whose type is in `unsplit_types`,
+        is yielded as a single node.
         """
-        written: list[list[Node]] = []
-        end = 0
-        for node in tokens(nodes, whole):
-            ends = not node.is_named and re.fullmatch(r"[;&|]+|[<>]?[()]+", node.type)
-            alone = ends or node.type in whole
-            if written and (alone or self._masked.find("\n", end, node.start_byte) >= 0):
-                yield written
-                written = []
-            if alone:
+        words: list[list[Node]] = []
+        previous_end = 0
+        for node in tokens(nodes, unsplit_types):
+            is_operator = not node.is_named and re.fullmatch(r"[;&|]+|[<>]?[()]+", node.type)
+            stands_alone = is_operator or node.type in unsplit_types
+            on_new_line = self._masked.find("\n", previous_end, node.start_byte) >= 0
+            if words and (stands_alone or on_new_line):
+                yield words
+                words = []
+            if stands_alone:
                 yield node
+            elif words and self._continues_word(node, words[-1], previous_end):
+                words[-1].append(node)
             else:
-                # A flag is not a target: the > before it closes a placeholder such as <host>.
-                target = written and is_redirection(written[-1][-1])
-                target = target and not self.text.startswith("--", node.start_byte)
-                if not (written and (node.start_byte == end or target)) or is_redirection(node):
-                    written.append([])
-                written[-1].append(node)
-            end = node.end_byte
-        if written:
-            yield written
+                words.append([node])
+            previous_end = node.end_byte
+        if words:
+            yield words
+
+    def _continues_word(self, node: Node, word: list[Node], word_end: int) -> bool:
+        if is_redirection(node):
+            return False
+        if node.start_byte == word_end:
+            return True
+        # A flag is not a redirection's target: the > before it closes a placeholder like <host>.
+        return is_redirection(word[-1]) and not self.text.startswith("--", node.start_byte)
 
 
-def tokens(nodes: Sequence[Node], whole: Collection[str] = ()) -> Iterator[Node]:
-    """Leaves, quotes and expansions. They survive a syntax error, which commands may not."""
+def tokens(nodes: Sequence[Node], unsplit_types: Collection[str] = ()) -> Iterator[Node]:
+    """The leaves, quotes and expansions under `nodes`.
+
+    Commands are rebuilt from these, because a syntax error can garble the tree's command nodes.
+    """
     stack = list(reversed(nodes))
     while stack:
         node = stack.pop()
         if node.type in ("comment", "heredoc_body", "heredoc_end", "file_descriptor"):
             continue
-        if node.child_count and node.type not in ATOMS and node.type not in whole:
+        if node.child_count and node.type not in ATOMS and node.type not in unsplit_types:
             stack += node.children[::-1]
         elif not node.is_missing:
             yield node
@@ -126,15 +143,22 @@ def is_redirection(node: Node) -> bool:
 
 
 def _mask(text: str) -> str:
-    """The script as the grammar gets it: as long as before, but without what it would misread.
+    """Blank out what the grammar would misread, and keep every position the same.
 
-    That is the ways in which people continue lines, backticks, and `$NAME` within a word. It is
-    all ASCII, so that a node's bytes are the positions of its text.
+    It would misread the ways in which people continue lines, backticks, and `$NAME` inside a word.
+    The result is ASCII, so that a node's byte offsets are also positions in `text`.
     """
 
-    def blank(found: re.Match[str]) -> str:
-        if found["backticks"]:
-            return f"$({'_' * (len(found[0]) - 3)})"
-        return ("_" if found["letters"] else " ") * len(found[0]) if found.lastgroup else found[0]
+    def blank(match: re.Match[str]) -> str:
+        length = len(match[0])
+        if match["backticks"]:
+            return f"$({'_' * (length - 3)})"
+        if match["letters"]:
+            return "_" * length
+        if match["spaces"]:
+            return " " * length
+        return match[0]
 
-    return re.sub(r"[^\n -~]|\$(?=\w)", "_", re.sub(r"[^\S\n]", " ", _MASKED.sub(blank, text)))
+    masked = _MASKED.sub(blank, text)
+    with_plain_spaces = re.sub(r"[^\S\n]", " ", masked)
+    return re.sub(r"[^\n -~]|\$(?=\w)", "_", with_plain_spaces)

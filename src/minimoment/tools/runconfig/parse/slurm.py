@@ -1,11 +1,11 @@
-"""What a batch script asks Slurm for, in its `#SBATCH` lines and on `srun`."""
+"""Reads the nodes, GPUs and tasks that a script asks Slurm for, in `#SBATCH` lines and `srun`."""
 
 import re
 from collections.abc import Sequence
 
 from minimoment.tools.runconfig.arguments import Layer
 from minimoment.tools.runconfig.origins import Origin, Sourced
-from minimoment.tools.runconfig.parse.words import Word
+from minimoment.tools.runconfig.parse.expansion import Word
 
 _SHORT = {"-N": "--nodes", "-n": "--ntasks", "-G": "--gpus"}
 _OPTION = re.compile(
@@ -21,42 +21,60 @@ _VARIABLES = {
 
 def directives(text: str) -> list[Word]:
     """The `#SBATCH` lines. Slurm stops reading them at the first command."""
-    found = []
+    sbatch_lines = []
     for number, line in enumerate(text.split("\n"), 1):
         if line.startswith("#SBATCH"):
-            found.append(Word(line.removeprefix("#SBATCH").partition(" #")[0], number))
+            sbatch_lines.append(Word(line.removeprefix("#SBATCH").partition(" #")[0], number))
         elif line.strip() and not line.lstrip().startswith("#"):
             break
-    return found
+    return sbatch_lines
 
 
 def read_allocation(lines: Sequence[Word], file: str) -> Layer:
-    """The nodes, the GPUs on each, their kind, and the tasks on all, as far as they are given."""
-    asked: Layer = {}
-    kind: Layer = {}
+    """What the options in `lines` ask for. An entry that they do not give is left out.
+
+    The entries are `slurm_nodes`, `slurm_gpus` (on each node), `slurm_gpu` (the type of GPU) and
+    `slurm_tasks` (on all nodes together).
+    """
+    allocation: Layer = {}
+    counts: Layer = {}
     for line in lines:
         for option, value in _OPTION.findall(line.text):
-            origin, name = Origin("file", option, file, line.line), _SHORT.get(option, option)
+            origin = Origin("file", option, file, line.line)
+            name = _SHORT.get(option, option)
             if name == "--gres":
-                value = "".join(re.findall(r"\bgpu:([^,]+)", value)[:1])
-            if found := re.fullmatch(r"(?:(.+):|\d+-)?([1-9]\d{0,6})", value):
-                asked[name.replace("gres", "gpus-per-node")] = Sourced(int(found[2]), origin)
-                kind |= {"slurm_gpu": Sourced(found[1], origin)} if found[1] else {}
+                gpu_resource = re.search(r"\bgpu:([^,]+)", value)
+                name, value = "--gpus-per-node", gpu_resource[1] if gpu_resource else ""
+            # "4", "a100:4", or a range such as "2-4", of which the largest is taken.
+            match = re.fullmatch(r"(?:(.+):|\d+-)?([1-9]\d{0,6})", value)
+            if match:
+                gpu_type, count = match.groups()
+                counts[name] = Sourced(int(count), origin)
+                if gpu_type:
+                    allocation["slurm_gpu"] = Sourced(gpu_type, origin)
 
-    def scaled(name: str, times: int = 1, parts: int = 1) -> Sourced | None:
-        entry = asked.get(name)
-        return entry and Sourced(max(entry.value * times // parts, 1), entry.origin)
+    def scaled(name: str, *, times: int = 1, divided_by: int = 1) -> Sourced | None:
+        entry = counts.get(name)
+        return entry and Sourced(max(entry.value * times // divided_by, 1), entry.origin)
 
-    nodes = asked["--nodes"].value if "--nodes" in asked else 1
-    tasks = asked.get("--ntasks") or scaled("--ntasks-per-node", nodes)
-    each = scaled("--gpus-per-task", tasks.value if tasks else nodes, nodes)
-    gpus = asked.get("--gpus-per-node") or each or scaled("--gpus", parts=nodes)
-    counts = {"slurm_nodes": asked.get("--nodes"), "slurm_gpus": gpus, "slurm_tasks": tasks}
-    return kind | {name: entry for name, entry in counts.items() if entry}
+    nodes = counts["--nodes"].value if "--nodes" in counts else 1
+    tasks = counts.get("--ntasks") or scaled("--ntasks-per-node", times=nodes)
+    gpus_per_node = (
+        counts.get("--gpus-per-node")
+        or scaled("--gpus-per-task", times=tasks.value if tasks else nodes, divided_by=nodes)
+        or scaled("--gpus", divided_by=nodes)
+    )
+    if "--nodes" in counts:
+        allocation["slurm_nodes"] = counts["--nodes"]
+    if gpus_per_node:
+        allocation["slurm_gpus"] = gpus_per_node
+    if tasks:
+        allocation["slurm_tasks"] = tasks
+    return allocation
 
 
 def variables(allocation: Layer) -> dict[str, Word]:
-    """Those that Slurm gives the script."""
+    """The environment variables that Slurm would set for a script with this allocation."""
     return {
         variable: Word(str(entry.value), entry.origin.line)
         for name, entry in allocation.items()

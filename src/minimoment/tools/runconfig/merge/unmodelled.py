@@ -1,0 +1,148 @@
+"""Lists the input that neither went into a setting nor is known to leave memory alone.
+
+While this list has something that could raise the peak, `plan` does not say that the run fits.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+from minimoment.tools.runconfig.arguments import Arguments, Unknown
+from minimoment.tools.runconfig.frameworks import (
+    ALL_ARGUMENTS,
+    HYPERPARAMETER_KEYS,
+    KEYS_OF_SETTING,
+    TRAINER,
+    look_up,
+    rejects_key,
+)
+from minimoment.tools.runconfig.identify.launcher import FSDP_OPTIONS, LAUNCHER_OPTIONS
+from minimoment.tools.runconfig.merge.resolution import Resolution
+from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced
+from minimoment.tools.runconfig.translate.deepspeed import ZERO, DeepSpeedConfig, get
+from minimoment.tools.runconfig.translate.deepspeed_keys import COMMENT_KEY, dotted, unknown_keys
+from minimoment.tools.runconfig.vocabulary import ArgumentInfo, load_vocabulary
+
+_DEEPSPEED_EFFECTS = load_vocabulary("deepspeed_memory")
+#: A script's own argument is taken to leave memory alone if its name is about data, logging or
+#: saving, and does not suggest a further model.
+_HARMLESS_NAMES = re.compile(
+    r"(?!.*(model|teacher|ref|lora|adapter|peft|config|cfg))"
+    r"((wandb|swanlab|mlflow|tensorboard|hub|log|logging|save|eval|warmup|lr|dataset)(_.*)?"
+    r"|.*_(dir|files?|folder|seed|url|workers|epochs?|lr|data|dataset)|.*data.*_path|epochs)"
+)
+#: Arguments that name another config, whose keys are checked separately.
+_CONFIG_REFERENCES = ("deepspeed", "deepspeed_config", "fsdp_config", "config_file")
+_MAX_SUGGESTIONS, _MAX_DEEPSPEED_KEYS = 50, 200
+
+
+def find_unmodelled(run: Resolution) -> Iterator[NotUnderstood]:
+    if run["engine"] == "megatron":
+        why = "runs Megatron, whose memory and other arguments are not modelled"
+        yield NotUnderstood(run.decided["engine"].origin, why)
+        return
+    for entry in run.ignored.values():
+        yield _unknown_name(
+            entry, f"an argument of {run.framework.title}", run.framework.vocabulary
+        )
+    yield from _check_entries(
+        run.arguments, lambda name: look_up(run.framework, name), ALL_ARGUMENTS
+    )
+    yield from _keys_of_other_frameworks(run)
+    yield from _conflicting_keys(run)
+    # FSDP's options have their own list, and do nothing without it.
+    known = LAUNCHER_OPTIONS | {
+        name: ArgumentInfo(switch=False) for name in run.launcher if name.startswith("fsdp_")
+    }
+    yield from _check_entries(run.launcher, known.get, LAUNCHER_OPTIONS)
+    if run.fsdp is not None:
+        yield from _check_entries(run.fsdp, FSDP_OPTIONS.get, FSDP_OPTIONS)
+    if run.deepspeed:
+        yield from _check_deepspeed(run.deepspeed)
+
+
+def _check_entries(
+    written: Arguments, look_up: Callable[[str], ArgumentInfo | None], known: Mapping[str, Any]
+) -> Iterator[NotUnderstood]:
+    """Report unknown names, uncertain values, and effects on memory that are not counted."""
+    unknown_count = 0
+    for name, entry in written.items():
+        info = look_up(name)
+        if info is None:
+            unknown_count += 1
+            if entry.value is not None and not COMMENT_KEY.match(name):
+                # Looking for a close name is slow, so only the first few get a suggestion.
+                suggestions = known if unknown_count < _MAX_SUGGESTIONS else {}
+                yield _unknown_name(entry, "a known argument", suggestions)
+            continue
+        matters = name in written.consulted or info.effect != "none"
+        affects_memory = name not in HYPERPARAMETER_KEYS
+        if entry.origin.doubtful and (matters or name in (*_CONFIG_REFERENCES, "fsdp")):
+            was_read = name in _CONFIG_REFERENCES or not isinstance(entry.value, Unknown)
+            outcome = "read with its first value" if was_read else "left out"
+            why = f"depends on a condition that only a run would decide. It was {outcome}"
+            yield NotUnderstood(entry.origin, why, could_change_memory=affects_memory)
+        elif isinstance(entry.value, Unknown):
+            if matters:
+                why = f"is {entry.value}, which only a run would tell. {_remedy(name)}"
+                yield NotUnderstood(entry.origin, why, could_change_memory=affects_memory)
+        elif effect := info.uncounted_effect(entry):
+            yield effect
+
+
+def _keys_of_other_frameworks(run: Resolution) -> Iterator[NotUnderstood]:
+    for name, entry in run.arguments.items():
+        if entry.origin.kind == "file" and entry.origin.key and rejects_key(run.framework, name):
+            why = f"is not an argument of {run.framework.title}. "
+            why += "It was read with the meaning that it has in other frameworks"
+            affects_memory = name not in HYPERPARAMETER_KEYS
+            yield NotUnderstood(entry.origin, why, could_change_memory=affects_memory)
+
+
+def _conflicting_keys(run: Resolution) -> Iterator[NotUnderstood]:
+    """Report two keys for one size in a user's own script. Only its code knows which one wins."""
+    if run.framework is not TRAINER:
+        return
+    for setting in ("batch_size", "seq_len", "lora_rank"):
+        used = run.decided[setting].origin
+        if used.kind != "file" or not run[setting]:
+            continue
+        for name in KEYS_OF_SETTING[setting]:
+            entry = run.arguments.get(name)
+            if not entry or entry.origin == used or entry.origin.file != used.file:
+                continue
+            if str(entry.value) not in (str(run[setting]), "None"):
+                why = f"and {used.key} could both give {setting}. {used.key} was used"
+                yield NotUnderstood(entry.origin, why)
+
+
+def _remedy(name: str) -> str:
+    counts_gpus = re.search("nodes|nproc|num_processes|gpus|devices|hostfile", name.lower())
+    return "The count of GPUs may be wrong: add --gpus" if counts_gpus else "Give it as a flag"
+
+
+def _unknown_name(entry: Sourced, kind: str, known: Mapping[str, Any]) -> NotUnderstood:
+    name = entry.origin.key.lstrip("-").replace("-", "_")[:60]
+    close = get_close_matches(name, known, n=1, cutoff=0.9)
+    why = f"is not {kind}" + (f". It may be a typo for {close[0]}" if close else "")
+    return NotUnderstood(entry.origin, why, could_change_memory=not _HARMLESS_NAMES.fullmatch(name))
+
+
+def _check_deepspeed(config: DeepSpeedConfig) -> Iterator[NotUnderstood]:
+    for section, key, _ in islice(unknown_keys(config.written), _MAX_DEEPSPEED_KEYS):
+        if not COMMENT_KEY.match(key):
+            can_change_memory = section.partition(".")[0] in (
+                "",
+                ZERO,
+                "fp16",
+                "bf16",
+                "data_types",
+            )
+            origin: Origin = config.origin(dotted(section, key))
+            yield NotUnderstood(origin, "is not a known key of DeepSpeed", can_change_memory)
+    for key, info in _DEEPSPEED_EFFECTS.items():
+        entry = Sourced(get(config.written, key), config.origin(key))
+        if effect := info.uncounted_effect(entry):
+            yield effect

@@ -1,0 +1,28 @@
+# Written by `make argument-names`. Make changes in ../curated/, not here.
+source: transformers 5.27.1
+options: [accelerator_config, activation_checkpointing_kwargs, adam_beta1, adam_beta2,
+  adam_epsilon, data_seed, dataloader_multiprocessing_context, dataloader_num_workers,
+  dataloader_prefetch_factor, ddp_backend, ddp_bucket_cap_mb, ddp_timeout, debug,
+  deepspeed, eval_accumulation_steps, eval_delay, eval_steps, eval_strategy, fsdp,
+  fsdp_config, generation_config, generation_max_length, generation_num_beams, gradient_accumulation_steps,
+  gradient_checkpointing_kwargs, hub_model_id, hub_revision, hub_strategy, hub_token,
+  include_for_metrics, include_num_input_tokens_seen, label_names, label_smoothing_factor,
+  learning_rate, length_column_name, liger_kernel_config, local_rank, log_level, log_level_replica,
+  logging_steps, logging_strategy, lr_scheduler_kwargs, lr_scheduler_type, max_grad_norm,
+  max_steps, metric_for_best_model, neftune_noise_alpha, num_train_epochs, optim,
+  optim_args, optim_target_modules, output_dir, parallelism_config, per_device_eval_batch_size,
+  per_device_train_batch_size, project, report_to, resume_from_checkpoint, run_name,
+  save_steps, save_strategy, save_total_limit, seed, torch_compile_backend, torch_compile_mode,
+  torch_empty_cache_steps, trackio_bucket_id, trackio_space_id, trackio_static_space_id,
+  train_sampling_strategy, warmup_steps, weight_decay]
+switches: [activation_checkpointing, auto_find_batch_size, average_tokens_across_devices,
+  batch_eval_metrics, bf16, bf16_full_eval, dataloader_drop_last, dataloader_in_order,
+  dataloader_persistent_workers, dataloader_pin_memory, ddp_broadcast_buffers, ddp_find_unused_parameters,
+  ddp_static_graph, disable_tqdm, do_eval, do_predict, do_train, enable_jit_checkpoint,
+  eval_do_concat_batches, eval_on_start, eval_use_gather_object, fp16, fp16_full_eval,
+  full_determinism, gradient_checkpointing, greater_is_better, hub_always_push, hub_private_repo,
+  ignore_data_skip, load_best_model_at_end, log_on_each_node, logging_first_step,
+  logging_nan_inf_filter, predict_with_generate, prediction_loss_only, push_to_hub,
+  remove_unused_columns, restore_callback_states_from_checkpoint, save_on_each_node,
+  save_only_model, skip_memory_metrics, sortish_sampler, tf32, torch_compile, use_cache,
+  use_cpu, use_liger_kernel]

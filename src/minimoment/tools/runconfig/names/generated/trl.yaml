@@ -1,0 +1,28 @@
+# Written by `make argument-names`. Make changes in ../curated/, not here.
+source: trl 1.20.0
+options: [beta, cache_implementation, center_rewards_coefficient, chat_template_kwargs,
+  chat_template_path, dataset_config, dataset_kwargs, dataset_num_proc, dataset_test_split,
+  dataset_text_field, dataset_train_split, datasets, delta, desirable_weight, discopop_tau,
+  entropy_coef, entropy_coef_delta, entropy_coef_max, entropy_coef_min, entropy_target,
+  eos_token, epsilon, epsilon_high, f_alpha_divergence_coef, f_divergence_type, generation_batch_size,
+  generation_kwargs, importance_sampling_level, label_smoothing, ld_alpha, log_completions_hub_repo,
+  lora_target_parameters, lora_task_type, loss_type, loss_weights, max_completion_length,
+  max_tool_calling_iterations, min_p, model_init_kwargs, multi_objective_aggregation,
+  num_completions_to_print, num_generations, num_generations_eval, num_iterations,
+  off_policy_mask_threshold, packing_strategy, pad_to_multiple_of, pad_token, parallelism_config,
+  precompute_ref_batch_size, ref_model_mixup_alpha, ref_model_sync_steps, repetition_penalty,
+  reward_clip_range, reward_weights, router_aux_loss_coef, sapo_temperature_neg, sapo_temperature_pos,
+  scale_rewards, steps_per_generation, temperature, test_split_size, top_entropy_quantile,
+  top_k, top_p, transformers_continuous_batching_config, truncation_mode, undesirable_weight,
+  vespo_k_neg, vespo_k_pos, vespo_lambda_neg, vespo_lambda_pos, vllm_gpu_memory_utilization,
+  vllm_group_port, vllm_importance_sampling_cap, vllm_importance_sampling_clip_max,
+  vllm_importance_sampling_clip_min, vllm_importance_sampling_mode, vllm_max_model_length,
+  vllm_mode, vllm_model_impl, vllm_server_base_url, vllm_server_host, vllm_server_port,
+  vllm_server_timeout, vllm_structured_outputs_regex, vllm_tensor_parallel_size]
+switches: [activation_offloading, assistant_only_loss, cast_lm_head_to_fp32, completion_only_loss,
+  dataset_streaming, disable_dropout, ds3_gather_for_generation, eval_packing, ignore_bias_buffers,
+  log_completions, log_multimodal, log_unique_prompts, mask_truncated_completions,
+  normalize_advantages, packing, padding_free, precompute_ref_log_probs, shuffle_dataset,
+  streaming, sync_ref_model, use_adaptive_entropy, use_bias_correction_kl, use_peft,
+  use_transformers_continuous_batching, use_transformers_paged, use_vllm, use_weighting,
+  vllm_enable_sleep_mode, vllm_importance_sampling_correction]
