@@ -29,16 +29,19 @@ class Command(NamedTuple):
 
 
 def commands_of(script: str, name: str) -> list[Command]:
-    script = re.sub(r"> */dev/null( 2>&1)?", "", script)  # It would refuse the whole command.
+    script = re.sub(r"> */dev/null( 2>&1)?", "", script)  # A restricted shell refuses these.
     script = re.sub(r"<[\w-]+>", "1", script)  # A placeholder
-    script = re.sub(r'\$\(cd "\$\(dirname .*pwd\)', os.path.dirname(name), script)  # It has no cd.
+    # A restricted shell has no cd, so the script's own folder is filled in.
+    script = re.sub(r'\$\(cd "\$\(dirname .*pwd\)', os.path.dirname(name), script)
     shell = [shutil.which("bash") or "bash", "--norc", "-c", _PRELUDE + script]
-    done = subprocess.run(
+    process = subprocess.run(
         shell, env={"PATH": os.devnull}, input="", capture_output=True, text=True, timeout=20
     )
-    found = []
-    for record in done.stdout.split("\2")[:-1]:
+    commands = []
+    for record in process.stdout.split("\2")[:-1]:
         words, variables = (part.split("\0")[:-1] for part in record.split("\1"))
-        given = dict(variable.split("=", 1) for variable in variables)
-        found.append(Command(words, {k: v for k, v in given.items() if k != "PATH"}))
-    return found
+        environment = dict(variable.split("=", 1) for variable in variables)
+        commands.append(
+            Command(words, {key: value for key, value in environment.items() if key != "PATH"})
+        )
+    return commands

@@ -1,4 +1,4 @@
-"""The examples of each repository that describe a training run. minimoment has no say in which."""
+"""Picks each repository's training examples for `survey.py`, by patterns and without minimoment."""
 
 import ast
 import re
@@ -23,12 +23,12 @@ class Example(NamedTuple):
 
 
 def _configs(folder: Path, under: str, *keys: str) -> Iterator[tuple[str, dict]]:
-    """The YAML and JSON files that have one of some keys."""
+    """The YAML and JSON files that set at least one of `keys`."""
     for path in sorted((folder / under).rglob("*")):
         if path.suffix in (".yaml", ".yml", ".json"):
-            held = yaml.safe_load(path.read_text(encoding="utf-8"))
-            if isinstance(held, dict) and any(map(held.get, keys)):
-                yield str(path.relative_to(folder)), held
+            config = yaml.safe_load(path.read_text(encoding="utf-8"))
+            if isinstance(config, dict) and any(map(config.get, keys)):
+                yield str(path.relative_to(folder)), config
 
 
 def _scripts(folder: Path) -> Iterator[Example]:
@@ -51,14 +51,14 @@ def swift(folder: Path) -> Iterator[Example]:
 
 
 def trl(folder: Path) -> Iterator[Example]:
-    """It has one config file. Its other examples are the commands in its scripts' docstrings."""
+    """TRL has one config file. Its other examples are the commands in its scripts' docstrings."""
     for name, _ in _configs(folder, "examples/cli_configs", "model_name_or_path"):
         yield Example(name)
     for path in sorted([*folder.glob("trl/scripts/*.py"), *folder.glob("examples/scripts/*.py")]):
         source = path.read_text(encoding="utf-8")
         if "trainer.train(" in source:
-            first = ast.get_source_segment(source, ast.parse(source).body[0]) or ""
-            for number, command in enumerate(_IN_A_DOCSTRING.findall(first), 1):
+            docstring = ast.get_source_segment(source, ast.parse(source).body[0]) or ""
+            for number, command in enumerate(_IN_A_DOCSTRING.findall(docstring), 1):
                 yield Example(f"{path.relative_to(folder)}#{number}", command)
 
 

@@ -26,40 +26,41 @@ COLUMNS = ("Examples", "Read", "Megatron", "With a doubt", "Compared", "Settings
 _TRAINS = re.compile(r"(swift|megatron) (sft|pt|rlhf)|llamafactory-cli train|(?!swift).*\.py( |$)")
 
 
-def _command(example: Example) -> Command:
-    """The one that trains. Of several, minimoment reads the one with the most flags."""
+def _training_command(example: Example) -> Command:
+    """An example's training command. Of several, minimoment reads the one with the most flags."""
     if not example.text:
         return Command([example.name], {})
     commands = commands_of(example.text, example.name)
-    found = [each for each in commands if _TRAINS.match(" ".join(each.words))]
-    return max(found, key=lambda command: len(command.words), default=Command([], {}))
+    training = [command for command in commands if _TRAINS.match(" ".join(command.words))]
+    return max(training, key=lambda command: len(command.words), default=Command([], {}))
 
 
-def _parsed(examples: list[Example], repository: str, folder: Path) -> list[dict | str]:
+def _ask_parser(examples: list[Example], repository: str, folder: Path) -> list[dict | str]:
+    """For each example, the settings that the project's parser gives, or the text of its error."""
     _, packages, name = REPOSITORIES[repository]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, Path(__file__).parent / "parsers" / f"of_{name}.py"],
-        input=json.dumps([_command(example) for example in examples]),
+        input=json.dumps([_training_command(example) for example in examples]),
         env=os.environ | {"PYTHONPATH": str(folder / "parsers" / packages), "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    if process.returncode:
+        sys.exit(process.stderr)
+    return json.loads(process.stdout.splitlines()[-1])
 
 
-def _pairs(setup: Setup, parsed: dict) -> dict[str, tuple]:
-    """Ours and theirs, for each setting that the parser has a value for."""
+def _settings_side_by_side(setup: Setup, parsed: dict) -> dict[str, tuple]:
+    """The pair (our value, their value) for each setting that the parser has a value for."""
     ours = json.loads(json.dumps(vars(setup.settings)))
     ours["engine"] = "plain" if ours["engine"] in ("single", "ddp") else ours["engine"]
-    if parsed.get("objective", "sft") not in get_args(Objective):  # Such as PPO: no plan is due.
+    if parsed.get("objective", "sft") not in get_args(Objective):  # Such as PPO, which has no plan
         parsed = parsed | {"objective": "not understood"}
-        ours["objective"] = "not understood" if _doubted(setup) else ours["objective"]
+        ours["objective"] = "not understood" if _has_doubt(setup) else ours["objective"]
     return {name: (ours[name], theirs) for name, theirs in parsed.items() if theirs is not None}
 
 
-def _doubted(setup: Setup) -> bool:
+def _has_doubt(setup: Setup) -> bool:
     return any(item.could_change_memory and not item.only_saves for item in setup.not_understood)
 
 
@@ -67,7 +68,7 @@ def survey(repository: str, folder: Path, remarks: list[str]) -> Counter:
     os.chdir(folder / "examples" / repository)
     examples = list(REPOSITORIES[repository].examples(Path()))
     count = Counter(Examples=len(examples))
-    for example, parsed in zip(examples, _parsed(examples, repository, folder), strict=True):
+    for example, parsed in zip(examples, _ask_parser(examples, repository, folder), strict=True):
         place = f"{repository}/{example.name}"
         try:
             setup = read_setup([example.name if os.path.exists(example.name) else example.text])
@@ -76,11 +77,11 @@ def survey(repository: str, folder: Path, remarks: list[str]) -> Counter:
             continue
         megatron = setup.settings.engine == "megatron"
         count.update({"Read": 1, "Megatron": megatron})
-        count["With a doubt"] += _doubted(setup) and not megatron
+        count["With a doubt"] += _has_doubt(setup) and not megatron
         if isinstance(parsed, str):
             remarks.append(f"not compared: {place}: {' '.join(parsed.split())[:200]}")
             continue
-        pairs = _pairs(setup, parsed)
+        pairs = _settings_side_by_side(setup, parsed)
         differing = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
         count.update(Compared=1, Settings=len(pairs), Differ=len(differing))
         for name, (ours, theirs) in differing.items():

@@ -1,7 +1,7 @@
-"""What the frameworks' parsers share: a process without a network, and the launchers' own parsers.
+"""What the `of_*.py` scripts share: a process without a network, and the launchers' own parsers.
 
-A parser gets a command's words, and answers with some fields of minimoment's `RunSettings`, where
-"engine" is "deepspeed", "fsdp", "megatron" or "plain".
+Each script gets a command's words from `survey.py`, and answers with some fields of minimoment's
+`RunSettings`, where "engine" is "deepspeed", "fsdp", "megatron" or "plain".
 """
 
 import json
@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 
-class _Absent(MetaPathFinder, Loader):
+class _MockedModules(MetaPathFinder, Loader):
     def __init__(self, names):
         self.names = names
 
@@ -32,7 +32,7 @@ class _Absent(MetaPathFinder, Loader):
 
 
 def isolate(*unneeded):
-    """Cut off the network and the GPU's set-up, and stand in for modules that no parser calls."""
+    """Block the network and the GPU's set-up, and mock the modules that no parser calls."""
     refuse = mock.Mock(side_effect=OSError("no network"))
     socket.socket.connect = socket.getaddrinfo = refuse
     import torch.distributed
@@ -42,7 +42,7 @@ def isolate(*unneeded):
     arguments = transformers.TrainingArguments
     arguments.__post_init__, arguments.deepspeed_plugin = lambda _: None, mock.MagicMock()
     arguments.world_size = property(lambda _: int(os.environ["WORLD_SIZE"]))
-    sys.meta_path.insert(0, _Absent(unneeded))
+    sys.meta_path.insert(0, _MockedModules(unneeded))
 
 
 def serve(parse):
@@ -62,7 +62,7 @@ def serve(parse):
 
 
 def _launch(words):
-    """The program's own words, and what its launcher decides."""
+    """The words that the program gets, and the settings that its launcher decides."""
     if words[0] == "torchrun":
         from torch.distributed.run import parse_args
 
@@ -76,8 +76,8 @@ def _launch(words):
 
         args = parse_args(words[1:])
         return [args.user_script, *args.user_args], {}
-    if each := os.environ.get("NPROC_PER_NODE"):
-        return words, {"gpus": int(each) * int(os.environ.get("NNODES", 1))}
+    if per_node := os.environ.get("NPROC_PER_NODE"):
+        return words, {"gpus": int(per_node) * int(os.environ.get("NNODES", 1))}
     return words[words[0] == "python" :], {}
 
 
@@ -90,12 +90,12 @@ def _accelerate(words):
         return program, {"gpus": args.num_processes} if args.num_processes else {}
     with mock.patch("accelerate.commands.launch.is_bf16_available"):
         args = _validate_launch_command(args)[0]
-    found = {"gpus": args.num_processes}
+    settings = {"gpus": args.num_processes}
     if args.use_deepspeed:
         zero = {"stage": args.zero_stage}
         zero["offload_optimizer"] = {"device": args.offload_optimizer_device or "none"}
-        found |= engine(args.deepspeed_config_file or {"zero_optimization": zero})
-    return program, found | (engine(fsdp=True) if args.use_fsdp else {})
+        settings |= engine(args.deepspeed_config_file or {"zero_optimization": zero})
+    return program, settings | (engine(fsdp=True) if args.use_fsdp else {})
 
 
 def engine(deepspeed=None, fsdp=None):
@@ -107,18 +107,18 @@ def engine(deepspeed=None, fsdp=None):
     return {"engine": "deepspeed", "zero_stage": zero.get("stage", 0), "offload_optimizer": offload}
 
 
-def lora(rank=0, targets=(), whole=(), bits=0):
-    """The adapters. `targets` is empty for every linear layer."""
-    found = {"lora_rank": rank, "quantization_bit": bits or 0}
+def lora(rank=0, targets=(), modules_to_save=(), bits=0):
+    """The settings of LoRA. An empty `targets` means every linear layer."""
+    settings = {"lora_rank": rank, "quantization_bit": bits or 0}
     if not rank:
-        return found
+        return settings
     names = [targets] if isinstance(targets, str) else list(targets)
     names = [] if {"all", "all-linear"} & set(names) else names
-    return found | {"lora_target": names, "modules_to_save": list(whole or ())}
+    return settings | {"lora_target": names, "modules_to_save": list(modules_to_save or ())}
 
 
 def batch(args):
-    """From the Trainer's arguments."""
+    """The batch settings in a Trainer's arguments."""
     return {
         "batch_size": args.per_device_train_batch_size,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,

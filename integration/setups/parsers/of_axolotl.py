@@ -1,4 +1,4 @@
-"""axolotl's schema and its validators."""
+"""Answers `survey.py` with axolotl's schema and its validators."""
 
 import os
 from pathlib import Path
@@ -20,9 +20,9 @@ def parse(words):
     config = DictDefault(AxolotlInputConfig(**written.to_dict()).model_dump(exclude_none=True))
     loss = config.rl.value if config.rl else "reward" if config.reward_model else "sft"
     targets = () if config.lora_target_linear else config.lora_target_modules or "peft-default"
-    # As its loader decides.
+    # axolotl's model loader quantises only if the adapter matches the number of bits.
     bits = {"qlora": 4 * config.load_in_4bit, "lora": 8 * config.load_in_8bit}.get(config.adapter)
-    found = {
+    settings = {
         "batch_size": config.micro_batch_size,
         "gradient_accumulation_steps": config.gradient_accumulation_steps,
         "seq_len": config.sequence_len,
@@ -33,10 +33,10 @@ def parse(words):
         "context_parallel": config.context_parallel_size or 1,
         **engine(config.deepspeed, config.fsdp or config.fsdp_config),
     }
-    if found["objective"] == "grpo":
-        found["completion_len"] = config.trl.max_completion_length
-        found["num_generations"] = config.trl.num_generations
-    return found
+    if settings["objective"] == "grpo":
+        settings["completion_len"] = config.trl.max_completion_length
+        settings["num_generations"] = config.trl.num_generations
+    return settings
 
 
 serve(parse)

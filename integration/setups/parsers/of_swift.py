@@ -1,4 +1,4 @@
-"""ms-swift's parser, with a stand-in for the model that it would download."""
+"""Answers `survey.py` with ms-swift's parser, and a mock of the model that it would download."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ from swift.utils import parse_args  # noqa: E402
 
 CLASSES = {"sft": "SftArguments", "pt": "PretrainArguments", "rlhf": "RLHFArguments"}
 OBJECTIVES = {"cpo": "orpo", "simpo": "orpo", "rm": "reward", None: "sft"}
-#: The steps of its arguments that load, start or write something.
+#: The methods of ms-swift's argument classes that load, start or write something.
 SKIPPED = """
 _import_external_plugins _init_adapters _init_ckpt_dir _init_device _add_version _init_swanlab
 _init_external_vllm _check_grpo _init_metric _init_new_special_tokens _init_rope_scaling
@@ -84,7 +84,7 @@ def _megatron(task, given):
 def _shared(args):
     loss, rank = getattr(args, "rlhf_type", None), args.lora_rank * ("lora" in args.tuner_type)
     targets = args.target_regex or args.target_modules
-    found = {
+    settings = {
         "seq_len": (args.packing and args.packing_length) or args.max_length,
         "objective": OBJECTIVES.get(loss, loss),
         **lora(rank, targets, args.modules_to_save, args.quant_bits),
@@ -93,9 +93,9 @@ def _shared(args):
         "freeze_language_model": args.freeze_llm,
     }
     if loss == "grpo":
-        found["completion_len"] = args.max_completion_length
-        found["num_generations"] = args.num_generations
-    return found
+        settings["completion_len"] = args.max_completion_length
+        settings["num_generations"] = args.num_generations
+    return settings
 
 
 # As on a first rank, which has no GPUs to count.

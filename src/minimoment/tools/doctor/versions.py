@@ -72,9 +72,8 @@ def find_releases(versions: str = "") -> dict[str, Release]:
         if name not in (*TITLES, *_OTHER_LIBRARIES):
             raise InputError(f"--versions: {brief(name)} is not a library. {nearest(name, TITLES)}")
         if not re.fullmatch(rf"v?\d+\.\d+[\w.+-]*|{_UNKNOWN}", version, re.ASCII):
-            raise InputError(
-                f"--versions: {brief(pair)} has no release. Write {name}=1.2.3, or {name}=unknown."
-            )
+            fix = f"Write {name}=1.2.3, or {name}=unknown."
+            raise InputError(f"--versions: {brief(pair)} has no release. {fix}")
         given[name] = None if version == _UNKNOWN else version.removeprefix("v")
     releases = {}
     for name in (*TITLES, *_OTHER_LIBRARIES):

@@ -1,8 +1,8 @@
 """Turns a change of settings into edits of the user's own files, in their framework's keys.
 
-`plan` shows these edits with its advice. Read `spell` below first. It uses `editor.py` to write one
-setting, `engines.py` for a change of DeepSpeed or FSDP, and `duplicated_values.py` for the values
-that a second file repeats.
+`plan` shows these edits with its advice. Read `spell` below first.
+It uses `editor.py` to write one setting, `engines.py` for a change of DeepSpeed or FSDP, and
+`duplicated_values.py` for the values that a second file repeats.
 """
 
 from collections.abc import Iterator, Sequence

@@ -30,7 +30,7 @@ def _adapt(written: Layer) -> Layer:
 
 
 def _lora_rank(run: RunSoFar) -> int:
-    """The defaults of Qwen's and LLaVA's scripts, and PEFT's."""
+    """64 is the default of Qwen's and LLaVA's scripts, and 8 is PEFT's."""
     return 64 if run.arguments.on("use_lora", "lora_enable") else 8
 
 

@@ -145,6 +145,7 @@ def _add_document(sources: Sources, document: Document) -> None:
 
 
 def _add_arguments(sources: Sources, layer: Layer, file: str, syntax: str) -> None:
+    """Add a file's or a command's arguments as a layer, and identify their framework."""
     if not sources.framework_is_explicit:
         _set_framework(sources, framework_of_file(layer, file, syntax))
     if _forwards_launcher_options(sources.framework):
@@ -224,7 +225,8 @@ def _add_named_configs(sources: Sources, launch: Launch, depth: int) -> None:
         else:
             raise InputError(f"{reference.value} does not exist. Check the path.")
         if reference.origin.doubtful and not reference.origin.key.endswith("config_file"):
-            why = f"names {brief(reference.value)} under a condition that only a run would decide"
+            path = brief(reference.value)
+            why = f"names {path} under a condition that only a run would decide"
             sources.not_understood.append(NotUnderstood(reference.origin, why))
 
 

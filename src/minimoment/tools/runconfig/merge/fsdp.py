@@ -98,7 +98,7 @@ def _options_of_words(entry: Sourced, words: tuple[str, ...]) -> Layer:
             options["reshard_after_forward"] = word
         elif word != "auto_wrap":
             raise entry.origin.error(
-                f"has no option {brief(word)}. Choose from: full_shard, shard_grad_op, no_shard, "
-                "hybrid_shard, hybrid_shard_zero2, offload, auto_wrap."
+                f"has no option {brief(word)}. Choose from: full_shard, shard_grad_op, "
+                "no_shard, hybrid_shard, hybrid_shard_zero2, offload, auto_wrap."
             )
     return {name: Sourced(value, entry.origin) for name, value in options.items()}

@@ -20,6 +20,7 @@ _OLD_OFFLOAD_KEYS = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_o
 
 
 def resolve_sharding(run: Resolution) -> None:
+    """Choose one engine, in this order: Megatron, DeepSpeed, FSDP, Paddle's sharding, DDP, none."""
     arguments = run.arguments
     for name, setting in ZERO_SETTINGS.items():
         run.decide(name, default(setting.default, "DeepSpeed's default"))

@@ -254,8 +254,8 @@ def _yaml_value(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
     _check_depth(len(keys), document.file, line)
     if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
         raise InputError(
-            f"{document.file}, line {line}: the tag {brief(node.tag)} asks for code to be run. "
-            "Write a plain value."
+            f"{document.file}, line {line}: the tag {brief(node.tag)} asks for code to be "
+            "run. Write a plain value."
         )
     if isinstance(node, yaml.SequenceNode):
         return [_yaml_value(loader, item, (*keys, ""), document) for item in node.value]
