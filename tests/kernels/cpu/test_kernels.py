@@ -21,7 +21,7 @@ def test_the_number_of_threads_is_torchs_and_changes_no_bit(cls, max_grad_norm, 
 
     def counted(self, *arguments):
         run(self, *arguments)
-        joined.append(self._call["threads_joined"][0])
+        joined.append(self._call["threads_joined"])
 
     monkeypatch.setattr(kernel.NumbaKernel, "_run", counted)
     try:

@@ -31,7 +31,9 @@ class NumbaKernel:
         offsets = sum_offsets([entry.blocks.shared for entry in entries])
         self.sums = ops.zeros(offsets[-1], "float32")
         self._build_records(entries, offsets)
-        self._call = np.zeros(1, records.CALL)
+        call_memory = np.zeros(1, records.CALL)
+        self._call_address = self._keep(call_memory)
+        self._call = call_memory[0]  # a view, so setting a field writes to that memory
         self._call["tensors"] = self._tensors.ctypes.data
         self._call["tensor_count"] = len(self._tensors)
         self._call["tiles"] = self._tiles.ctypes.data
@@ -64,7 +66,7 @@ class NumbaKernel:
         self._run(records.APPLY, self._numel_not_fusable if args.fuses else self._numel)
 
     def _set_call(self, args: KernelArgs) -> None:
-        call = self._call[0]
+        call = self._call
         call["groups"] = self._groups.ctypes.data
         call["gradients"] = self._gradients.ctypes.data
         call["sums"] = self._address(self.sums)
@@ -79,13 +81,13 @@ class NumbaKernel:
 
     def _run(self, phase: int, elements: int) -> None:
         """Run one phase of the driver, which has about this many elements to work on."""
-        call, threads = self._call[0], self._ops.threads
+        call, threads = self._call, self._ops.threads
         call["phase"] = phase
         call["next_item"] = 0
         call["threads_joined"] = 0
         call["scratches"] = scratches(threads)
         useful_threads = elements // MIN_ELEMENTS_PER_THREAD
-        run_on_threads(self._driver, self._call.ctypes.data, threads, useful_threads)
+        run_on_threads(self._driver, self._call_address, threads, useful_threads)
 
     def _build_records(self, entries: Sequence[Entry], offsets: list[int]) -> None:
         all_tensors: list[dict[str, int]] = []
