@@ -85,9 +85,3 @@ def exact_muon(monkeypatch):
     monkeypatch.setattr(
         "minimoment.torch.muon.newton_schulz.working_dtype", lambda _: torch.float32
     )
-
-
-@pytest.fixture
-def children_without_onednn_bf16(monkeypatch):
-    """Where it only emulates bf16, oneDNN keeps fp32 copies that dwarf a tiny model's plan."""
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")

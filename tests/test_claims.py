@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from minimoment.cli import app
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import read_setup
 from tests.tools.plan.known import known_model
@@ -36,7 +36,7 @@ def planned(command, script):
     """`script` has what train.py sets by itself. All else keeps the Trainer's default."""
     text = command.replace("train.py", f"train.py --model_name_or_path Llama-3-8B {script}")
     Path("train.sh").write_text(text)
-    plan = make_plan(job_of(read_setup(["train.sh"])))
+    plan = make_plan(build_job(read_setup(["train.sh"])))
     assert not plan.not_understood
     return plan
 

@@ -17,7 +17,7 @@ from tests.zoo import Zoo, distance, set_gradients, snapshot, train, weights
 
 def signum(ops, c, moments):
     """lr times the sign of the momentum (arXiv 1802.04434)."""
-    return ops.where(moments.momentum < 0.0, -c.lr, c.lr)
+    return ops.where(moments.m < 0.0, -c.lr, c.lr)
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def toy_format():
         dtype, moments, relative = "int8", "sixteenths", True
 
         def decode(self, ops, stored):
-            return (ops.real(stored + 0x4B400000) - 12582912.0) * (1 / 16)
+            return (ops.from_bits(stored + 0x4B400000) - 12582912.0) * (1 / 16)
 
         def encode(self, ops, value, draw):
             # Beside 384, a float32 counts in 2 ** -15.

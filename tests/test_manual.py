@@ -54,7 +54,7 @@ def test_the_examples_leave_an_optimizer_that_trains(page, tmp_path, monkeypatch
         names["handle"].remove()
 
 
-@pytest.mark.parametrize("module", ["torch.optimizers", "planner.live", "compat"])
+@pytest.mark.parametrize("module", ["torch.optimizers", "tools.plan.live", "compat"])
 def test_the_docstrings_examples(module):
     failed, tried = doctest.testmod(import_module(f"minimoment.{module}"))
     assert failed == 0 < tried

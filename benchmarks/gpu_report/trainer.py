@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from minimoment.cli._output import print_json, stdout_to_stderr
-from minimoment.core.algorithms import NAMES
-from minimoment.tools.plan.job import TrainingJob, job_of
+from minimoment.core.algorithms import OPTIM_NAMES
+from minimoment.tools.plan.job import TrainingJob, build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.profiling.memory import PeakMeter
 from minimoment.tools.runconfig import read_setup
@@ -58,7 +58,7 @@ def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
         gradient_accumulation_steps=job.gradient_accumulation_steps,
         gradient_checkpointing=job.gradient_checkpointing,
         bf16=job.mixed_precision == "bfloat16",
-        optim="sgd" if job.optim in NAMES else job.optim,  # `use_optimizer` replaces it.
+        optim="sgd" if job.optim in OPTIM_NAMES else job.optim,  # `use_optimizer` replaces it.
         logging_nan_inf_filter=False,
         save_strategy="no",
         disable_tqdm=True,
@@ -68,7 +68,7 @@ def build_trainer(job: TrainingJob, device: str, folder: str) -> Any:
     rows = torch.randint(model.config.vocab_size, (count, job.seq_len))
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(model, arguments, train_dataset=data)
-    if job.optim in NAMES:
+    if job.optim in OPTIM_NAMES:
         use_optimizer(trainer, job.optim, job.optim_args)
     return trainer
 
@@ -83,7 +83,7 @@ def measure(device: str, flags: list[str]) -> dict[str, Any]:
             json.dump(config, file)
         shared = ["--model", folder, "--use_cpu", str(on_cpu), "--gpus", "1", "--batch_size", "1"]
         shared += ["--dtype", "bfloat16", "--bf16", "true", "--seq_len", "32" if on_cpu else "1024"]
-        plan = make_plan(job_of(read_setup([], [*shared, *flags])))
+        plan = make_plan(build_job(read_setup([], [*shared, *flags])))
         with PeakMeter(device) as meter:
             trainer = build_trainer(plan.job, device, folder)
             loss = trainer.train().training_loss
@@ -95,7 +95,7 @@ def measure(device: str, flags: list[str]) -> dict[str, Any]:
         "tokens": plan.job.seq_len,
         "backend": "+".join(getattr(trainer.optimizer.optimizer, "backends", ["torch"])),
         "loss": loss,
-        "phase": plan.phase,
+        "phase": plan.peak_phase,
         "planned_bytes": plan.peak,
         "planned_at_peak": plan.at_peak,
         "measured_bytes": meter.added_bytes,

@@ -27,7 +27,7 @@ from benchmarks.one_card import train
 from minimoment.cli import app
 from minimoment.cli._output import format_bytes, print_json, stdout_to_stderr
 from minimoment.tools.bench.devices import describe_machine
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.profiling.memory import PeakMeter
 from minimoment.tools.runconfig import read_setup
@@ -107,7 +107,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         config = {"model_type": "llama", "dtype": "bfloat16", **sizes}
         Path(folder, "config.json").write_text(json.dumps(config))
         words = [*flags, "--model_name_or_path", folder, "--output_dir", folder]
-        plan = make_plan(job_of(read_setup([], words)))
+        plan = make_plan(build_job(read_setup([], words)))
         check_machine(device, plan.peak)
         if not find_spec("wrapt"):
             stand_in_for_wrapt()
@@ -125,7 +125,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "backend": "+".join(script.trainer.optimizer.optimizer.backends),
         **check_training(script.trainer),
         "seconds": round(seconds),
-        "phase": plan.phase,
+        "phase": plan.peak_phase,
         "planned_bytes": plan.peak,
         "planned_at_peak": plan.at_peak,
         "measured_bytes": meter.added_bytes,

@@ -62,14 +62,14 @@ def _time(shapes: str, size: int | None, missing: float) -> dict[str, float]:
 
     import minimoment as mm
     from minimoment.kernels.gpu import compiler
-    from minimoment.tools.bench.shapes import fill, outline
+    from minimoment.tools.bench.shapes import build_meta_model, materialize
 
     def launch(*arguments: object, **options: object) -> None:
         pass
 
     compiler.launcher = lambda variant, ops: launch
     torch._fused_adamw_ = torch._foreach_add_ = launch
-    fill(model := outline(shapes, size), torch.bfloat16, torch.device("cpu"))
+    materialize(model := build_meta_model(shapes, size), torch.bfloat16, torch.device("cpu"))
     parameters, dice = list(model.parameters()), random.Random(0)
     optimizers = {TORCH: torch.optim.AdamW(parameters, fused=True)}
     optimizers |= {name: getattr(mm, name)(model, backend="triton") for name in _OURS}

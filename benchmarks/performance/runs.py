@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.performance import release
 from minimoment.cli._output import stdout_to_stderr
-from minimoment.core.algorithms import CLASS_NAMES, NAMES, OUR_NAMES
+from minimoment.core.algorithms import CLASS_NAMES, DROP_IN_NAMES, OPTIM_NAMES
 from minimoment.step.recipes import parse_options
 from minimoment.tools.bench.bench import bench
 from minimoment.tools.bench.third_party import THIRD_PARTY, ThirdPartyOptimizer
@@ -32,13 +32,15 @@ class _Released(ThirdPartyOptimizer):
 
 
 def run(flags: str) -> dict[str, Any]:
-    namesakes = {name: f"released_{name}" for name in OUR_NAMES if "release" in flags}
+    namesakes = {name: f"released_{name}" for name in DROP_IN_NAMES if "release" in flags}
     words = flags.replace("release", ",".join(namesakes.values())).replace("--", "").split()
     pairs = zip(words[::2], words[1::2], strict=True)
     given: dict[str, Any] = {flag: _TYPES.get(flag, str)(value) for flag, value in pairs}
     options = parse_options(given.get("optim_args"))
     released = {
-        theirs: _Released("minimoment", f"minimoment.{CLASS_NAMES[NAMES[ours]]}", lambda _: options)
+        theirs: _Released(
+            "minimoment", f"minimoment.{CLASS_NAMES[OPTIM_NAMES[ours]]}", lambda _: options
+        )
         for ours, theirs in namesakes.items()
     }
     with mock.patch.dict(THIRD_PARTY, released):

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.markdown import table
-from minimoment.core.algorithms import CLASS_NAMES, NAMES
+from minimoment.core.algorithms import CLASS_NAMES, OPTIM_NAMES
 
 Reports = dict[str, dict[str, Any]]
 
@@ -122,14 +122,14 @@ def below_floor(reports: Reports) -> Iterator[str]:
 
 
 def _ours(report: dict[str, Any]) -> dict[str, Any]:
-    results = (result for result in report["results"] if result["optimizer"] in NAMES)
-    return {CLASS_NAMES[NAMES[result["optimizer"]]]: result for result in results}
+    results = (result for result in report["results"] if result["optimizer"] in OPTIM_NAMES)
+    return {CLASS_NAMES[OPTIM_NAMES[result["optimizer"]]]: result for result in results}
 
 
 def _name(result: dict[str, Any]) -> str:
     optim = result["optimizer"]
-    if optim in NAMES:
-        return f"`{CLASS_NAMES[NAMES[optim]]}`"
+    if optim in OPTIM_NAMES:
+        return f"`{CLASS_NAMES[OPTIM_NAMES[optim]]}`"
     if optim == "adamw_torch":
         return "torch's fused AdamW"
     return f"{optim} {result['version']}, `{result['backend']}`"

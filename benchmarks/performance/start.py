@@ -12,9 +12,9 @@ from benchmarks.markdown import table
 # Any optimizer makes torch import its compiler, which takes longer than all of ours.
 _PROGRAM = """
 import time, torch, torch._dynamo
-from minimoment.tools.bench.shapes import fill, outline
-model = outline("llama", 10**6)
-fill(model, torch.bfloat16, torch.device("cpu"))
+from minimoment.tools.bench.shapes import materialize, build_meta_model
+model = build_meta_model("llama", 10**6)
+materialize(model, torch.bfloat16, torch.device("cpu"))
 began = time.perf_counter()
 import minimoment as mm
 mm.AdamMini(model).step()

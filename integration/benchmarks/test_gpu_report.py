@@ -14,7 +14,7 @@ from benchmarks.gpu_report.processes import Task, run
 ROOT = Path(__file__).parents[2]
 #: What a development environment has, and the report must do without.
 ABSENT = [
-    *("wrapt", "tree_sitter", "tree_sitter_bash", "charset_normalizer", "matplotlib"),
+    *("wrapt", "tree_sitter", "tree_sitter_bash", "matplotlib"),
     *("deepspeed", "paddle", "xdist", "bitsandbytes", "adam_mini"),
 ]
 TESTS = """

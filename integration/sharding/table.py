@@ -8,7 +8,7 @@ from minimoment.core.shards import BoxShard, chunk, overlap
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.tools.hf.models import build_on_meta
-from minimoment.torch.roles.partition import named_roles
+from minimoment.torch.roles.preview import named_roles
 
 MODELS = {"Llama 3 8B": (4096, 14336, 32, 32), "Llama 3 70B": (8192, 28672, 80, 64)}
 RANKS = (8, 64, 1024)

@@ -28,7 +28,7 @@ def run_whole(monkeypatch, capfd, folder):
 @pytest.fixture
 def no_other_optimizers(monkeypatch):
     """Leave out their table, which takes six plans more."""
-    monkeypatch.setattr("minimoment.tools.plan.changes.Changes.full_training", lambda _: [])
+    monkeypatch.setattr("minimoment.tools.plan.changes.ChangeSearch.full_training", lambda _: [])
 
 
 @pytest.fixture

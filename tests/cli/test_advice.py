@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from minimoment.tools.doctor import blocking_errors
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import Edit, read_setup
 from tests.tools.plan.cases import MODELS, write_model
@@ -61,12 +61,12 @@ RUNS = {
 def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, monkeypatch):
     name, content, flags, part = RUNS[framework]
     for table in ("ranked", "full_training") if "--gpu" not in flags else ():  # They are slow.
-        monkeypatch.setattr(f"minimoment.tools.plan.changes.Changes.{table}", lambda _: [])
+        monkeypatch.setattr(f"minimoment.tools.plan.changes.ChangeSearch.{table}", lambda _: [])
     Path(name).write_text(content)
     Path("ds.json").write_text(json.dumps(DEEPSPEED, indent=2))
     model = write_model(folder, "wide", **WIDE, dtype="bfloat16").name
     flags = ["--model", model, *flags.split()]
-    first = make_plan(job_of(read_setup([name], flags)))
+    first = make_plan(build_job(read_setup([name], flags)))
     assert first.job.framework == framework
     flags += ["--gpu_memory", f"{(first.needed - first.peak // 4) >> 20}MiB"]
 
@@ -90,6 +90,6 @@ def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, monk
         Path("run.sh").write_text(f"{command} llamafactory-cli train {name}")
         name = "run.sh"
     setup = read_setup([name], flags)
-    after = make_plan(job_of(setup))
+    after = make_plan(build_job(setup))
     assert (after.needed, after.fits) == (change["needed"], True)
     assert (blocking_errors(setup), after.not_understood) == ([], ())

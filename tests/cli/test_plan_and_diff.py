@@ -145,7 +145,7 @@ def test_unusable_input_exits_with_2(run, words, message):
 
 @pytest.mark.slow
 def test_small_steps_are_offered_and_explained(run, folder, no_other_optimizers, monkeypatch):
-    monkeypatch.setattr("minimoment.tools.plan.changes.Changes.ranked", lambda _: [])
+    monkeypatch.setattr("minimoment.tools.plan.changes.ChangeSearch.ranked", lambda _: [])
     mode = "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
     shared = ["--model", known_model(folder, "Llama-3-8B"), "--gradient_checkpointing"]
     shared += ["--gradient_accumulation_steps", 8]

@@ -20,13 +20,13 @@ def test_fp8_codes_are_e4m3():
     assert torch.equal(values, codes.view(torch.float8_e4m3fn).float())
     for draw in (0, 0xFFFF):
         assert torch.equal(
-            FP8.momentum.encode(OPS, FP8.momentum_for_codec(values, ONE), draw), codes.int()
+            FP8.m_codec.encode(OPS, FP8.momentum_for_codec(values, ONE), draw), codes.int()
         )
 
 
 @pytest.mark.parametrize("value", [1e-4, -3e-3, 0.0157, 0.3, -447.0, 1e9])
 def test_fp8_rounds_without_bias_and_saturates(value):
-    codes = FP8.momentum.encode(OPS, FP8.momentum_for_codec(torch.tensor(value), ONE), DRAWS)
+    codes = FP8.m_codec.encode(OPS, FP8.momentum_for_codec(torch.tensor(value), ONE), DRAWS)
     mean = FP8.decode_momentum(OPS, codes, ONE, 1.0).double().mean()
     assert mean == pytest.approx(min(value, 448), rel=1e-5, abs=1e-7)
 
@@ -49,7 +49,7 @@ def test_weights_round_without_bias_and_keep_special_values(dtype, bits):
 
 
 def test_nvidias_nan_stays_one_in_a_bf16_moment():
-    nan, codec = torch.tensor([0x7FFFFFFF], dtype=torch.int32), Format().variance
+    nan, codec = torch.tensor([0x7FFFFFFF], dtype=torch.int32), Format().v_codec
     assert codec.decode(OPS, codec.encode(OPS, nan.view(torch.float32), 0xFFFF)).isnan()
 
 

@@ -81,7 +81,7 @@ def run(info, shards, form, backend, max_grad_norm, silent, offset=3, ratio=math
         layout = Layout((Fragment(info, shard, offset=offset),), flat="zero")
         spec = states.StateSpec(ADAPTER, weight, layout, form, seed=1)
         state = spec.new()
-        entries = [replace(entry, source=len(ranks)) for entry in spec.entries(state)]
+        entries = [replace(entry, gradient_index=len(ranks)) for entry in spec.entries(state)]
         ranks.append((weight, state, index, build_kernel(backend, entries, ops)))
 
     def all_reduce(buffers):

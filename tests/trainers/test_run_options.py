@@ -35,7 +35,7 @@ def under_run(monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", loading)
 
     def begin(words="train.py", **options):
-        request.make(request.Request(**options, words=words.split()))
+        request.store(request.Request(**options, words=words.split()))
         patch_models(modeling_utils)
 
     return begin

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from minimoment.cli._output import fill, format_bytes, say, say_wrapped
-from minimoment.core.algorithms import NAMES
+from minimoment.cli._output import format_bytes, say, say_wrapped, wrap_lines
+from minimoment.core.algorithms import OPTIM_NAMES
 
 if TYPE_CHECKING:
     from minimoment.tools.plan.changes import Change
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 
 def print_verdict(plan: "MemoryPlan") -> None:
-    from minimoment.tools.runconfig.hardware import lacks
+    from minimoment.tools.runconfig.hardware import missing_features
 
     job = plan.job
     doubts = [entry for entry in plan.not_understood if entry.could_change_memory]
-    lacking = lacks(job)
+    lacking = missing_features(job)
     memory = job.gpu_memory or 0
     needed = format_bytes(plan.needed)
     gpu = format_bytes(memory)
@@ -59,9 +59,9 @@ def print_step_in_backward(setup: "Setup", change: "Change") -> None:
 
 def config_edits_for(setup: "Setup", change: "Change") -> "list[Edit]":
     """A change's flags as edits to the user's own files, in their framework's keys."""
-    from minimoment.tools.runconfig import spell
+    from minimoment.tools.runconfig import edits_for_flags
 
-    return spell(setup, change.flags.split())
+    return edits_for_flags(setup, change.flags.split())
 
 
 def _print_change(setup: "Setup", change: "Change") -> None:
@@ -75,9 +75,9 @@ def _print_change(setup: "Setup", change: "Change") -> None:
         _print_edits(sorted(edits, key=lambda edit: edit.line))
 
     job = change.plan.job
-    switches_to_minimoment = job.optim in NAMES and setup.settings.optim not in NAMES
+    switches_to_minimoment = job.optim in OPTIM_NAMES and setup.settings.optim not in OPTIM_NAMES
     # A script that calls DeepSpeed itself does not pick its optimizer by name.
-    if switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.raw):
+    if switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.no_trainer):
         say_wrapped('Put "minimoment run" before the command, for that optimizer.', indent="  ")
     if job.step_in_backward and not setup.settings.step_in_backward:
         differences = "; ".join(step_in_backward_differences(job))
@@ -102,7 +102,7 @@ def _print_edits(edits: "Sequence[Edit]") -> None:
         return
     say_wrapped(f"{_instruction(edits)}:", indent="  ", hanging="  ")
     if first.syntax in ("flag", "env"):
-        pasted = " \\\n".join(fill(texts, reserved=6))
+        pasted = " \\\n".join(wrap_lines(texts, reserved=6))
     elif first.syntax == "json":
         pasted = ",\n".join(texts)
     else:

@@ -4,14 +4,14 @@ from typing import Annotated, Any
 
 import typer
 
-from minimoment.core.algorithms import OUR_NAMES
+from minimoment.core.algorithms import DROP_IN_NAMES
 
 Optim = Annotated[
     list[str] | None,
     typer.Option(
         "--optim",
         metavar="NAME",
-        help=f"{', '.join(OUR_NAMES)}, muon_factored, or muon for torch's; repeat it or use "
+        help=f"{', '.join(DROP_IN_NAMES)}, muon_factored, or muon for torch's; repeat it or use "
         "commas. torch's AdamW always runs.",
         show_default="the first three",
     ),

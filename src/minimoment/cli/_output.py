@@ -56,12 +56,12 @@ def say(text: str | Text = "", *, style: str | None = None, stderr: bool = False
     console(stderr=stderr).print(_escape_controls(text), style=style, soft_wrap=True)
 
 
-def units_of(text: str) -> list[str]:
+def unbreakable_parts(text: str) -> list[str]:
     """Split a text at the places where a line may break."""
     return _UNBREAKABLE.findall(str(_escape_controls(text)))
 
 
-def fill(parts: Iterable[str], reserved: int = 0) -> list[str]:
+def wrap_lines(parts: Iterable[str], reserved: int = 0) -> list[str]:
     """Join parts into lines that leave `reserved` columns free. A long part gets its own line."""
     lines: list[str] = []
     width = min(console().width, WIDTH) - reserved
@@ -81,7 +81,7 @@ def say_wrapped(
     `indent` goes before every line, and `hanging` is added to it after the first line.
     """
     prefix = indent
-    for line in fill(units_of(text), reserved=len(indent + hanging)):
+    for line in wrap_lines(unbreakable_parts(text), reserved=len(indent + hanging)):
         say(prefix + line, style=style)
         prefix = indent + hanging
 
@@ -117,12 +117,12 @@ def print_json(value: Any) -> None:
 
 def format_bytes(count: float) -> str:
     """A size in the largest binary unit that it fills, such as "1.50 GiB"."""
-    unit, unit_bytes = unit_for(count)
+    unit, unit_bytes = byte_unit_for(count)
     decimals = 2 if unit_bytes > 1 else 0
     return f"{count / unit_bytes:.{decimals}f} {unit}"
 
 
-def unit_for(count: float) -> tuple[str, int]:
+def byte_unit_for(count: float) -> tuple[str, int]:
     """The name and the size of the largest binary unit that `count` bytes fill."""
     for unit, unit_bytes in _BYTE_UNITS:
         if abs(count) >= unit_bytes:

@@ -58,16 +58,16 @@ def print_plan_notes(
 def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
     """A plan as `--json` prints it. `tools/plan/saved.py` reads it back."""
     from minimoment.tools.plan.difference import SETTINGS
-    from minimoment.tools.runconfig.hardware import lacks
+    from minimoment.tools.runconfig.hardware import missing_features
 
-    card_lacks = list(lacks(plan.job))
+    card_lacks = list(missing_features(plan.job))
     return {
         "model": plan.job.model,
         "architecture": plan.architecture,
         "parameters": plan.parameters,
         "trainable_parameters": plan.trainable_parameters,
         "per_device": {**plan.largest, "peak": plan.peak},
-        "peak_phase": plan.phase,
+        "peak_phase": plan.peak_phase,
         "at_peak": plan.at_peak,
         "phases": plan.phases,
         "between_steps": plan.between_steps,

@@ -1,8 +1,8 @@
 """The `[FILE...] [FLAGS]` arguments of `plan`, `doctor` and `verify`, which describe a set-up.
 
 A set-up is a training run's config files and flags. A command that takes one exports this
-`CONTEXT_SETTINGS`, has a parameter of the type `Words`, and passes that to
-`read_words`. Click takes out the command's own options and leaves the rest in order.
+`CONTEXT_SETTINGS`, has a parameter of the type `SetupArguments`, and passes that to
+`read_setup_arguments`. Click takes out the command's own options and leaves the rest in order.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
 
-Words = Annotated[
+SetupArguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[FILE...] [FLAGS]",
@@ -31,7 +31,7 @@ Words = Annotated[
 ]
 
 
-def read_words(words: Sequence[str] | None) -> "Setup":
+def read_setup_arguments(words: Sequence[str] | None) -> "Setup":
     """The set-up that a command's files and flags describe."""
     from minimoment.tools.runconfig import read_setup, split_words
 

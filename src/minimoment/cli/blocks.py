@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from minimoment.cli._output import format_bytes, print_json, print_table, say, stdout_to_stderr
-from minimoment.core.algorithms import NAMES, OPTIMIZERS
+from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import check_choice, some_of
 from minimoment.core.extras import require
 from minimoment.step.recipes import Recipe, parse_recipe
 
 if TYPE_CHECKING:
-    from minimoment.torch.roles.partition import Partition
+    from minimoment.torch.roles.preview import StatePreview
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -22,7 +22,7 @@ def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A Hub name, a folder or a config.json.")
     ],
-    optim: Annotated[str, typer.Option(help=f"One of {', '.join(NAMES)}.")] = "adamw_mini",
+    optim: Annotated[str, typer.Option(help=f"One of {', '.join(OPTIM_NAMES)}.")] = "adamw_mini",
     optim_args: Annotated[
         str | None, typer.Option("--optim_args", help="Such as moments=fp8,master_bits=24.")
     ] = None,
@@ -41,12 +41,12 @@ def command(
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
         from minimoment.tools.hf.models import build_on_meta, load_config, weight_dtype
-        from minimoment.torch.roles.partition import partition
+        from minimoment.torch.roles.preview import preview_state
 
         config = load_config(model)
         dtype = _SHORT_DTYPES.get(dtype, dtype) if dtype else weight_dtype(config)
         meta_model = build_on_meta(config)
-        result = partition(meta_model, recipe, dtype)
+        result = preview_state(meta_model, recipe, dtype)
 
     if as_json:
         print_json(
@@ -77,7 +77,7 @@ def command(
         )
 
 
-def _print_report(architecture: str, recipe: Recipe, result: "Partition") -> None:
+def _print_report(architecture: str, recipe: Recipe, result: "StatePreview") -> None:
     say(f"{architecture}: {result.parameters:,} {result.form.weight} parameters", style="bold")
     say()
     _print_parameters(recipe, result)
@@ -85,12 +85,12 @@ def _print_report(architecture: str, recipe: Recipe, result: "Partition") -> Non
     _print_totals(recipe, result)
 
 
-def _print_parameters(recipe: Recipe, result: "Partition") -> None:
-    from minimoment.torch.roles.partition import fold
+def _print_parameters(recipe: Recipe, result: "StatePreview") -> None:
+    from minimoment.torch.roles.preview import merge_repeated_rows
 
     is_muon = OPTIMIZERS[recipe.algorithm].muon
     rows = []
-    for row, copies in fold(result.rows):
+    for row, copies in merge_repeated_rows(result.rows):
         shape = " x ".join(str(size) for size in row.shape) or "scalar"
         rule = row.update if is_muon else row.rule
         state = format_bytes(row.state_bytes)
@@ -101,7 +101,7 @@ def _print_parameters(recipe: Recipe, result: "Partition") -> None:
     say("Blocks and state are for one copy.", style="dim")
 
 
-def _print_totals(recipe: Recipe, result: "Partition") -> None:
+def _print_totals(recipe: Recipe, result: "StatePreview") -> None:
     form = result.form
     moments = f"{form.moments} moments" if form.has_momentum else "no momentum"
     our_label = f"{recipe.class_name}, {moments}"

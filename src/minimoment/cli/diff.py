@@ -12,13 +12,13 @@ import typer
 
 from minimoment.cli._output import (
     WIDTH,
+    byte_unit_for,
     format_bytes,
     print_json,
     print_table,
     say,
     say_wrapped,
     stdout_to_stderr,
-    unit_for,
 )
 from minimoment.cli._plan_report import format_setting, label, plan_json, print_plan_notes
 from minimoment.cli._setup import CONTEXT_SETTINGS, reject_saved_plan
@@ -115,12 +115,12 @@ def _read_sides(files: Sequence[str], flags: Sequence[str]) -> list[_Side]:
 
 def _side_from_setup(file: str, flags: Sequence[str]) -> _Side:
     from minimoment.tools.plan.difference import figures
-    from minimoment.tools.plan.job import job_of
+    from minimoment.tools.plan.job import build_job
     from minimoment.tools.plan.planner import make_plan
     from minimoment.tools.runconfig import read_setup
 
     setup = reject_saved_plan(read_setup([file], flags))
-    plan = make_plan(job_of(setup))
+    plan = make_plan(build_job(setup))
     report = plan_json(setup, plan)
     return _Side(report, figures(plan), report["settings"], setup.origins, plan)
 
@@ -200,7 +200,7 @@ def _effects_on(figure: str, causes: list[dict[str, Any]]) -> list[tuple[str, in
 
 
 def _print_categories(a: dict[str, int], b: dict[str, int], report: dict[str, Any]) -> None:
-    unit, scale = unit_for(max(a["peak"], b["peak"]))
+    unit, scale = byte_unit_for(max(a["peak"], b["peak"]))
     rows = []
     for figure, change in report["difference"].items():
         if figure == "host" and not a[figure] and not b[figure]:

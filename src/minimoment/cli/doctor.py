@@ -8,7 +8,12 @@ import typer
 
 from minimoment.cli._findings import count_by_severity, print_finding
 from minimoment.cli._output import print_json, say, say_wrapped, stdout_to_stderr
-from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
+from minimoment.cli._setup import (
+    CONTEXT_SETTINGS,
+    SetupArguments,
+    print_notes,
+    read_setup_arguments,
+)
 from minimoment.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +26,7 @@ _FINDING_KEYS = ("rule", "severity", "where", "message", "fix", "evidence")
 
 
 def command(
-    words: Words = None,
+    words: SetupArguments = None,
     versions: Annotated[
         list[str] | None,
         typer.Option(
@@ -42,7 +47,7 @@ def command(
         raise InputError(
             "Name a config or a launch script, as in: minimoment doctor ds.json --bf16"
         )
-    setup = read_words(words)
+    setup = read_setup_arguments(words)
     with stdout_to_stderr():
         ignored = re.findall(r"[^,\s]+", ",".join(ignore or ()))
         report = examine(setup, ",".join(versions or ()), ignored)

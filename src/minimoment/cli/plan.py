@@ -18,21 +18,21 @@ from minimoment.cli._advice import (
 from minimoment.cli._output import (
     WIDTH,
     console,
-    fill,
     format_bytes,
     print_json,
     print_table,
     say,
     say_wrapped,
     stdout_to_stderr,
-    units_of,
+    unbreakable_parts,
+    wrap_lines,
 )
 from minimoment.cli._plan_report import label, plan_json, print_plan_notes
-from minimoment.cli._setup import CONTEXT_SETTINGS, Words, read_words
+from minimoment.cli._setup import CONTEXT_SETTINGS, SetupArguments, read_setup_arguments
 from minimoment.core.extras import require
 
 if TYPE_CHECKING:
-    from minimoment.tools.plan.changes import Change, Changes
+    from minimoment.tools.plan.changes import Change, ChangeSearch
     from minimoment.tools.plan.job import TrainingJob
     from minimoment.tools.plan.planner import MemoryPlan
     from minimoment.tools.runconfig import Setup
@@ -45,20 +45,20 @@ _NEGLIGIBLE_SHARE = 0.05
 
 
 def command(
-    words: Words = None,
+    words: SetupArguments = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
 ) -> None:
     """Say whether a training run fits and what would make it, with no GPU and no weights."""
     # 1. Read the user's config files and flags.
-    setup = read_words(words)
+    setup = read_setup_arguments(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
         from minimoment.tools.doctor import blocking_errors
-        from minimoment.tools.plan.job import job_of
+        from minimoment.tools.plan.job import build_job
         from minimoment.tools.plan.planner import make_plan
 
         # 2. Read the model's config, and fill in the remaining settings.
-        job = job_of(setup)
+        job = build_job(setup)
 
         # 3. Trace one pass of the model, and simulate a training step around it.
         plan = make_plan(job)
@@ -79,10 +79,12 @@ def command(
         _print_text(setup, plan, search, report)
 
 
-def _search_for_changes(setup: "Setup", plan: "MemoryPlan", doctor_errors: list[str]) -> "Changes":
+def _search_for_changes(
+    setup: "Setup", plan: "MemoryPlan", doctor_errors: list[str]
+) -> "ChangeSearch":
     """A search that rejects every change in which `doctor` finds a new error."""
     from minimoment.tools.doctor import blocking_errors
-    from minimoment.tools.plan.changes import Changes
+    from minimoment.tools.plan.changes import ChangeSearch
 
     # A change's flags can break these two rules. Its printed edits do not, since they also update
     # the values that a DeepSpeed JSON repeats.
@@ -91,11 +93,11 @@ def _search_for_changes(setup: "Setup", plan: "MemoryPlan", doctor_errors: list[
     def can_run(changed: "Setup") -> bool:
         return tolerated.issuperset(blocking_errors(changed))
 
-    return Changes(setup, plan, can_run)
+    return ChangeSearch(setup, plan, can_run)
 
 
 def _print_text(
-    setup: "Setup", plan: "MemoryPlan", search: "Changes", report: dict[str, Any]
+    setup: "Setup", plan: "MemoryPlan", search: "ChangeSearch", report: dict[str, Any]
 ) -> None:
     """Print each part as soon as it is known, since the search takes much longer than one plan."""
     print_verdict(plan)
@@ -121,7 +123,7 @@ def _print_text(
     print_plan_notes(report, skip_doubts=plan.fits is None)
 
 
-def _changes_json(setup: "Setup", search: "Changes") -> dict[str, Any]:
+def _changes_json(setup: "Setup", search: "ChangeSearch") -> dict[str, Any]:
     mildest = search.mildest
     listed = search.ranked()
     if search.step_in_backward:
@@ -160,12 +162,12 @@ def _print_heading(plan: "MemoryPlan") -> None:
     *others, last = _describe_training(plan) + _describe_devices(plan.job)
     say()
     say_wrapped(f"{plan.job.model}: {plan.architecture}, {plan.parameters:,} parameters", "bold")
-    say("\n".join(fill([*(f"{phrase}," for phrase in others), last])))
+    say("\n".join(wrap_lines([*(f"{phrase}," for phrase in others), last])))
     say()
 
 
 def _describe_training(plan: "MemoryPlan") -> list[str]:
-    from minimoment.tools.runconfig.settings import ON_PAIRS
+    from minimoment.tools.runconfig.settings import PAIRED_OBJECTIVES
 
     job = plan.job
     method = f"LoRA of rank {job.lora_rank}" if job.lora_rank else "Full training"
@@ -179,7 +181,7 @@ def _describe_training(plan: "MemoryPlan") -> list[str]:
         precision = f"{job.quantization_bit}-bit"
     else:
         precision = job.dtype if job.lora_rank else job.trained_dtype
-    sequences = f"{job.batch_size} x 2" if job.objective in ON_PAIRS else job.batch_size
+    sequences = f"{job.batch_size} x 2" if job.objective in PAIRED_OBJECTIVES else job.batch_size
     tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
     return [
         method,
@@ -234,7 +236,7 @@ def _print_categories(plan: "MemoryPlan") -> None:
     print_table(["One device", "Largest", "At the peak", "", ""], rows, align="<>>>", width=WIDTH)
     phases = ", ".join(f"{phase} {format_bytes(size)}" for phase, size in plan.phases.items())
     say()
-    say_wrapped(f"The peak is in the {plan.phase} phase ({phases}).")
+    say_wrapped(f"The peak is in the {plan.peak_phase} phase ({phases}).")
     say(f"Between steps: {format_bytes(plan.between_steps)}.")
     if plan.host_peak:
         categories = ", ".join(
@@ -265,10 +267,10 @@ def _fit_cell(plan: "MemoryPlan") -> str:
 def _print_changes(changes: "list[Change]") -> None:
     rows = []
     for change in sorted(changes, key=lambda change: change.plan.needed):
-        units = units_of(change.flags)
+        units = unbreakable_parts(change.flags)
         if change.cost:
             units.append(f"({change.cost})")
-        flags = "\n".join(fill(units, reserved=20))
+        flags = "\n".join(wrap_lines(units, reserved=20))
         rows.append([format_bytes(change.plan.needed), _fit_cell(change.plan), flags])
     if rows:
         say()

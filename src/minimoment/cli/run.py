@@ -85,7 +85,7 @@ def command(
     if module:
         words.append("-m")
     words += [program, *arguments]
-    request.make(request.Request(optim, optim_args, dtype, words))
+    request.store(request.Request(optim, optim_args, dtype, words))
     if watch is not None:
         from minimoment.tools.watch.request import request_watch
 

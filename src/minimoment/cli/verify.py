@@ -8,7 +8,12 @@ import typer
 from rich.text import Text
 
 from minimoment.cli._output import print_json, print_table, say
-from minimoment.cli._setup import CONTEXT_SETTINGS, Words, print_notes, read_words
+from minimoment.cli._setup import (
+    CONTEXT_SETTINGS,
+    SetupArguments,
+    print_notes,
+    read_setup_arguments,
+)
 
 __all__ = ["CONTEXT_SETTINGS", "command"]
 
@@ -17,7 +22,7 @@ _LINGER_SECONDS = 3
 
 
 def command(
-    words: Words = None,
+    words: SetupArguments = None,
     timeout: Annotated[
         float,
         typer.Option(min=1, max=86400, metavar="SECONDS", help="End the ranks after this long."),
@@ -43,7 +48,7 @@ def command(
     from minimoment.tools.verify.launch import launch, launcher_rank
     from minimoment.tools.verify.prepare import prepare
 
-    setup = read_words(words)
+    setup = read_setup_arguments(words)
     job = prepare(setup, compile_ops=compile_ops)
     prints = launcher_rank() in (None, 0)
 

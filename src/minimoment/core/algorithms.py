@@ -35,7 +35,7 @@ OPTIMIZERS = {
 }
 
 #: The key in `OPTIMIZERS` of each `--optim` name.
-NAMES = {name: key for key, row in OPTIMIZERS.items() for name in row.optim_names}
+OPTIM_NAMES = {name: key for key, row in OPTIMIZERS.items() for name in row.optim_names}
 #: The usual `--optim` name of each optimizer that can replace AdamW in any run.
-OUR_NAMES = tuple(row.optim_names[0] for row in OPTIMIZERS.values() if not row.muon)
+DROP_IN_NAMES = tuple(row.optim_names[0] for row in OPTIMIZERS.values() if not row.muon)
 CLASS_NAMES = {key: row.class_name for key, row in OPTIMIZERS.items()}

@@ -6,8 +6,8 @@ from minimoment.core.errors import InputError
 
 WEIGHT_DTYPES = ("float32", "bfloat16", "float16")
 #: The dtype that each value of a `--dtype` option stands for.
-SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-SPELLINGS |= {name: name for name in WEIGHT_DTYPES}
+DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPE_ALIASES |= {name: name for name in WEIGHT_DTYPES}
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1, "uint8": 1}
 
 

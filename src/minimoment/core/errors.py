@@ -8,22 +8,22 @@ class InputError(ValueError):
     """An argument or file that cannot be used. The command line prints it and exits with 2."""
 
 
-def uncapturable(cause: str, fix: str = "") -> InputError:
+def capture_error(cause: str, fix: str = "") -> InputError:
     """The error for a step that cannot be captured in a CUDA graph."""
     remedy = f"{fix}, or call" if fix else "Call"
     problem = f"This step cannot be captured in a CUDA graph: {cause}"
     return InputError(f"{problem}. {remedy} step() outside the graph.")
 
 
-def not_warmed_up() -> InputError:
+def not_warmed_up_error() -> InputError:
     """The error for capturing a step in a CUDA graph before its kernels exist."""
-    return uncapturable(
+    return capture_error(
         "it needs state or kernels that no earlier step has made",
         "First take an ordinary step with the same parameters, options and kinds of gradient",
     )
 
 
-def nearest(word: object, known: Iterable[object]) -> str:
+def choices_hint(word: object, known: Iterable[object]) -> str:
     """A hint for an unknown word: the closest known word, if one is close, and then all of them."""
     names = [str(name) for name in known]
     close = get_close_matches(str(word), names, n=1)
@@ -35,7 +35,7 @@ def check_choice(option: str, value: object, known: Iterable[object]) -> None:
     """Refuse a value that is not one of the option's choices."""
     choices = list(known)
     if value not in choices:
-        raise InputError(f"{option}={value!r} is not known. {nearest(value, choices)}")
+        raise InputError(f"{option}={value!r} is not known. {choices_hint(value, choices)}")
 
 
 def some_of(names: Iterable[str], limit: int = 5) -> str:

@@ -55,7 +55,7 @@ def direct_caller() -> Caller:
 
 def called_from(package: str, function: str | None = None) -> bool:
     """Whether any caller is in this package or module, and has the name `function` if given."""
-    for module, frame in frames():
+    for module, frame in _frames():
         in_package = f"{module}.".startswith(f"{package}.")
         if in_package and (function is None or function == frame.f_code.co_name):
             return True
@@ -64,7 +64,9 @@ def called_from(package: str, function: str | None = None) -> bool:
 
 def count_running_calls(function: str, modules: Collection[str]) -> int:
     """How many callers have the name `function` and are defined in one of these modules."""
-    return sum(module in modules and frame.f_code.co_name == function for module, frame in frames())
+    return sum(
+        module in modules and frame.f_code.co_name == function for module, frame in _frames()
+    )
 
 
 def caller_variables(variable: str, modules: Collection[str]) -> Iterator[object]:
@@ -73,7 +75,7 @@ def caller_variables(variable: str, modules: Collection[str]) -> Iterator[object
     The value is None for a caller without that variable. Reading a function's locals keeps all of
     them alive for longer, so no other module's are read.
     """
-    for module, frame in frames():
+    for module, frame in _frames():
         if module in modules:
             yield frame.f_locals.get(variable)
 
@@ -98,7 +100,7 @@ def trim_traceback(
     return traceback
 
 
-def frames() -> Iterator[tuple[str, FrameType]]:
+def _frames() -> Iterator[tuple[str, FrameType]]:
     """The frames on the call stack, innermost first, each with the name of its module."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -17,7 +17,7 @@ from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.table import Entry
 
 
-def variance_sums(ops: DeviceOps, old: Entry, new: Entry) -> Array:
+def v_sums(ops: DeviceOps, old: Entry, new: Entry) -> Array:
     """Sum this rank's part of `old`'s per-element v over each of `new`'s blocks."""
     _, sums = sum_over_blocks(ops, new, lambda chunk: _decode_v(chunk, old))
     return sums
@@ -29,12 +29,12 @@ def convert(ops: DeviceOps, old: Entry, new: Entry, sums: Array | None, gain: fl
     Both entries must have the same slabs, and their step counts and histories must be set already.
 
     Args:
-        sums: If a per-element v becomes shared, `variance_sums` added up over all ranks. Else None.
+        sums: If a per-element v becomes shared, `v_sums` added up over all ranks. Else None.
         gain: v is multiplied by this, and m by its square root.
     """
-    if new.shared is not None:
-        shared_v: Array = old.shared if sums is None else sums / block_sizes(ops, new.blocks)
-        ops.write(new.shared, 0, shared_v * gain)
+    if new.shared_v is not None:
+        shared_v: Array = old.shared_v if sums is None else sums / block_sizes(ops, new.blocks)
+        ops.write(new.shared_v, 0, shared_v * gain)
     bias_correction = ops.read(new.history, 0, 1)
     # A negative step gives random bits that no training step uses.
     key = noise.step_key(new.stream, ops.cast(-new.step.reshape([1]), "int32"))
@@ -42,21 +42,21 @@ def convert(ops: DeviceOps, old: Entry, new: Entry, sums: Array | None, gain: fl
     new_roots = _shared_roots(ops, new, bias_correction)
     same_values = sums is None and gain == 1
     for chunk in chunks(ops, new):
-        if new.variance is not None:
-            words = chunk.read(old.variance, old.variance_offset)
-            if not same_values or old.format.variance != new.format.variance:
+        if new.v is not None:
+            words = chunk.read(old.v, old.v_offset)
+            if not same_values or old.format.v_codec != new.format.v_codec:
                 v = _decode_v(chunk, old) * gain
-                words = new.format.variance.encode(ops, v, chunk.random_bits(key).v)
-            chunk.write(new.variance, new.variance_offset, words)
-        if old.format.momentum and new.format.momentum:
-            words = chunk.read(old.momentum, old.offset)
-            if not same_values or old.format.momentum != new.format.momentum:
+                words = new.format.v_codec.encode(ops, v, chunk.random_bits(key).v)
+            chunk.write(new.v, new.v_offset, words)
+        if old.format.m_codec and new.format.m_codec:
+            words = chunk.read(old.m, old.offset)
+            if not same_values or old.format.m_codec != new.format.m_codec:
                 old_root = _root(chunk, old, old_roots, bias_correction)
                 new_root = _root(chunk, new, new_roots, bias_correction)
                 m = old.format.decode_momentum(ops, words, old_root, times=gain**0.5)
                 m = new.format.momentum_for_codec(m, new_root)
-                words = new.format.momentum.encode(ops, m, chunk.random_bits(key).m)
-            chunk.write(new.momentum, new.offset, words)
+                words = new.format.m_codec.encode(ops, m, chunk.random_bits(key).m)
+            chunk.write(new.m, new.offset, words)
         _convert_remainder(chunk, old, new, key)
 
 
@@ -87,7 +87,7 @@ def decode_moments(ops: DeviceOps, entry: Entry, m_out: Array, v_out: Array) -> 
         else:
             v = _decode_v(chunk, entry)
             sqrt_v = ops.sqrt(v)
-        stored_m = chunk.read(entry.momentum, entry.offset)
+        stored_m = chunk.read(entry.m, entry.offset)
         if stored_m is None:
             m = v * 0.0
         else:
@@ -105,13 +105,13 @@ def decode_weights(ops: DeviceOps, entry: Entry, master: Array) -> None:
 
 
 def _decode_v(chunk: Chunk, entry: Entry) -> Array:
-    return chunk.decode(entry.variance, entry.variance_offset, entry.format.variance)
+    return chunk.decode(entry.v, entry.v_offset, entry.format.v_codec)
 
 
 def _shared_roots(ops: DeviceOps, entry: Entry, bias_correction: Array) -> LineRoots | None:
-    if entry.shared is None:
+    if entry.shared_v is None:
         return None
-    return line_roots(ops, entry.blocks, entry.shared, bias_correction)
+    return line_roots(ops, entry.blocks, entry.shared_v, bias_correction)
 
 
 def _root(chunk: Chunk, entry: Entry, roots: LineRoots | None, bias_correction: Array) -> Array:

@@ -30,7 +30,7 @@ class Arithmetic(Protocol):
     def bits(self, x: Array) -> Array:
         """The int32 with the same bits as a float32."""
 
-    def real(self, x: Array) -> Array:
+    def from_bits(self, x: Array) -> Array:
         """The float32 with the same bits as an int32."""
 
     def half(self, x: Array) -> Array:

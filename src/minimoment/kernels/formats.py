@@ -53,7 +53,7 @@ class Format:
         check_choice("master_bits", self.master_bits, REMAINDERS)
 
     @property
-    def momentum(self) -> Codec | None:
+    def m_codec(self) -> Codec | None:
         """The codec of m, or None if no momentum is kept."""
         return MOMENTS[self.moments] if self.has_momentum else None
 
@@ -63,7 +63,7 @@ class Format:
         return self.has_momentum and MOMENTS[self.moments].relative
 
     @property
-    def variance(self) -> Codec:
+    def v_codec(self) -> Codec:
         """The codec of a per-element v."""
         return FLOATS[MOMENTS[self.moments].v_dtype]
 
@@ -85,9 +85,9 @@ class Format:
 
     def moment_bytes(self, blocks: Blocks, local_numel: int) -> int:
         """The bytes of m, v and the counters on a rank that holds `local_numel` elements."""
-        bytes_per_element = self.momentum.bytes if self.momentum else 0
+        bytes_per_element = self.m_codec.bytes if self.m_codec else 0
         if blocks.rule == "element":
-            bytes_per_element += self.variance.bytes
+            bytes_per_element += self.v_codec.bytes
         return local_numel * bytes_per_element + 4 * blocks.shared + COUNTER_BYTES
 
     def remainder_bytes(self, local_numel: int) -> int:
@@ -125,7 +125,7 @@ class Format:
         fixed = without_remainder + self.remainder.decode(remainder)
         # If the user has set a weight to zero, a stale negative remainder borrows from the sign
         # bit and gives the bits of a NaN. The remainder is then ignored.
-        as_float = ops.real(fixed)
+        as_float = ops.from_bits(fixed)
         return codec.from_fixed(ops, ops.where(as_float != as_float, without_remainder, fixed))
 
     def encode_weight(

@@ -54,8 +54,8 @@ class Formula(NamedTuple):
         return Stored(
             weight=fmt.weight,
             remainder=fmt.remainder.word_dtype if fmt.remainder else None,
-            m=fmt.momentum.dtype if fmt.momentum else None,
-            v=fmt.variance.dtype if self.sharing == "element" else None,
+            m=fmt.m_codec.dtype if fmt.m_codec else None,
+            v=fmt.v_codec.dtype if self.sharing == "element" else None,
         )
 
     def step(
@@ -99,13 +99,13 @@ class Formula(NamedTuple):
             roots=roots,
         )
         stored_m = None
-        if fmt.momentum:
-            stored_m = fmt.momentum.encode(ops, momentum.for_codec, random_bits.m)
+        if fmt.m_codec:
+            stored_m = fmt.m_codec.encode(ops, momentum.for_codec, random_bits.m)
 
         # 3. The update.
         moments = Moments(
             gradient=g,
-            momentum=momentum.m,
+            m=momentum.m,
             sqrt_v_hat=sqrt_v_hat,
             normalized=momentum.normalized,
             is_factored=self.sharing == "factored",
@@ -128,9 +128,9 @@ class Formula(NamedTuple):
     ) -> tuple[Array, Array, Roots]:
         """Advance a per-element v. Returns its new word, sqrt(v_hat), and the momentum's roots."""
         fmt = self.format
-        prev_v = fmt.variance.decode(ops, stored_v)
+        prev_v = fmt.v_codec.decode(ops, stored_v)
         v = ops.multiply_add(g * coef.one_minus_beta2, g, prev_v * coef.beta2)
-        stored_v = fmt.variance.encode(ops, v, random_bits)
+        stored_v = fmt.v_codec.encode(ops, v, random_bits)
         roots = Roots(
             sqrt_v=ops.sqrt(v),
             prev_sqrt_v=None,
@@ -140,7 +140,7 @@ class Formula(NamedTuple):
         sqrt_v_hat = roots.sqrt_v * coef.bias_correction
         if fmt.relative:
             # The next step will know only the rounded v, so m is stored relative to that.
-            rounded_v = fmt.variance.decode(ops, stored_v)
+            rounded_v = fmt.v_codec.decode(ops, stored_v)
             roots = roots._replace(
                 sqrt_v=ops.sqrt(rounded_v),
                 prev_sqrt_v=ops.sqrt(prev_v),
@@ -161,4 +161,4 @@ class Formula(NamedTuple):
         if self.sharing != "factored":
             mask = ((ops.bits(roots.sqrt_v) >> 31) ^ -1) & mask
             roots = roots._replace(sqrt_v=abs(roots.sqrt_v))
-        return ops.real(ops.bits(gradient) & mask), roots
+        return ops.from_bits(ops.bits(gradient) & mask), roots

@@ -80,7 +80,7 @@ def advance_momentum(
     roots: Roots,
 ) -> Momentum:
     """Advance m with g = `gradient * gradient_scale`. If the format keeps no momentum, m is g."""
-    codec = fmt.momentum
+    codec = fmt.m_codec
     m = gradient * gradient_scale
     gradient_weight = gradient_scale * coef.one_minus_beta1
     if codec and codec.relative and sharing in ("rows", "factored"):

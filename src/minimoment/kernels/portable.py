@@ -45,7 +45,7 @@ class PortableKernel:
             return g * g
 
         for index, entry in enumerate(self._entries):
-            if args.gradients[entry.source] is None:
+            if args.gradients[entry.gradient_index] is None:
                 continue
             self.sums[index : index + 1] = 1.0  # the flag that says "has a gradient"
             total, block_sums = sum_over_blocks(ops, entry, squares)
@@ -56,7 +56,7 @@ class PortableKernel:
     def apply(self, args: KernelArgs) -> None:
         """Step each tensor for which some rank had a gradient, unless the step is skipped."""
         for index, entry in enumerate(self._entries):
-            if entry.unsharded and args.gradients[entry.source] is None:
+            if entry.unsharded and args.gradients[entry.gradient_index] is None:
                 # Even rewriting its old values would break a backward pass that still needs them.
                 continue
             self._report_nonfinite(entry, args, self._total(index))
@@ -96,24 +96,24 @@ class PortableKernel:
         recent_rms = history[1:]
 
         roots = prev_roots = None
-        if entry.shared is not None:
+        if entry.shared_v is not None:
             sums = self.sums[self._offsets[index] : self._offsets[index + 1]]
             sizes = block_sizes(ops, blocks)
             max_grad_ratio = args.groups[entry.group].max_grad_ratio
             if max_grad_ratio < math.inf or blocks.rule == "factored":
                 # This mean is right for a factored v too: its rows and its columns each cover the
                 # tensor once.
-                mean_v = (entry.shared * (sizes / sizes.sum(0))).sum(0)
+                mean_v = (entry.shared_v * (sizes / sizes.sum(0))).sum(0)
                 coef, recent_rms = self._clip_tensor(
                     index, coef, mean_v, recent_rms, max_grad_ratio
                 )
             shared_v = second_moment.advance_v(
-                ops, entry.shared, sums, sizes, coef.clip, coef.beta2, coef.one_minus_beta2
+                ops, entry.shared_v, sums, sizes, coef.clip, coef.beta2, coef.one_minus_beta2
             )
             roots = line_roots(ops, blocks, shared_v, coef.bias_correction, sums)
             if entry.format.relative:
-                prev_roots = line_roots(ops, blocks, entry.shared, coef.prev_bias_correction)
-            ops.write(entry.shared, 0, _if_active(ops, active, shared_v, entry.shared))
+                prev_roots = line_roots(ops, blocks, entry.shared_v, coef.prev_bias_correction)
+            ops.write(entry.shared_v, 0, _if_active(ops, active, shared_v, entry.shared_v))
 
         for chunk in chunks(ops, entry):
             chunk_roots = _chunk_roots(chunk, roots, prev_roots or roots) if roots else None
@@ -151,8 +151,8 @@ def _step_chunk(
     old = Stored(
         weight=chunk.read(entry.weight, entry.offset),
         remainder=chunk.read(entry.remainder, entry.offset, entry.format.packed),
-        m=chunk.read(entry.momentum, entry.offset),
-        v=chunk.read(entry.variance, entry.variance_offset),
+        m=chunk.read(entry.m, entry.offset),
+        v=chunk.read(entry.v, entry.v_offset),
     )
     if set(entry.formula.dtypes) <= {"float32", None}:  # Nothing is rounded.
         random_bits = noise.RandomBits(m=None, weight=None, v=None)
@@ -163,10 +163,10 @@ def _step_chunk(
     if entry.remainder is not None:
         remainder = _if_active(ops, active, new.remainder, old.remainder)
         chunk.write(entry.remainder, entry.offset, remainder, entry.format.packed)
-    if entry.momentum is not None:
-        chunk.write(entry.momentum, entry.offset, _if_active(ops, active, new.m, old.m))
-    if entry.variance is not None:
-        chunk.write(entry.variance, entry.variance_offset, _if_active(ops, active, new.v, old.v))
+    if entry.m is not None:
+        chunk.write(entry.m, entry.offset, _if_active(ops, active, new.m, old.m))
+    if entry.v is not None:
+        chunk.write(entry.v, entry.v_offset, _if_active(ops, active, new.v, old.v))
 
 
 def _if_active(ops: DeviceOps, active: Array | None, new: Array, old: Array) -> Array:
@@ -187,7 +187,7 @@ def _chunk_roots(chunk: Chunk, roots: LineRoots, prev_roots: LineRoots) -> Roots
 def _gradient(chunk: Chunk, args: KernelArgs) -> Array:
     """A chunk's gradient in float32, or zeros if this rank has none."""
     entry = chunk.entry
-    gradient = args.gradients[entry.source]
+    gradient = args.gradients[entry.gradient_index]
     if gradient is None:
         rows, columns = chunk.slab.rows, chunk.slab.columns
         return chunk.ops.zeros(rows * columns, "float32").reshape([rows, columns])
@@ -209,7 +209,7 @@ def _coefficients(ops: DeviceOps, entry: Entry, args: KernelArgs, t: Array) -> C
         beta1=group.beta1,
         beta2=group.beta2,
         eps=group.eps,
-        weight_decay=group.weight_decay * entry.decays,
+        weight_decay=group.weight_decay * entry.has_weight_decay,
         t=t,
         prev_bias_correction=ops.read(entry.history, 0, 1),
         unscale=_unscale(args),

@@ -52,7 +52,7 @@ def flag_overflow(ops: Arithmetic, root: Array, total: Array) -> Array:
     The fast back ends update a block before the total of its tensor is known, so the decision is
     made for each block. `Formula.step` reads the sign.
     """
-    return ops.where(total < OVERFLOW, root, ops.real(ops.bits(root) | SIGN))
+    return ops.where(total < OVERFLOW, root, ops.from_bits(ops.bits(root) | SIGN))
 
 
 def gradient_rms(ops: Arithmetic, total: Array, size: Array, clip: Array) -> Array:

@@ -33,11 +33,11 @@ class Entry:
     Attributes:
         slabs: The elements that this rank holds. Even with none, the shared v is updated.
         group: The index of the tensor's options in `KernelArgs.groups`.
-        source: The index of its gradient in `KernelArgs.gradients`.
-        decays: False for a bias or norm that lies in a flat buffer of a decayed group.
+        gradient_index: The index of its gradient in `KernelArgs.gradients`.
+        has_weight_decay: False for a bias or norm that lies in a flat buffer of a decayed group.
         stream: The seed of its random bits: `noise.stream` of the optimizer's seed and its ordinal.
-        variance: The per-element v, from element `variance_offset`, if the blocks have one.
-        shared: The whole shared v in float32, if the blocks have one.
+        v: The per-element v, from element `v_offset`, if the blocks have one.
+        shared_v: The whole shared v in float32, if the blocks have one.
         step: The number of steps taken, as an int64 scalar.
         history: Three float32: the last step's 1 / sqrt(1 - beta2 ** step), then the RMS of the
             last gradient and of the one before it. Those that were zero or not finite are left out.
@@ -49,19 +49,19 @@ class Entry:
     slabs: Sequence[Slab]
     format: Format
     gradient_dtype: str
-    decays: bool
+    has_weight_decay: bool
     stream: int
     offset: int
-    variance_offset: int
+    v_offset: int
     weight: Array
     remainder: Array | None
-    momentum: Array | None
-    variance: Array | None
-    shared: Array | None
+    m: Array | None
+    v: Array | None
+    shared_v: Array | None
     step: Array
     history: Array
     group: int = 0
-    source: int = 0
+    gradient_index: int = 0
     update_rule: UpdateRule = adam
     unsharded: bool = False
     label: int = 1
@@ -98,14 +98,14 @@ class KernelArgs(NamedTuple):
     nonfinite: Array | None = None
 
     @property
-    def totals(self) -> bool:
+    def need_totals(self) -> bool:
         """Whether `reduce` must give each parameter's sum of g²."""
         return self.clipping or self.need_norm
 
     @property
-    def fuses(self) -> bool:
+    def can_fuse(self) -> bool:
         """Whether `reduce` may update a block as soon as it has that block's own sum."""
-        return not self.totals and all(each.max_grad_ratio == math.inf for each in self.groups)
+        return not self.need_totals and all(each.max_grad_ratio == math.inf for each in self.groups)
 
 
 class Kernel(Protocol):
@@ -123,7 +123,7 @@ class Kernel(Protocol):
     sums: Array
 
     def reduce(self, args: KernelArgs) -> None:
-        """Fill `sums`. If `args.fuses`, it may also update the blocks that it holds whole."""
+        """Fill `sums`. If `args.can_fuse`, it may also update the blocks that it holds whole."""
 
     def apply(self, args: KernelArgs) -> None:
         """Advance each shared v and step count, and update the elements that `reduce` did not."""
@@ -133,7 +133,7 @@ def sum_offsets(shared: Sequence[int]) -> list[int]:
     """The layout of `Kernel.sums` for n entries whose shared v have these lengths.
 
         sums[:n]       1 where this rank has the entry's gradient, else 0
-        sums[n:2 * n]  each entry's total of g², which is valid if `KernelArgs.totals`
+        sums[n:2 * n]  each entry's total of g², which is valid if `KernelArgs.need_totals`
         sums[2 * n:]   for each entry, one sum of g² for each value of its shared v
 
     Returns where each entry's part of the third section begins, followed by the whole length.

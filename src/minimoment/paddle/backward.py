@@ -12,10 +12,10 @@ import paddle
 from paddle import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.core.introspection import frames
+from minimoment.core.introspection import count_running_calls
 from minimoment.kernels.device_ops import DeviceOps
 from minimoment.paddle import gradients
-from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
+from minimoment.step.backward import BackwardSteps, Bucket, check_untied, in_backward_error
 
 _HOLDER = "_minimoment_steps"
 #: The modules of `Tensor.backward` and `paddle.autograd.backward`.
@@ -60,7 +60,9 @@ class PaddleBackwardSteps(BackwardSteps):
                 gradients.is_present(gradient := cast(Tensor, gradients.of(parameter)))
                 and gradient.any()
             ):
-                raise refusal(f"the gradient that {info.name} has", "Call clear_grad() first")
+                raise in_backward_error(
+                    f"the gradient that {info.name} has", "Call clear_grad() first"
+                )
         members = self._parameters.items()
         check_untied(
             (m.info.name, key, m.parameter.data_ptr()) for key, m in members if m.parameter.size
@@ -78,9 +80,11 @@ class PaddleBackwardSteps(BackwardSteps):
     def _check_set_up(self) -> None:
         if any(group["grad_clip"] is not None for group in self._optimizer._groups()):
             fix = "Use max_grad_ratio=2 in its place"
-            raise refusal("grad_clip, which needs all gradients at once", fix)
+            raise in_backward_error("grad_clip, which needs all gradients at once", fix)
         if paddle.distributed.get_world_size() > 1:
-            raise refusal("several ranks, which reduce gradients later", "Run one process")
+            raise in_backward_error(
+                "several ranks, which reduce gradients later", "Run one process"
+            )
 
     def _install(self) -> None:
         """Hook every parameter, in place of any other optimizer. A frozen one may thaw later."""
@@ -153,7 +157,7 @@ class PaddleBackwardSteps(BackwardSteps):
             self._signals.release()
             raise error
         if scaled and self._scaler is None:
-            raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
+            raise in_backward_error("a loss scaler that it was not given", "Pass it as scaler=")
         self._on_pass_end()
         overflows = self._end_accumulation()
         return overflows is not None and overflows.item() > 0
@@ -161,8 +165,7 @@ class PaddleBackwardSteps(BackwardSteps):
 
 def _running_passes() -> int:
     """How many backward passes are running: two inside `recompute`. Only the stack shows it."""
-    callers = ((module, frame.f_code.co_name) for module, frame in frames())
-    return sum(module in _BACKWARD_MODULES and name == "backward" for module, name in callers)
+    return count_running_calls("backward", _BACKWARD_MODULES)
 
 
 def _hook(parameter: Tensor) -> Any:

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LambdaDecay, LRScheduler
 
-from minimoment.core.errors import InputError, uncapturable
+from minimoment.core.errors import InputError, capture_error
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.device_ops import DeviceOps
 from minimoment.kernels.formats import Format
@@ -30,7 +30,7 @@ from minimoment.step.kernel_cache import CachedKernel, KernelCache
 from minimoment.step.optimizer import CommonOptimizer
 from minimoment.step.options import (
     check_clipping,
-    check_rates,
+    check_hyperparameters,
     check_settings,
     checked_hyperparameters,
     per_backward_pass,
@@ -103,7 +103,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         self._master_bits, self._multi_precision_requested = master_bits, multi_precision
         flags = dict(zip(_REFUSED, (use_lowprecision_moment, lazy_mode, amsgrad), strict=True))
         _check_group({**self._defaults(), **flags})
-        check_rates(0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0)
+        check_hyperparameters(
+            0 if isinstance(learning_rate, LRScheduler) else learning_rate, (0, 0), 0, 0
+        )
         check_settings(backend, seed, momentum)
         self._set_max_grad_ratio(max_grad_ratio)
         self._momentum, self._moments, self._seed = momentum, moments, int(seed)
@@ -344,7 +346,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         """Check one group, and gather its gradients, its hyperparameters and its kernels."""
         _check_group(group)
         if paddle.is_compiled_with_cuda() and paddle.cuda.is_current_stream_capturing():
-            raise uncapturable("only the torch optimizers can be")
+            raise capture_error("only the torch optimizers can be")
         members = [self._registry.member(tensor) for tensor in group["params"]]
         params = [
             engines.locate(tensor, member.parameter, member.info)
@@ -409,7 +411,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             state, master = self._states.states.get(name), self._states.masters.get(name)
             if state is not None and state["shard"].numel:
                 path = self._registry.members[name].info.name
-                saved |= checkpoints.export(name, state, self._seed, path, skipped)
+                saved |= checkpoints.save_parameter(name, state, self._seed, path, skipped)
                 if master is None and (spec := self._states.stepped.get(name)):
                     master = master_weight(spec.entries(state)[0], spec.layout.shape)
             if master is not None:
@@ -427,7 +429,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         members, groups = self._registry.members, self._groups()
         own = {tensor.name: tensor for tensor in self._tensors()}
         trained = [name for name, tensor in own.items() if not tensor.stop_gradient]
-        found, loaded = checkpoints.sort_by_parameter(state_dict, members, trained), {}
+        found, loaded = checkpoints.group_by_parameter(state_dict, members, trained), {}
         for name, saved in found.items():
             if name in own:
                 member = members[name]
@@ -441,7 +443,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
             elif not isinstance(self._learning_rate, LambdaDecay):
                 raise InputError(f"The state has no {checkpoints.SCHEDULER} for the scheduler.")
         self._flex_buffers = None
-        self._skips.set_total(checkpoints.read_skips({name: found[name] for name in loaded}))
+        self._skips.set_total(
+            checkpoints.read_skipped_steps({name: found[name] for name in loaded})
+        )
         self._kernels.clear()
         self._states.load(loaded, masters, set(trained) - set(found) if found else set())
         if self._backward_steps:
@@ -458,13 +462,15 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
         """Paddle calls this before it loads a flex checkpoint, which fills tensors in place."""
         self._refuse_slices()
-        self._flex_buffers = flex.blank(map(self._registry.member, parameters), self._state_options)
+        self._flex_buffers = flex.empty_state_dict(
+            map(self._registry.member, parameters), self._state_options
+        )
 
     def _load_flex_buffers(self) -> None:
         """Load what Paddle has written into the buffers. It does not say when it has finished."""
         if self._flex_buffers is not None:
             self.set_state_dict(
-                flex.filled(self._flex_buffers, self._moments) | super().state_dict()
+                flex.loaded_state_dict(self._flex_buffers, self._moments) | super().state_dict()
             )
 
     def _refuse_slices(self) -> None:
@@ -487,7 +493,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
     @_master_weights.setter
     def _master_weights(self, masters: dict[str, Tensor]) -> None:
         if masters:
-            raise engines.unsupported("sharding with offload")
+            raise engines.unsupported_error("sharding with offload")
 
     @property
     def _optim(self) -> NoReturn:
@@ -495,7 +501,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         raise AttributeError("_optim")
 
     def _create_master_weight(self, param: Tensor) -> NoReturn:
-        raise engines.unsupported("a wrapper that keeps the weights as float32 master copies alone")
+        raise engines.unsupported_error(
+            "a wrapper that keeps the weights as float32 master copies alone"
+        )
 
     def use_fusion_storage(self) -> NoReturn:
         raise InputError(
@@ -521,7 +529,7 @@ def _rates(group: Group) -> list[Any]:
 
 def _check_group(group: Group) -> None:
     *betas, epsilon, decay = _rates(group)
-    check_rates(as_number(group.get("learning_rate", 1.0)), betas, epsilon, decay)
+    check_hyperparameters(as_number(group.get("learning_rate", 1.0)), betas, epsilon, decay)
     for key, instead in _REFUSED.items():
         if group.get(key):
             raise InputError(f"minimoment.paddle does not support {key}=True. {instead}")

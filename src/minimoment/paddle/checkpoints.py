@@ -8,9 +8,9 @@ keeps for each parameter. So our state is saved under the same four keys:
     beta1_pow_acc_0  the record: six int64 values (see `_Record`)
     beta2_pow_acc_0  the bias correction
 
-`Optimizer.state_dict` calls `export` for each parameter. `Optimizer.set_state_dict` calls
-`sort_by_parameter`, then `read_state` for each parameter, and last `read_masters` and
-`read_skips`.
+`Optimizer.state_dict` calls `save_parameter` for each parameter. `Optimizer.set_state_dict` calls
+`group_by_parameter`, then `read_state` for each parameter, and last `read_masters` and
+`read_skipped_steps`.
 """
 
 import math
@@ -87,7 +87,7 @@ class _Record(NamedTuple):
 _RECORD_SIZE = len(_Record._fields)
 
 
-def export(
+def save_parameter(
     name: str, state: State, seed: int, path: str | None = None, skipped: int = 0
 ) -> dict[str, Tensor]:
     """Return one parameter's four saved tensors. As in Paddle, the moments are not copied.
@@ -133,7 +133,7 @@ def _path_checksum(path: str) -> int:
     return zlib.crc32(path.encode()) >> 1
 
 
-def sort_by_parameter(
+def group_by_parameter(
     saved: Any, members: Mapping[str, Member], expected: Collection[str]
 ) -> dict[str, dict[str, Any]]:
     """Return the saved tensors of each live parameter, as {name: {key: tensor}}.
@@ -226,7 +226,7 @@ def read_state(
     return old.fitted(StateSpec(ADAPTER, parameter, layout, form, options.seed))
 
 
-def read_skips(by_name: Mapping[str, Mapping[str, Any]]) -> int:
+def read_skipped_steps(by_name: Mapping[str, Mapping[str, Any]]) -> int:
     """Read `skipped_steps` from the records of parameters that `read_state` has checked."""
     counts = []
     for name, saved in by_name.items():
@@ -385,5 +385,5 @@ def _check_tensors(info: ParameterInfo, state: ShardState, shard_shape: Any) -> 
     else:
         variance = state.values["exp_avg_sq"]
         moments = moments_of(variance.dtype if momentum is None else momentum.dtype) or "fp32"
-        check(_VARIANCE_KEY, variance, list(shard_shape), Format(moments=moments).variance.dtype)
+        check(_VARIANCE_KEY, variance, list(shard_shape), Format(moments=moments).v_codec.dtype)
     check(_CORRECTION_KEY, state.values["correction"], [1], "float32")

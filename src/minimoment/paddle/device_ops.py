@@ -94,7 +94,7 @@ class PaddleOps:
     def bits(self, x: Tensor) -> Int32Array:
         return Int32Array(x.view("int32"))
 
-    def real(self, x: Int32Array) -> Tensor:
+    def from_bits(self, x: Int32Array) -> Tensor:
         return x.tensor.view("float32")
 
     def half(self, x: Int32Array) -> Tensor:

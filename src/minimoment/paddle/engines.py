@@ -27,7 +27,7 @@ def locate(tensor: Tensor, whole: Tensor, info: ParameterInfo) -> TensorLayout:
         return whole, layout_of(info, FlatShard(0, info.role.numel))
     topology = _topology()
     if topology is None or topology.get_sharding_parallel_world_size() < 2:
-        raise unknown_tensor(tensor)
+        raise unknown_tensor_error(tensor)
     group = topology.get_sharding_parallel_group()
     color = getattr(whole, "color", None)
     if isinstance(color, dict):  # Experts are sharded over a separate group, which `color` names.
@@ -35,7 +35,7 @@ def locate(tensor: Tensor, whole: Tensor, info: ParameterInfo) -> TensorLayout:
     if not tensor._is_initialized():  # This rank holds no part of the parameter.
         return whole, layout_of(info, FlatShard(0, 0), group)
     if not tensor._is_shared_buffer_with(whole) or tensor.data_ptr() < whole.data_ptr():
-        raise unknown_tensor(tensor)
+        raise unknown_tensor_error(tensor)
     start = (tensor.data_ptr() - whole.data_ptr()) // whole.element_size()
     shard, _ = overlap(info.role.numel, position=0, start=start, stop=start + tensor.size)
     return tensor, layout_of(info, shard, group)
@@ -56,11 +56,11 @@ def is_on_several_stages(parameter: Tensor) -> bool:
 def check_whole(name: str, parameter: Tensor) -> None:
     """Refuse a parameter that is itself a part of a larger tensor."""
     if parameter.is_dist() or hasattr(parameter, "_need_shard"):
-        raise unsupported(f"auto parallel and fully_shard, which have distributed {name}")
+        raise unsupported_error(f"auto parallel and fully_shard, which have distributed {name}")
     if getattr(parameter, "is_distributed", False):
         topology = _topology()
         if topology is not None and topology.get_model_parallel_world_size() > 1:
-            raise unsupported(f"tensor parallelism, which has split {name}")
+            raise unsupported_error(f"tensor parallelism, which has split {name}")
 
 
 def refuse_stage_3() -> None:
@@ -70,17 +70,17 @@ def refuse_stage_3() -> None:
     https://github.com/PaddlePaddle/Paddle/blob/v3.3.1/python/paddle/distributed/fleet/meta_parallel/sharding/group_sharded_stage3.py#L90
     """
     if called_from(_STAGE_3_MODULE):
-        raise unsupported('sharding stage 3 (group_sharded_parallel at level "p_g_os")')
+        raise unsupported_error('sharding stage 3 (group_sharded_parallel at level "p_g_os")')
 
 
-def unsupported(what: str) -> InputError:
+def unsupported_error(what: str) -> InputError:
     return InputError(
         f"minimoment.paddle does not support {what}. Use plain sharding of stage 1 or 2, or "
         "paddle.optimizer.AdamW."
     )
 
 
-def unknown_tensor(tensor: Tensor) -> InputError:
+def unknown_tensor_error(tensor: Tensor) -> InputError:
     return InputError(
         f"The optimizer was not built with the tensor {tensor.name}, so it cannot tell which "
         "parameters it holds. Sharding stage 1 makes such tensors with tensor_fusion, or with "

@@ -3,9 +3,9 @@
 Their loader never calls `set_state_dict`. It asks the optimizer to create an empty state, and then
 fills the tensors of `sharded_state_dict` in place. So a load has three phases:
 
-1. `blank` makes a state dict that the optimizer keeps apart from its live state.
+1. `empty_state_dict` makes a state dict that the optimizer keeps apart from its live state.
 2. `as_sharded` gives its tensors to the loader. A save uses the same function.
-3. Before the optimizer is next used, `filled` turns it into an ordinary state
+3. Before the optimizer is next used, `loaded_state_dict` turns it into an ordinary state
    dict, which `set_state_dict` checks and loads.
 
 The loader's first phase is `init_optimizer`:
@@ -36,7 +36,7 @@ _MOMENTS_KEY = "moments"
 _MOMENTS_CODES = {"fp32": 0, "bf16": 1, "fp8": 2}
 
 
-def blank(members: Iterable[Member], options: StateOptions) -> Saved:
+def empty_state_dict(members: Iterable[Member], options: StateOptions) -> Saved:
     """Make the state dict of an optimizer before its first step, with NaN as master weights."""
     saved: Saved = {MASTERS: {}}
     for parameter, info, _ in members:
@@ -46,7 +46,7 @@ def blank(members: Iterable[Member], options: StateOptions) -> Saved:
         without_remainder = replace(form, master_bits=16, packed=False)
         state = StateSpec(ADAPTER, parameter, layout, without_remainder).new()
         state["shard"] = layout.fragments[0].shard
-        saved |= checkpoints.export(parameter.name, state, options.seed)
+        saved |= checkpoints.save_parameter(parameter.name, state, options.seed)
         if form.remainder:
             saved[MASTERS][parameter.name] = paddle.full(
                 parameter.shape, math.nan, "float32", device="cpu"
@@ -57,7 +57,7 @@ def blank(members: Iterable[Member], options: StateOptions) -> Saved:
 def as_sharded(saved: Saved, moments: str, model_weights: Mapping[str, Any]) -> dict[str, Any]:
     """Wrap a state dict's tensors as `ShardedWeight`s, under the parameters' names in the model.
 
-    The numbers for `moments` are also added to `saved`, for `filled` to check.
+    The numbers for `moments` are also added to `saved`, for `loaded_state_dict` to check.
     """
     from paddle.distributed import ShardedWeight
 
@@ -89,7 +89,7 @@ def as_sharded(saved: Saved, moments: str, model_weights: Mapping[str, Any]) -> 
     }
 
 
-def filled(saved: Saved, moments: str) -> Saved:
+def loaded_state_dict(saved: Saved, moments: str) -> Saved:
     """Turn the state dict that the loader has filled into one that `set_state_dict` takes."""
     for path, code in saved.get(_MOMENTS_KEY, {}).items():
         if code.item() != _moments_code(moments):

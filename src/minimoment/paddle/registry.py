@@ -62,5 +62,5 @@ class Registry(ParameterTable):
     def member(self, tensor: Tensor) -> Member:
         """The member that a parameter, or a slice of one, stands for."""
         if tensor.name not in self.members:
-            raise engines.unknown_tensor(tensor)
+            raise engines.unknown_tensor_error(tensor)
         return self.members[tensor.name]

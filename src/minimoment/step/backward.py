@@ -21,7 +21,7 @@ from minimoment.step.skips import SkipCounter
 BUCKET_SHARE = 1 / 64
 
 
-def refusal(cause: str, fix: str) -> InputError:
+def in_backward_error(cause: str, fix: str) -> InputError:
     return InputError(f"step_in_backward() cannot honour {cause}. {fix}, or use the ordinary step.")
 
 
@@ -35,7 +35,7 @@ def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
         other, other_key = first.setdefault(address, (name, key))
         if other_key != key:
             fix = "Give both layers the same parameter"
-            raise refusal(f"{other} and {name}, which are tied through their memory", fix)
+            raise in_backward_error(f"{other} and {name}, which are tied through their memory", fix)
 
 
 class Bucket:
@@ -174,7 +174,7 @@ class BackwardSteps:
         return overflows
 
     def _accumulation_error(self) -> InputError:
-        return refusal(
+        return in_backward_error(
             f"gradient accumulation over more than accumulate={self._accumulate} backward passes",
             "Give it the number of passes for each optimizer.step()",
         )

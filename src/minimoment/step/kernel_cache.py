@@ -127,7 +127,7 @@ class KernelCache:
                     entry,
                     gradient_dtype=dtype_name((weight if gradient is None else gradient).dtype),
                     group=group,
-                    source=index,
+                    gradient_index=index,
                     update_rule=self._update_rule,
                     unsharded=not layout.process_groups,
                 )

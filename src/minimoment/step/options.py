@@ -20,7 +20,7 @@ def checked_hyperparameters(
     momentum: bool,
 ) -> Hyperparameters:
     """A group's options as checked floats. A scheduler or the user may have set any of them."""
-    lr, beta1, beta2, eps, weight_decay = check_rates(lr, betas, eps, weight_decay)
+    lr, beta1, beta2, eps, weight_decay = check_hyperparameters(lr, betas, eps, weight_decay)
     ratio = math.inf if max_grad_ratio is None else float(max_grad_ratio)
     return Hyperparameters(lr, beta1 if momentum else 0.0, beta2, eps, weight_decay, ratio)
 
@@ -38,7 +38,7 @@ def per_backward_pass(whole_step: Hyperparameters, passes: int) -> Hyperparamete
     return Hyperparameters(lr / root, beta1**share, beta2**share, eps, weight_decay / root, ratio)
 
 
-def check_rates(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float, ...]:
+def check_hyperparameters(lr: Any, betas: Any, eps: Any, weight_decay: Any) -> tuple[float, ...]:
     """These five numbers as floats, if AdamW is defined for them."""
     if not hasattr(betas, "__len__") or len(betas) != 2:
         raise InputError(f"betas must be a pair such as (0.9, 0.999), not {betas!r}.")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from minimoment.core.algorithms import NAMES, OPTIMIZERS
-from minimoment.core.errors import InputError, check_choice, nearest
+from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
+from minimoment.core.errors import InputError, check_choice, choices_hint
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.kernels.formats import Format
@@ -89,8 +89,8 @@ class Recipe:
 
 def parse_recipe(optim: str, optim_args: str | None = None) -> Recipe:
     """Read `--optim adamw_mini --optim_args "moments=fp8,master_bits=24"`."""
-    check_choice("optim", optim, NAMES)
-    return Recipe(NAMES[optim], parse_options(optim_args))
+    check_choice("optim", optim, OPTIM_NAMES)
+    return Recipe(OPTIM_NAMES[optim], parse_options(optim_args))
 
 
 def parse_options(optim_args: str | None) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def parse_options(optim_args: str | None) -> dict[str, Any]:
     for pair in filter(str.strip, (optim_args or "").split(",")):
         key, equals, text = (part.strip() for part in pair.partition("="))
         if key not in OPTIONS:
-            raise InputError(f"optim_args has no option {key!r}. {nearest(key, OPTIONS)}")
+            raise InputError(f"optim_args has no option {key!r}. {choices_hint(key, OPTIONS)}")
         if not equals or key in options:
             raise InputError(f"optim_args needs exactly one value for {key}, as {key}=VALUE.")
         convert, choices = OPTIONS[key]

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Sequence
 
-from minimoment.core.errors import not_warmed_up
+from minimoment.core.errors import not_warmed_up_error
 from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.step.parameters import ParameterInfo
 
@@ -56,7 +56,7 @@ class SkipCounter:
         """The `KernelArgs.nonfinite` of this device, which `end_step` reads and clears."""
         if ops not in self._flags:
             if ops.is_capturing():
-                raise not_warmed_up()
+                raise not_warmed_up_error()
             self._flags[ops] = ops.zeros(1, "float32")
         return self._step_flags.setdefault(ops, self._flags[ops])
 

@@ -34,7 +34,7 @@ from minimoment.core.dtypes import dtype_name
 from minimoment.core.shards import BoxShard
 from minimoment.kernels import noise
 from minimoment.kernels.codecs.remainder import PACKED
-from minimoment.kernels.convert import convert, variance_sums
+from minimoment.kernels.convert import convert, v_sums
 from minimoment.kernels.device_ops import Array
 from minimoment.kernels.formats import Format, master_bits_of, moments_of
 from minimoment.kernels.table import Entry
@@ -153,10 +153,10 @@ def source_entry(
         blocks=blocks,
         format=Format("bfloat16", moments, bits or 0, momentum is not None, bits in PACKED),
         offset=offset,
-        variance_offset=offset,
-        momentum=momentum,
-        variance=None if blocks.shared else v,
-        shared=v if blocks.shared else None,
+        v_offset=offset,
+        m=momentum,
+        v=None if blocks.shared else v,
+        shared_v=v if blocks.shared else None,
         remainder=remainder,
     )
 
@@ -211,15 +211,15 @@ class StateSpec:
                 slabs=each.shard.slabs(each.info.blocks.view),
                 format=self.form,
                 gradient_dtype=self.form.weight,
-                decays=each.info.decays,
+                has_weight_decay=each.info.decays,
                 stream=stream_of(record, self.seed),
                 offset=each.offset,
-                variance_offset=offset,
+                v_offset=offset,
                 weight=local(self.tensor),
                 remainder=remainder,
-                momentum=momentum,
-                variance=variance if each.info.blocks.rule == "element" else None,
-                shared=record.get("shared_sq"),
+                m=momentum,
+                v=variance if each.info.blocks.rule == "element" else None,
+                shared_v=record.get("shared_sq"),
                 step=record["step"],
                 history=record["correction"],
                 label=each.info.label,
@@ -240,9 +240,9 @@ class StateSpec:
         for source, new in zip(sources, self.entries(state), strict=True):
             if source and has_moments(source.values):
                 old, sums = source.entry(self.tensor, new), None
-                if old.shared is None and new.shared is not None:
+                if old.shared_v is None and new.shared_v is not None:
                     # A per-element v becomes a shared one, which takes all ranks' shards.
-                    sums = variance_sums(ops, old, new)
+                    sums = v_sums(ops, old, new)
                     self.adapter.all_reduce([(sums, self.layout.process_groups)])
                 convert(ops, old, new, sums, v_factors.pop(0))
         return state
@@ -250,10 +250,10 @@ class StateSpec:
     def _buffer_types(self) -> TensorTypes:
         shape, form = self.layout.shape, self.form
         shape = tuple(self.adapter.local(self.tensor).shape) if shape is None else shape
-        types = {"exp_avg": (shape, form.momentum.dtype)} if form.momentum else {}
+        types = {"exp_avg": (shape, form.m_codec.dtype)} if form.m_codec else {}
         offsets = variance_offsets(self.layout)
         if offsets is None or offsets[-1]:
-            types["exp_avg_sq"] = (offsets[-1],) if offsets else shape, form.variance.dtype
+            types["exp_avg_sq"] = (offsets[-1],) if offsets else shape, form.v_codec.dtype
         if form.remainder:
             types["remainder"] = packed_shape(shape) if form.packed else shape, form.remainder.dtype
         return types

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from minimoment.core.errors import InputError, nearest
+from minimoment.core.errors import InputError, choices_hint
 
 
 class Card(NamedTuple):
@@ -76,7 +76,7 @@ def find_card(name: str) -> Card:
         sizes = " or ".join(card.name for card in matches)
         raise InputError(f"The GPU {name!r:.40} comes in several sizes. Say {sizes}.")
     if not matches:
-        suggestion = nearest(name[:40], (card.name for card in CARDS))
+        suggestion = choices_hint(name[:40], (card.name for card in CARDS))
         raise InputError(
             f"The GPU {name!r:.40} is not known. {suggestion} "
             "For another, give its size with --gpu_memory."

@@ -14,7 +14,7 @@ from minimoment.tools.bench.flags import Report
 from minimoment.tools.bench.models import ModelSource
 from minimoment.tools.bench.optimizer_choice import choose_optimizers
 from minimoment.tools.bench.training import TrainingConfig, TrainingResult, train
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import read_setup
 
@@ -108,4 +108,4 @@ def plan_large() -> list[MemoryPlan]:
         Path(folder, "config.json").write_text(json.dumps(_LLAMA_3_8B))
         runs = [[*flags.split(), folder, *optimizer.flags] for optimizer in DEMO_OPTIMIZERS]
         runs[0] += ["--dtype", "float32", "--bf16"]  # torch's AdamW comes first.
-        return [make_plan(job_of(read_setup([], words))) for words in runs]
+        return [make_plan(build_job(read_setup([], words))) for words in runs]

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.kernels.device_ops import DeviceOps
-from minimoment.step.backward import BackwardSteps, Bucket, check_untied, refusal
+from minimoment.step.backward import BackwardSteps, Bucket, check_untied, in_backward_error
 from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.update import total_squared_norm
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass, reinstall_hooks
-from minimoment.torch.callers.trainers import warn_of_idle_clipping
+from minimoment.torch.callers.trainers import warn_if_trainer_clips
 from minimoment.torch.engines import dtensor, fsdp2
 from minimoment.torch.groups import flatten_groups, same_objects
 from minimoment.torch.registry import Group
@@ -68,7 +68,9 @@ class TorchBackwardSteps(BackwardSteps):
         addresses = []
         for key, (tensor, layout, _) in self._params.items():
             if tensor.grad is not None:
-                raise refusal(f"the gradient that {layout.name} has", "Call zero_grad() first")
+                raise in_backward_error(
+                    f"the gradient that {layout.name} has", "Call zero_grad() first"
+                )
             if (local := dtensor.local(tensor)).numel() and not local.is_meta:
                 addresses.append((layout.name, key, local.data_ptr()))
         check_untied(addresses)
@@ -120,13 +122,13 @@ class TorchBackwardSteps(BackwardSteps):
         """Refuse a set-up that clips or reduces the gradients after the backward pass."""
         if self._optimizer.max_grad_norm is not None:
             fix = "Use max_grad_ratio=2 in its place"
-            raise refusal("max_grad_norm, which needs all gradients at once", fix)
+            raise in_backward_error("max_grad_norm, which needs all gradients at once", fix)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         outside = (param.layout.name for param in self._unsharded if param.tensor.requires_grad)
         name = next(outside, None) if ranks > 1 else None
-        if self._has_flat_buffers or name or engines.own_clipping():
+        if self._has_flat_buffers or name or engines.clipping_conflict():
             cause = "DDP, FSDP1 or DeepSpeed, which reduce gradients later"
-            raise refusal(
+            raise in_backward_error(
                 f"{cause} ({name} is not under FSDP2)" if name else cause,
                 "Run one process, or shard the whole model with FSDP2 (fully_shard) first",
             )
@@ -191,7 +193,7 @@ class TorchBackwardSteps(BackwardSteps):
         for key in keys:
             tensor, layout, _ = self._params[key]
             if tensor.grad is not None:
-                raise refusal(
+                raise in_backward_error(
                     f"the gradient of {layout.name}, which was swapped or put into param_groups "
                     "after it was called",
                     "Call it after whatever wraps, moves or shards the model",
@@ -219,7 +221,7 @@ class TorchBackwardSteps(BackwardSteps):
         if key in self._seen_in_pass:
             self._current_pass = lambda: None
             self._signals.release()
-            raise refusal(
+            raise in_backward_error(
                 f"a second gradient for {self._params[key].layout.name} in one backward pass, as "
                 "reentrant activation checkpointing gives to a shared weight",
                 "Pass use_reentrant=False",
@@ -233,7 +235,7 @@ class TorchBackwardSteps(BackwardSteps):
         """FSDP2 has reduced this unit's gradients over the ranks."""
         with self._lock:
             for queue in (each for each in self._queues.values() if each.bucket.unit is unit):
-                with unit.behind_the_reduction(queue.gradients.values()):
+                with unit.on_reduce_stream(queue.gradients.values()):
                     self._flush(queue)
 
     def _update_bucket(
@@ -276,12 +278,12 @@ class TorchBackwardSteps(BackwardSteps):
         self._sync_with_groups()
         self._check_no_accumulated_gradients(self._params)
         if scaled and self._scaler is None:
-            raise refusal("a loss scaler that it was not given", "Pass it as scaler=")
+            raise in_backward_error("a loss scaler that it was not given", "Pass it as scaler=")
         if not (self._loop_calls_step or self._trainer_does_not_clip):
-            warn_of_idle_clipping()
+            warn_if_trainer_clips()
         self._begin_pass()
         if (overflows := self._end_accumulation()) is not None:
-            scalers.tell_scaler(self._scaler, self._optimizer, overflows)
+            scalers.record_overflows(self._scaler, self._optimizer, overflows)
 
 
 def _snapshot(groups: Iterable[Group]) -> list[object]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from minimoment.core.errors import InputError, not_warmed_up, uncapturable
+from minimoment.core.errors import InputError, capture_error, not_warmed_up_error
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formats import Format
 from minimoment.step.adapter import check_inputs
@@ -24,7 +24,7 @@ from minimoment.step.kernel_cache import CachedKernel, KernelCache
 from minimoment.step.optimizer import CommonOptimizer
 from minimoment.step.options import (
     check_clipping,
-    check_rates,
+    check_hyperparameters,
     check_settings,
     checked_hyperparameters,
     per_backward_pass,
@@ -148,7 +148,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         return KernelCache(ADAPTER, self._algorithm, self._backend)
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
-        check_rates(group["lr"], group["betas"], group["eps"], group["weight_decay"])
+        check_hyperparameters(group["lr"], group["betas"], group["eps"], group["weight_decay"])
         check_settings(self._backend, group["seed"], self._momentum)
         Format(moments=group["moments"], master_bits=group["master_bits"])
         self._check_keys(group)
@@ -296,9 +296,9 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
 
         check_inputs(ADAPTER, inputs)
         if TorchOps.is_capturing():
-            raise not_warmed_up()
+            raise not_warmed_up_error()
         self._captured.invalidate()
-        if self.max_grad_norm is not None and (refusal := engines.own_clipping()):
+        if self.max_grad_norm is not None and (refusal := engines.clipping_conflict()):
             raise InputError(refusal)
         for tensor, layout, group, _ in inputs:
             self._states.ensure(tensor, layout, groups[group], self.state, self._passes)
@@ -335,9 +335,9 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     def _check_capture(self, in_backward: bool) -> None:
         """Refuse the modes that cannot be captured in a CUDA graph."""
         if in_backward:
-            raise uncapturable("step_in_backward() is on", "Call remove() on its handle")
+            raise capture_error("step_in_backward() is on", "Call remove() on its handle")
         if self._update_hooks:
-            raise uncapturable("watch() reads each step", "Call remove() on its handle")
+            raise capture_error("watch() reads each step", "Call remove() on its handle")
 
     def _check_not_taken_over(self, params: StepInputs) -> None:
         for tensor, layout, *_ in params:

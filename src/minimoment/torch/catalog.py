@@ -88,7 +88,7 @@ def _uses(model: nn.Module) -> list[_Use]:
     return uses
 
 
-class KeptCatalog:
+class CatalogCache:
     """A cached catalog, so that `add_param_group` need not read the whole model for each group.
 
     It holds none of the tensors, because an engine may replace them in order to free them.
@@ -101,7 +101,7 @@ class KeptCatalog:
             if not parameters[0].flattened
         }
 
-    def of(self, tensors: Sequence[Tensor]) -> Catalog | None:
+    def lookup(self, tensors: Sequence[Tensor]) -> Catalog | None:
         """The catalog of these tensors, or None if any is unknown, reshaped or has moved."""
         catalog = Catalog()
         for tensor in tensors:
@@ -115,7 +115,7 @@ class KeptCatalog:
         return catalog
 
 
-def unlisted(name: str | None, tensor: Tensor) -> TorchParameter:
+def parameter_without_model(name: str | None, tensor: Tensor) -> TorchParameter:
     """A parameter that is in no known model. Its role comes from its name and shape alone."""
     if nn.parameter.is_lazy(tensor):
         raise InputError(f"{name or 'A parameter'} is lazy. Run one forward pass first.")

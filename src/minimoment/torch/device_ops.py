@@ -62,7 +62,7 @@ class TorchOps:
     def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)
 
-    def real(self, x: Tensor) -> Tensor:
+    def from_bits(self, x: Tensor) -> Tensor:
         return x.view(torch.float32)
 
     def half(self, x: Tensor) -> Tensor:

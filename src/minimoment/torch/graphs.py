@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from minimoment.core.errors import uncapturable
+from minimoment.core.errors import capture_error
 from minimoment.step.kernel_cache import CachedKernel
 from minimoment.torch.registry import Group
 
@@ -49,23 +49,23 @@ def _check_kernel(each: CachedKernel) -> None:
     name = each.parameters[0].name
     if each.kernel.name != "triton":
         cause = f"{name} steps on {each.ops} with the {each.kernel.name} back end"
-        raise uncapturable(cause, 'Put all parameters on one GPU, and pass backend="triton"')
+        raise capture_error(cause, 'Put all parameters on one GPU, and pass backend="triton"')
     with each.ops.current():
         if not each.ops.is_capturing():
             cause = f"{name} is on {each.ops}, and the graph on another device"
-            raise uncapturable(cause, "Put all parameters on the graph's GPU")
+            raise capture_error(cause, "Put all parameters on the graph's GPU")
     if each.process_groups:
-        raise uncapturable(f"{name} is sharded over several ranks")
+        raise capture_error(f"{name} is sharded over several ranks")
 
 
 def _check_options(group: Group, device: torch.device) -> None:
     lr = group["lr"]
     if lr.device != device if isinstance(lr, Tensor) else _SCHEDULED_RATE in group:
-        raise uncapturable(
+        raise capture_error(
             f"the learning rate is not on {device}, so a replay would not follow its changes",
             f'Build the optimizer with lr=torch.tensor(rate, device="{device}")',
         )
     if _SCHEDULED_BETA in group:
-        raise uncapturable("a scheduler changes beta1", "Give it cycle_momentum=False")
+        raise capture_error("a scheduler changes beta1", "Give it cycle_momentum=False")
     if any(isinstance(x, Tensor) for x in (*group["betas"], group["eps"], group["weight_decay"])):
-        raise uncapturable("betas, eps or weight_decay is a tensor", "Pass plain numbers")
+        raise capture_error("betas, eps or weight_decay is a tensor", "Pass plain numbers")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from minimoment.core.errors import InputError, uncapturable
+from minimoment.core.errors import InputError, capture_error
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.options import check_muon_beta
@@ -148,7 +148,7 @@ class Muon(Optimizer):
         return super()._hyperparameters([*groups, *hidden], kernels)
 
     def _check_capture(self, in_backward: bool) -> None:
-        raise uncapturable("Muon's step is not made for it")
+        raise capture_error("Muon's step is not made for it")
 
     def _check_keys(self, group: Mapping[str, Any]) -> None:
         super()._check_keys(group)

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.step.parameters import Layout, ParameterInfo, ParameterTable
 from minimoment.torch import engines
-from minimoment.torch.catalog import Catalog, KeptCatalog, TorchParameter, read_catalog, unlisted
+from minimoment.torch.catalog import (
+    Catalog,
+    CatalogCache,
+    TorchParameter,
+    parameter_without_model,
+    read_catalog,
+)
 from minimoment.torch.engines.base import Originals
 
 Group = dict[str, Any]
@@ -63,7 +69,7 @@ class Registry(ParameterTable):
         model_order: For each of `model.parameters()`, its ordinal, or None if it is not in here.
     """
 
-    _kept = KeptCatalog({})
+    _kept = CatalogCache({})
 
     def __init__(
         self,
@@ -100,9 +106,11 @@ class Registry(ParameterTable):
         """
         given = [tensor for _, tensor in tensors]
         # Reading the whole model again for each new group would take quadratic time.
-        kept = self._kept.of(given)
+        kept = self._kept.lookup(given)
         catalog = self._catalog(given) if kept is None else kept
-        by_tensor = {id(t): catalog.get(id(t)) or [unlisted(name, t)] for name, t in tensors}
+        by_tensor = {
+            id(t): catalog.get(id(t)) or [parameter_without_model(name, t)] for name, t in tensors
+        }
         found = [parameter for each in by_tensor.values() for parameter in each]
         if whole_model or any(len(each) > 1 for each in by_tensor.values()):
             found.sort(key=lambda parameter: parameter.order)
@@ -130,7 +138,7 @@ class Registry(ParameterTable):
             infos = [new_infos.get(each) or known.get(each.names[0]) for each in in_model]
             self.model_order = [info.ordinal if info else None for info in infos]
             has_flat_parameters = len(catalog) < len(in_model)
-            self._kept = KeptCatalog({} if has_flat_parameters else catalog)
+            self._kept = CatalogCache({} if has_flat_parameters else catalog)
 
     def _catalog(self, tensors: Sequence[Tensor]) -> Catalog:
         """The model's parameters. For a flat parameter, FSDP1's wrapper is searched for."""

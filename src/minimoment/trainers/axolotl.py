@@ -4,7 +4,7 @@ from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.trainers.registration import register
 
@@ -23,7 +23,7 @@ class MinimomentPlugin(BasePlugin):
         register()
         # ReLoRA prunes the state under the keys of torch's AdamW, with `reset_optimizer`:
         # https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/monkeypatch/relora.py#L173
-        if cfg.get("optimizer") in NAMES and cfg.get("relora"):
+        if cfg.get("optimizer") in OPTIM_NAMES and cfg.get("relora"):
             raise InputError(
                 f"relora prunes torch's own moments, which {cfg['optimizer']} does not keep. "
                 "Take out relora, or use optimizer: adamw_torch."

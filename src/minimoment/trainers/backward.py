@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe
-from minimoment.trainers.identify import innermost as innermost
 
 # This is not a child of a trainer's logger, since some of those are silent by default. The user
 # must always learn that the algorithm has changed.

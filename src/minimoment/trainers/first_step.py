@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.dtypes import WEIGHT_DTYPES, dtype_name
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import OPTIONS, parse_options
@@ -62,7 +62,7 @@ def check_trainer_optimizer(
     if not progress.announced:
         _check_program_flags(requested, optimizer, optim, optim_args)
     our_options = [key for key in OPTIONS if f"{key}=" in (requested.optim_args or "")]
-    if our_options and optim not in NAMES:
+    if our_options and optim not in OPTIM_NAMES:
         raise InputError(
             f"--optim_args {our_options[0]} is for minimoment's optimizers, and this run has "
             f"{optim}. Put --optim adamw_factored before the program too."
@@ -84,7 +84,7 @@ def check_script_optimizer(optimizer: Any, weights: Iterable[Any]) -> None:
     # A program that has imported our optimizers may read the flag itself.
     ours_imported = any(module in sys.modules for module in _OPTIMIZER_MODULES)
     name = _program_flag(requested, "optim")
-    if not ours_imported and name in NAMES:
+    if not ours_imported and name in OPTIM_NAMES:
         raise _no_trainer_error(optimizer, name)
     if requested.dtype and not progress.dtype_applied:
         _check_dtype(requested.dtype, weights)
@@ -138,9 +138,9 @@ def _check_program_flags(
     """Refuse a run whose program was given our `--optim` or `--optim_args`, and ignored it."""
     name = _program_flag(requested, "optim") if requested.optim is None else None
     options = _program_flag(requested, "optim_args") if requested.optim_args is None else None
-    if name in NAMES and NAMES[name] != getattr(optimizer, "_algorithm", None):
+    if name in OPTIM_NAMES and OPTIM_NAMES[name] != getattr(optimizer, "_algorithm", None):
         ignored = f"--optim {name}, and is about to step with {describe(optimizer)}"
-    elif options and optim in NAMES and not _all_applied(options, optim_args):
+    elif options and optim in OPTIM_NAMES and not _all_applied(options, optim_args):
         ignored = f"--optim_args {options}"
     else:
         return

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 
-def innermost(optimizer: Any) -> Any:
+def unwrap_optimizer(optimizer: Any) -> Any:
     """The torch optimizer inside the wrappers of Accelerate, DeepSpeed and BAdam."""
     while True:
         inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "base_optimizer", None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import parse_recipe
 from minimoment.trainers import backward, request, trainer
@@ -41,7 +41,7 @@ def _choose_optimizer(finetuning: Any, args: Any) -> None:
     requested = request.current()
     if finetuning.use_adam_mini and not (requested and requested.optim):
         name = trainer.optim_name(args)
-        if NAMES.get(name, "mini") != "mini":
+        if OPTIM_NAMES.get(name, "mini") != "mini":
             raise InputError(f"use_adam_mini and optim: {name} are two optimizers. Keep one.")
         args.optim = type(args.optim)("adamw_mini")
     recipe = trainer.recipe_of(args)
@@ -63,7 +63,7 @@ def patch_optimizers(module: ModuleType) -> None:
     """
 
     def create(original: Original, model: Any, args: Any, finetuning: Any) -> Any:
-        if NAMES.get(trainer.optim_name(args)) != "mini" or not _resumes_from_adam_mini(args):
+        if OPTIM_NAMES.get(trainer.optim_name(args)) != "mini" or not _resumes_from_adam_mini(args):
             return original(model, args, finetuning)
         from minimoment.compat import Adam_mini
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_options, parse_recipe
 from minimoment.trainers import backward, first_step, request
@@ -18,7 +18,7 @@ _ADAM_KEYS = ("lr", "betas", "eps", "weight_decay")
 
 def add_optimizers(module: ModuleType) -> None:
     """Register each of our names as a `name` for `optim_config`."""
-    for name in NAMES:
+    for name in OPTIM_NAMES:
         require_attribute(module, "OptimizerPlugin")(name).register()(_build)
 
 
@@ -33,7 +33,7 @@ def patch_arguments(module: ModuleType) -> None:
         original(args)
         _apply_request(args)
         config = args.optim_config
-        if config and config["name"] in NAMES:
+        if config and config["name"] in OPTIM_NAMES:
             _recipe(config)
             if "lr" in config:
                 raise InputError("Take lr out of optim_config, and write it as learning_rate.")
@@ -47,7 +47,7 @@ def _apply_request(args: Any) -> None:
     config = args.optim_config or {"name": "adamw"}
     configured = config["name"], _optim_args(config)
     name, optim_args = request.resolve_optimizer(*configured)
-    if name in NAMES and (name, optim_args) != configured:
+    if name in OPTIM_NAMES and (name, optim_args) != configured:
         from llamafactory.v1.config.arg_utils import get_plugin_config
 
         adam = {key: config[key] for key in _ADAM_KEYS if key in config}

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, Optional
 
-from minimoment.core.algorithms import NAMES, OPTIMIZERS
+from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, paddle_backward, request
@@ -58,7 +58,7 @@ def patch_optimizers(module: ModuleType) -> None:
 
 def patch_arguments(module: ModuleType) -> None:
     """Accept our names, and an `optim_args` like that of Transformers."""
-    extend_enum(require_attribute(module, "OptimizerNames"), NAMES)
+    extend_enum(require_attribute(module, "OptimizerNames"), OPTIM_NAMES)
     for cls in _class_and_subclasses(require_attribute(module, "TrainingArguments")):
         # A subclass that is not itself a dataclass inherits the fields, and needs no patch.
         fields = vars(cls).get("__dataclass_fields__")
@@ -89,7 +89,7 @@ def patch_trainer(module: ModuleType) -> None:
 def _backward_recipe(args: Any) -> Recipe | None:
     """The recipe of our optimizer if the arguments have `step_in_backward=true`, or else None."""
     name = getattr(args.optim, "value", args.optim)
-    recipe = parse_recipe(name, getattr(args, "optim_args", None)) if name in NAMES else None
+    recipe = parse_recipe(name, getattr(args, "optim_args", None)) if name in OPTIM_NAMES else None
     return recipe if recipe and recipe.in_backward else None
 
 
@@ -128,7 +128,7 @@ def _check_built(trainer: Any, requested: request.Request) -> None:
     """Check that the Trainer has built the optimizer that `minimoment run` asked for."""
     args, built = trainer.args, unwrap_paddle_optimizer(trainer.optimizer)
     name = getattr(args.optim, "value", args.optim)
-    if requested.optim and NAMES.get(name) != getattr(built, "_algorithm", None):
+    if requested.optim and OPTIM_NAMES.get(name) != getattr(built, "_algorithm", None):
         raise InputError(
             f"{name} was asked for, but the Trainer has {describe(built)}. Remove the "
             "optimizers= or the override of create_optimizer that builds it."
@@ -139,9 +139,9 @@ def _check_built(trainer: Any, requested: request.Request) -> None:
 def _class_and_options(original: Callable[[Any], Any], args: Any) -> Any:
     """The patched `Trainer.get_optimizer_cls_and_kwargs`."""
     name, optim_args = getattr(args.optim, "value", args.optim), getattr(args, "optim_args", None)
-    if name not in NAMES:
+    if name not in OPTIM_NAMES:
         if optim_args:
-            raise InputError(f"optim_args is for {', '.join(NAMES)}, and optim is {name}.")
+            raise InputError(f"optim_args is for {', '.join(OPTIM_NAMES)}, and optim is {name}.")
         return original(args)
     from minimoment.paddle.optimizers import optimizer_class
 

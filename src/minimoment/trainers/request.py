@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
-from minimoment.core.dtypes import SPELLINGS
+from minimoment.core.algorithms import OPTIM_NAMES
+from minimoment.core.dtypes import DTYPE_ALIASES
 from minimoment.core.errors import check_choice
 from minimoment.step.recipes import parse_recipe
 
 VARIABLE = "MINIMOMENT_RUN"
 #: A script's `optim_args` mean the same under any of these. torch's AdamW takes none.
-_SAME_OPTIONS = {*NAMES, "adamw", "adamw_torch", "adamw_torch_fused"}
+_SAME_OPTIONS = {*OPTIM_NAMES, "adamw", "adamw_torch", "adamw_torch_fused"}
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ def current() -> Request | None:
     return Request(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
 
-def make(request: Request) -> None:
+def store(request: Request) -> None:
     """Check a request and store it. If `minimoment run` is nested, the outer one's options win."""
     options = asdict(request)
     if outer := current():
         options |= {key: value for key, value in asdict(outer).items() if value is not None}
     if options["dtype"] is not None:
-        check_choice("--dtype", options["dtype"].lower(), SPELLINGS)
-        options["dtype"] = SPELLINGS[options["dtype"].lower()]
-    if options["optim"] in NAMES:
+        check_choice("--dtype", options["dtype"].lower(), DTYPE_ALIASES)
+        options["dtype"] = DTYPE_ALIASES[options["dtype"].lower()]
+    if options["optim"] in OPTIM_NAMES:
         parse_recipe(options["optim"], options["optim_args"])
-    elif options["optim"] and get_close_matches(options["optim"], NAMES, cutoff=0.85):
+    elif options["optim"] and get_close_matches(options["optim"], OPTIM_NAMES, cutoff=0.85):
         # This looks like a misspelling of one of our names. The Trainer checks any other name.
-        check_choice("--optim", options["optim"], NAMES)
+        check_choice("--optim", options["optim"], OPTIM_NAMES)
     os.environ[VARIABLE] = json.dumps(options)
 
 

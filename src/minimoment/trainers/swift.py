@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.trainers.patching import require_attribute, wrap
 
 
@@ -17,7 +17,7 @@ def add_optimizers(module: ModuleType) -> None:
     https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/optimizers/mapping.py#L9
     """
     callbacks = require_attribute(module, "optimizers_map")
-    for name in NAMES:
+    for name in OPTIM_NAMES:
         callbacks.setdefault(name, callbacks["default"])
 
 
@@ -25,7 +25,7 @@ def patch_arguments(module: ModuleType) -> None:
     """Turn `--optimizer NAME` into `optim`, which the Trainer reads."""
 
     def post_init(original: Callable[..., None], args: Any) -> None:
-        if getattr(args, "optimizer", None) in NAMES:
+        if getattr(args, "optimizer", None) in OPTIM_NAMES:
             # `__post_init__` makes groups for `--vit_lr` and `--aligner_lr` only without a name:
             # https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/arguments.py#L286
             args.optim, args.optimizer = args.optimizer, None

@@ -9,13 +9,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, request, trainer_backward
 from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
-from minimoment.trainers.identify import describe, innermost
-from minimoment.trainers.identify import is_ours as is_ours
+from minimoment.trainers.identify import describe, is_ours, unwrap_optimizer
 
 # A child of the Trainer's logger, so that it follows `log_level` and is silent on other ranks.
 _logger = logging.getLogger("transformers.trainer.minimoment")
@@ -77,7 +76,7 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
 def recipe_of(args: Any) -> Recipe | None:
     """The recipe of the optimizer that the arguments ask for, or None if it is not one of ours."""
     name = optim_name(args)
-    return parse_recipe(name, args.optim_args) if name in NAMES else None
+    return parse_recipe(name, args.optim_args) if name in OPTIM_NAMES else None
 
 
 def optim_name(args: Any) -> str:
@@ -140,9 +139,9 @@ def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:
 
 def check_optimizer(optimizer: Any, args: Any, model: Any) -> None:
     """Check a patched Trainer's optimizer just before its first step."""
-    inner = innermost(optimizer)
+    inner = unwrap_optimizer(optimizer)
     name, requested = optim_name(args), request.current()
-    if name in NAMES:
+    if name in OPTIM_NAMES:
         check_not_replaced(inner, name)
     elif requested and requested.optim and is_ours(inner):
         raise _replaced_error(inner, name)
@@ -153,8 +152,8 @@ def check_optimizer(optimizer: Any, args: Any, model: Any) -> None:
 
 def check_not_replaced(optimizer: Any, optim: str) -> None:
     """Refuse to train with another optimizer than the one that was named."""
-    inner = innermost(optimizer)
-    if not is_ours(inner) or inner._algorithm != NAMES[optim]:
+    inner = unwrap_optimizer(optimizer)
+    if not is_ours(inner) or inner._algorithm != OPTIM_NAMES[optim]:
         raise _replaced_error(inner, optim)
     if not request.current():  # Under `minimoment run`, `first_step` logs this line.
         _logger.info("Optimizer: %s", describe(inner))

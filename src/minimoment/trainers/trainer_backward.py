@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from minimoment.step.recipes import Recipe
 from minimoment.trainers import backward
-from minimoment.trainers.identify import innermost
+from minimoment.trainers.identify import unwrap_optimizer
 from minimoment.trainers.patching import temporary_attribute
 
 _SUPPORTED_SET_UPS = (
@@ -93,7 +93,7 @@ def train(
     class StepInBackward(TrainerCallback):
         # By now the model is wrapped, and a checkpoint is loaded.
         def on_train_begin(self, *_: Any, **kwargs: Any) -> None:
-            _begin(trainer, recipe, innermost(kwargs["optimizer"]), undo)
+            _begin(trainer, recipe, unwrap_optimizer(kwargs["optimizer"]), undo)
 
     trainer.add_callback(StepInBackward)
     try:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
-from minimoment.core.errors import InputError, nearest
+from minimoment.core.algorithms import OPTIM_NAMES
+from minimoment.core.errors import InputError, choices_hint
 from minimoment.trainers import backward, first_step, request, trainer, trainer_backward
 from minimoment.trainers.patching import extend_enum, require_attribute, wrap
 
@@ -22,7 +22,7 @@ Original = Callable[..., Any]
 
 def patch_arguments(module: ModuleType) -> None:
     """Accept our names, and check all that can be checked before a model is loaded."""
-    extend_enum(require_attribute(module, "OptimizerNames"), NAMES)
+    extend_enum(require_attribute(module, "OptimizerNames"), OPTIM_NAMES)
 
     def post_init(original: Original, args: Any, *rest: Any, **kwargs: Any) -> None:
         request.override(args)
@@ -31,7 +31,7 @@ def patch_arguments(module: ModuleType) -> None:
         try:
             known(args.optim)
         except ValueError:
-            hint = nearest(args.optim, [name.value for name in known])
+            hint = choices_hint(args.optim, [name.value for name in known])
             raise InputError(f"optim={args.optim!r} is not known. {hint}") from None
         recipe = trainer.recipe_of(args)
         original(args, *rest, **kwargs)
@@ -73,10 +73,10 @@ def patch_parser(module: ModuleType) -> None:
     def converter(original: Original, choices: list[Any]) -> Original:
         def convert(word: str) -> str:
             if word not in choices:
-                raise ArgumentTypeError(f"{word!r} is not known. {nearest(word, choices)}")
+                raise ArgumentTypeError(f"{word!r} is not known. {choices_hint(word, choices)}")
             return word
 
-        return convert if all(name in choices for name in NAMES) else original(choices)
+        return convert if all(name in choices for name in OPTIM_NAMES) else original(choices)
 
     # A release without that function is not refused: it only loses the suggestion.
     if hasattr(module, "make_choice_type_function"):

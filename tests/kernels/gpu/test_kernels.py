@@ -65,7 +65,7 @@ class Table:
             spec = states.StateSpec(ADAPTER, weight, layout, form, seed=1)
             state = spec.new()
             (entry,) = spec.entries(state)
-            self.entries.append(replace(entry, source=source, offset=offset))
+            self.entries.append(replace(entry, gradient_index=source, offset=offset))
             self.weights.append(weight)
             self.states.append(state)
         self.kernel = backends.build_kernel(backend, self.entries, self.ops)
@@ -86,12 +86,12 @@ class Table:
     def assert_agrees_with(self, other):
         """Sums in another order may flip the last place of a rare element in a narrow format."""
         for ours, theirs in zip(self.entries, other.entries, strict=True):
-            for name in ("weight", "momentum", "variance", "shared", "step", "history"):
+            for name in ("weight", "m", "v", "shared_v", "step", "history"):
                 found, expected = getattr(ours, name), getattr(theirs, name)
                 if expected is not None:
                     found, expected = found.cpu().double(), expected.double()
                     wrong = ~torch.isclose(found, expected, rtol=2e-5, atol=1e-7)
-                    assert wrong.double().mean() <= (name != "shared") * 4e-3, (name, ours.blocks)
+                    assert wrong.double().mean() <= (name != "shared_v") * 4e-3, (name, ours.blocks)
 
 
 def on_the_cpu(*arguments, **options):
@@ -208,7 +208,7 @@ def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
     class FarTable(Table):
         def __init__(self, backend, device):
             super().__init__("portable", algorithm, form, held, FarOps(device), offset)
-            self.entries = [replace(self.entries[0], variance_offset=offset)]
+            self.entries = [replace(self.entries[0], v_offset=offset)]
             self.kernel = backends.build_kernel(backend, self.entries, self.ops)
 
     ours, theirs = FarTable("triton", torch.empty(0).device), FarTable("numba", torch.device("cpu"))

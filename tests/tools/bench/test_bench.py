@@ -13,7 +13,7 @@ from minimoment import AdamMini
 from minimoment.cli import app
 from minimoment.core.errors import InputError
 from minimoment.tools.bench.bench import bench
-from minimoment.tools.bench.shapes import fill, outline, parse_size
+from minimoment.tools.bench.shapes import build_meta_model, materialize, parse_size
 from minimoment.tools.bench.third_party import THIRD_PARTY, ThirdPartyOptimizer
 
 SMALL = {"size": "2M", "rounds": 2, "peers": ["none"]}
@@ -26,17 +26,17 @@ def per_parameter(timings, key):
 
 def test_the_shapes_have_the_promised_sizes():
     for size in ("50M", "500M", "7B"):
-        count = sum(p.numel() for p in outline("llama", parse_size(size)).parameters())
+        count = sum(p.numel() for p in build_meta_model("llama", parse_size(size)).parameters())
         assert parse_size(size) <= count < 1.1 * parse_size(size)
-    assert sum(p.numel() for p in outline("in_out").parameters()) >= 50_000_000
-    assert [p.shape for p in outline("lora").parameters()] == [(8, 4096), (4096, 8)] * 224
+    assert sum(p.numel() for p in build_meta_model("in_out").parameters()) >= 50_000_000
+    assert [p.shape for p in build_meta_model("lora").parameters()] == [(8, 4096), (4096, 8)] * 224
 
 
 @pytest.mark.filterwarnings("error:No attention heads")
 @pytest.mark.parametrize("shapes", ["llama", "in_out"])
 def test_the_shapes_have_the_roles_of_a_real_model(shapes):
-    model = outline(shapes, 2_000_000)
-    fill(model, torch.float32, torch.device("cpu"))
+    model = build_meta_model(shapes, 2_000_000)
+    materialize(model, torch.float32, torch.device("cpu"))
     blocks = {row.name: (row.rule, row.blocks) for row in AdamMini(model).describe()}
     assert blocks["layers.0.self_attn.q_proj.weight"] == ("head", 2)
     assert blocks["layers.0.mlp.up_proj.weight"] == ("neuron", 384)

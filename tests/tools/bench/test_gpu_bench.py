@@ -35,7 +35,7 @@ def test_bench_needs_no_extras_and_a_gpu_steps_with_triton(kind, triton_device):
 
 
 def test_a_gpu_reads_the_gradients_of_heads_twice():
-    model = shapes.outline("llama", 10**5)
+    model = shapes.build_meta_model("llama", 10**5)
     assert bench._reread_gradient_bytes(Recipe("mini", {}), model, "numba") == 0
     assert bench._reread_gradient_bytes(Recipe("mini", {}), model, "triton") == 4 * 2 * 64 * 64
 

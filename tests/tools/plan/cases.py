@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import read_setup
 
@@ -162,7 +162,7 @@ def write_model(folder, name, **changes):
 
 def plan_of(*words):
     """The plan for the words of a command line. A string is split at its spaces."""
-    return make_plan(job_of(setup_of(*words)))
+    return make_plan(build_job(setup_of(*words)))
 
 
 def setup_of(*words):
@@ -181,4 +181,4 @@ def job_for(case, folder, ranks):
         config |= {"zero_force_ds_cpu_optimizer": False, "zero_optimization": case.zero}
         file.write_text(json.dumps(config))
         flags += f" --deepspeed {file}"
-    return job_of(setup_of(flags, case.flags)), file
+    return build_job(setup_of(flags, case.flags)), file

@@ -22,7 +22,7 @@ from torch.nn import functional
 
 import minimoment as mm
 from benchmarks.gpu_report.trainer import build_model
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.step.recipes import parse_recipe
 from minimoment.tools.plan.live import memory_breakdown
 from minimoment.tools.plan.planner import make_plan
@@ -36,7 +36,7 @@ STEPS = 2
 
 def build_optimizer(job, model):
     """The job's optimizer, or None for one that the Trainer builds itself."""
-    if job.optim in NAMES:
+    if job.optim in OPTIM_NAMES:
         recipe = parse_recipe(job.optim, job.optim_args)
         return getattr(mm, recipe.class_name)(model, **recipe.arguments(job.max_grad_norm))
     if job.optim == "adam_mini_package":
@@ -204,7 +204,7 @@ def measure(case, ranks=1, train=train):
         everyone = [None] * ranks
         dist.all_gather_object(everyone, measured)
         measured = {category: max(each[category] for each in everyone) for category in measured}
-    return {"ranks": ranks, "phase": plan.phase, "planned": on_cpu(plan), "measured": measured}
+    return {"ranks": ranks, "phase": plan.peak_phase, "planned": on_cpu(plan), "measured": measured}
 
 
 def on_cpu(plan):

@@ -7,14 +7,14 @@ import torch
 import transformers
 
 import minimoment as mm
-from minimoment.core.algorithms import CLASS_NAMES, NAMES
+from minimoment.core.algorithms import CLASS_NAMES, OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.kernels.codecs.base import MOMENTS
 from minimoment.kernels.codecs.remainder import REMAINDERS
 from minimoment.step.backward import BUCKET_SHARE
 from minimoment.tools.hf.models import build_on_meta, nearest_config
 from minimoment.tools.plan.engines import simulate
-from minimoment.tools.plan.job import job_of
+from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.plan.tracing.trace import trace_pass
 from minimoment.tools.profiling.memory import tensor_bytes
@@ -49,7 +49,7 @@ def llama(folder):
 )
 def test_axolotl_keeps_embeddings_and_norms_in_fp32(small, tmp_path, more, lifted):
     (config := tmp_path / "a.yaml").write_text(f"base_model: {small.split()[1]}\n{more}")
-    plans = make_plan(job_of(read_setup([str(config)]))), plan_of(small, "--dtype bfloat16")
+    plans = make_plan(build_job(read_setup([str(config)]))), plan_of(small, "--dtype bfloat16")
     extra = plans[0].largest["weights"] - plans[1].largest["weights"]
     assert extra == lifted * 2 * (301 + 2 * 4 + 1) * 128
 
@@ -72,7 +72,7 @@ def test_our_state_is_what_is_allocated(small, optim, dtype):
             options = {**kind, "master_bits": bits, "backend": "portable"}
             spelt = ",".join(f"{key}={value}" for key, value in options.items())
             sizes = plan_of(flags, "--optim_args", spelt).largest
-            optimizer = getattr(mm, CLASS_NAMES[NAMES[optim]])(model, **options)
+            optimizer = getattr(mm, CLASS_NAMES[OPTIM_NAMES[optim]])(model, **options)
             assert sizes["optimizer_state"] + sizes["master_weights"] == stepped(model, optimizer)
             remainders = [state.get("remainder") for state in optimizer.state.values()]
             assert sizes["master_weights"] == tensor_bytes(remainders)
@@ -141,7 +141,7 @@ def test_llama_2_state_is_the_papers(llama):
 )
 @pytest.mark.slow
 def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
-    job = job_of(setup_of("--model", write_model(tmp_path, name), "--seq_len 64", flags))
+    job = build_job(setup_of("--model", write_model(tmp_path, name), "--seq_len 64", flags))
     before = trace_pass.cache_info().misses
     few = simulate(job, trace_pass(job.pass_spec)).device
     assert trace_pass.cache_info().misses == before + 1, "it fell back to tracing every layer"
@@ -184,7 +184,7 @@ def test_logits_follow_their_dtype_and_vanish_when_chunked(llama):
 def test_foreach_adamw_takes_a_copy_of_the_weights(llama):
     plan = plan_of(llama, "--optim adamw_torch")
     assert plan.largest["optimizer_temporaries"] == pytest.approx(plan.largest["weights"], rel=1e-3)
-    assert plan.phase == "step"
+    assert plan.peak_phase == "step"
 
 
 def test_stepping_in_backward_holds_three_bytes_a_parameter(llama):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimoment.core.errors import InputError
-from minimoment.tools.plan.changes import Changes
+from minimoment.tools.plan.changes import ChangeSearch
 from tests.tools.plan.cases import IN_BACKWARD, plan_of, setup_of, write_model
 from tests.tools.plan.known import known_model
 
@@ -65,7 +65,7 @@ def test_with_few_tokens_the_largest_gradient_makes_the_peak(llama, tmp_path):
 def test_it_is_offered_where_nothing_milder_fits(llama, flags, more):
     words = llama, "--gpu_memory 24", flags
     plan = plan_of(*words)
-    offer = Changes(setup_of(*words), plan).step_in_backward
+    offer = ChangeSearch(setup_of(*words), plan).step_in_backward
     assert plan.fits is False
     assert (offer and offer.flags) == (more and f"{IN_BACKWARD}=20 {more}")
     if offer:
@@ -98,7 +98,7 @@ def test_refusals(small, flags, message):
 @pytest.mark.parametrize("optim", ["adamw_factored", "adamw_mini"])
 def test_the_scratch_is_what_the_gpus_tables_allocate(tmp_path, monkeypatch, optim):
     import minimoment as mm
-    from minimoment.core.algorithms import CLASS_NAMES, NAMES
+    from minimoment.core.algorithms import CLASS_NAMES, OPTIM_NAMES
     from minimoment.kernels.gpu.tables import Tables
     from minimoment.step import kernel_cache
     from minimoment.tools.profiling.memory import tensor_bytes
@@ -117,7 +117,7 @@ def test_the_scratch_is_what_the_gpus_tables_allocate(tmp_path, monkeypatch, opt
 
     monkeypatch.setattr(kernel_cache, "build_kernel", build_beside)
     model = build_model(plan.job)
-    getattr(mm, CLASS_NAMES[NAMES[optim]])(model, momentum=False).step_in_backward()
+    getattr(mm, CLASS_NAMES[OPTIM_NAMES[optim]])(model, momentum=False).step_in_backward()
     model(torch.zeros(1, 1, dtype=torch.int64)).logits.sum().backward()
     records = sum(allocated) - plan.at_peak["optimizer_temporaries"]
     assert 0 < records < 1500 * len([*model.parameters()])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from minimoment.tools.doctor import blocking_errors
-from minimoment.tools.runconfig import Edit, spell
+from minimoment.tools.runconfig import Edit, edits_for_flags
 from tests.tools.runconfig.pasting import paste
 from tests.tools.runconfig.reading import read, reading
 
@@ -79,7 +79,7 @@ def test_the_edits_do_what_the_flags_do(files, flags):
     setup = read(*words)
     changed = setup.with_flags(flags.split())
     errors = {*blocking_errors(changed)} - {"json-disagrees-with-arguments", "two-precisions"}
-    paste(spell(setup, flags.split()))
+    paste(edits_for_flags(setup, flags.split()))
     assert {*blocking_errors(read(*words))} <= errors
     assert effect(read(*words)) == effect(changed)
 
@@ -114,24 +114,26 @@ def test_the_edits_do_what_the_flags_do(files, flags):
     ],
 )
 def test_edits(file, flags, edits):
-    assert spell(read(file), flags.split()) == edits
+    assert edits_for_flags(read(file), flags.split()) == edits
 
 
 @pytest.mark.parametrize("files", ["literal.sh", "trl.yaml zero.yaml"])
 def test_a_run_that_moves_to_stage_3_still_saves_its_weights(files):
     for name, text in FILES.items():
         Path(name).write_text(text)
-    paste(spell(read(*files.split()), ["--zero_stage", "3"]))
+    paste(edits_for_flags(read(*files.split()), ["--zero_stage", "3"]))
     zero = read(*files.split()).deepspeed.resolved["zero_optimization"]
     assert zero["stage3_gather_16bit_weights_on_model_save"] is True
 
 
 def test_deepspeed_on_one_gpu_gets_a_launcher():
-    assert "torchrun" in spell(reading("python t.py --bf16"), ["--zero_stage", "2"])[-1].text
+    assert (
+        "torchrun" in edits_for_flags(reading("python t.py --bf16"), ["--zero_stage", "2"])[-1].text
+    )
 
 
 def test_what_a_framework_has_no_key_for_is_said_in_words():
-    (edit,) = spell(reading("python t.py --bf16"), ["--lora_rank", "8"])
+    (edit,) = edits_for_flags(reading("python t.py --bf16"), ["--lora_rank", "8"])
     assert (edit.syntax, edit.text) == ("words", "Train LoRA adapters of rank 8.")
-    (edit,) = spell(read("factory_v1.yaml"), ["--optim", "adafactor"])
+    (edit,) = edits_for_flags(read("factory_v1.yaml"), ["--optim", "adafactor"])
     assert edit.text.endswith("LLaMA-Factory v1 has no key for it.")

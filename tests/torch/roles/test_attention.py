@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 from minimoment.core.blocks import blocks_for
-from minimoment.torch.roles.partition import named_roles
+from minimoment.torch.roles.preview import named_roles
 from tests.models import TINY, seeded
 
 LLAMA = {**TINY, "num_hidden_layers": 1}

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations
 from minimoment.core.blocks import blocks_for, choose_blocks
 from minimoment.core.roles import Run, View
 from minimoment.torch.roles import Slot, clean_name, read_roles, role_by_name
-from minimoment.torch.roles.partition import named_roles
+from minimoment.torch.roles.preview import named_roles
 from tests.models import seeded, tiny_causal_lm, tiny_llama, tiny_qwen2
 
 

@@ -11,7 +11,7 @@ class BFloat16(HalfCodec):
     moments = "bf16"
 
     def decode(self, ops: Arithmetic, stored: Array) -> Array:
-        return ops.real(stored << 16)
+        return ops.from_bits(stored << 16)
 
     def encode(self, ops: Arithmetic, value: Array, random_bits: Array) -> Array:
         # The NaN of NVIDIA's arithmetic is 0x7FFFFFFF. Adding to it would carry into the sign.
@@ -26,4 +26,4 @@ class BFloat16(HalfCodec):
         return ops.where(value != value, _QUIET_NAN, ops.bits(value))
 
     def from_fixed(self, ops: Arithmetic, fixed: Array) -> Array:
-        return ops.real(fixed)
+        return ops.from_bits(fixed)

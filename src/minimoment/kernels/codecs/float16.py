@@ -19,14 +19,14 @@ class Float16(HalfCodec):
 
     def to_fixed(self, ops: Arithmetic, value: Array) -> Array:
         bits = ops.bits(value)
-        magnitude = ops.real(ops.minimum(bits & MAGNITUDE, _OVERFLOW_BITS))
+        magnitude = ops.from_bits(ops.minimum(bits & MAGNITUDE, _OVERFLOW_BITS))
         fixed = narrow_float_code(ops, magnitude, _MIN_EXPONENT) << 3
         return ops.where(value != value, _NAN << 16, fixed | (bits & SIGN))
 
     def from_fixed(self, ops: Arithmetic, fixed: Array) -> Array:
         code = (fixed & MAGNITUDE) >> 3
         # This undoes `narrow_float_code`, which doubles a normal value and offsets a subnormal one.
-        shifted = ops.real(code + ((127 + _MIN_EXPONENT) << 23))
+        shifted = ops.from_bits(code + ((127 + _MIN_EXPONENT) << 23))
         finite = ops.bits(ops.minimum(shifted * 0.5, shifted - 2.0**_MIN_EXPONENT))
         magnitude = ops.where(code >= (_INFINITY << 13), code | _INFINITY_BITS, finite)
-        return ops.real(magnitude | (fixed & SIGN))
+        return ops.from_bits(magnitude | (fixed & SIGN))

@@ -57,13 +57,13 @@ class NumbaKernel:
         self._groups = np.array(args.groups, np.float64)
         self._set_call(args)
         self._run(records.BEGIN, 0)
-        self._run(records.REDUCE, self._numel if args.totals else self._numel_with_shared_v)
+        self._run(records.REDUCE, self._numel if args.need_totals else self._numel_with_shared_v)
         self._run(records.COLLECT, self._sum_count if self._numel_not_fusable else 0)
 
     def apply(self, args: KernelArgs) -> None:
         self._set_call(args)
         self._run(records.ADVANCE_V, self._sum_count)
-        self._run(records.APPLY, self._numel_not_fusable if args.fuses else self._numel)
+        self._run(records.APPLY, self._numel_not_fusable if args.can_fuse else self._numel)
 
     def _set_call(self, args: KernelArgs) -> None:
         call = self._call
@@ -71,8 +71,8 @@ class NumbaKernel:
         call["gradients"] = self._gradients.ctypes.data
         call["sums"] = self._address(self.sums)
         call["clipping"] = args.clipping
-        call["can_fuse"] = args.fuses
-        call["need_totals"] = args.totals
+        call["can_fuse"] = args.can_fuse
+        call["need_totals"] = args.need_totals
         call["skip_nonfinite"] = args.skip_nonfinite
         call["loss_scale"] = self._address(args.loss_scale)
         call["skip"] = self._address(args.skip)
@@ -128,20 +128,20 @@ class NumbaKernel:
             "block_edges": 0 if block_width else self._keep(block_edges(blocks.runs)),
             "is_small": blocks.shared > 0 and is_whole and 0 < numel <= MAX_CACHED_ELEMENTS,
             "group": entry.group,
-            "gradient_index": entry.source,
-            "has_weight_decay": entry.decays,
+            "gradient_index": entry.gradient_index,
+            "has_weight_decay": entry.has_weight_decay,
             "stream": entry.stream,
             "offset": entry.offset,
             "weight": self._address(entry.weight),
             "remainder": self._address(entry.remainder),
-            "m": self._address(entry.momentum),
-            "v": self._address(entry.variance) + entry.variance_offset * fmt.variance.bytes,
+            "m": self._address(entry.m),
+            "v": self._address(entry.v) + entry.v_offset * fmt.v_codec.bytes,
             "weight_bytes": ITEM_BYTES[fmt.weight],
             "gradient_bytes": ITEM_BYTES[entry.gradient_dtype],
             "remainder_bits": fmt.remainder.width if fmt.remainder else 0,
-            "m_bytes": fmt.momentum.bytes if fmt.momentum else 0,
-            "v_bytes": fmt.variance.bytes,
-            "shared_v": self._address(entry.shared),
+            "m_bytes": fmt.m_codec.bytes if fmt.m_codec else 0,
+            "v_bytes": fmt.v_codec.bytes,
+            "shared_v": self._address(entry.shared_v),
             "step": self._address(entry.step),
             "history": self._address(entry.history),
             "label": entry.label,

@@ -182,7 +182,7 @@ class Emitter:
     def bits(self, x: Lanes) -> Lanes:
         return x.cast("bitcast", INT32)
 
-    def real(self, x: Lanes) -> Lanes:
+    def from_bits(self, x: Lanes) -> Lanes:
         return x.cast("bitcast", FLOAT)
 
     def half(self, x: Lanes) -> Lanes:

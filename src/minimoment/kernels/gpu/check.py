@@ -123,15 +123,15 @@ def _test_entry(case: Case, shape: tuple[int, int], weight: Array, ops: DeviceOp
         slabs=FlatShard(0, role.numel).slabs(blocks.view),
         format=fmt,
         gradient_dtype=case.gradient_dtype,
-        decays=True,
+        has_weight_decay=True,
         stream=1,
         offset=0,
-        variance_offset=0,
+        v_offset=0,
         weight=weight,
         remainder=ops.zeros(remainder_count, fmt.remainder.dtype) if fmt.remainder else None,
-        momentum=ops.zeros(role.numel, fmt.momentum.dtype) if fmt.momentum else None,
-        variance=None if blocks.shared else ops.zeros(role.numel, fmt.variance.dtype),
-        shared=ops.zeros(blocks.shared, "float32") if blocks.shared else None,
+        m=ops.zeros(role.numel, fmt.m_codec.dtype) if fmt.m_codec else None,
+        v=None if blocks.shared else ops.zeros(role.numel, fmt.v_codec.dtype),
+        shared_v=ops.zeros(blocks.shared, "float32") if blocks.shared else None,
         step=ops.zeros(1, "int64"),
         history=ops.zeros(3, "float32"),
         update_rule=rule,
@@ -144,11 +144,11 @@ def _decoded(entry: Entry, ops: DeviceOps) -> dict[str, Array]:
     one_row = Chunk(ops, entry, Slab(offset=0, stack=0, row=0, rows=1, column=0, columns=numel))
     remainder = one_row.read(entry.remainder, 0, fmt.packed)
     decoded = {"weight": fmt.decode_weight(ops, one_row.read(entry.weight, 0), remainder)[0]}
-    if fmt.momentum:
-        stored_m = one_row.read(entry.momentum, 0)
+    if fmt.m_codec:
+        stored_m = one_row.read(entry.m, 0)
         decoded["momentum"] = fmt.decode_momentum(ops, stored_m, root=1.0, times=1.0)[0]
-    if entry.variance is None:
-        decoded["shared v"] = entry.shared
+    if entry.v is None:
+        decoded["shared v"] = entry.shared_v
     else:
-        decoded["v"] = one_row.decode(entry.variance, 0, fmt.variance)[0]
+        decoded["v"] = one_row.decode(entry.v, 0, fmt.v_codec)[0]
     return decoded

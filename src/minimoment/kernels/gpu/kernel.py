@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minimoment.core.errors import not_warmed_up
+from minimoment.core.errors import not_warmed_up_error
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.formula import Formula
@@ -145,11 +145,13 @@ class TritonKernel:
             for index, access in self._conditions.accesses.items():
                 if gradients[index] is None:
                     accesses[index] = access
-        conditions = _Conditions(need_totals=args.totals, can_fuse=args.fuses, accesses=accesses)
+        conditions = _Conditions(
+            need_totals=args.need_totals, can_fuse=args.can_fuse, accesses=accesses
+        )
         if conditions == self._conditions:
             return
         if self._ops.is_capturing():
-            raise not_warmed_up()
+            raise not_warmed_up_error()
         self._check_cases(accesses)
         reducing, applying = self._schedule(conditions)
         launches = self._build_launches(reducing), self._build_launches(applying)

@@ -99,7 +99,7 @@ class Tables:
         self._scratch_floats = 0
         offsets = sum_offsets([entry.blocks.shared for entry in entries])
         self.sums = ops.zeros(offsets[-1], "float32")
-        self.gradient_indices = list(dict.fromkeys(entry.source for entry in entries))
+        self.gradient_indices = list(dict.fromkeys(entry.gradient_index for entry in entries))
         self.passes: list[RegionPasses] = []
         self.sum_segments: list[Work] = []
         self.total_segments: list[Work] = []
@@ -112,7 +112,7 @@ class Tables:
         positions = {index: position for position, index in enumerate(self.gradient_indices)}
         sums = ops.address(self.sums)
         for index, entry in enumerate(entries):
-            tensor = self._tensor_fields(entry, positions[entry.source])
+            tensor = self._tensor_fields(entry, positions[entry.gradient_index])
             tensors.append(tensor)
             scratch = self._add_regions(index, entry, tensor)
             total = sums + 4 * (len(entries) + index)
@@ -137,7 +137,7 @@ class Tables:
             "label": entry.label,
             "group": entry.group,
             "gradient_index": gradient_index,
-            "has_weight_decay": entry.decays,
+            "has_weight_decay": entry.has_weight_decay,
             "stream": entry.stream,
             "numel": prod(entry.blocks.view),
             "is_factored": entry.blocks.rule == "factored",
@@ -145,13 +145,13 @@ class Tables:
         if strides := self._ops.strides(entry.weight):
             packed = np.array(pack_strides(strides), np.int64)
             fields["weight_strides"] = self._keep(self._ops.upload(packed))
-        if entry.momentum is not None:
-            fields["m"] = address(entry.momentum)
+        if entry.m is not None:
+            fields["m"] = address(entry.m)
         if entry.remainder is not None:
             fields["remainder"] = address(entry.remainder)
-        if entry.variance is not None:
-            adjustment = (entry.variance_offset - entry.offset) * entry.format.variance.bytes
-            fields["v"] = address(entry.variance) + adjustment
+        if entry.v is not None:
+            adjustment = (entry.v_offset - entry.offset) * entry.format.v_codec.bytes
+            fields["v"] = address(entry.v) + adjustment
         return fields
 
     def _add_regions(self, index: int, entry: Entry, tensor: Fields) -> _EntryScratch:
@@ -229,7 +229,7 @@ class Tables:
         if region.fusable:
             block_in_matrix = int(np.searchsorted(block_edges(blocks.runs), slab.row))
             block = slab.stack * blocks.per_matrix + block_in_matrix
-            fields["shared_v"] = self._ops.address(entry.shared) + 4 * block
+            fields["shared_v"] = self._ops.address(entry.shared_v) + 4 * block
         return fields
 
     def _add_region_record(
@@ -247,7 +247,7 @@ class Tables:
         if not blocks.shared:
             return
         tensor["mean_v"] = self._reserve(1)
-        shared_v = self._ops.address(entry.shared)
+        shared_v = self._ops.address(entry.shared_v)
         parts = []
         for placed in _placed_runs(blocks):
             if blocks.rule == "factored" and placed.axis == "rows":
@@ -277,7 +277,7 @@ class Tables:
                 "first_line": first_line,
                 "block_numel": run.width * line_length,
                 "sums": sums + 4 * first_block,
-                "shared_v": self._ops.address(entry.shared) + 4 * first_block,
+                "shared_v": self._ops.address(entry.shared_v) + 4 * first_block,
                 "roots": roots,
                 "prev_roots": prev_roots,
                 "is_v_col": is_v_col,

@@ -85,7 +85,7 @@ class _Trace:
     """Implements `device_ops.Arithmetic` by recording each operation as a line of Triton."""
 
     bits = _method("{}.to(tl.int32, bitcast=True)")
-    real = _method("{}.to(tl.float32, bitcast=True)")
+    from_bits = _method("{}.to(tl.float32, bitcast=True)")
     half = _method("{}.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)")
     multiply_add = _method("tl.fma({}, {}, {})")
     # In float32, Triton's own `/` and `sqrt` are approximate, and the latter flushes subnormals.

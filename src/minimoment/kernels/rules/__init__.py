@@ -17,7 +17,7 @@ class Moments(NamedTuple):
 
     Attributes:
         gradient: g, after unscaling and clipping.
-        momentum: m, without bias correction.
+        m: m, without bias correction.
         sqrt_v_hat: The square root of the bias-corrected v.
         normalized: `normalized(factor)` is `factor * m / (sqrt_v_hat + eps)`, for a scalar factor.
             It is faster than that expression, because it shares a division with m's codec.
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     """
 
     gradient: Array
-    momentum: Array
+    m: Array
     sqrt_v_hat: Array
     normalized: Callable[[Array], Array]
     is_factored: bool

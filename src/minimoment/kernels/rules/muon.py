@@ -14,9 +14,7 @@ from minimoment.kernels.rules import Moments
 
 def nesterov(ops: Arithmetic, coef: Coefficients, moments: Moments) -> Array:
     """Minus the direction. The kernel subtracts it from a zeroed buffer, given as the weight."""
-    return 0.0 - ops.multiply_add(
-        moments.gradient, coef.one_minus_beta1, moments.momentum * coef.beta1
-    )
+    return 0.0 - ops.multiply_add(moments.gradient, coef.one_minus_beta1, moments.m * coef.beta1)
 
 
 def nesterov_in_bfloat16(ops: Arithmetic, coef: Coefficients, moments: Moments) -> Array:
@@ -24,7 +22,7 @@ def nesterov_in_bfloat16(ops: Arithmetic, coef: Coefficients, moments: Moments) 
 
     The store would otherwise round stochastically, and Newton-Schulz would magnify that noise.
     """
-    return ops.real((ops.bits(nesterov(ops, coef, moments)) + 0x8000) & -0x10000)
+    return ops.from_bits((ops.bits(nesterov(ops, coef, moments)) + 0x8000) & -0x10000)
 
 
 def descend(ops: Arithmetic, coef: Coefficients, moments: Moments) -> Array:

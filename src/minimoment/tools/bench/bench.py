@@ -19,7 +19,7 @@ from minimoment.tools.bench.optimizer_choice import (
     choose_optimizers,
     clip_then_step,
 )
-from minimoment.tools.bench.shapes import Conv1D, fill, outline, parse_size
+from minimoment.tools.bench.shapes import Conv1D, build_meta_model, materialize, parse_size
 from minimoment.tools.bench.third_party import THIRD_PARTY, ThirdPartyOptimizer
 from minimoment.tools.profiling.memory import tensor_bytes
 
@@ -164,9 +164,9 @@ def _build_model(
     requested = _default_size(shapes, device) if size is None else parse_size(size)
     # Check before building too: very many small tensors take long even on the meta device.
     check_memory(requested or 0)
-    model = outline(shapes, requested)
+    model = build_meta_model(shapes, requested)
     check_memory(sum(parameter.numel() for parameter in model.parameters()))
-    fill(model, dtype, device)
+    materialize(model, dtype, device)
     return model
 
 

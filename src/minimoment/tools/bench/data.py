@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minimoment.core.errors import InputError, nearest, some_of
+from minimoment.core.errors import InputError, choices_hint, some_of
 from minimoment.tools.nesting import TOO_DEEP, check_nesting
 from minimoment.tools.text import line_at, read_text
 
@@ -242,7 +242,7 @@ def _message_turn(message: dict[str, Any], label: str) -> _Turn:
         raise _RecordError(f'{label} needs a "role" and a "content".')
     speaker = _SPEAKERS.get(str(role).strip().lower())
     if speaker is None:
-        hint = nearest(str(role)[:40], _SPEAKERS)
+        hint = choices_hint(str(role)[:40], _SPEAKERS)
         raise _RecordError(f"{label} has the role {_excerpt(role)}. {hint}")
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "\n".join(_as_text(part["text"], label) for part in content)

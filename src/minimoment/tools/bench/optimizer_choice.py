@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from minimoment.core.algorithms import NAMES, OUR_NAMES
+from minimoment.core.algorithms import DROP_IN_NAMES, OPTIM_NAMES
 from minimoment.core.errors import InputError, check_choice
 from minimoment.step.recipes import Recipe, parse_options
 from minimoment.tools.bench.flags import check_ranges, split_names
@@ -103,12 +103,14 @@ def choose_optimizers(
     options = parse_options(optim_args)
     max_grad_norm = options.pop("max_grad_norm", None)
     check_ranges(max_grad_norm=max_grad_norm)
-    names = split_names(optim) or OUR_NAMES
+    names = split_names(optim) or DROP_IN_NAMES
     ours_by_algorithm = {}  # Several names may stand for one algorithm, which runs only once.
     for name in names:
-        check_choice("optim", name, [*NAMES, *_TORCH_ADAMW_NAMES, _TORCH_MUON])
-        if name in NAMES:
-            ours_by_algorithm[NAMES[name]] = OptimizerChoice(name, Recipe(NAMES[name], options))
+        check_choice("optim", name, [*OPTIM_NAMES, *_TORCH_ADAMW_NAMES, _TORCH_MUON])
+        if name in OPTIM_NAMES:
+            ours_by_algorithm[OPTIM_NAMES[name]] = OptimizerChoice(
+                name, Recipe(OPTIM_NAMES[name], options)
+            )
     if options and not ours_by_algorithm:
         raise InputError("--optim_args are for minimoment's optimizers. Name one with --optim.")
     choices = [BASELINE]

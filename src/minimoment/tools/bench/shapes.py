@@ -98,7 +98,7 @@ def parse_size(text: str) -> int:
     return int(size)
 
 
-def outline(shapes: str, size: int | None = None) -> nn.Module:
+def build_meta_model(shapes: str, size: int | None = None) -> nn.Module:
     """Build the model on the meta device, where it takes no memory."""
     check_choice("shapes", shapes, SHAPES)
     with torch.device("meta"):
@@ -108,7 +108,7 @@ def outline(shapes: str, size: int | None = None) -> nn.Module:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def materialize(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Move a meta model to the device, with random weights and gradients of realistic magnitude."""
     model.to(dtype).to_empty(device=device)
     generator = torch.Generator(device).manual_seed(0)

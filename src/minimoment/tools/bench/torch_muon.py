@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from minimoment.core.errors import InputError
 from minimoment.core.hidden_matrices import is_hidden
 from minimoment.torch.muon import newton_schulz
-from minimoment.torch.roles.partition import named_roles
+from minimoment.torch.roles.preview import named_roles
 
 
 class TorchMuon(torch.optim.Optimizer):

@@ -59,7 +59,7 @@ class BlockSearch:
         if not (self._folder / "config.json").is_file():
             return set()
         from minimoment.tools.hf.models import build_on_meta, load_config
-        from minimoment.torch.roles.partition import named_roles
+        from minimoment.torch.roles.preview import named_roles
 
         return set(named_roles(build_on_meta(load_config(self._folder))).values())
 

@@ -20,7 +20,7 @@ from minimoment.tools.convert import torch_files
 from minimoment.tools.convert.block_search import BlockSearch
 from minimoment.torch.checkpoints import LOW_BITS, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.exporting import adamw_group, adamw_step, write_moments
-from minimoment.torch.checkpoints.loading import saved_shapes, saved_values, unpack
+from minimoment.torch.checkpoints.loading import saved_shapes, saved_values, split_state_dict
 from minimoment.torch.checkpoints.sources import SavedFragment, flat_source
 from minimoment.torch.engines import deepspeed
 from minimoment.torch.registry import Group
@@ -50,7 +50,7 @@ class FileConverter:
         """Write the translation of `file` to `target`. Returns whether remainders were dropped."""
         contents = torch_files.read(file)
         state_dict = self._state_dict_in(contents)
-        groups, old_state = unpack(state_dict)
+        groups, old_state = split_state_dict(state_dict)
         if not any(VERSION_KEY in group for group in groups):
             raise InputError(f"{file} was not saved by minimoment, and needs no converting.")
         sources_by_key = self._checked_sources(groups, old_state, saved_shapes(state_dict))
@@ -160,7 +160,7 @@ def _parameter_name(group: Group, key: Any) -> str:
 
 def read_zero_shapes(rank_files: list[Path], engine_file: Path) -> ShapesByName:
     """Check that no rank's file is missing, and read the parameters' shapes from `engine_file`."""
-    rank_count = deepspeed.saved_ranks(torch_files.read(rank_files[0]))
+    rank_count = deepspeed.saved_world_size(torch_files.read(rank_files[0]))
     if len(rank_files) != rank_count:
         raise InputError(
             f"A rank's file is missing: {engine_file.parent} has {len(rank_files)} of "

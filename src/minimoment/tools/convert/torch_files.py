@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, serialization
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError, some_of
-from minimoment.tools.hf.models import brief
+from minimoment.tools.hf.models import summarize_error
 from minimoment.torch.engines import deepspeed
 
 _MAX_ARGUMENTS_BYTES = 64 << 20
@@ -32,9 +32,11 @@ def read(file: Path) -> Any:
             with serialization.safe_globals([pkgutil.resolve_name(name) for name in names]):
                 return torch.load(file, map_location="cpu", mmap=True, weights_only=True)
     except ImportError as error:
-        raise InputError(f"{file} needs the DeepSpeed that saved it: {brief(error)}") from error
+        raise InputError(
+            f"{file} needs the DeepSpeed that saved it: {summarize_error(error)}"
+        ) from error
     except Exception as error:  # A damaged pickle can raise anything.
-        raise InputError(f"{file} is damaged or not torch's: {brief(error)!r}") from error
+        raise InputError(f"{file} is damaged or not torch's: {summarize_error(error)!r}") from error
     raise InputError(
         f"{file} holds objects ({some_of(unsafe)}) whose loading could run code. If you trust it, "
         "load it into its optimizer and use optimizer.export_state_dict()."
@@ -95,7 +97,9 @@ def rewrite_arguments(source: Path, target: Path, optim: str) -> None:
                     data = _replace_optim_in_pickle(data, optim)
                 new.writestr(name, data)
     except (zipfile.BadZipFile, ValueError) as error:
-        raise InputError(f"{source} is not a Trainer's arguments: {brief(error)}") from error
+        raise InputError(
+            f"{source} is not a Trainer's arguments: {summarize_error(error)}"
+        ) from error
 
 
 def _replace_optim_in_pickle(data: bytes, optim: str) -> bytes:
@@ -106,7 +110,7 @@ def _replace_optim_in_pickle(data: bytes, optim: str) -> bytes:
     for (opcode, argument, start), end in zip(operations, ends, strict=True):
         chunk = data[start:end]
         if opcode.name == "BINUNICODE":
-            if previous_string == "optim" and argument in NAMES:
+            if previous_string == "optim" and argument in OPTIM_NAMES:
                 chunk = pickle.BINUNICODE + struct.pack("<I", len(optim)) + optim.encode()
             elif previous_string == "optim_args":
                 chunk = pickle.NONE

@@ -35,7 +35,7 @@ class ModelSizes:
         return rank * self.layers * (11 * self.hidden + 3 * self.intermediate)
 
 
-def find_shape(setup: Setup) -> ModelSizes | None:
+def find_model_sizes(setup: Setup) -> ModelSizes | None:
     """The sizes of the set-up's model, or None if they are not known.
 
     A model that a file names is used only if its config is on this machine. A model that `--model`
@@ -87,7 +87,7 @@ def _sizes_from_config(config: dict[str, Any]) -> ModelSizes:
         config = config | {key: value for key, value in config["text_config"].items() if value}
 
     def size(*keys: str, otherwise: int | None = None) -> int:
-        return values.whole(1)(next((config[key] for key in keys if config.get(key)), otherwise))
+        return values.integer(1)(next((config[key] for key in keys if config.get(key)), otherwise))
 
     quantized = config.get("quantization_config")
     method = quantized.get("quant_method") if isinstance(quantized, dict) else None

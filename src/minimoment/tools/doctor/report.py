@@ -4,14 +4,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from minimoment.core.errors import InputError, nearest
-from minimoment.tools.doctor.model import find_shape
-from minimoment.tools.doctor.rule import Needs, Problem, Rule, RunCase
+from minimoment.core.errors import InputError, choices_hint
+from minimoment.tools.doctor.model import find_model_sizes
+from minimoment.tools.doctor.rule import MissingInput, Problem, Rule, RunCase
 from minimoment.tools.doctor.rules import RULES
 from minimoment.tools.doctor.versions import TITLES, Release, find_releases
 from minimoment.tools.findings import SEVERITIES, Finding, has_error
 from minimoment.tools.runconfig import Setup
-from minimoment.tools.runconfig.origins import brief, printable
+from minimoment.tools.runconfig.origins import printable, short_repr
 
 _ONLY_IF_INSTALLED = (
     "That holds for what is installed here: name the run's own releases with --versions."
@@ -41,10 +41,16 @@ def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> R
     """Apply every rule except those in `ignore`. `versions` is as in "deepspeed=0.12.6"."""
     for name in ignore:
         if name not in RULES:
-            raise InputError(f"--ignore: no rule is called {brief(name)}. {nearest(name, RULES)}")
+            raise InputError(
+                f"--ignore: no rule is called {short_repr(name)}. {choices_hint(name, RULES)}"
+            )
     releases = find_releases(versions)
-    shape = find_shape(setup)
-    case = RunCase(setup.with_model(shape.hidden, shape.dtype) if shape else setup, releases, shape)
+    model_sizes = find_model_sizes(setup)
+    case = RunCase(
+        setup.with_model(model_sizes.hidden, model_sizes.dtype) if model_sizes else setup,
+        releases,
+        model_sizes,
+    )
     is_recipe = _is_recipe(setup)
 
     findings, skipped = [], {}
@@ -54,7 +60,7 @@ def examine(setup: Setup, versions: str = "", ignore: Collection[str] = ()) -> R
         try:
             for problem in _check_recipe(rule, case) if is_recipe else rule.check(case):
                 findings.append(_to_finding(rule, problem))
-        except Needs as needed:
+        except MissingInput as needed:
             skipped[rule.id] = printable(str(needed))
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     listed = {
@@ -101,8 +107,8 @@ def _check_recipe(rule: Rule, case: RunCase) -> list[Problem]:
     # Apply the rule again, knowing only the releases that the user has named.
     given_releases = {name: release.unless_given() for name, release in case.releases.items()}
     certain_origins = []
-    with suppress(Needs):
-        rechecked = rule.check(RunCase(case.setup, given_releases, case.shape))
+    with suppress(MissingInput):
+        rechecked = rule.check(RunCase(case.setup, given_releases, case.model_sizes))
         certain_origins = [problem.where for problem in rechecked if problem.severity == "error"]
 
     for index, problem in enumerate(problems):

@@ -33,7 +33,7 @@ Problems = Iterator[Problem]
 Check = Callable[["RunCase"], Problems]
 
 
-class Needs(Exception):
+class MissingInput(Exception):
     """Raised by a rule that cannot decide. Its message names the missing flag or package."""
 
 
@@ -45,7 +45,7 @@ class RunCase:
     """
 
     def __init__(
-        self, setup: Setup, releases: dict[str, Release], shape: ModelSizes | None
+        self, setup: Setup, releases: dict[str, Release], model_sizes: ModelSizes | None
     ) -> None:
         self.setup = setup
         self.settings = setup.settings
@@ -53,7 +53,7 @@ class RunCase:
         self.releases = releases
         self.deepspeed = releases["deepspeed"]
         self.transformers = releases["transformers"]
-        self.shape = shape
+        self.model_sizes = model_sizes
         self.card = card_of(setup.settings)
 
     def release(self, library: str) -> Release:
@@ -80,7 +80,7 @@ class RunCase:
     def trainer_json(self) -> DeepSpeedConfig | None:
         """The user's own DeepSpeed JSON, if a Trainer will complete it."""
         config = self.setup.deepspeed
-        return config if config and config.source == "json" and not config.raw else None
+        return config if config and config.source == "json" and not config.no_trainer else None
 
     def knows(self, setting: str) -> bool:
         """Whether a setting was stated, or is a default that the run will really have."""
@@ -95,14 +95,14 @@ class RunCase:
         """The gradient accumulation steps. The rule is skipped if they are not known."""
         steps = self.settings.gradient_accumulation_steps
         if steps == 1 and not self.knows("gradient_accumulation_steps"):
-            raise Needs("--gradient_accumulation_steps")
+            raise MissingInput("--gradient_accumulation_steps")
         return steps
 
     def model(self) -> ModelSizes:
         """The model's sizes. The rule is skipped if they are not known."""
-        if self.shape is None:
-            raise Needs("--model")
-        return self.shape
+        if self.model_sizes is None:
+            raise MissingInput("--model")
+        return self.model_sizes
 
 
 def error_if(affected: bool | None) -> Severity:

@@ -7,8 +7,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from minimoment.core.errors import InputError, nearest
-from minimoment.tools.runconfig.origins import brief
+from minimoment.core.errors import InputError, choices_hint
+from minimoment.tools.runconfig.origins import short_repr
 
 #: Every report names the releases of these two.
 TITLES = {"deepspeed": "DeepSpeed", "transformers": "transformers"}
@@ -70,10 +70,12 @@ def find_releases(versions: str = "") -> dict[str, Release]:
         if not pair:
             continue
         if name not in (*TITLES, *_OTHER_LIBRARIES):
-            raise InputError(f"--versions: {brief(name)} is not a library. {nearest(name, TITLES)}")
+            raise InputError(
+                f"--versions: {short_repr(name)} is not a library. {choices_hint(name, TITLES)}"
+            )
         if not re.fullmatch(rf"v?\d+\.\d+[\w.+-]*|{_UNKNOWN}", version, re.ASCII):
             fix = f"Write {name}=1.2.3, or {name}=unknown."
-            raise InputError(f"--versions: {brief(pair)} has no release. {fix}")
+            raise InputError(f"--versions: {short_repr(pair)} has no release. {fix}")
         given[name] = None if version == _UNKNOWN else version.removeprefix("v")
     releases = {}
     for name in (*TITLES, *_OTHER_LIBRARIES):

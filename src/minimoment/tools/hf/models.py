@@ -70,7 +70,9 @@ def _config_from(values: dict[str, Any], file: Path, model: str | Path) -> Pretr
         with quiet():
             config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
     except Exception as error:
-        raise InputError(f"{file} is not a valid {model_type} config: {brief(error)}") from error
+        raise InputError(
+            f"{file} is not a valid {model_type} config: {summarize_error(error)}"
+        ) from error
     config.name_or_path = str(model)
     return config
 
@@ -87,7 +89,7 @@ def build_on_meta(config: PretrainedConfig) -> nn.Module:
             model: nn.Module = build(config)
     except Exception as error:
         raise InputError(
-            f"transformers could not build {build.__name__} from {source}: {brief(error)}"
+            f"transformers could not build {build.__name__} from {source}: {summarize_error(error)}"
         ) from error
     if not any(tensor.numel() for tensor in model.parameters()):
         raise InputError(f"{source} describes a model with no parameters. Check its sizes.")
@@ -129,7 +131,7 @@ def _download(name: str) -> Path:
     except errors.EntryNotFoundError:
         cause = "its repository has no config.json. Name a transformers model"
     except Exception as error:  # Each release of huggingface_hub may use another HTTP client.
-        cause = f"the Hub did not send it ({brief(error)}). Try again"
+        cause = f"the Hub did not send it ({summarize_error(error)}). Try again"
     raise InputError(
         f"{name} is not a local file or folder, and {cause}, or pass the path of a config.json."
     )
@@ -165,6 +167,6 @@ def quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def brief(error: Exception) -> str:
+def summarize_error(error: Exception) -> str:
     """A library's error as one short line."""
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.runconfig.hardware import lacks
+from minimoment.tools.runconfig.hardware import missing_features
 
 SMALLEST_OPTIMIZER = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
 
@@ -53,7 +53,7 @@ def candidates_for(job: TrainingJob, *, deepspeed_sizes: bool) -> list[Candidate
 def required_by_card(job: TrainingJob) -> Candidate | None:
     """The flags that replace bf16 and FlashAttention, if the job uses one that its card lacks."""
     flags = []
-    missing = lacks(job)
+    missing = missing_features(job)
     if "bf16" in missing:
         # Loss scaling refuses fp16 gradients, unless something else unscales them.
         fp16_weights = job.lora_rank or job.master_weights or job.step_in_backward or job.paddle

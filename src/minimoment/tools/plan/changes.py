@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from minimoment.core.algorithms import NAMES, OUR_NAMES
+from minimoment.core.algorithms import DROP_IN_NAMES, OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.candidates import (
     SMALLEST_OPTIMIZER,
@@ -19,12 +19,12 @@ from minimoment.tools.plan.candidates import (
     required_by_card,
     smaller_batches,
 )
-from minimoment.tools.plan.job import TrainingJob, job_of
+from minimoment.tools.plan.job import TrainingJob, build_job
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import Setup
 from minimoment.tools.runconfig.backward import find_obstacle, sixteen_bit_flags
-from minimoment.tools.runconfig.config_edits import can_spell
-from minimoment.tools.runconfig.hardware import lacks
+from minimoment.tools.runconfig.config_edits import has_keys_for
+from minimoment.tools.runconfig.hardware import missing_features
 
 _STEP_IN_BACKWARD_FLAGS = (
     "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
@@ -60,7 +60,7 @@ class Change(NamedTuple):
         return "; ".join(dict.fromkeys(costs))
 
 
-class Changes:
+class ChangeSearch:
     """Searches for changes to one set-up. Plans are cached, so no job is planned twice.
 
     Args:
@@ -79,7 +79,7 @@ class Changes:
         self._original = plan
         self._can_run = can_run
         self._plans = {plan.job: plan}
-        self.must_change = plan.fits_as_understood is False or bool(lacks(plan.job))
+        self.must_change = plan.fits_as_understood is False or bool(missing_features(plan.job))
 
     def ranked(self) -> list[Change]:
         """Each candidate that saves memory by itself, the largest saving first."""
@@ -157,14 +157,14 @@ class Changes:
         job = self._original.job
         no_lora = "--lora_rank 0 --quantization_bit 0 " if job.lora_rank else ""
         others = ["adamw"] if job.paddle else ["adamw_torch_fused", "adamw_bnb_8bit"]
-        optimizer_flags = [f"--optim {name}" for name in (*others, *OUR_NAMES)]
+        optimizer_flags = [f"--optim {name}" for name in (*others, *DROP_IN_NAMES)]
         by_optimizer: dict[tuple[str, str], Change] = {}
         for flags in (*optimizer_flags, SMALLEST_OPTIMIZER):
             change = self._try([Candidate(no_lora + flags, "", CostLevel.ANOTHER_OPTIMIZER)])
             if change:
                 # DeepSpeed may replace several optimizers by the same one, which is listed once.
                 changed = change.plan.job
-                arguments = changed.optim_args if changed.optim in NAMES else ""
+                arguments = changed.optim_args if changed.optim in OPTIM_NAMES else ""
                 by_optimizer.setdefault((changed.optim, arguments), change)
         return list(by_optimizer.values())
 
@@ -183,10 +183,10 @@ class Changes:
         """Plan the set-up with these candidates. None if it, its framework or its card cannot."""
         try:
             flags, setup = self._apply(candidates)
-            job = job_of(setup)
-            if lacks(job) or not self._can_run(setup):
+            job = build_job(setup)
+            if missing_features(job) or not self._can_run(setup):
                 return None
-            if not can_spell(self._setup, self._merge_flags(candidates).split()):
+            if not has_keys_for(self._setup, self._merge_flags(candidates).split()):
                 return None
             if job not in self._plans:
                 self._plans[job] = make_plan(job)
@@ -205,7 +205,7 @@ class Changes:
         flags = self._merge_flags(candidates)
         setup = self._setup.with_flags(flags.split())
         # What the card requires depends on the candidates, for instance on whether they add LoRA.
-        required = required_by_card(job_of(setup))
+        required = required_by_card(build_job(setup))
         if required:
             flags = self._merge_flags([*candidates, required])
             setup = self._setup.with_flags(flags.split())
@@ -265,7 +265,7 @@ class Changes:
 
 
 def _fits(change: Change) -> bool:
-    return bool(change.plan.fits_as_understood) and not lacks(change.plan.job)
+    return bool(change.plan.fits_as_understood) and not missing_features(change.plan.job)
 
 
 def _saves_memory(change: Change, before: MemoryPlan) -> bool:

@@ -158,7 +158,7 @@ def installed_before(package: str, release: str) -> bool:
         return False
 
 
-def job_of(setup: Setup) -> TrainingJob:
+def build_job(setup: Setup) -> TrainingJob:
     """Read the model's config, and fill in the settings whose defaults depend on it."""
     if setup.settings.model is None:
         raise InputError(
@@ -183,7 +183,7 @@ def job_of(setup: Setup) -> TrainingJob:
         cut_cross_entropy=setup.settings.chunked_loss
         and bool(arguments.on("CutCrossEntropyPlugin")),
         use_vllm=bool(arguments.on("use_vllm", "trl.use_vllm")),
-        vllm_ranks=arguments.value(values.whole(1), "vllm_tensor_parallel_size", otherwise=1),
+        vllm_ranks=arguments.value(values.integer(1), "vllm_tensor_parallel_size", otherwise=1),
         framework=setup.framework,
         paddle=setup.framework == "paddlenlp",
         bf16_master_weights_and_grads=deepspeed_bf16.get("bf16_master_weights_and_grads") is True,

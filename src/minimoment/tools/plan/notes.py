@@ -6,7 +6,7 @@ verdict. `explanatory_notes` says how the run was counted, and has no effect on 
 
 from collections.abc import Iterator
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.step.recipes import parse_recipe
 from minimoment.tools.hf.models import nearest_config
@@ -135,7 +135,7 @@ def _optimizer_notes(job: TrainingJob) -> Iterator[str]:
         )
     if job.optim.startswith("paged_"):
         yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
-    if job.step_in_backward and job.optim in NAMES:
+    if job.step_in_backward and job.optim in OPTIM_NAMES:
         yield from _step_in_backward_notes(job)
     elif job.step_in_backward:
         yield f"{job.optim} has no step_in_backward(): each weight is given its own optimizer."

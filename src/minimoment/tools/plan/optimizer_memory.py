@@ -9,10 +9,10 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.blocks import Blocks, blocks_for
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.core.errors import InputError, nearest
+from minimoment.core.errors import InputError, choices_hint
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.step.recipes import Recipe, parse_recipe
@@ -301,12 +301,12 @@ def _other_optimizers(job: TrainingJob) -> dict[str, OptimizerMemory]:
 
 
 def optimizer_memory_for(job: TrainingJob) -> OptimizerMemory:
-    if job.optim in NAMES:
+    if job.optim in OPTIM_NAMES:
         return MinimomentMemory(parse_recipe(job.optim, job.optim_args), whole_tensors=job.paddle)
     others = _other_optimizers(job)
     if job.optim not in others:
         raise InputError(
             f"A plan cannot count the optimizer {job.optim!r}. Choose another with --optim. "
-            f"{nearest(job.optim, [*NAMES, *others])}"
+            f"{choices_hint(job.optim, [*OPTIM_NAMES, *others])}"
         )
     return others[job.optim]

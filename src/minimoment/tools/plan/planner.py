@@ -45,7 +45,7 @@ def make_plan(job: TrainingJob) -> "MemoryPlan":
         largest=device.largest,
         at_peak=device.at_peak,
         peak=device.peak,
-        phase=device.peak_phase,
+        peak_phase=device.peak_phase,
         phases=device.phases,
         between_steps=simulation.between_steps,
         host=dict.fromkeys(device.largest, 0) | host.largest,
@@ -65,7 +65,7 @@ class MemoryPlan:
             different times, so they do not add up to the peak.
         at_peak: The size of each category at the moment of the peak. These add up to the peak.
         peak: The largest total of tensors. It does not include the overhead.
-        phase: The phase in which the peak occurs.
+        peak_phase: The phase in which the peak occurs.
         phases: The peak of each phase.
         between_steps: The tensors that stay allocated from one step to the next.
         host: The host memory of the device's process under offload, by category.
@@ -80,7 +80,7 @@ class MemoryPlan:
     largest: dict[str, int]
     at_peak: dict[str, int]
     peak: int
-    phase: Phase
+    peak_phase: Phase
     phases: dict[Phase, int]
     between_steps: int
     host: dict[str, int]

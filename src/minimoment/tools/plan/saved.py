@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.difference import SETTINGS
-from minimoment.tools.plan.job import TrainingJob, job_of
+from minimoment.tools.plan.job import TrainingJob, build_job
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import read_setup, values
 from minimoment.tools.runconfig.frameworks import FRAMEWORKS
 from minimoment.tools.runconfig.frameworks._base import CONVERTERS
-from minimoment.tools.runconfig.origins import brief
+from minimoment.tools.runconfig.origins import short_repr
 from minimoment.tools.runconfig.parse.documents import Document, Keys, parse_json
 from minimoment.tools.runconfig.read import read_file
 from minimoment.tools.runconfig.settings import LIMITS
@@ -26,10 +26,10 @@ _SETTING_CHECKS = {
     **{name: convert for name, (_, convert, _) in ZERO_SETTINGS.items()},
     "zero_stage": values.stage,
     "fsdp_version": values.one_of({"0": 0, "1": 1, "2": 2}),
-    "completion_len": values.whole(0),
+    "completion_len": values.integer(0),
     "mixed_precision": values.dtype,
     "framework": values.one_of(FRAMEWORKS),
-    "gpu_memory": values.whole(1),
+    "gpu_memory": values.integer(1),
 }
 
 
@@ -47,7 +47,7 @@ class SavedPlan:
         Raises:
             InputError: If the model's config cannot be found.
         """
-        defaults = job_of(read_setup(flags=[f"--model={self.settings['model']}"]))
+        defaults = build_job(read_setup(flags=[f"--model={self.settings['model']}"]))
         return make_plan(replace(defaults, **self.settings))
 
 
@@ -104,7 +104,7 @@ def _read_checked(document: Document, keys: Keys, expected_type: Any) -> Any:
     if not _has_type(value, expected_type) or (
         keys[0] == "settings" and not _in_range(name, value)
     ):
-        raise entry.origin.error(f"cannot be {brief(entry.value)}. {_SAVE_AGAIN}")
+        raise entry.origin.error(f"cannot be {short_repr(entry.value)}. {_SAVE_AGAIN}")
     return value
 
 

@@ -1,9 +1,9 @@
 """The first phase of `make_plan`: reject a job that could not run, or that cannot be counted."""
 
-from minimoment.core.algorithms import NAMES, OPTIMIZERS
+from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
-from minimoment.step.backward import refusal
+from minimoment.step.backward import in_backward_error
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.optimizer_memory import optimizer_memory_for
 from minimoment.tools.runconfig.backward import find_obstacle
@@ -79,11 +79,11 @@ def _check_optimizer(job: TrainingJob) -> None:
             "torch.optim.Muon needs the shapes of the weights, which ZeRO and FSDP1 take away. "
             "Use FSDP2, or --optim muon_factored."
         )
-    if job.paddle and job.optim in NAMES and OPTIMIZERS[NAMES[job.optim]].muon:
+    if job.paddle and job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon:
         raise InputError(f"{job.optim} is for PyTorch only. Under Paddle, use adamw_factored.")
     if obstacle := find_obstacle(job, job.framework):
-        raise refusal(obstacle.cause, obstacle.fix)
-    if job.step_in_backward and job.optim not in NAMES:
+        raise in_backward_error(obstacle.cause, obstacle.fix)
+    if job.step_in_backward and job.optim not in OPTIM_NAMES:
         is_unmet = {
             "--gpus 1 and no FSDP or Paddle": job.engine != "single" or job.paddle,
             "--gradient_accumulation_steps 1": job.gradient_accumulation_steps > 1,

@@ -21,7 +21,7 @@ about finished settings. The other modules define the types that the stages shar
 No module here imports a training framework, and nothing that is read is ever run.
 """
 
-from minimoment.tools.runconfig.config_edits import Edit, spell
+from minimoment.tools.runconfig.config_edits import Edit, edits_for_flags
 from minimoment.tools.runconfig.identify.flags import split_words
 from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced
 from minimoment.tools.runconfig.setup import Setup, read_setup
@@ -34,7 +34,7 @@ __all__ = [
     "Origin",
     "Setup",
     "Sourced",
+    "edits_for_flags",
     "read_setup",
-    "spell",
     "split_words",
 ]

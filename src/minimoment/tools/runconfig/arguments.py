@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.origins import Sourced, brief
+from minimoment.tools.runconfig.origins import Sourced, short_repr
 from minimoment.tools.runconfig.values import Converter
 
 #: The entries of one file or one set of flags, by name.
@@ -28,7 +28,7 @@ def convert_entry(entry: Sourced, convert: Converter) -> Sourced:
         return Sourced(convert(entry.value), entry.origin)
     except ValueError as expected:
         is_bare_flag = entry.value is True and entry.origin.key.startswith("-")
-        actual = "and has no value" if is_bare_flag else f"not {brief(entry.value)}"
+        actual = "and has no value" if is_bare_flag else f"not {short_repr(entry.value)}"
         raise entry.origin.error(f"must be {expected}, {actual}.") from None
 
 

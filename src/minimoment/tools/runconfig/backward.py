@@ -5,7 +5,7 @@
 
 from typing import NamedTuple
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.step.recipes import parse_options
 from minimoment.tools.runconfig.frameworks import FRAMEWORKS
 from minimoment.tools.runconfig.settings import RunSettings
@@ -33,7 +33,7 @@ def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
         name = {"ddp": "DDP", "deepspeed": "DeepSpeed", "fsdp": "FSDP1"}.get(settings.engine)
         cause = f"{name or 'sharding'}, which reduces gradients later"
         return Obstacle("engine", cause, f"Run on one GPU without {name or 'it'} or under FSDP2")
-    if settings.optim in NAMES and "max_grad_norm" in parse_options(settings.optim_args):
+    if settings.optim in OPTIM_NAMES and "max_grad_norm" in parse_options(settings.optim_args):
         cause = "max_grad_norm in optim_args, which needs all gradients at once"
         return Obstacle("optim_args", cause, "Use max_grad_ratio=2 in its place")
     return None

@@ -9,7 +9,7 @@ def card_of(settings: RunSettings) -> Card | None:
     return find_card(settings.gpu) if settings.gpu else None
 
 
-def lacks(settings: RunSettings) -> dict[str, str]:
+def missing_features(settings: RunSettings) -> dict[str, str]:
     """Each feature that the run's GPU does not have, with the setting that asks for it."""
     card = card_of(settings)
     missing: dict[str, str] = {}

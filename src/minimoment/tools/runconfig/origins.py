@@ -101,7 +101,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def brief(value: Any, max_length: int = 80) -> str:
+def short_repr(value: Any, max_length: int = 80) -> str:
     """The `repr` of a user's value, shortened to fit into a message."""
     text = repr(value)
     return text if len(text) <= max_length else f"{text[: max_length - 3]}..."

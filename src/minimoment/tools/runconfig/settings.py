@@ -7,7 +7,7 @@ EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "m
 Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
 
 #: The objectives in which each example is a pair of sequences, a chosen and a rejected one.
-ON_PAIRS = ("dpo", "orpo", "reward")
+PAIRED_OBJECTIVES = ("dpo", "orpo", "reward")
 #: A `lora_target` that stands for PEFT's default targets for the model's architecture.
 PEFT_TARGETS = "peft-default"
 #: The largest value of each size. No real run comes near, but a typo such as 1e9 is refused.

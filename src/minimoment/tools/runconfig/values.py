@@ -63,7 +63,7 @@ def fraction(value: Any) -> float:
     return result
 
 
-def whole(minimum: int) -> Callable[[Any], int]:
+def integer(minimum: int) -> Callable[[Any], int]:
     """Build a converter for an integer of at least `minimum`."""
 
     def convert(value: Any) -> int:
@@ -129,7 +129,7 @@ def dtype(value: Any) -> str | None:
 
 def degree(value: Any) -> int:
     """A degree of parallelism. Paddle writes -1 for no parallelism, which becomes 1."""
-    return max(whole(-1)(value), 1)
+    return max(integer(-1)(value), 1)
 
 
 def degree_above_one(value: Any) -> Any:

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from minimoment.tools.runconfig.origins import NotUnderstood, Sourced, brief
+from minimoment.tools.runconfig.origins import NotUnderstood, Sourced, short_repr
 
 NAMES_FOLDER = Path(__file__).parent / "names"
 
@@ -50,7 +50,7 @@ class ArgumentInfo(NamedTuple):
             return None
         if str(entry.value).strip().lower().removesuffix(".0") in self.harmless_values:
             return None
-        given = "" if entry.value is True else f"is {brief(entry.value, 40)}, which "
+        given = "" if entry.value is True else f"is {short_repr(entry.value, 40)}, which "
         if self.effect == "saves_memory":
             return NotUnderstood(
                 entry.origin, f"{given}can save memory that is not counted", only_saves=True

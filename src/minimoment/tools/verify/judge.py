@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minimoment.core.algorithms import CLASS_NAMES, NAMES, OPTIMIZERS
+from minimoment.core.algorithms import CLASS_NAMES, OPTIM_NAMES, OPTIMIZERS
 from minimoment.tools.findings import Finding
 from minimoment.tools.verify.diagnosis import (
     CORRUPTION_HINT,
@@ -53,9 +53,9 @@ class Judge:
     ) -> None:
         self._job, self._reference, self._clip = job, reference, clip
         gradients, updates = max(_TOLERANCES[dtype] for dtype in dtypes)
-        if job.algorithm in NAMES:
+        if job.algorithm in OPTIM_NAMES:
             updates += _MOMENT_TOLERANCES[job.options.get("moments", "bf16")]
-            if OPTIMIZERS[NAMES[job.algorithm]].muon:
+            if OPTIMIZERS[OPTIM_NAMES[job.algorithm]].muon:
                 updates += _MUON_TOLERANCE
         self._tolerances = {
             "gradients": gradients,
@@ -232,8 +232,8 @@ class Judge:
         swap = f"{name} stepped, and not {job.requested}"
         if job.overruled:
             return f'{swap}: the config\'s "optimizer" section overrules it. Delete the section.'
-        if job.algorithm in NAMES:
-            expected_name = f"minimoment.{CLASS_NAMES[NAMES[job.algorithm]]}"
+        if job.algorithm in OPTIM_NAMES:
+            expected_name = f"minimoment.{CLASS_NAMES[OPTIM_NAMES[job.algorithm]]}"
         elif job.algorithm == "sgd":
             expected_name = "torch.SGD"
         else:

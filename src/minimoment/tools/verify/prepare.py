@@ -6,11 +6,11 @@ the user's folders or services. Each change is noted in `job.adapted` or `job.no
 
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import parse_recipe
 from minimoment.tools.runconfig import Setup
-from minimoment.tools.runconfig.translate.deepspeed import ADAM_DEFAULTS, COMPARED
+from minimoment.tools.runconfig.translate.deepspeed import ADAM_DEFAULTS, TRAINER_CHECKED_KEYS
 from minimoment.tools.verify.job import (
     HIDDEN_SIZE,
     LEARNING_RATE,
@@ -64,7 +64,7 @@ _ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_state
 
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
     settings, optim = setup.settings, setup.settings.requested_optim
-    recipe = parse_recipe(optim, settings.optim_args) if optim in NAMES else None
+    recipe = parse_recipe(optim, settings.optim_args) if optim in OPTIM_NAMES else None
     if settings.step_in_backward or (recipe and recipe.in_backward):
         raise InputError(
             "verify tests DeepSpeed, under which step_in_backward does not work. Run that mode in "
@@ -177,7 +177,7 @@ def _choose_optimizer(job: VerifyJob, setup: Setup) -> None:
         "eps": settings.adam_epsilon,
         "weight_decay": settings.weight_decay,
     }
-    if job.requested in NAMES:
+    if job.requested in OPTIM_NAMES:
         options = parse_recipe(job.requested, settings.optim_args).arguments()
         job.algorithm, job.options = job.requested, arguments | options
         job.config.setdefault("zero_force_ds_cpu_optimizer", False)  # As `register()` does.
@@ -243,7 +243,7 @@ def _apply_optimizer_section(job: VerifyJob, setup: Setup, section: Any) -> dict
         return section_params
     keys = ["weight_decay"] if kind == "sgd" else ["betas", "eps", "weight_decay"]
     for key in keys:
-        if key in job.options and is_stated(*COMPARED[f"optimizer.params.{key}"]):
+        if key in job.options and is_stated(*TRAINER_CHECKED_KEYS[f"optimizer.params.{key}"]):
             options[key] = job.options[key]
     job.requested = f"the config's {section['type']}"
     job.algorithm, job.options = kind, options

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.verify.job import VerifyJob
 
 _TORCH_OPTIMIZERS: dict[str, Any] = {
@@ -58,15 +58,17 @@ def reference_optimizer(job: VerifyJob, model: nn.Module) -> torch.optim.Optimiz
     """The optimizer whose updates DeepSpeed's are compared with."""
     # With an "optimizer" section the Trainer passes the parameters as one group, all decayed.
     parameters = list(model.parameters()) if "optimizer" in job.config else _param_groups(model)
-    return _build(job, model, parameters, {"backend": "portable"} if job.algorithm in NAMES else {})
+    return _build(
+        job, model, parameters, {"backend": "portable"} if job.algorithm in OPTIM_NAMES else {}
+    )
 
 
 def _build(job: VerifyJob, model: nn.Module, parameters: Any, extra_options: dict[str, Any]) -> Any:
     options = {**job.options, **extra_options}
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
-    if job.algorithm in NAMES:
+    if job.algorithm in OPTIM_NAMES:
         from minimoment.torch.optimizers import optimizer_class
 
-        return optimizer_class(NAMES[job.algorithm])(parameters, model=model, **options)
+        return optimizer_class(OPTIM_NAMES[job.algorithm])(parameters, model=model, **options)
     return _TORCH_OPTIMIZERS[str(job.algorithm)](parameters, **options)

@@ -60,13 +60,13 @@ class Discovery:
     def _watch_new_target(self) -> None:
         from minimoment.tools.watch.handle import watch
         from minimoment.torch.callers.trainers import calling_trainer
-        from minimoment.trainers.backward import innermost
+        from minimoment.trainers.identify import unwrap_optimizer
 
         watched = self._watched_optimizer() if self._watched_optimizer else None
         trainer = calling_trainer()
         target = None
         if trainer and trainer.optimizer is not None:
-            target = Target(trainer.model, innermost(trainer.optimizer))
+            target = Target(trainer.model, unwrap_optimizer(trainer.optimizer))
         elif watched is None:
             # A search is slow, so it runs only at passes 1, 2, 4, 8 and so on.
             self._passes_without_target += 1

@@ -50,8 +50,7 @@ from minimoment.torch.callers import scalers
 from minimoment.torch.callers.trainers import calling_trainer
 from minimoment.torch.engines.deepspeed import RunningEngine
 from minimoment.torch.roles.tree import unwrapped
-from minimoment.trainers.backward import innermost
-from minimoment.trainers.trainer import is_ours
+from minimoment.trainers.identify import is_ours, unwrap_optimizer
 
 Method = TypeVar("Method", bound=Callable[..., None])
 
@@ -77,9 +76,9 @@ def watch(
             "optimizer is None. A Trainer builds its own in train(): call watch in a callback's "
             "on_train_begin, or start the script with `minimoment run --watch DIR`."
         )
-    if not isinstance(innermost(optimizer), torch.optim.Optimizer):
+    if not isinstance(unwrap_optimizer(optimizer), torch.optim.Optimizer):
         raise InputError(f"optimizer must be a torch optimizer, not a {type(optimizer).__name__}.")
-    return Watch(model, innermost(optimizer), check_arguments(folder, every), int(every))
+    return Watch(model, unwrap_optimizer(optimizer), check_arguments(folder, every), int(every))
 
 
 def _while_measuring(method: Method) -> Method:
@@ -175,7 +174,7 @@ class Watch:
     def _around_scaler_step(
         self, scaler: Any, optimizer: Any, *_: Any, **__: Any
     ) -> Iterator[None]:
-        if innermost(optimizer) is not self._optimizer or not scaler.is_enabled():
+        if unwrap_optimizer(optimizer) is not self._optimizer or not scaler.is_enabled():
             yield
             return
         with self._around_wrapper_step(partial(scalers.loss_scale, scaler)):

@@ -22,7 +22,7 @@ from minimoment.tools.watch.readings import Reading
 from minimoment.tools.watch.records import RecordWriter
 from minimoment.tools.watch.run_settings import collect_settings, loaded_releases
 from minimoment.torch.engines.deepspeed import RunningEngine
-from minimoment.trainers.trainer import is_ours
+from minimoment.trainers.identify import is_ours
 
 #: An optimizer with an option or a state of such a name makes up for the rounding of its weights.
 _COMPENSATION_NAMES = re.compile("kahan|compensat|stochastic|master|error|remainder")
@@ -111,7 +111,7 @@ class Session:
             return
         root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
         is_loss = isinstance(root, Tensor) and root.numel() == 1
-        if is_loss and self._engine and self._engine.left_unscaled(root):
+        if is_loss and self._engine and self._engine.is_unscaled_loss(root):
             self.meter.info.scale_omitted = True
         self.meter.end_pass(root if is_loss else None)
 
@@ -138,7 +138,7 @@ class Session:
         if grad_scale is not None:
             meter.grad_multiplier = 1 / grad_scale
         elif self._engine:
-            factor = self._engine.deferred_factor(step_kwargs)
+            factor = self._engine.grad_scale_argument(step_kwargs)
             if factor is not None:
                 meter.grad_multiplier = factor
 

@@ -47,7 +47,7 @@ def loss_scale(scaler: Any) -> Tensor:
     return scaler._scale
 
 
-def tell_scaler(scaler: Any, optimizer: Any, overflows: Tensor) -> None:
+def record_overflows(scaler: Any, optimizer: Any, overflows: Tensor) -> None:
     """Store the overflows of `step_in_backward()` where `GradScaler.update` reads them.
 
     The scaler cannot find them itself, because the gradients are freed before it looks.

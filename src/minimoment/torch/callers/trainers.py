@@ -23,7 +23,7 @@ def calling_trainer() -> Any:
     return None
 
 
-def warn_of_idle_clipping() -> None:
+def warn_if_trainer_clips() -> None:
     """Warn if the calling Trainer clips gradients, which `step_in_backward()` has already freed.
 
     Hugging Face's Trainer and Lightning both clip between the backward pass and `step()`:

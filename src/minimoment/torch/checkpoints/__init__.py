@@ -47,6 +47,6 @@ RECORDS_KEY = "records"
 #: The placeholder state of a parameter that has a record but no per-element tensor. An empty dict
 #: would mean that the parameter has no state at all.
 ONLY_A_RECORD = {RECORDS_KEY: "in param_groups"}
-#: `loading.unpack` adds this key to a group that was saved without momentum.
+#: `loading.split_state_dict` adds this key to a group that was saved without momentum.
 #: The key itself is never saved.
 NO_MOMENTUM_KEY = "minimoment_no_momentum"

@@ -1,6 +1,6 @@
 """Translate our state into that of `torch.optim.AdamW`: two fp32 moments for every element.
 
-`optimizer.export_state_dict()` calls `for_adamw`. `minimoment convert` uses the three
+`optimizer.export_state_dict()` calls `adamw_state_dict`. `minimoment convert` uses the three
 functions after it, to translate a checkpoint one tensor at a time.
 """
 
@@ -44,7 +44,7 @@ _ADAMW_DEFAULTS = {
 }
 
 
-def for_adamw(
+def adamw_state_dict(
     groups: Sequence[Group],
     layouts: Sequence[Sequence[TensorLayout]],
     live_state: Mapping[Tensor, State],

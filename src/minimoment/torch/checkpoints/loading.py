@@ -1,7 +1,7 @@
 """Check a state dict, and find in it the saved values for each of the optimizer's tensors.
 
 The state dict may be ours, `torch.optim.AdamW`'s or bitsandbytes'. `state_dict.load` calls
-`unpack` and then `read_checkpoint`. Neither changes the optimizer.
+`split_state_dict` and then `read_checkpoint`. Neither changes the optimizer.
 """
 
 import copy
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from minimoment.core.dtypes import check_dtype
 from minimoment.core.errors import InputError
-from minimoment.step.options import check_rates
+from minimoment.step.options import check_hyperparameters
 from minimoment.step.parameters import Fragment, Layout, TensorLayout
 from minimoment.step.state import OWN_KEYS, PER_ELEMENT, State, has_moments, user_entries
 from minimoment.torch.checkpoints import (
@@ -59,7 +59,7 @@ class LoadedGroup(NamedTuple):
     sources: list[list[SavedFragment | None]]
 
 
-def unpack(checkpoint: Any) -> tuple[list[Group], dict[Any, Any]]:
+def split_state_dict(checkpoint: Any) -> tuple[list[Group], dict[Any, Any]]:
     """Check the structure of a state dict of any version, and return its groups and its state."""
     if not isinstance(checkpoint, Mapping) or not {"state", "param_groups"} <= checkpoint.keys():
         raise InputError("An optimizer's state dict has the keys 'state' and 'param_groups'.")
@@ -110,7 +110,7 @@ def _is_list_of(value: Any, item_type: Any) -> bool:
 def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
     """The shape of each parameter that was saved without momentum, by its ordinal.
 
-    This takes the original state dict, because `unpack` drops the shapes.
+    This takes the original state dict, because `split_state_dict` drops the shapes.
     """
     shapes = {}
     for group in checkpoint["param_groups"]:
@@ -120,7 +120,7 @@ def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:
     return shapes
 
 
-def saved_skips(groups: Sequence[Group]) -> int:
+def saved_skipped_steps(groups: Sequence[Group]) -> int:
     """The saved `skipped_steps`, which each group stores in the high bits of its version."""
     return max((group.get(VERSION_KEY, 1) >> 32 for group in groups), default=0)
 
@@ -145,8 +145,8 @@ def read_checkpoint(
     """Find the options and the checked sources for each live group.
 
     Args:
-        saved_groups: The groups that `unpack` returned.
-        state: The state that `unpack` returned.
+        saved_groups: The groups that `split_state_dict` returned.
+        state: The state that `split_state_dict` returned.
         groups: The optimizer's live groups.
         layouts: For each live group, its tensors and the parts of parameters that they hold.
         registry: The optimizer's registry of parameters.
@@ -177,7 +177,7 @@ def read_checkpoint(
 
 def _check_options(group: Group, saved_options: Mapping[str, Any]) -> None:
     merged = {**group, **saved_options}
-    check_rates(merged["lr"], merged["betas"], merged["eps"], merged["weight_decay"])
+    check_hyperparameters(merged["lr"], merged["betas"], merged["eps"], merged["weight_decay"])
     if not isinstance(saved_options.get("seed", 0), Integral):
         raise InputError(f"The saved seed is {saved_options['seed']!r}, not a whole number.")
 
@@ -369,7 +369,7 @@ def _sharding_error(name: str) -> InputError:
 def _saved_beta2(saved_group: Group) -> float:
     if "betas" not in saved_group:
         raise InputError("The saved groups have no betas, so this is not a state of AdamW's kind.")
-    check_rates(0, saved_group["betas"], 0, 0)
+    check_hyperparameters(0, saved_group["betas"], 0, 0)
     return float(saved_group["betas"][1])
 
 

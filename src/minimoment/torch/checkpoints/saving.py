@@ -1,6 +1,6 @@
 """Rewrite the live state into a form that every sharding engine's checkpoint code can carry.
 
-`state_dict.save` calls `export` on the result of `torch.optim.Optimizer.state_dict`.
+`state_dict.save` calls `to_saved_form` on the result of `torch.optim.Optimizer.state_dict`.
 
 Versions 2 and 3 of the format add no key. They put their numbers in the high bits of version 1's
 integers, or after the two `betas`. The reason is that `torch.distributed.checkpoint` reads the keys
@@ -43,7 +43,7 @@ class _TensorState(NamedTuple):
     layout: Layout
 
 
-def export(
+def to_saved_form(
     state_dict: dict[str, Any], layouts: Sequence[Sequence[TensorLayout]], skipped_steps: int
 ) -> None:
     """Rewrite torch's state dict in place. A tensor is copied only if an engine requires it."""
@@ -174,7 +174,7 @@ def _pad_variance(state: State, tensor: Tensor, layout: Layout, moments: str) ->
     if "exp_avg_sq" in state:
         dtype = state["exp_avg_sq"].dtype
     else:  # This rank holds no element of those parameters.
-        dtype = getattr(torch, Format(moments=moments).variance.dtype)
+        dtype = getattr(torch, Format(moments=moments).v_codec.dtype)
     padded = torch.zeros_like(tensor, dtype=dtype)
     for fragment, start, stop in zip(layout.fragments, offsets, offsets[1:], strict=False):
         if stop > start:

@@ -310,20 +310,20 @@ def flat_source(
     record: State,
     *,
     beta2: float,
-    variance_offset: int | None = None,
+    v_offset: int | None = None,
 ) -> SavedFragment:
     """Slice one fragment's state out of the state of a flat buffer.
 
     Args:
-        variance_offset: Where the fragment's v begins, if that is not where its other tensors do.
+        v_offset: Where the fragment's v begins, if that is not where its other tensors do.
     """
     values = {**user_entries(buffers), **record}
     for key in PER_ELEMENT:
         buffer: Any = buffers.get(key)
         if isinstance(buffer, Tensor):
             start = fragment.offset
-            if key == "exp_avg_sq" and variance_offset is not None:
-                start = variance_offset
+            if key == "exp_avg_sq" and v_offset is not None:
+                start = v_offset
             if key == "remainder":
                 buffer = unpack_remainder(buffer)
             values[key] = buffer.reshape(-1)[start : start + fragment.shard.numel]
@@ -344,7 +344,7 @@ def live_sources(state: State, layout: Layout, beta2: float) -> list[SavedFragme
         ]
     offsets = variance_offsets(layout) or [fragment.offset for fragment in layout.fragments]
     return [
-        flat_source(fragment, state, record, beta2=beta2, variance_offset=offset)
+        flat_source(fragment, state, record, beta2=beta2, v_offset=offset)
         for fragment, record, offset in zip(
             layout.fragments, state["records"], offsets, strict=False
         )

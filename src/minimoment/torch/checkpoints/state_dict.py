@@ -8,9 +8,13 @@ import torch
 
 from minimoment.step.parameters import TensorLayout
 from minimoment.step.state import Source, State, has_moments
-from minimoment.torch.checkpoints.exporting import for_adamw
-from minimoment.torch.checkpoints.loading import read_checkpoint, saved_skips, unpack
-from minimoment.torch.checkpoints.saving import export
+from minimoment.torch.checkpoints.exporting import adamw_state_dict
+from minimoment.torch.checkpoints.loading import (
+    read_checkpoint,
+    saved_skipped_steps,
+    split_state_dict,
+)
+from minimoment.torch.checkpoints.saving import to_saved_form
 from minimoment.torch.registry import Group
 
 if TYPE_CHECKING:
@@ -27,7 +31,7 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
                     optimizer._states.ensure(tensor, layout, group, state)
 
     def finish(_: Any, packed: dict[str, Any]) -> None:
-        export(packed, layouts, optimizer.skipped_steps)
+        to_saved_form(packed, layouts, optimizer.skipped_steps)
 
     # As the first hook, so that the user's own hooks see the finished form.
     with optimizer.register_state_dict_post_hook(finish, prepend=True):
@@ -36,7 +40,7 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
 
 def export_for_adamw(optimizer: "Optimizer", master_weights: bool) -> dict[str, Any]:
     layouts = _settled_layouts(optimizer)
-    return for_adamw(optimizer.param_groups, layouts, optimizer.state, master_weights)
+    return adamw_state_dict(optimizer.param_groups, layouts, optimizer.state, master_weights)
 
 
 def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
@@ -49,7 +53,7 @@ def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
 
     # Check the checkpoint and build the whole new state. A refusal here has changed nothing.
     groups, layouts = optimizer.param_groups, optimizer._layouts()
-    saved_groups, saved_state = unpack(state_dict)
+    saved_groups, saved_state = split_state_dict(state_dict)
     loaded = read_checkpoint(
         saved_groups, saved_state, groups, layouts, optimizer._registry, optimizer._momentum
     )
@@ -64,7 +68,7 @@ def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
 
     # Replace the old state.
     optimizer._drop_kernels()
-    optimizer._skips.set_total(saved_skips(saved_groups))
+    optimizer._skips.set_total(saved_skipped_steps(saved_groups))
     optimizer.state.clear()
     optimizer.state.update(extra_state)
     for group, (options, _) in zip(groups, loaded, strict=True):

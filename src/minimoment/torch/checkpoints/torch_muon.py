@@ -15,7 +15,7 @@ from torch import Tensor
 from minimoment.core.errors import InputError, some_of
 from minimoment.step.parameters import ParameterInfo
 from minimoment.step.state import State
-from minimoment.torch.checkpoints.loading import unpack
+from minimoment.torch.checkpoints.loading import split_state_dict
 from minimoment.torch.checkpoints.matching import group_parameters, match_subset
 from minimoment.torch.registry import Group, Registry
 
@@ -69,7 +69,7 @@ def _match_state_dicts(
 ) -> dict[ParameterInfo, _SavedParameter]:
     saved: dict[ParameterInfo, _SavedParameter] = {}
     for state_dict in state_dicts:
-        saved_groups, state = unpack(state_dict)
+        saved_groups, state = split_state_dict(state_dict)
         is_muon = is_torch_muon(state_dict)
         moment_key = "momentum_buffer" if is_muon else "exp_avg"
         group_of_key = {key: group for group in saved_groups for key in group["params"]}

@@ -45,8 +45,8 @@ def is_start_up_step() -> bool:
     return any(engine.is_start_up_step() for engine in ENGINES)
 
 
-def own_clipping() -> str | None:
+def clipping_conflict() -> str | None:
     for engine in ENGINES:
-        if message := engine.own_clipping():
+        if message := engine.clipping_conflict():
             return message
     return None

@@ -105,6 +105,6 @@ class ShardingEngine(Protocol):
         """Whether the engine is calling `step()` on zero gradients only to allocate the state."""
         return False
 
-    def own_clipping(self) -> str | None:
+    def clipping_conflict(self) -> str | None:
         """The message that refuses `max_grad_norm`, if the engine is calling and clips itself."""
         return None

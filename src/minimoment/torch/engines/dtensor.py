@@ -76,7 +76,7 @@ def column_shards(tensor: Any) -> int:
     return count
 
 
-def parts(tensor: Any) -> int:
+def num_parts(tensor: Any) -> int:
     """The number of shards or partial sums that make up one copy of a tensor."""
     count = 1
     if is_dtensor(tensor):

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
-from minimoment.step.backward import refusal
+from minimoment.step.backward import in_backward_error
 from minimoment.torch.engines import dtensor
 from minimoment.torch.engines.base import Gathered, ShardingEngine
 
@@ -71,7 +71,9 @@ class Unit:
     def _check_flags(self) -> None:
         for flag, (method, problem) in _REQUIRED_FLAGS.items():
             if not getattr(self._group, flag):
-                raise refusal(f"FSDP's {method}(False), {problem}", "Leave it on for every pass")
+                raise in_backward_error(
+                    f"FSDP's {method}(False), {problem}", "Leave it on for every pass"
+                )
 
     def note_gradient(self) -> None:
         """Record the stream that writes the gradients. Call this from a parameter's hook."""
@@ -79,7 +81,7 @@ class Unit:
         self._has_gradients = True
 
     @contextmanager
-    def behind_the_reduction(self, gradients: Iterable[Tensor]) -> Iterator[None]:
+    def on_reduce_stream(self, gradients: Iterable[Tensor]) -> Iterator[None]:
         """Run the body on the reduce stream, so that it overlaps the next layer's backward pass."""
         # Under CPU offload, `foreach_reduce` may still be copying a gradient to the host:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_collectives.py#L743

@@ -46,7 +46,7 @@ class RoundKernels:
         self.exchange, self.buffer = exchange, scratch[: exchange.numel]
         self.table_indices = [matrix.table_index for matrix in matrices]
         self._gradient_parts = [
-            (matrix.parameter.source, matrix.local_range) for matrix in matrices
+            (matrix.parameter.gradient_index, matrix.local_range) for matrix in matrices
         ]
 
         shards = self.buffer.split([count_elements(matrix.slabs) for matrix in matrices])
@@ -63,7 +63,7 @@ class RoundKernels:
             device=scratch.device,
         )
         # A kernel holds only addresses, so something else must keep these placeholders alive.
-        self._placeholder_v = [entry.shared for entry in weight_entries]
+        self._placeholder_v = [entry.shared_v for entry in weight_entries]
 
         self.counter_copies: list[tuple[Tensor, Tensor]] = []
         entries = [*momentum_entries, *weight_entries]
@@ -200,7 +200,7 @@ class MuonKernel:
 
 def _numbered(entries: Sequence[Entry]) -> list[Entry]:
     """The entries, each reading the gradient at its own index."""
-    return [replace(entry, source=index) for index, entry in enumerate(entries)]
+    return [replace(entry, gradient_index=index) for index, entry in enumerate(entries)]
 
 
 def _split_args(args: KernelArgs) -> tuple[KernelArgs, KernelArgs]:

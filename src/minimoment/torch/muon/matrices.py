@@ -50,12 +50,12 @@ class Matrix:
         entry = self._entry(
             blocks=replace(parameter.blocks, view=parameter.blocks.view._replace(stacks=1)),
             format=replace(form, packed=False),
-            decays=False,
+            has_weight_decay=False,
             stream=noise.stream(parameter.stream, self.stack),
             weight=direction,
             remainder=None,
-            momentum=narrowed(parameter.momentum, self.local_range),
-            shared=parameter.shared.narrow(0, self.stack * size, size),  # type: ignore[union-attr]
+            m=narrowed(parameter.m, self.local_range),
+            shared_v=parameter.shared_v.narrow(0, self.stack * size, size),  # type: ignore[union-attr]
             update_rule=nesterov if direction.dtype == torch.float32 else nesterov_in_bfloat16,
         )
         # The first matrix counts the parameter's steps.
@@ -75,8 +75,8 @@ class Matrix:
             stream=noise.stream(parameter.stream, -1 - self.stack),
             weight=narrowed(parameter.weight, self.local_range),
             remainder=narrowed(parameter.remainder, self.local_range),
-            momentum=None,
-            shared=parameter.history.new_zeros(1),
+            m=None,
+            shared_v=parameter.history.new_zeros(1),
             update_rule=descend,
         )
         return _with_own_counters(entry)

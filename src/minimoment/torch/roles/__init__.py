@@ -2,7 +2,7 @@
 
 tree.py        the model's modules without wrappers such as DDP, PEFT and torch.compile
 reader.py      the roles of torch's layers, as a subclass of `core.role_reader.RoleReader`
-partition.py   a model's roles, blocks and state without an optimizer, for the tools
+preview.py     a model's roles, blocks and state without an optimizer, for the tools
 """
 
 from collections.abc import Sequence

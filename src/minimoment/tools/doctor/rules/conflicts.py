@@ -5,13 +5,18 @@ import math
 import re
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import DeepSpeedConfig, Sourced, values
 from minimoment.tools.runconfig.backward import find_obstacle
 from minimoment.tools.runconfig.origins import default
-from minimoment.tools.runconfig.translate.deepspeed import COMPARED, ZERO, from_arguments, get
+from minimoment.tools.runconfig.translate.deepspeed import (
+    TRAINER_CHECKED_KEYS,
+    ZERO,
+    from_arguments,
+    get,
+)
 
 #: The options that Accelerate refuses in its own config when there is a DeepSpeed JSON.
 _ONLY_IN_THE_JSON = (
@@ -36,7 +41,7 @@ def json_disagrees_with_arguments(case: RunCase) -> Problems:
     config = case.setup.deepspeed
     if not config:
         return
-    if not config.raw:
+    if not config.no_trainer:
         yield from _compare_values(case, config)
         yield from _compare_schedule(case, config)
         steps = case.settings.gradient_accumulation_steps
@@ -57,7 +62,7 @@ def _compare_values(case: RunCase, config: DeepSpeedConfig) -> Problems:
     wanted = from_arguments(by_arguments.settings)
     # A default is only known to hold if every argument was read.
     defaults_hold = by_arguments.complete and not by_arguments.arguments.unknown
-    for key, settings in COMPARED.items():
+    for key, settings in TRAINER_CHECKED_KEYS.items():
         literal = get(config.written, key, "auto")
         origins = [by_arguments.origins[name] for name in settings]
         stated = [origin for origin in origins if origin.stated]
@@ -121,11 +126,15 @@ def _compare_total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
     """`train_batch_size` must be the micro-batch times the accumulation times the GPUs."""
 
     def factor(key: str, setting: str) -> int | None:
-        if literal := config.find(values.whole(1), key):
+        if literal := config.find(values.integer(1), key):
             return literal.value
-        return getattr(case.settings, setting) if case.knows(setting) and not config.raw else None
+        return (
+            getattr(case.settings, setting)
+            if case.knows(setting) and not config.no_trainer
+            else None
+        )
 
-    total = config.find(values.whole(1), "train_batch_size")
+    total = config.find(values.integer(1), "train_batch_size")
     micro_batch = factor("train_micro_batch_size_per_gpu", "batch_size")
     steps = factor("gradient_accumulation_steps", "gradient_accumulation_steps")
     if not (total and micro_batch and steps) or case.arguments.on("auto_find_batch_size"):
@@ -142,7 +151,7 @@ def _compare_total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
         "error",
         total.origin,
         f"This is {total.value}, but {product}. The run will stop once the model has loaded.",
-        "Remove this key, and DeepSpeed will derive it." if config.raw else "",
+        "Remove this key, and DeepSpeed will derive it." if config.no_trainer else "",
     )
 
 
@@ -202,7 +211,7 @@ def two_checkpointings(case: RunCase) -> Problems:
 )
 def fp16_gradients_unscaled(case: RunCase) -> Problems:
     settings = case.settings
-    unscales_itself = settings.step_in_backward and settings.optim in NAMES
+    unscales_itself = settings.step_in_backward and settings.optim in OPTIM_NAMES
     if settings.master_weights or settings.engine == "fsdp" or unscales_itself:
         return
     setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
@@ -325,7 +334,10 @@ def fractional_bucket(case: RunCase) -> Problems:
     leaves_fraction = case.transformers.within(fixed="4.45.0")
     if not case.at_stage(3) or get(config.written, key) != "auto" or leaves_fraction is False:
         return
-    if case.shape is None or not (0.9 * case.shape.hidden * case.shape.hidden).is_integer():
+    if (
+        case.model_sizes is None
+        or not (0.9 * case.model_sizes.hidden * case.model_sizes.hidden).is_integer()
+    ):
         yield Problem(
             error_if(refuses_fraction and leaves_fraction),
             config.origin(key),

@@ -1,6 +1,6 @@
 """Wrong gradients, updates or weights, with no error."""
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import values
@@ -187,7 +187,7 @@ def bf16_overflow_unchecked(case: RunCase) -> Problems:
 def pure_bf16_updates(case: RunCase) -> Problems:
     settings = case.settings
     # These optimizers keep master weights or compensate for the rounding themselves.
-    if settings.master_weights or settings.optim in (*NAMES, "badam", "adamw_anyprecision"):
+    if settings.master_weights or settings.optim in (*OPTIM_NAMES, "badam", "adamw_anyprecision"):
         return
     dtype = settings.trainable_dtype or settings.dtype
     if dtype is None and case.setup.complete:

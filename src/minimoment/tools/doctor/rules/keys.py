@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from itertools import islice
 
 from minimoment.tools.doctor.evidence import source
-from minimoment.tools.doctor.rule import Needs, Problem, Problems, RunCase, error_if, rule
+from minimoment.tools.doctor.rule import MissingInput, Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.doctor.validation import find_refusals, keys_to_validate
 from minimoment.tools.runconfig.frameworks import FRAMEWORKS
 from minimoment.tools.runconfig.translate.deepspeed import get
@@ -106,11 +106,11 @@ def deepspeed_refuses(case: RunCase) -> Problems:
     if not unusual:
         return
     if not release.is_installed:
-        raise Needs(f"{release if release.text else 'DeepSpeed'} installed")
+        raise MissingInput(f"{release if release.text else 'DeepSpeed'} installed")
     try:
         refusals = find_refusals(unusual)
     except OSError as error:
-        raise Needs(f"a DeepSpeed that starts ({error})") from None
+        raise MissingInput(f"a DeepSpeed that starts ({error})") from None
     unknown = {dotted(section, key) for section, key, _ in unknown_keys(config.written)}
     both_precisions = all(
         get(config.resolved, f"{name}.enabled") is True for name in ("fp16", "bf16")

@@ -1,12 +1,12 @@
 """Settings that are overridden or ignored in silence."""
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, rule
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.translate.deepspeed import (
     ADAM_DEFAULTS,
-    COMPARED,
+    TRAINER_CHECKED_KEYS,
     from_arguments,
     get,
 )
@@ -59,13 +59,13 @@ def _title(optim: str) -> str:
 def offload_swaps_optimizer(case: RunCase) -> Problems:
     config, settings = case.setup.deepspeed, case.settings
     asked = settings.requested_optim
-    if not config or config.raw or "optimizer" in config.written or asked in _PLAIN_ADAMW:
+    if not config or config.no_trainer or "optimizer" in config.written or asked in _PLAIN_ADAMW:
         return
     forced = config.find(values.switch, "zero_force_ds_cpu_optimizer")
     if settings.offload_optimizer == "none" or (forced and not forced.value):
         return
     where = case.origin("offload_optimizer")
-    if asked in NAMES:
+    if asked in OPTIM_NAMES:
         yield Problem(
             "note",
             where,
@@ -143,7 +143,7 @@ def json_optimizer_omits_settings(case: RunCase) -> Problems:
         return
     for name, deepspeed_default in ADAM_DEFAULTS.items():
         key = f"optimizer.params.{name}"
-        wanted, settings = from_arguments(case.settings)[key], COMPARED[key]
+        wanted, settings = from_arguments(case.settings)[key], TRAINER_CHECKED_KEYS[key]
         if (
             get(config.written, key) is None
             and wanted != deepspeed_default
@@ -202,7 +202,7 @@ def bf16_section_missing(case: RunCase) -> Problems:
     where = config.origin("bf16")
     if get(config.written, "bfloat16.enabled") is True:
         return
-    if config.raw:
+    if config.no_trainer:
         yield Problem(
             "warning",
             where,

@@ -13,7 +13,7 @@ _TUNERS = ("finetuning_type", "tuner_type", "train_type", "sft_type", "adapter")
 
 def _saved_quantized(case: RunCase) -> str | None:
     """The method, such as "gptq", if the checkpoint is quantised and stays so when it is loaded."""
-    method = case.shape.quantization if case.shape else None
+    method = case.model_sizes.quantization if case.model_sizes else None
     return None if method in _DEQUANTIZED else method
 
 

@@ -16,7 +16,7 @@ from minimoment.tools.runconfig.parse.documents import read_section
 )
 def no_sync_refused(case: RunCase) -> Problems:
     config, refuses = case.at_stage(2, 3), case.deepspeed.within("0.16.0")
-    if not config or config.raw or refuses is False or case.on_one_gpu:
+    if not config or config.no_trainer or refuses is False or case.on_one_gpu:
         return
     # DeepSpeed 0.16.0 and 0.16.1 predate the fix, so every transformers of their time is affected.
     predates_fix = case.deepspeed.within("0.16.0", "0.16.2")
@@ -47,7 +47,7 @@ def no_sync_refused(case: RunCase) -> Problems:
 )
 def scheduler_loses_group(case: RunCase) -> Problems:
     config, settings = case.setup.deepspeed, case.settings
-    if not config or config.raw or config.written.keys() & {"optimizer", "scheduler"}:
+    if not config or config.no_trainer or config.written.keys() & {"optimizer", "scheduler"}:
         return
     # Norms and biases would fill the group. ms-swift drops an empty one itself from 4.2.0.
     group_has_parameters = any("norm" in name for name in settings.modules_to_save)

@@ -25,7 +25,7 @@ _GATHER_KEYS = [
 def zero3_saves_no_weights(case: RunCase) -> Problems:
     config = case.at_stage(3)
     gathers = config.find(values.switch, *_GATHER_KEYS) if config else None
-    if not config or config.raw or (gathers and gathers.value):
+    if not config or config.no_trainer or (gathers and gathers.value):
         return
     # Recent Trainers gather a PEFT model's adapters whatever the key says.
     if not (case.settings.lora_rank and case.transformers.within("5.0.0")):

@@ -2,7 +2,7 @@
 
 from minimoment.tools.doctor.evidence import source
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, rule
-from minimoment.tools.runconfig.hardware import lacks
+from minimoment.tools.runconfig.hardware import missing_features
 
 
 @rule(
@@ -13,7 +13,7 @@ from minimoment.tools.runconfig.hardware import lacks
     source("torch", "cuda/__init__.py"),
 )
 def card_lacks_feature(case: RunCase) -> Problems:
-    for feature, setting in lacks(case.settings).items():
+    for feature, setting in missing_features(case.settings).items():
         assert case.card
         where, has_no = case.origin(setting), f"The {case.card.name} has no {feature}"
         if feature == "bf16":

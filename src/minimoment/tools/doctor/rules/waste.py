@@ -2,13 +2,13 @@
 
 import re
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.tools.doctor.model import ModelSizes
-from minimoment.tools.doctor.rule import Needs, Problem, Problems, RunCase, rule
+from minimoment.tools.doctor.rule import MissingInput, Problem, Problems, RunCase, rule
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.backward import sixteen_bit_flags
-from minimoment.tools.runconfig.settings import ON_PAIRS
+from minimoment.tools.runconfig.settings import PAIRED_OBJECTIVES
 from minimoment.tools.runconfig.translate.deepspeed import ZERO
 
 _GIB = 2**30
@@ -49,7 +49,7 @@ def oversized_buckets(case: RunCase) -> Problems:
 
     if not oversized(0):
         return
-    if case.shape is None and oversized(trained(_LLAMA_70B)):
+    if case.model_sizes is None and oversized(trained(_LLAMA_70B)):
         needed = f"even a 70B model trains only about {trained(_LLAMA_70B):.1e} at this rank"
     elif oversized(trained(case.model())):
         needed = f"only about {trained(case.model()):.1e} parameters train"
@@ -91,8 +91,8 @@ def logits_dominate(case: RunCase) -> Problems:
         )
     vocabulary = case.model().vocabulary
     if case.origin("seq_len").kind == "assumed" and not settings.completion_len:
-        raise Needs("--seq_len")
-    rows = settings.batch_size * (2 if settings.objective in ON_PAIRS else 1)
+        raise MissingInput("--seq_len")
+    rows = settings.batch_size * (2 if settings.objective in PAIRED_OBJECTIVES else 1)
     tokens = (settings.completion_len or settings.seq_len) // settings.context_parallel
     size = rows * tokens * vocabulary * 12 // settings.tensor_parallel
     memory = settings.gpu_memory or 32 * _GIB
@@ -121,7 +121,11 @@ def lora_trains_embeddings(case: RunCase) -> Problems:
         return
     where = case.origin("modules_to_save")
     cause = 'The model\'s path lacks "chat", so finetune.py' if "use_lora" in where.key else "This"
-    count = len(trained) * case.shape.vocabulary * case.shape.hidden if case.shape else 0
+    count = (
+        len(trained) * case.model_sizes.vocabulary * case.model_sizes.hidden
+        if case.model_sizes
+        else 0
+    )
     size = f" ({count:.1e} parameters)" if count else ""
     yield Problem(
         "warning",
@@ -140,7 +144,7 @@ def lora_trains_embeddings(case: RunCase) -> Problems:
 )
 def saving_has_no_effect(case: RunCase) -> Problems:
     settings = case.settings
-    is_small_optimizer = settings.optim in NAMES or _SMALL_OPTIMIZERS.search(settings.optim)
+    is_small_optimizer = settings.optim in OPTIM_NAMES or _SMALL_OPTIMIZERS.search(settings.optim)
     if is_small_optimizer and settings.lora_rank and not settings.modules_to_save:
         yield Problem(
             "note",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
-from minimoment.core.algorithms import NAMES, OPTIMIZERS
+from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.muon_memory import MuonMemory
@@ -60,7 +60,7 @@ class EngineSimulator:
         self.offloads_optimizer = job.offload_optimizer != "none"
         self.optimizer_device = self.host if self.offloads_optimizer else self.device
         self.optimizer = optimizer_memory_for(job)
-        uses_muon = job.optim in NAMES and OPTIMIZERS[NAMES[job.optim]].muon
+        uses_muon = job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon
         self._muon = MuonMemory(job) if uses_muon else None
         self.groups = parameter_groups(trace.weights)
         is_minimoment = isinstance(self.optimizer, MinimomentMemory)

@@ -22,7 +22,7 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing.gpu_ops import QuantizedLinear, flash_attention
 from minimoment.tools.plan.tracing.tensor_parallel import shrink_to_one_rank
 from minimoment.tools.plan.tracing.trainable import linear_layers, set_trainable
-from minimoment.torch.roles.partition import named_roles
+from minimoment.torch.roles.preview import named_roles
 
 #: The name under which `flash_attention` is registered with transformers.
 _FLASH_ATTENTION_NAME = "minimoment_fused"

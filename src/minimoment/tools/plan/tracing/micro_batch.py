@@ -16,7 +16,7 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing import gpu_ops, losses
 from minimoment.tools.plan.tracing.meta_model import MetaModel
 from minimoment.tools.plan.tracing.recorder import LayerSegment, Recorder
-from minimoment.tools.runconfig.settings import ON_PAIRS
+from minimoment.tools.runconfig.settings import PAIRED_OBJECTIVES
 
 
 class MicroBatch:
@@ -37,7 +37,7 @@ class MicroBatch:
             dtype = getattr(torch, spec.frozen_dtype)
             for name, tensor in weights.items():
                 self._reference_weights[name] = nn.Parameter(torch.empty(tensor.shape, dtype=dtype))
-        rows = spec.batch_size * (2 if spec.objective in ON_PAIRS else 1)
+        rows = spec.batch_size * (2 if spec.objective in PAIRED_OBJECTIVES else 1)
         self._tokens = torch.zeros(rows, spec.seq_len + spec.completion_len, dtype=torch.int64)
         resident = [*weights.values(), *model.buffers(), *self._reference_weights.values()]
         self._recorder = Recorder(meta, spec, resident=[*resident, self._tokens])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minimoment.core.errors import InputError
-from minimoment.tools.hf.models import brief, quiet
+from minimoment.tools.hf.models import quiet, summarize_error
 from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing.meta_model import MetaModel, Weight, build_meta_model
 from minimoment.tools.plan.tracing.micro_batch import MicroBatch
@@ -103,7 +103,7 @@ def _record(meta: MetaModel, spec: PassSpec) -> list[LayerSegment]:
     except Exception as error:
         raise InputError(
             f"{type(meta.model).__name__} could not be traced on {spec.batch_size} x "
-            f"{spec.seq_len} tokens without weights: {brief(error)}. Measure a real step "
+            f"{spec.seq_len} tokens without weights: {summarize_error(error)}. Measure a real step "
             "with minimoment.memory_breakdown instead."
         ) from error
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from minimoment.core.errors import InputError, nearest
+from minimoment.core.errors import InputError, choices_hint
 from minimoment.core.extras import require
 from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.runconfig.settings import PEFT_TARGETS
@@ -125,6 +125,6 @@ def _existing_targets(model: nn.Module, option: str, requested: tuple[str, ...])
         leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
         raise InputError(
             f"{option} names no layer of the model: {', '.join(requested)}. "
-            f"{nearest(requested[0], leaves)}"
+            f"{choices_hint(requested[0], leaves)}"
         )
     return targets

@@ -1,6 +1,6 @@
 """Turns a change of settings into edits of the user's own files, in their framework's keys.
 
-`plan` shows these edits with its advice. Read `spell` below first.
+`plan` shows these edits with its advice. Read `edits_for_flags` below first.
 It uses `editor.py` to write one setting, `engines.py` for a change of DeepSpeed or FSDP, and
 `duplicated_values.py` for the values that a second file repeats.
 """
@@ -22,7 +22,7 @@ from minimoment.tools.runconfig.frameworks import KEYS_OF_SETTING, can_change_me
 from minimoment.tools.runconfig.identify.flags import read_typed_flags
 from minimoment.tools.runconfig.setup import Setup
 
-__all__ = ["Edit", "can_spell", "spell"]
+__all__ = ["Edit", "edits_for_flags", "has_keys_for"]
 
 #: The setting that each flag changes.
 _SETTING_OF_FLAG = {
@@ -36,7 +36,7 @@ _SETTING_OF_FLAG |= {
 _NOT_PART_OF_THE_RUN = ("gpu", "gpu_memory", "framework")
 
 
-def spell(setup: Setup, flags: Sequence[str]) -> list[Edit]:
+def edits_for_flags(setup: Setup, flags: Sequence[str]) -> list[Edit]:
     """The edits to a set-up's files that have the effect of `setup.with_flags(flags)`.
 
     A flag that changes nothing gets no edit.
@@ -52,9 +52,9 @@ def spell(setup: Setup, flags: Sequence[str]) -> list[Edit]:
     return list(dict.fromkeys([*edits, *launcher_edits(editor)]))
 
 
-def can_spell(setup: Setup, flags: Sequence[str]) -> bool:
+def has_keys_for(setup: Setup, flags: Sequence[str]) -> bool:
     """Whether the framework has keys for all the flags. It is always true for a user's script."""
-    return not any(edit.text.endswith(NO_KEY) for edit in spell(setup, flags))
+    return not any(edit.text.endswith(NO_KEY) for edit in edits_for_flags(setup, flags))
 
 
 def _drop_redundant_flags(setup: Setup, typed: Layer, after: Setup) -> Layer:

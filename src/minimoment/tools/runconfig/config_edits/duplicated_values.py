@@ -23,9 +23,9 @@ def deepspeed_updates(
             continue
         if written is not None:
             updates[key] = value
-        elif key == _STEPS or (config.raw and value):
+        elif key == _STEPS or (config.no_trainer and value):
             # Accelerate takes a missing accumulation for 1. It adds a missing precision itself.
-            updates[key] = value if config.raw else "auto"
+            updates[key] = value if config.no_trainer else "auto"
     return updates
 
 

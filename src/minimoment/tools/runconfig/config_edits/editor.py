@@ -82,7 +82,7 @@ class Editor:
         self._script = kinds.get("script", "").replace(COMMAND_LINE, "")
         recipes = [file for kind, file in kinds.items() if kind in FRAMEWORKS]
         # A script that calls DeepSpeed itself has none of the Trainer's arguments.
-        self._raw_deepspeed = bool(setup.deepspeed and setup.deepspeed.raw)
+        self._no_trainer = bool(setup.deepspeed and setup.deepspeed.no_trainer)
         #: The JSON or YAML file of arguments, in which new keys go.
         self._recipe = setup.documents[recipes[-1]] if recipes else None
 
@@ -106,7 +106,7 @@ class Editor:
             yield from self.write(keys)
             if setting in _SETTINGS_WITH_SEVERAL_KEYS:
                 yield from self._remove_old_key(setting, keys)
-        elif not (self._raw_deepspeed and setting in _SET_IN_DEEPSPEED_JSON):
+        elif not (self._no_trainer and setting in _SET_IN_DEEPSPEED_JSON):
             value = getattr(self.new, setting, None)
             sentence = _INSTRUCTIONS.get(setting, f"Set {setting} to {{}}.").format(value)
             if not value:
@@ -134,9 +134,7 @@ class Editor:
             yield self.instruct(f"Remove {old.key}.", old)
 
     def _takes(self, key: str) -> bool:
-        return key in self.setup.arguments or (
-            takes(self.framework, key) and not self._raw_deepspeed
-        )
+        return key in self.setup.arguments or (takes(self.framework, key) and not self._no_trainer)
 
     def _has_own_key(self, setting: str) -> bool:
         """Whether the user has a key for a setting. A rank counts only while LoRA stays on."""

@@ -82,7 +82,7 @@ def deepspeed_edits(editor: Editor, config: DeepSpeedConfig) -> Iterator[Edit]:
             put(written, key, value)
     # Without this key, a run that moves to stage 3 would save no weights that can be loaded.
     moves_to_stage_3 = editor.new.zero_stage == 3 and setup.settings.zero_stage != 3
-    gather_on_save = moves_to_stage_3 and not config.raw
+    gather_on_save = moves_to_stage_3 and not config.no_trainer
     if gather_on_save:
         put(written, GATHER_ON_SAVE, True)
     if old and old.written == written:

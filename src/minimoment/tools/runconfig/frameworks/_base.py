@@ -24,14 +24,14 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("tensor_parallel", "pipeline_parallel", "context_parallel"), values.degree),
     **dict.fromkeys(("learning_rate", "adam_epsilon", "weight_decay"), values.amount),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "lora_dropout"), values.fraction),
-    **dict.fromkeys(("batch_size", "gradient_accumulation_steps"), values.whole(1)),
-    **dict.fromkeys(("seq_len", "gpus", "num_generations", "completion_len"), values.whole(1)),
+    **dict.fromkeys(("batch_size", "gradient_accumulation_steps"), values.integer(1)),
+    **dict.fromkeys(("seq_len", "gpus", "num_generations", "completion_len"), values.integer(1)),
     "objective": values.one_of({name: name for name in get_args(Objective)}),
     "vllm_share": values.fraction,
     "freeze_language_model": values.switch,
-    "trainable_layers": values.whole(-(2**16)),
+    "trainable_layers": values.integer(-(2**16)),
     "device_map": values.splits_layers,
-    "lora_rank": values.whole(0),
+    "lora_rank": values.integer(0),
     "lora_target": values.targets,
     "modules_to_save": values.names,
     "quantization_bit": values.one_of({"0": 0, "4": 4, "8": 8, "16": 0, "32": 0}),
@@ -43,11 +43,11 @@ CONVERTERS: dict[str, Converter] = {
 INTERMEDIATE_CONVERTERS: dict[str, Converter] = {
     "tuner": values.word,  # full, lora, freeze, ...
     "megatron": values.switch,
-    "global_batch_size": values.whole(1),
+    "global_batch_size": values.integer(1),
     "shard_group": values.degree,  # The ranks over which one copy of the model is sharded
     "reference_free": values.switch,  # Whether DPO's loss is one that needs no reference
     "kl_weight": values.amount,
-    "prompt_len": values.whole(1),
+    "prompt_len": values.integer(1),
     "use_vllm": values.switch,
     "vllm_mode": values.word,
     "vllm_utilization": values.fraction,

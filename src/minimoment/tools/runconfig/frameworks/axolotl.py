@@ -12,7 +12,7 @@ from minimoment.tools.runconfig.frameworks._base import (
     renamed,
 )
 from minimoment.tools.runconfig.frameworks._writers import IfAbsent, attention, switches
-from minimoment.tools.runconfig.origins import Sourced, brief, within
+from minimoment.tools.runconfig.origins import Sourced, short_repr, within
 from minimoment.tools.runconfig.settings import PEFT_TARGETS, RunSettings
 from minimoment.tools.runconfig.values import when_on
 from minimoment.tools.runconfig.vocabulary import load_vocabulary
@@ -46,7 +46,7 @@ def _adapt(written: Layer) -> Layer:
     elif "bf16" in layer and value("bf16") is None:
         change("bf16", False)
     elif isinstance(given := value("bf16"), str) and not values.is_switch_word(given):
-        raise layer["bf16"].origin.error(f"must be auto, true or false, not {brief(given)}.")
+        raise layer["bf16"].origin.error(f"must be auto, true or false, not {short_repr(given)}.")
     if value("torch_compile") == "auto":
         change("torch_compile", True)
     if str(value("gradient_checkpointing")).startswith("offload"):

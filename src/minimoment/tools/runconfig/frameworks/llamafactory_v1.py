@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.step.recipes import OPTIONS, parse_options
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Layer
@@ -22,7 +22,7 @@ def _adapt(written: Layer) -> Layer:
         _check_sections_have_names(written)
     layer = renamed(written, **{"dist_config.config_file": "deepspeed"})
     optimizer = layer.get("optim_config.name")
-    if optimizer and str(optimizer.value) in NAMES:
+    if optimizer and str(optimizer.value) in OPTIM_NAMES:
         options = {key: layer.pop(f"optim_config.{key}", None) for key in OPTIONS}
         pairs = [f"{key}={entry.value}".lower() for key, entry in options.items() if entry]
         layer["optim_args"] = Sourced(",".join(pairs), optimizer.origin)
@@ -66,7 +66,7 @@ def _write_quantization(new: RunSettings) -> dict[str, Any]:
 
 
 def _write_optimizer(new: RunSettings) -> dict[str, Any]:
-    if new.requested_optim not in NAMES:
+    if new.requested_optim not in OPTIM_NAMES:
         return {}
     chosen = {
         "name": new.requested_optim,

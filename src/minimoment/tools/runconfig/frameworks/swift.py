@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Layer
 from minimoment.tools.runconfig.frameworks._base import (
@@ -24,7 +24,7 @@ def _vocabulary() -> Vocabulary:
     """With minimoment's plugin, `--optimizer` also takes the names of our optimizers."""
     vocabulary = load_vocabulary("swift")
     optimizer = vocabulary["optimizer"]
-    modelled = (*optimizer.harmless_values, *NAMES)
+    modelled = (*optimizer.harmless_values, *OPTIM_NAMES)
     return vocabulary | {"optimizer": optimizer._replace(harmless_values=modelled)}
 
 
@@ -75,7 +75,7 @@ FRAMEWORK = TrainingFramework(
         "model_id_or_path": "model",
         "rlhf_type": ("objective", objective),
         **dict.fromkeys(("response_length", "max_new_tokens"), "completion_len"),
-        "sleep_level": ("vllm_sleeps", lambda level: values.whole(0)(level) > 0),
+        "sleep_level": ("vllm_sleeps", lambda level: values.integer(0)(level) > 0),
         **dict.fromkeys(("tuner_type", "train_type", "sft_type"), "tuner"),
         "target_regex": ("lora_target", lambda pattern: (values.text(pattern),)),
         **dict.fromkeys(("lora_target_modules", "target_modules"), "lora_target"),
@@ -88,7 +88,7 @@ FRAMEWORK = TrainingFramework(
         "attn_impl": "attn_implementation",
         "optimizer": (
             "requested_optim",
-            values.one_of_or_skip(_OPTIMIZERS | {name: name for name in NAMES}),
+            values.one_of_or_skip(_OPTIMIZERS | {name: name for name in OPTIM_NAMES}),
         ),
         "deepspeed_autotp_size": "tensor_parallel",
         "sequence_parallel_size": "context_parallel",

@@ -14,7 +14,7 @@ from minimoment.core.errors import InputError
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Layer, Unknown
 from minimoment.tools.runconfig.frameworks import ALL_ARGUMENTS, SECTIONS
-from minimoment.tools.runconfig.origins import Origin, Sourced, brief
+from minimoment.tools.runconfig.origins import Origin, Sourced, short_repr
 from minimoment.tools.runconfig.parse.expansion import OPTIONAL, Word
 from minimoment.tools.runconfig.parse.grammar import UNKNOWN
 
@@ -129,7 +129,7 @@ def read_typed_flags(flags: Sequence[str]) -> Layer:
     layer, rest = read_flags([Word(flag) for flag in flags], lambda key, _: Origin("flag", key))
     check_names(layer)
     if rest:
-        raise InputError(f"{brief(rest[0].text)} belongs to no flag. A flag begins with --.")
+        raise InputError(f"{short_repr(rest[0].text)} belongs to no flag. A flag begins with --.")
     return layer
 
 

@@ -21,7 +21,7 @@ from minimoment.tools.runconfig.identify.recognition import (
     framework_of_flags,
     kind_of,
 )
-from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced, brief
+from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced, short_repr
 from minimoment.tools.runconfig.parse.documents import (
     Document,
     read_section,
@@ -104,7 +104,7 @@ def _report_missing_files(sources: Sources) -> None:
     has_arguments = any(not name.isupper() for layer in sources.arguments for name in layer)
     for reference in sources.missing:
         path = str(reference.value)
-        problem = f"names {brief(path)}, which was not found"
+        problem = f"names {short_repr(path)}, which was not found"
         if sources.files.keys() <= {reference.origin.file} and not has_arguments:
             raise InputError(f"{reference.origin} {problem}. Pass it as a file.")
         passed_directly = any(Path(file).name == Path(path).name for file in sources.files)
@@ -225,7 +225,7 @@ def _add_named_configs(sources: Sources, launch: Launch, depth: int) -> None:
         else:
             raise InputError(f"{reference.value} does not exist. Check the path.")
         if reference.origin.doubtful and not reference.origin.key.endswith("config_file"):
-            path = brief(reference.value)
+            path = short_repr(reference.value)
             why = f"names {path} under a condition that only a run would decide"
             sources.not_understood.append(NotUnderstood(reference.origin, why))
 

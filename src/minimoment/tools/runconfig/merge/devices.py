@@ -110,7 +110,7 @@ def _processes_on_a_node(run: Resolution, visible: Sourced | None) -> Sourced | 
 
 def _count(value: object) -> object:
     """A count. A word such as "auto" does not decide it."""
-    return ... if str(value) in _ALL_DEVICES else values.whole(1)(value)
+    return ... if str(value) in _ALL_DEVICES else values.integer(1)(value)
 
 
 def _nodes(value: object) -> object:
@@ -126,9 +126,9 @@ def _count_listed_devices(value: object) -> object:
 
 def _gpus_from_batch_sizes(run: Resolution) -> Sourced | None:
     """If a DeepSpeed JSON has numbers for all three batch sizes, only one number of GPUs fits."""
-    total = run.from_deepspeed(values.whole(1), "train_batch_size")
-    micro = run.from_deepspeed(values.whole(1), "train_micro_batch_size_per_gpu")
-    steps = run.from_deepspeed(values.whole(1), "gradient_accumulation_steps")
+    total = run.from_deepspeed(values.integer(1), "train_batch_size")
+    micro = run.from_deepspeed(values.integer(1), "train_micro_batch_size_per_gpu")
+    steps = run.from_deepspeed(values.integer(1), "gradient_accumulation_steps")
     if not (total and micro and steps) or total.value % (micro.value * steps.value):
         return None
     return assumed(total.value // (micro.value * steps.value), f"from {total.origin}")

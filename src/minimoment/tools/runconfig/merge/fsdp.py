@@ -6,7 +6,7 @@ from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Arguments, Layer
 from minimoment.tools.runconfig.identify.flags import names_a_file
 from minimoment.tools.runconfig.merge.resolution import Resolution
-from minimoment.tools.runconfig.origins import Sourced, brief, default
+from minimoment.tools.runconfig.origins import Sourced, default, short_repr
 from minimoment.tools.runconfig.parse.documents import read_section
 from minimoment.tools.runconfig.translate.deepspeed_lookup import launches_with
 
@@ -25,7 +25,9 @@ def fsdp_cause(run: Resolution) -> Sourced | None:
     def is_on(value: Any) -> bool:
         return value is True or values.words(value) not in ((), ("false",))
 
-    asked = run.arguments.choose(fsdp=is_on, fsdp_version=lambda value: values.whole(0)(value) > 0)
+    asked = run.arguments.choose(
+        fsdp=is_on, fsdp_version=lambda value: values.integer(0)(value) > 0
+    )
     if asked is None:
         return launches_with(run.launcher, "fsdp")
     return asked if asked.value else None
@@ -70,7 +72,7 @@ def _collect_options(run: Resolution) -> Arguments:
         # In ms-swift, `--fsdp` can name a file that holds both `fsdp` and `fsdp_config`.
         document = read_section(fsdp)
         if not document:
-            raise fsdp.origin.error(f"names {brief(str(fsdp.value))}, which was not found.")
+            raise fsdp.origin.error(f"names {short_repr(str(fsdp.value))}, which was not found.")
         arguments = Arguments([document.entries()])
     if "fsdp" in arguments:
         words = arguments.value(values.words, "fsdp", otherwise=())
@@ -98,7 +100,7 @@ def _options_of_words(entry: Sourced, words: tuple[str, ...]) -> Layer:
             options["reshard_after_forward"] = word
         elif word != "auto_wrap":
             raise entry.origin.error(
-                f"has no option {brief(word)}. Choose from: full_shard, shard_grad_op, "
+                f"has no option {short_repr(word)}. Choose from: full_shard, shard_grad_op, "
                 "no_shard, hybrid_shard, hybrid_shard_zero2, offload, auto_wrap."
             )
     return {name: Sourced(value, entry.origin) for name, value in options.items()}

@@ -3,12 +3,12 @@
 from difflib import get_close_matches
 from typing import Any
 
-from minimoment.core.algorithms import NAMES
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import parse_options
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.merge.resolution import Resolution
-from minimoment.tools.runconfig.origins import Sourced, brief
+from minimoment.tools.runconfig.origins import Sourced, short_repr
 from minimoment.tools.runconfig.translate.deepspeed import get
 
 #: The optimizers beside ours that `--optim` accepts.
@@ -36,11 +36,11 @@ def resolve_optimizer(run: Resolution) -> None:
     if canonical := _ALIASES.get(run["requested_optim"]):
         run.decide("requested_optim", run.derived_from("requested_optim", canonical))
     asked, origin = run["requested_optim"], run.decided["requested_optim"].origin
-    choices = [*NAMES, *_OTHER_OPTIMIZERS]
+    choices = [*OPTIM_NAMES, *_OTHER_OPTIMIZERS]
     if asked not in choices and origin.kind == "flag":
         close = get_close_matches(asked, choices, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Ours are {', '.join(NAMES)}."
-        raise origin.error(f"names {brief(asked)}, which is not an optimizer. {hint}")
+        hint = f"Did you mean {close[0]}?" if close else f"Ours are {', '.join(OPTIM_NAMES)}."
+        raise origin.error(f"names {short_repr(asked)}, which is not an optimizer. {hint}")
     if asked == "adamw":
         asked = "paddle_adamw" if run.framework.paddle else "adamw_torch"
         run.decide("requested_optim", Sourced(asked, origin))
@@ -52,7 +52,7 @@ def resolve_optimizer(run: Resolution) -> None:
     run.decide("optim", _deepspeed_replacement(run), run.decided["requested_optim"])
     run.decide_from_arguments("optim_args")
     try:
-        options = parse_options(run["optim_args"]) if asked in NAMES else {}
+        options = parse_options(run["optim_args"]) if asked in OPTIM_NAMES else {}
     except InputError as error:
         raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
     _resolve_step_in_backward(run, options.get("step_in_backward"))
@@ -77,7 +77,7 @@ def _deepspeed_replacement(run: Resolution) -> Sourced | None:
         return Sourced(f"deepspeed_{kind}", run.deepspeed.origin("optimizer"))
     forced = run.from_deepspeed(values.switch, "zero_force_ds_cpu_optimizer")
     # Under offload Accelerate swaps in a CPU optimizer, but `minimoment.register()` exempts ours.
-    if run["offload_optimizer"] == "none" or run["requested_optim"] in NAMES:
+    if run["offload_optimizer"] == "none" or run["requested_optim"] in OPTIM_NAMES:
         return None
     kind = {"adagrad": "adagrad", "lion_32bit": "lion"}.get(run["requested_optim"], "adam")
     swapped = run.derived_from("offload_optimizer", f"deepspeed_{kind}")

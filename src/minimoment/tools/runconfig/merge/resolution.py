@@ -119,6 +119,6 @@ class Resolution:
         return self["tensor_parallel"] * self["pipeline_parallel"] * self["context_parallel"]
 
     @property
-    def raw_deepspeed(self) -> bool:
+    def no_trainer(self) -> bool:
         """Whether the script calls DeepSpeed itself, with no Trainer."""
-        return self.deepspeed is not None and self.deepspeed.raw
+        return self.deepspeed is not None and self.deepspeed.no_trainer

@@ -4,7 +4,7 @@ from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Arguments, Layer
 from minimoment.tools.runconfig.frameworks import TRAINER
 from minimoment.tools.runconfig.merge.resolution import Resolution
-from minimoment.tools.runconfig.origins import Sourced, assumed, brief
+from minimoment.tools.runconfig.origins import Sourced, assumed, short_repr
 from minimoment.tools.runconfig.values import when_on
 
 _MIXED_PRECISION_NAMES = {
@@ -50,7 +50,7 @@ def _keep_commas(run: Resolution) -> None:
     if with_commas := [name for name in names if name.endswith(",")]:
         run.decide("lora_target", Sourced(names, origin))
         run.notes.append(
-            f"{origin} has {brief(with_commas[0])}, which names no module. Drop the commas."
+            f"{origin} has {short_repr(with_commas[0])}, which names no module. Drop the commas."
         )
 
 
@@ -94,7 +94,7 @@ def _resolve_mixed_precision(
         implied = assumed(mixed, f"{run.framework.title} follows the dtype in the model's config")
 
     # Under a Trainer, Accelerate adds a "bf16" section, which overrides the old "bfloat16" one.
-    old_section_applies = not run.sources.complete or run.raw_deepspeed
+    old_section_applies = not run.sources.complete or run.no_trainer
     run.decide(
         "mixed_precision",
         run.arguments.choose(mixed_precision=named, **switches),
@@ -180,7 +180,7 @@ def resolve_forward(run: Resolution) -> None:
 
 def resolve_batch(run: Resolution) -> None:
     """Decide the batch size, the gradient accumulation and the sequence length."""
-    count = values.whole(1)
+    count = values.integer(1)
     micro = run.from_deepspeed(count, "train_micro_batch_size_per_gpu")
     run.decide_from_arguments(
         "batch_size", micro, run.assume_if_incomplete(1, "--per_device_train_batch_size")
@@ -192,7 +192,7 @@ def resolve_batch(run: Resolution) -> None:
 
 def _steps_to_total(run: Resolution) -> Sourced | None:
     """The accumulation steps that reach a given total batch size, if one is given."""
-    total = run.from_deepspeed(values.whole(1), "train_batch_size") if run.raw_deepspeed else None
+    total = run.from_deepspeed(values.integer(1), "train_batch_size") if run.no_trainer else None
     total = total or run.stated("global_batch_size") or run.default("global_batch_size")
     per_micro_step = run["batch_size"] * max(run["gpus"] // run.ranks_per_batch, 1)
     return Sourced(max(total.value // per_micro_step, 1), total.origin) if total.value else None
@@ -203,7 +203,7 @@ def _resolve_length(run: Resolution) -> None:
     typed = stated if stated and stated.origin.kind == "flag" else None
     prompt = run.stated("prompt_len") if run["objective"] == "grpo" else None
     names = ("max_source_length", "max_target_length")
-    entries = [run.arguments.find(values.whole(1), name) for name in names]
+    entries = [run.arguments.find(values.integer(1), name) for name in names]
     parts = [entry for entry in entries if entry]
     together = Sourced(sum(part.value for part in parts), parts[0].origin) if parts else None
     run.decide("seq_len", typed, prompt, stated, together)

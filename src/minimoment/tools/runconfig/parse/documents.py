@@ -14,7 +14,7 @@ import yaml
 
 from minimoment.core.errors import InputError
 from minimoment.tools.runconfig.arguments import Unknown
-from minimoment.tools.runconfig.origins import Origin, Sourced, brief, within
+from minimoment.tools.runconfig.origins import Origin, Sourced, short_repr, within
 from minimoment.tools.runconfig.read import locate, read_file
 from minimoment.tools.text import line_at
 
@@ -58,7 +58,7 @@ class Document:
         for key in section:
             content = content.get(key) or {}
             if not isinstance(content, dict):
-                problem = f"must be a section of keys, not {brief(content)}."
+                problem = f"must be a section of keys, not {short_repr(content)}."
                 raise self.origin(*section).error(problem)
         return {key: Sourced(value, self.origin(*section, key)) for key, value in content.items()}
 
@@ -83,7 +83,7 @@ def read_section(reference: Sourced) -> Document | None:
         lines = dict.fromkeys(_key_paths(value), origin.line)
         return Document(origin.file, value, lines, parent=origin)
     if not isinstance(value, str | Unknown):
-        raise origin.error(f"must be the path of a config file, not {brief(value)}.")
+        raise origin.error(f"must be the path of a config file, not {short_repr(value)}.")
     file = locate(reference)
     if file is None:
         return None
@@ -254,7 +254,7 @@ def _yaml_value(loader: Any, node: Any, keys: Keys, document: Document) -> Any:
     _check_depth(len(keys), document.file, line)
     if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
         raise InputError(
-            f"{document.file}, line {line}: the tag {brief(node.tag)} asks for code to be "
+            f"{document.file}, line {line}: the tag {short_repr(node.tag)} asks for code to be "
             "run. Write a plain value."
         )
     if isinstance(node, yaml.SequenceNode):
@@ -304,6 +304,8 @@ def _check_depth(depth: int, file: str, line: int) -> None:
 
 def _with_values(document: Document, parsed: Any) -> Document:
     if not isinstance(parsed, dict):
-        raise InputError(f"{document.file}, line 1: expected keys and values, not {brief(parsed)}.")
+        raise InputError(
+            f"{document.file}, line 1: expected keys and values, not {short_repr(parsed)}."
+        )
     document.values = parsed
     return document

@@ -27,14 +27,14 @@ class ZeroSetting(NamedTuple):
     default: Any
 
 
-_SIZE = values.whole(0)
+_SIZE = values.integer(0)
 #: minimoment's flag for each of these settings overrides its key, whatever the file says.
 ZERO_SETTINGS = {
     "offload_optimizer": ZeroSetting("offload_optimizer.device", values.device, "none"),
     "offload_param": ZeroSetting("offload_param.device", values.device, "none"),
     "overlap_comm": ZeroSetting("overlap_comm", values.switch, default=False),
     "contiguous_gradients": ZeroSetting("contiguous_gradients", values.switch, default=True),
-    "reduce_bucket_size": ZeroSetting("reduce_bucket_size", values.whole(1), 500_000_000),
+    "reduce_bucket_size": ZeroSetting("reduce_bucket_size", values.integer(1), 500_000_000),
     "allgather_bucket_size": ZeroSetting("allgather_bucket_size", _SIZE, 500_000_000),
     "prefetch_bucket_size": ZeroSetting("stage3_prefetch_bucket_size", _SIZE, 50_000_000),
     "param_persistence_threshold": ZeroSetting("stage3_param_persistence_threshold", _SIZE, 10**5),
@@ -43,7 +43,7 @@ ZERO_SETTINGS = {
     "sub_group_size": ZeroSetting("sub_group_size", _SIZE, 1_000_000_000),
 }
 #: The keys that the Trainer compares with its arguments, and the settings that each one must match.
-COMPARED = {
+TRAINER_CHECKED_KEYS = {
     "train_micro_batch_size_per_gpu": ("batch_size",),
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
     "gradient_clipping": ("max_grad_norm",),
@@ -81,7 +81,7 @@ def put(config: dict[str, Any], key: str, value: Any) -> None:
 def from_arguments(settings: RunSettings) -> dict[str, Any]:
     """The keys that the Trainer fills if they are "auto", and else compares with its arguments."""
     accumulated = settings.batch_size * settings.gradient_accumulation_steps
-    copied = {key: getattr(settings, names[0]) for key, names in COMPARED.items()}
+    copied = {key: getattr(settings, names[0]) for key, names in TRAINER_CHECKED_KEYS.items()}
     return copied | {
         "train_batch_size": accumulated * settings.gpus,
         "optimizer.params.betas": [settings.adam_beta1, settings.adam_beta2],
@@ -117,7 +117,7 @@ class DeepSpeedConfig:
         origins: Where each key came from.
         resolved: As `deepspeed.initialize` will get it. A value that depends on the number of
             steps, or on a model that is not known, is still "auto".
-        raw: Whether the script calls DeepSpeed itself, so that no Trainer fills or adds anything.
+        no_trainer: Whether the script calls DeepSpeed itself, so that no Trainer completes it.
     """
 
     source: Source
@@ -125,7 +125,7 @@ class DeepSpeedConfig:
     config_origin: Origin
     origins: dict[Keys, Origin] = field(default_factory=dict)
     resolved: dict[str, Any] = field(default_factory=dict)
-    raw: bool = False
+    no_trainer: bool = False
 
     @property
     def file(self) -> str:
@@ -168,7 +168,7 @@ class DeepSpeedConfig:
         for name in ("offload_optimizer", "offload_param"):
             _fill_auto(config, {f"{ZERO}.{name}.device": getattr(settings, name)})
         _fill_auto(config, {GATHER_ON_SAVE: False})
-        if self.raw:
+        if self.no_trainer:
             return
         config.setdefault("gradient_accumulation_steps", 1)
         config.setdefault("bf16", {"enabled": derived["bf16.enabled"]})
@@ -189,5 +189,5 @@ class DeepSpeedConfig:
         _fill_auto(config, {f"scheduler.params.{key}": value for key, value in steps.items()})
         factors = [config.get(key) for key in BATCH_KEYS[1:]]
         if self.written.get("train_batch_size") == "auto" and None not in factors:
-            config["train_batch_size"] = gpus * math.prod(map(values.whole(1), factors))
+            config["train_batch_size"] = gpus * math.prod(map(values.integer(1), factors))
         return config

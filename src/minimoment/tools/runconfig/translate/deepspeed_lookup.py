@@ -6,7 +6,7 @@ from copy import deepcopy
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import Arguments
 from minimoment.tools.runconfig.identify.sources import Sources
-from minimoment.tools.runconfig.origins import Origin, Sourced, brief, default
+from minimoment.tools.runconfig.origins import Origin, Sourced, default, short_repr
 from minimoment.tools.runconfig.parse.documents import Document, read_section
 from minimoment.tools.runconfig.translate.deepspeed import (
     BATCH_KEYS,
@@ -26,7 +26,7 @@ _ACCELERATE_KEYS: dict[str, tuple[str, Converter]] = {
     "offload_optimizer_device": (f"{ZERO}.offload_optimizer.device", values.device),
     "offload_param_device": (f"{ZERO}.offload_param.device", values.device),
     "zero3_save_16bit_model": (GATHER_ON_SAVE, values.switch),
-    "gradient_accumulation_steps": ("gradient_accumulation_steps", values.whole(1)),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", values.integer(1)),
     "gradient_clipping": ("gradient_clipping", values.amount),
 }
 #: The names of the configs that ms-swift ships, such as "zero3_offload".
@@ -74,7 +74,7 @@ def find_deepspeed(
     else:
         return None
 
-    config.raw = without_trainer
+    config.no_trainer = without_trainer
     if not arguments.value(values.switch, "deepspeed_optimizer", otherwise=True):
         config.written.pop("optimizer", None)
     if by_accelerate:
@@ -138,11 +138,13 @@ def _from_document(document: Document) -> DeepSpeedConfig:
         if key == ZERO and isinstance(section, bool):  # Early DeepSpeed wrote stage 1 as `true`.
             config.written[ZERO] = {"stage": int(section)}
         elif not isinstance(section, dict):
-            raise config.origin(key).error(f"must be a section in braces, not {brief(section)}.")
+            raise config.origin(key).error(
+                f"must be a section in braces, not {short_repr(section)}."
+            )
     if get(config.written, ZERO, {}).get("stage", 0) is None:
         raise config.origin(f"{ZERO}.stage").error("must be one of 0, 1, 2, 3, not null.")
     for key in BATCH_KEYS:
-        config.find(values.whole(1), key)  # Raises if the value is invalid.
+        config.find(values.integer(1), key)  # Raises if the value is invalid.
     return config
 
 
@@ -157,7 +159,9 @@ def _from_reference(reference: Sourced, notes: list[str]) -> DeepSpeedConfig:
     file_name = re.split(r"[/\\]", path)[-1].lower()
     stage = _STAGE_IN_NAME.search(file_name)
     if not stage or origin.kind == "flag":
-        raise origin.error(f"names {brief(path)}, which was not found. Pass that JSON as a file.")
+        raise origin.error(
+            f"names {short_repr(path)}, which was not found. Pass that JSON as a file."
+        )
     notes.append(
         f"{origin} names {path}, which was not found. Stage {stage[1]} and the usual sizes were "
         "assumed from its name. Pass that JSON as a file to have it read."

@@ -107,7 +107,7 @@ class Meter:
         self._pass_has_gradients = True
         self.info.in_fp16 |= grad.dtype == torch.float16
         # `to_reading` takes the mean over the ranks, but the parts of a DTensor must be summed.
-        parts = dtensor.parts(grad)
+        parts = dtensor.num_parts(grad)
         norms = reductions.norms([values for _, values in self._split_by_row(rows, grad)])
         for row, norm in zip(rows, norms, strict=True):
             self._backward_norms.add(row, norm if parts == 1 else norm * parts**0.5)
@@ -136,7 +136,7 @@ class Meter:
             else:
                 shard = FlatShard(0, parameter.role.numel)
             projections = reductions.project(values, parameter.role.view, shard)
-            queue.add(row, projections * dtensor.parts(grad))
+            queue.add(row, projections * dtensor.num_parts(grad))
 
     def end_pass(self, loss: Tensor | None) -> None:
         if not self._pass_has_gradients:  # It was another model's pass.

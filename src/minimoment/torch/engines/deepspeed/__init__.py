@@ -14,8 +14,8 @@ from minimoment.torch.engines.deepspeed.checkpoints import (
     read_checkpoint,
     restore_engine,
     saved_rank,
-    saved_ranks,
     saved_shapes,
+    saved_world_size,
     set_weight,
 )
 from minimoment.torch.engines.deepspeed.partitions import ENGINE, differs_by_rank
@@ -32,7 +32,7 @@ __all__ = [
     "read_checkpoint",
     "restore_engine",
     "saved_rank",
-    "saved_ranks",
     "saved_shapes",
+    "saved_world_size",
     "set_weight",
 ]

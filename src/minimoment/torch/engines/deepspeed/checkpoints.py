@@ -45,7 +45,7 @@ def checkpoint_files(folder: Path) -> tuple[list[Path], Path]:
     return files, records[0]
 
 
-def saved_ranks(file: Any) -> int:
+def saved_world_size(file: Any) -> int:
     """The number of ranks that saved a checkpoint, read from any one loaded optimizer file."""
     counts = file["optimizer_state_dict"]["partition_count"]
     return max(counts) if isinstance(counts, list) else counts

@@ -55,7 +55,7 @@ class DeepSpeed(ShardingEngine):
         """
         return called_from("deepspeed.runtime", "initialize_optimizer_states")
 
-    def own_clipping(self) -> str | None:
+    def clipping_conflict(self) -> str | None:
         """ZeRO's `_optimizer_step` steps one group at a time, so no call sees the global norm.
 
         https://github.com/deepspeedai/DeepSpeed/blob/v0.20.3/deepspeed/runtime/zero/stage_1_and_2.py#L3096

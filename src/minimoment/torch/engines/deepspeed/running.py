@@ -64,7 +64,7 @@ class RunningEngine:
             scaler: Any = getattr(self.wrapper, "loss_scale_config", self.wrapper)
             return float(scaler.cur_scale)
 
-    def left_unscaled(self, root: object) -> bool:
+    def is_unscaled_loss(self, root: object) -> bool:
         """Whether the engine is running autograd from `root` without having scaled that loss.
 
         At stage 0, `DeepSpeedEngine.backward` of 0.20.3 does not multiply by the loss scale, though
@@ -76,7 +76,7 @@ class RunningEngine:
         return any(loss is root for loss in caller_variables("gas_scaled_loss", [_ENGINE_MODULE]))
 
     @staticmethod
-    def deferred_factor(keywords: Mapping[str, Any]) -> float | None:
+    def grad_scale_argument(keywords: Mapping[str, Any]) -> float | None:
         """The factor on the gradients, if ZeRO-3 passes one to DeepSpeedCPUAdam's `step()`.
 
         `keywords` are those of that call, which `_optimizer_step` makes:

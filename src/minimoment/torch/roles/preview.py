@@ -19,7 +19,7 @@ from minimoment.torch.roles.reader import Slot, read_roles
 
 
 @dataclass(frozen=True)
-class Partition:
+class StatePreview:
     """What an optimizer would keep if it trained all of a model.
 
     Attributes:
@@ -58,7 +58,7 @@ def named_roles(model: nn.Module) -> dict[str, Role]:
     return {name: roles[index] for name, index in first_uses.values()}
 
 
-def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
+def preview_state(model: nn.Module, recipe: Recipe, dtype: str) -> StatePreview:
     """The blocks and state of a recipe on a model with weights of one dtype."""
     form = recipe.format_of(dtype)
     roles = named_roles(model)
@@ -71,10 +71,12 @@ def partition(model: nn.Module, recipe: Recipe, dtype: str) -> Partition:
     rows = Description(describe_parameter(info, form.for_shape(info.role.shape)) for info in infos)
     needs_heads = recipe.algorithm == "mini"
     headless = tuple(name for name, role in trained.items() if needs_heads and role.headless)
-    return Partition(rows, form, headless)
+    return StatePreview(rows, form, headless)
 
 
-def fold(rows: Sequence[ParameterDescription]) -> list[tuple[ParameterDescription, int]]:
+def merge_repeated_rows(
+    rows: Sequence[ParameterDescription],
+) -> list[tuple[ParameterDescription, int]]:
     """Merge the rows that differ only in the numbers in their names, and count each set.
 
     A merged row's name has `*` where the numbers differ, as in `layers.*.mlp.up_proj.weight`.
