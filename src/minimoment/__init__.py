@@ -1,6 +1,11 @@
 """AdamW's quality from a fraction of its state.
 
 Importing the package imports no framework and patches nothing: each name loads on first use.
+
+    torch/, paddle/          the optimizers; start at `torch/optimizers.py`
+    step/, kernels/, core/   what both share: the step, its arithmetic, and the definitions
+    trainers/, compat.py     the optimizers in other libraries' trainers
+    tools/, cli/             plan, doctor, verify, watch, convert and bench, and their commands
 """
 
 from importlib import import_module
@@ -29,6 +34,7 @@ __all__ = [
     "watch",
 ]
 
+#: The module of each public name that is not an optimizer class.
 _HOMES = {
     "MemoryCallback": "minimoment.tools.plan.callback",
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
@@ -39,8 +45,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for algorithm in (key for key, row in OPTIMIZERS.items() if row.class_name == name):
-        return import_module("minimoment.torch.optimizers").optimizer_class(algorithm)
+    algorithms = {row.class_name: key for key, row in OPTIMIZERS.items()}
+    if name in algorithms:
+        return import_module("minimoment.torch.optimizers").optimizer_class(algorithms[name])
     if name not in _HOMES:
         raise AttributeError(f"module 'minimoment' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

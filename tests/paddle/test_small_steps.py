@@ -163,3 +163,13 @@ def test_clipping_is_refused():
     optimizer = mp.AdamW(parameters=nn.Linear(3, 3), grad_clip=nn.ClipGradByGlobalNorm(1.0))
     with pytest.raises(ValueError, match="grad_clip"):
         optimizer.step_in_backward()
+
+
+def test_a_gradient_that_was_set_by_hand_is_refused():
+    layer = nn.Linear(4, 3, bias_attr=False)
+    (optimizer := mp.AdamFactored(parameters=layer)).step_in_backward()
+    with pytest.raises(ValueError, match="weight, which no backward pass has made"):
+        optimizer.apply_gradients([(layer.weight, paddle.ones([4, 3]))])
+    layer.weight.grad = paddle.ones([4, 3])
+    with pytest.raises(ValueError, match="weight, which no backward pass has made"):
+        optimizer.step()

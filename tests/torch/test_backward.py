@@ -207,3 +207,8 @@ def test_the_trainers_idle_clipping_is_not_silent(tmp_path):
     args = arguments(tmp_path, optim="adamw_torch", gradient_accumulation_steps=1, max_steps=1)
     with pytest.warns(UserWarning, match="max_grad_norm does nothing"):
         trainer_for(args, model, optimizers=(optimizer, None)).train()
+
+
+def test_the_refusal_of_clipping_names_a_fix_that_the_optimizer_accepts():
+    with pytest.raises(ValueError, match="take AdamFactored with max_grad_ratio=2"):
+        mm.AdamW(nn.Linear(2, 2), max_grad_norm=1.0).step_in_backward()

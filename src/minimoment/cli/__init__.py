@@ -1,4 +1,4 @@
-"""The command line. It only parses and prints. The work is done in `tools/` and `trainers/`.
+"""The command line. It parses, calls `tools/` or `trainers/`, and prints.
 
 Each file here whose name has no leading underscore is the command of that name. It defines the
 function `command` and, if it needs them, Click's `CONTEXT_SETTINGS`. It imports its logic inside

@@ -66,12 +66,13 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         "architecture": plan.architecture,
         "parameters": plan.parameters,
         "trainable_parameters": plan.trainable_parameters,
-        "per_device": {**plan.largest, "peak": plan.peak},
+        "per_device": {**plan.largest, "peak": plan.peak},  # each category at its own largest
         "peak_phase": plan.peak_phase,
         "at_peak": plan.at_peak,
         "phases": plan.phases,
         "between_steps": plan.between_steps,
         "host": {**plan.host, "peak": plan.host_peak},
+        # The memory that is not tensors. It is no free memory.
         "room": {name: item._asdict() for name, item in plan.overhead.items()},
         "needed": plan.needed,
         # Enough memory is no "yes" while the run uses a feature that its card lacks.

@@ -65,6 +65,7 @@ def command(
 
         # 4. Ask `doctor` for errors that would stop the run even if it fits.
         doctor_errors = blocking_errors(setup)
+        # This also computes the overhead, which is slow. The text output reads from it too.
         report = plan_json(setup, plan) | {"doctor_errors": doctor_errors}
 
         # 5. Set up the search for changes. It runs as the output asks for its results.
@@ -86,8 +87,8 @@ def _search_for_changes(
     from minimoment.tools.doctor import blocking_errors
     from minimoment.tools.plan.changes import ChangeSearch
 
-    # A change's flags can break these two rules. Its printed edits do not, since they also update
-    # the values that a DeepSpeed JSON repeats.
+    # We try a change as flags, which can contradict the DeepSpeed JSON. The edits that we print
+    # update that JSON too, so these two rules are ignored.
     tolerated = {*doctor_errors, "json-disagrees-with-arguments", "two-precisions"}
 
     def can_run(changed: "Setup") -> bool:
@@ -105,7 +106,7 @@ def _print_text(
 
     with stdout_to_stderr():
         mildest = search.mildest
-        step_in_backward = search.step_in_backward
+        step_in_backward = search.in_backward_change
     if search.must_change:
         print_mildest(setup, mildest)
     if step_in_backward and not (mildest and mildest.flags == step_in_backward.flags):
@@ -126,8 +127,8 @@ def _print_text(
 def _changes_json(setup: "Setup", search: "ChangeSearch") -> dict[str, Any]:
     mildest = search.mildest
     listed = search.ranked()
-    if search.step_in_backward:
-        listed = sorted([*listed, search.step_in_backward], key=lambda change: -change.saves)
+    if search.in_backward_change:
+        listed = sorted([*listed, search.in_backward_change], key=lambda change: -change.saves)
     mildest_json = _change_json(setup, mildest) if mildest else None
     is_listed = mildest and any(change.flags == mildest.flags for change in listed)
     return {

@@ -29,7 +29,7 @@ OPTIMIZERS = {
     "adamw": Algorithm("AdamW", ("adamw_16bit_moment",), "adamw"),
     "mini": Algorithm("AdamMini", ("adamw_mini", "adam_mini"), "mini"),
     # A factored v is row * column / mean(column). One huge gradient inflates that mean, which makes
-    # the v of every other element far too small. So these two clip by default.
+    # the v of every other element far too small. So these two have a `max_grad_ratio`.
     "factored": Algorithm("AdamFactored", ("adamw_factored",), "factored", max_grad_ratio=10.0),
     "muon": Algorithm("Muon", ("muon_factored",), "factored", max_grad_ratio=10.0, muon=True),
 }

@@ -35,13 +35,15 @@ class Blocks:
     """Which elements of one whole tensor share a v.
 
     Attributes:
-        rule: With "element", nothing is shared, and v is stored and sharded like the momentum.
+        rule: How v is shared. The kernels call this `sharing`, to tell it from an update rule.
+            With "element", nothing is shared, and v is stored and sharded like the momentum.
             The other rules keep a *shared v*: an fp32 vector that every rank holds whole. With
             "rows" or "columns", it has one value for each block of rows or of columns. With
             "factored", it has one for each row and then one for each column.
         view: The tensor as a stack of matrices. Each matrix has its own part of the shared v.
         runs: The blocks of one matrix, for "rows" and "columns".
-        label: What `describe()` prints for the rule, such as "head" or "neuron".
+        label: What `describe()` prints for the rule, such as "head" or "neuron". A bias is labelled
+            "element" although its rule is "columns": its v is a shared one, with blocks of one.
     """
 
     rule: Sharing
@@ -80,15 +82,15 @@ def blocks_for(
     algorithm: str, role: Role, override: str | None = None, *, factor_embeddings: bool = True
 ) -> Blocks:
     """The blocks that an optimizer gives a parameter. `override` is its rule from `blocks=`."""
-    view, sharing = role.view, OPTIMIZERS[algorithm].second_moment
-    if sharing == "adamw" or role.numel == 0 or (role.is_table and not factor_embeddings):
+    view, second_moment = role.view, OPTIMIZERS[algorithm].second_moment
+    if second_moment == "adamw" or role.numel == 0 or (role.is_table and not factor_embeddings):
         return Blocks("element", view, (), label="element")
     if role.is_vector:
         if override in ("element", "neuron") or (override is None and role.kind == "bias"):
             # One v for each element, but kept as a shared v: in fp32, and whole on every rank.
             return Blocks("columns", view, (Run(view.columns, 1),), label="element")
         return _one_block(role)
-    if sharing == "factored":
+    if second_moment == "factored":
         return Blocks("factored", view, (), label="row and column")
     if override == "element":
         return Blocks("element", view, (), label="element")

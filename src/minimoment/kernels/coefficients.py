@@ -35,7 +35,9 @@ class Coefficients(NamedTuple):
     bias_correction: Array  # 1 / sqrt(1 - beta2 ** t), which turns sqrt(v) into sqrt(v_hat)
     prev_bias_correction: Array  # the same at step t - 1; stored, because beta2 may change
     unscale: Array  # 1 / loss_scale
-    clip: Array  # the factor by which clipping multiplies the unscaled gradient
+    # The factor for the unscaled gradient. At first it is that of `max_grad_norm`. When v advances,
+    # `second_moment.tensor_clip` folds in that of `max_grad_ratio`, or sets 0 after an overflow.
+    clip: Array
 
 
 class ScalarArithmetic(Protocol):

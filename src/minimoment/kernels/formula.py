@@ -79,7 +79,9 @@ class Formula(NamedTuple):
         if roots is None:
             g = gradient * gradient_scale
             g = ops.where(abs(g) < MAX_GRADIENT, g, 0.0)
-            stored_v, sqrt_v_hat, roots = self._advance_v(ops, coef, old.v, g, random_bits.v)
+            stored_v, sqrt_v_hat, roots = self._advance_element_v(
+                ops, coef, old.v, g, random_bits.v
+            )
             gradient, gradient_scale = g, 1.0
         else:
             stored_v = None
@@ -123,7 +125,7 @@ class Formula(NamedTuple):
         stored_weight, remainder = fmt.encode_weight(ops, weight, random_bits.weight)
         return Stored(weight=stored_weight, remainder=remainder, m=stored_m, v=stored_v)
 
-    def _advance_v(
+    def _advance_element_v(
         self, ops: Arithmetic, coef: Coefficients, stored_v: Array, g: Array, random_bits: Array
     ) -> tuple[Array, Array, Roots]:
         """Advance a per-element v. Returns its new word, sqrt(v_hat), and the momentum's roots."""

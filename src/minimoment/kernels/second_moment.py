@@ -67,7 +67,7 @@ def reference_rms(
 
     This is normally the root of the tensor's mean v before this step. But v sees only clipped
     gradients, and would take thousands of steps to follow a lasting rise. So if both of the last
-    two gradients were larger before they were clipped, the smaller of their RMS is used.
+    two gradients were larger before `max_grad_ratio` scaled them, the smaller of their RMS is used.
     """
     rms_from_v = corrected_root(ops, mean_v, prev_bias_correction)
     return ops.maximum(rms_from_v, ops.minimum(prev_rms, earlier_rms))

@@ -99,7 +99,7 @@ class KernelArgs(NamedTuple):
 
     @property
     def need_totals(self) -> bool:
-        """Whether `reduce` must give each parameter's sum of g²."""
+        """`need_norm`, or `clipping`, which needs the same sums of g²."""
         return self.clipping or self.need_norm
 
     @property
@@ -123,7 +123,11 @@ class Kernel(Protocol):
     sums: Array
 
     def reduce(self, args: KernelArgs) -> None:
-        """Fill `sums`. If `args.can_fuse`, it may also update the blocks that it holds whole."""
+        """Fill `sums`.
+
+        Unless `args.clipping`, it may also take the whole step of a tensor that is wholly on this
+        rank. If `args.can_fuse`, it may also update any block that it holds whole.
+        """
 
     def apply(self, args: KernelArgs) -> None:
         """Advance each shared v and step count, and update the elements that `reduce` did not."""

@@ -5,7 +5,7 @@ The order of the work is in `step/backward.py`. Autograd enters here at `_on_gra
 
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, cast
 
 import paddle
@@ -15,7 +15,13 @@ from minimoment.core.errors import InputError
 from minimoment.core.introspection import count_running_calls
 from minimoment.kernels.device_ops import DeviceOps
 from minimoment.paddle import gradients
-from minimoment.step.backward import BackwardSteps, Bucket, check_untied, in_backward_error
+from minimoment.step.backward import (
+    BackwardSteps,
+    Bucket,
+    check_untied,
+    clipping_error,
+    in_backward_error,
+)
 
 _HOLDER = "_minimoment_steps"
 #: The modules of `Tensor.backward` and `paddle.autograd.backward`.
@@ -79,8 +85,7 @@ class PaddleBackwardSteps(BackwardSteps):
 
     def _check_set_up(self) -> None:
         if any(group["grad_clip"] is not None for group in self._optimizer._groups()):
-            fix = "Use max_grad_ratio=2 in its place"
-            raise in_backward_error("grad_clip, which needs all gradients at once", fix)
+            raise clipping_error("grad_clip", self._optimizer._algorithm)
         if paddle.distributed.get_world_size() > 1:
             raise in_backward_error(
                 "several ranks, which reduce gradients later", "Run one process"
@@ -161,6 +166,16 @@ class PaddleBackwardSteps(BackwardSteps):
         self._on_pass_end()
         overflows = self._end_accumulation()
         return overflows is not None and overflows.item() > 0
+
+    def _refuse_unused(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Refuse a gradient that `step()` has found and no hook has used: it was set by hand."""
+        for parameter, gradient in pairs:
+            # An update frees a gradient's memory, but only drops the reference to a `main_grad`.
+            was_dropped = getattr(parameter, "main_grad", gradient) is None
+            if not was_dropped and gradients.is_present(gradient) and gradient.any():
+                name = self._parameters[parameter.name].info.name
+                cause = f"the gradient of {name}, which no backward pass has made"
+                raise in_backward_error(cause, "Add its term to the loss")
 
 
 def _running_passes() -> int:

@@ -5,6 +5,7 @@ To follow a step, read `_apply_optimize`, `_prepare` and `_update`, and then `st
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, Literal, NamedTuple, NoReturn
 
 import paddle
@@ -295,6 +296,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         if self._backward_steps:
             overflowed = self._backward_steps._on_step(scaled=isinstance(found_inf, Tensor))
             self._set_auxiliary_var("found_inf", overflowed)
+            self._backward_steps._refuse_unused(chain.from_iterable(by_group.values()))
             return
         if not any(by_group.values()) and any(map(backward.handle_of, self._tensors())):
             raise InputError(
@@ -480,7 +482,7 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 "use state_dict() or the Trainer's unified_checkpoint."
             )
 
-    # Only the wrappers that we do not support use the following, so each is where one is refused.
+    # Paddle's wrappers use the following. That is where the set-ups that cannot work are refused.
 
     @property
     def _master_weights(self) -> dict[str, Tensor]:

@@ -36,8 +36,9 @@ class AdamW(Optimizer):
 class AdamFactored(Optimizer):
     """AdamW with v factored as in Adafactor: one value for each row and each column of a matrix.
 
-    The update of a matrix's element is clamped to 10 times the learning rate. Vectors are treated
-    as in `AdamMini`. The arguments are those of `AdamW`.
+    The update of a matrix's element is clamped to 10 times the learning rate.
+    A bias keeps a v for each element, and any other vector a single v.
+    The arguments are those of `AdamW`.
 
     >>> import paddle
     >>> AdamFactored(parameters=paddle.nn.Linear(4, 2)).describe()[0].blocks

@@ -3,13 +3,15 @@
 1. A framework's hook hands over each finished gradient (`_enqueue`).
 2. The gradients wait until their bucket is complete. The bucket is then updated (`_flush`).
 3. When the backward pass ends, what still waits is updated (`_end_pass`).
-4. `optimizer.step()` updates nothing. It checks the number of passes (`_end_accumulation`).
+4. `optimizer.step()` only checks the number of passes (`_end_accumulation`). If a gradient was set
+   by hand, torch's updates it, and Paddle's refuses it.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.second_moment import OVERFLOW
@@ -23,6 +25,19 @@ BUCKET_SHARE = 1 / 64
 
 def in_backward_error(cause: str, fix: str) -> InputError:
     return InputError(f"step_in_backward() cannot honour {cause}. {fix}, or use the ordinary step.")
+
+
+def clipping_error(option: str, algorithm: str) -> InputError:
+    return in_backward_error(
+        f"{option}, which needs all gradients at once", clipping_fix(algorithm)
+    )
+
+
+def clipping_fix(algorithm: str) -> str:
+    """What can replace clipping by the global norm. `max_grad_ratio` needs a shared v."""
+    if OPTIMIZERS[algorithm].second_moment == "adamw":
+        return "Leave it out, take AdamFactored with max_grad_ratio=2"
+    return "Use max_grad_ratio=2 in its place"
 
 
 def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:

@@ -24,7 +24,7 @@ class StepInputs:
 
     tensors: Sequence[Array] = ()
     layouts: Sequence[Layout] = ()
-    groups: Sequence[int] = ()
+    group_indices: Sequence[int] = ()
     gradients: Sequence[Array | None] = ()
 
     @classmethod
@@ -32,9 +32,14 @@ class StepInputs:
         return cls(*zip(*rows, strict=True))
 
     def __iter__(self) -> Iterator[StepInput]:
-        return map(StepInput, self.tensors, self.layouts, self.groups, self.gradients)
+        return map(StepInput, self.tensors, self.layouts, self.group_indices, self.gradients)
 
     def without(self, indices: Container[int]) -> "StepInputs":
         kept = [index not in indices for index in range(len(self.tensors))]
-        columns: list[Sequence[Any]] = [self.tensors, self.layouts, self.groups, self.gradients]
+        columns: list[Sequence[Any]] = [
+            self.tensors,
+            self.layouts,
+            self.group_indices,
+            self.gradients,
+        ]
         return StepInputs(*(tuple(compress(column, kept)) for column in columns))

@@ -101,7 +101,7 @@ class KernelCache:
         self, inputs: StepInputs, options: Sequence[StateOptions], states: Mapping[Any, State]
     ) -> object:
         """Everything that the kernels assume about the memory that they read and write."""
-        return options, inputs.groups, self._adapter.signature(inputs, states)
+        return options, inputs.group_indices, self._adapter.signature(inputs, states)
 
     def _work_tables(
         self, inputs: StepInputs, options: Sequence[StateOptions], states: Mapping[Any, State]

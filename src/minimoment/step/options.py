@@ -35,6 +35,7 @@ def per_backward_pass(whole_step: Hyperparameters, passes: int) -> Hyperparamete
         return whole_step
     lr, beta1, beta2, eps, weight_decay, ratio = whole_step
     root, share = math.sqrt(passes), 1 / passes
+    # The decay of a step is lr * weight_decay, so that comes to 1 / passes of the whole step's.
     return Hyperparameters(lr / root, beta1**share, beta2**share, eps, weight_decay / root, ratio)
 
 

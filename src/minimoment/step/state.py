@@ -8,9 +8,10 @@ Tensors with one value for each element, shaped and sharded like the tensor itse
 
 Each parameter also has a small *record*, which is the same on every rank:
 
-    shared_sq     the whole shared v in float32, if v is shared
+    shared_sq     the whole shared v in float32, if v is shared (`Entry.shared_v`)
     step          the number of steps taken
     correction    the last bias correction of v, then the RMS of the last two gradients
+                  (`Entry.history`)
     ordinal       the parameter's number, which seeds its rounding
     blocks        a fingerprint of which elements share a v
     passes        present only if a step is divided into this many small ones

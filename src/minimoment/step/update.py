@@ -26,8 +26,9 @@ def update_parameters(
     skip_nonfinite: bool = False,
     ends_step: bool = True,
 ) -> Array | None:
-    """Update the weights and the state in place. Returns the gradient norm if it was clipped.
+    """Update the weights and the state in place.
 
+    Returns the gradients' norm before clipping, or None without `max_grad_norm`.
     The norm, the clip factor and the decision to skip stay on the device: the host never waits.
 
     Args:
@@ -81,8 +82,8 @@ def update_parameters(
                 for each, own_args in zip(kernels, args, strict=True)
             ]
 
-        # 4. Apply: advance each shared v from its sum, then update every remaining element with
-        #    the formula in `kernels/formula.py`.
+        # 4. Apply: limit each tensor's gradient by `max_grad_ratio`, advance each shared v from its
+        #    sum, then update every remaining element with the formula in `kernels/formula.py`.
         for each, own_args in zip(kernels, args, strict=True):
             each.kernel.apply(own_args)
 

@@ -14,7 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minimoment.kernels.device_ops import DeviceOps
-from minimoment.step.backward import BackwardSteps, Bucket, check_untied, in_backward_error
+from minimoment.step.backward import (
+    BackwardSteps,
+    Bucket,
+    check_untied,
+    clipping_error,
+    in_backward_error,
+)
 from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.update import total_squared_norm
 from minimoment.torch import engines
@@ -121,11 +127,11 @@ class TorchBackwardSteps(BackwardSteps):
     def _check_set_up(self) -> None:
         """Refuse a set-up that clips or reduces the gradients after the backward pass."""
         if self._optimizer.max_grad_norm is not None:
-            fix = "Use max_grad_ratio=2 in its place"
-            raise in_backward_error("max_grad_norm, which needs all gradients at once", fix)
+            raise clipping_error("max_grad_norm", self._optimizer._algorithm)
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         outside = (param.layout.name for param in self._unsharded if param.tensor.requires_grad)
         name = next(outside, None) if ranks > 1 else None
+        # An engine that clips by itself, as DeepSpeed does, also steps after the backward pass.
         if self._has_flat_buffers or name or engines.clipping_conflict():
             cause = "DDP, FSDP1 or DeepSpeed, which reduce gradients later"
             raise in_backward_error(

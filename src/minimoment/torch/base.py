@@ -288,7 +288,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         The list is empty if the step must not change any weight.
         """
         # ZeRO steps one partition at a time, and a backward pass one bucket, so each set of
-        # tensors has its own key. Turning clipping on gives a new key, so that it is checked below.
+        # tensors has its own key: its first tensor, and whether that steps alone or with the rest.
+        # Turning `max_grad_norm` on gives a new key too, so that the check for it below is made.
         key = id(inputs.tensors[0]), len(inputs.tensors) == 1, self.max_grad_norm is None
         options = [state_options(group, self._momentum, self._passes) for group in groups]
         if kernels := self._kernels.get(key, inputs, options, self.state):

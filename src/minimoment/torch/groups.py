@@ -90,7 +90,7 @@ def with_gradients(
             None if gradient is None else dtensor.local_part(tensor, gradient).resolve_neg()
             for tensor, gradient in zip(params.tensors, gradients, strict=True)
         ]
-    inputs = StepInputs(params.tensors, params.layouts, params.groups, gradients)
+    inputs = StepInputs(params.tensors, params.layouts, params.group_indices, gradients)
     left_out = {
         index
         for index, gradient in enumerate(gradients)

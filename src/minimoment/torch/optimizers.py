@@ -47,7 +47,8 @@ class AdamW(Optimizer):
         backend: "auto", "numba", "triton" or "portable".
         seed: Seeds the rounding. It must be the same on all ranks.
         model: The model to read names and roles from, when `params` is not the model itself.
-        switches: torch's `fused` and `foreach`, which change nothing, and its others if false.
+        switches: torch's `fused`, `foreach` and `capturable` are accepted, and change nothing.
+            `amsgrad`, `maximize` and `differentiable` must be false.
     """
 
     _algorithm = "adamw"
@@ -60,7 +61,8 @@ class AdamFactored(Optimizer):
         c = beta2 * c + (1 - beta2) * mean(g**2, over each column)
         v[i, j] = r[i] * c[j] / mean(c)
 
-    The update of a matrix's element is clamped to 10 * lr. Vectors are treated as in `AdamMini`.
+    The update of a matrix's element is clamped to 10 * lr.
+    A bias keeps a v for each element, and any other vector a single v.
 
     Examples:
         >>> import torch, minimoment as mm

@@ -143,9 +143,9 @@ def test_llama_2_state_is_the_papers(llama):
 def test_repeated_layers_equal_a_trace_of_them_all(tmp_path, name, flags):
     job = build_job(setup_of("--model", write_model(tmp_path, name), "--seq_len 64", flags))
     before = trace_pass.cache_info().misses
-    few = simulate(job, trace_pass(job.pass_spec)).device
+    few = simulate(job, trace_pass(job.pass_spec)).device_timeline
     assert trace_pass.cache_info().misses == before + 1, "it fell back to tracing every layer"
-    every = simulate(job, trace_pass(job.pass_spec, every_layer=True)).device
+    every = simulate(job, trace_pass(job.pass_spec, every_layer=True)).device_timeline
     assert (few.phases, few.largest) == (every.phases, every.largest)
 
 

@@ -169,6 +169,36 @@ def test_an_optimizer_of_another_model_gives_one_warning(tmp_path, recwarn):
     assert "none of the model's trained parameters" in only_warning(recwarn)
 
 
+def test_a_failure_spares_the_other_hooks_and_watches(tmp_path, recwarn, monkeypatch):
+    model, optimizer = watched(tmp_path / "a")
+    called = []
+    optimizer.register_step_post_hook(lambda *_: called.append(True))
+    monkeypatch.setattr(Exchange, "send", lambda *_: 1 / 0)
+    train(model, optimizer, 2)
+    assert called == [True, True]
+    assert "ZeroDivisionError" in only_warning(recwarn)
+
+    monkeypatch.undo()
+    mm.watch(model, stranger := OPTIMIZERS["torch"](build()), tmp_path / "b")
+    mm.watch(model, optimizer, tmp_path / "c")
+    train(model, optimizer, 1)
+    assert not stranger.state
+    assert math.isfinite(*recorded(tmp_path / "c", "loss").values())
+    assert "none of the model's trained parameters" in only_warning(recwarn)
+
+
+def test_a_stop_after_a_write_failure_is_reported_too(tmp_path, recwarn, monkeypatch):
+    (tmp_path / "file").touch()
+    model, optimizer = watched(tmp_path / "file/a")
+    train(model, optimizer, 1)
+    monkeypatch.setattr(meter.Meter, "finish", lambda *_: 1 / 0)
+    train(model, optimizer, 1)
+    first, second = (str(each.message) for each in recwarn if each.category is RuntimeWarning)
+    assert "cannot write to" in first
+    assert "ZeroDivisionError" in second
+    recwarn.clear()
+
+
 def test_remove_leaves_nothing_behind(tmp_path):
     gc.collect()
     model, functions = build(), (torch.autograd.backward, torch.amp.GradScaler.step)

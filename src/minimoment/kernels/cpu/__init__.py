@@ -15,9 +15,12 @@ One call of `NumbaKernel.apply` runs it twice more:
     ADVANCE_V   For each tensor: count the step, advance the shared v, and write its roots.
     APPLY       For each tile: run the update loop.
 
-Unless the step clips, two shortcuts save a second read of the gradient from memory. In a *fused*
-tensor, REDUCE updates each block of rows as soon as it has the block's sum. A small tensor that is
-wholly on this rank goes through all the remaining phases *at once*, during REDUCE.
+Two shortcuts save a second read of the gradient from memory. With `max_grad_norm`, neither applies.
+
+- A small tensor that is wholly on this rank goes through all the remaining phases *at once*, during
+  REDUCE.
+- In a *fused* tensor, REDUCE updates each block of rows as soon as it has the block's sum. That
+  needs blocks of rows, as Adam-mini has, and neither `max_grad_ratio` nor `need_norm`.
 
 Read the files in this order:
 

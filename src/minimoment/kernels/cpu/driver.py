@@ -96,8 +96,8 @@ def _work_on_tensor(call: Any, index: int) -> None:
         return
     elif call.phase == COLLECT:
         _collect(call, tensor, index)
-    else:
-        _advance_v(call, tensor, index)
+    else:  # ADVANCE_V
+        _advance_v_and_step_count(call, tensor, index)
 
 
 @jitable
@@ -111,7 +111,7 @@ def _work_on_tile(call: Any, index: int, scratch: int) -> None:
     elif call.phase == REDUCE:
         if tensor.active and (tensor.sharing != ELEMENT or call.need_totals):
             _reduce(call, tensor, tile, scratch)
-    elif tensor.active:
+    elif tensor.active:  # APPLY
         _apply(tensor, tile, scratch)
 
 
@@ -220,7 +220,7 @@ def _collect(call: Any, tensor: Any, index: int) -> None:
 
 
 @jitable
-def _advance_v(call: Any, tensor: Any, index: int) -> None:
+def _advance_v_and_step_count(call: Any, tensor: Any, index: int) -> None:
     """ADVANCE_V: decide whether a tensor steps. If so, advance its shared v and its step count."""
     some_rank_has_gradient = float32s(call.sums)[index] > 0
     total = float32s(call.sums)[call.tensor_count + index]
@@ -255,6 +255,7 @@ def _apply(tensor: Any, tile: Any, scratch: int) -> None:
         span.row_values = tensor.roots + row_offset
         span.prev_row_roots = tensor.prev_roots + row_offset
         rows = min(MAX_ROWS, tile.rows - row)
+        # The loop is `Formula.step`, which `loops.update_loop` compiled when the kernel was built.
         run_inner_loop(tensor, tile, row, rows, scratch, update=True, next_sums=0)
 
 
@@ -277,7 +278,7 @@ def _step_at_once(call: Any, tensor: Any, index: int, scratch: int) -> None:
     for i in range(tensor.tile_count):
         _reduce(call, tensor, tile_at(tiles + TILE_BYTES * i), scratch)
     _collect(call, tensor, index)
-    _advance_v(call, tensor, index)
+    _advance_v_and_step_count(call, tensor, index)
     for i in range(tensor.tile_count if tensor.active else 0):
         _apply(tensor, tile_at(tiles + TILE_BYTES * i), scratch)
     tensor.roots, tensor.prev_roots, tile.column_sums = own_buffers

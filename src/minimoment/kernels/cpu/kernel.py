@@ -16,7 +16,7 @@ from minimoment.kernels.cpu.tiling import MAX_CACHED_ELEMENTS, tiles, uniform_wi
 from minimoment.kernels.device_ops import Array, DeviceOps, pack_strides
 from minimoment.kernels.table import Entry, KernelArgs, gradient_addresses, sum_offsets
 
-#: A phase uses no more threads than it can give this many elements each.
+#: A phase with fewer than twice this many elements runs on one thread.
 MIN_ELEMENTS_PER_THREAD = 1 << 17
 
 
@@ -80,7 +80,7 @@ class NumbaKernel:
         call["nonfinite"] = self._address(args.nonfinite)
 
     def _run(self, phase: int, elements: int) -> None:
-        """Run one phase of the driver, which has about this many elements to work on."""
+        """Run one phase of the driver. `elements`, a rough count, only decides on the threads."""
         call, threads = self._call, self._ops.threads
         call["phase"] = phase
         call["next_item"] = 0
@@ -138,7 +138,7 @@ class NumbaKernel:
             "v": self._address(entry.v) + entry.v_offset * fmt.v_codec.bytes,
             "weight_bytes": ITEM_BYTES[fmt.weight],
             "gradient_bytes": ITEM_BYTES[entry.gradient_dtype],
-            "remainder_bits": fmt.remainder.width if fmt.remainder else 0,
+            "remainder_width": fmt.remainder.width if fmt.remainder else 0,
             "m_bytes": fmt.m_codec.bytes if fmt.m_codec else 0,
             "v_bytes": fmt.v_codec.bytes,
             "shared_v": self._address(entry.shared_v),

@@ -53,7 +53,8 @@ CALL = _record(
     "nonfinite",
 )
 
-#: One `Entry`. The fields without a comment are copied from the entry and its blocks.
+#: One `Entry`. `kernel.py` fills it when the kernel is built. The driver sets the fields that say
+#: so, the gradient's two, `nonfinite` and the coefficients at each step.
 TENSOR = _record(
     "sharing",
     "stacks",
@@ -76,7 +77,7 @@ TENSOR = _record(
     "v",
     "weight_bytes",  # These five are the sizes of one element.
     "gradient_bytes",
-    "remainder_bits",
+    "remainder_width",
     "m_bytes",
     "v_bytes",
     "shared_v",

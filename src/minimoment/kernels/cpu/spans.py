@@ -46,7 +46,7 @@ def run_inner_loop(
         span.first_index = tile.first_index + first_row * tile.index_pitch
         span.weight = tensor.weight + start * tensor.weight_bytes
         span.gradient = tensor.gradient + start * tensor.gradient_bytes
-        span.remainder = tensor.remainder + ((start * tensor.remainder_bits) >> 3)
+        span.remainder = tensor.remainder + ((start * tensor.remainder_width) >> 3)
         span.m = tensor.m + start * tensor.m_bytes
         span.v = tensor.v + in_shard * tensor.v_bytes
         if tensor.gradient == 0:  # Only other ranks have a gradient. This rank counts zeros.

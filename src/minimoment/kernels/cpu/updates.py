@@ -1,9 +1,9 @@
 """Emits the update loop, which runs `Formula.step` on each element of a span, in place.
 
-If rows share a v, the loop also sums the g² of the rows at `span.next_gradient`, without unscaling
-them. If summing and updating took turns, the memory bus would be idle part of the time. With a
-per-element v, `span.next_gradient` is the span's own gradient, and the sums only show whether that
-gradient was finite.
+With the sharing "rows", the loop also sums the g² of the rows at `span.next_gradient`, without
+unscaling them. If summing and updating took turns, the memory bus would be idle part of the time.
+With a per-element v, `span.next_gradient` is the span's own gradient, and the sums only show
+whether that gradient was finite.
 """
 
 import operator

@@ -1,7 +1,8 @@
 """The memory planner behind `minimoment plan` and `minimoment diff`.
 
 It predicts how much GPU memory a training run needs, with no GPU and no weights. The command is
-`cli/plan.py`. In this package, start at `planner.make_plan`, which calls the phases in order:
+`cli/plan.py`. It calls `job.build_job` for phase 1, and `planner.make_plan` for phases 2 to 5.
+Phase 6 runs when `MemoryPlan.overhead` is first read.
 
 1. `job` holds the input: the run's settings with every default filled in, as a `TrainingJob`.
 2. `validation` rejects a job that could not run, or that the planner cannot count.

@@ -107,8 +107,8 @@ class ChangeSearch:
         for level in CostLevel:
             if _fits(best):
                 break
-            if level == CostLevel.ANOTHER_ALGORITHM and self.step_in_backward:
-                return self.step_in_backward
+            if level == CostLevel.ANOTHER_ALGORITHM and self.in_backward_change:
+                return self.in_backward_change
             at_level = [candidate for candidate in candidates if candidate.level == level]
             for candidate in at_level:
                 alone = self._try_within_host_memory([candidate])
@@ -123,7 +123,7 @@ class ChangeSearch:
         return self._minimise(best) if _fits(best) else None
 
     @cached_property
-    def step_in_backward(self) -> Change | None:
+    def in_backward_change(self) -> Change | None:
         """The change to `step_in_backward` without momentum, with whatever else it needs to fit.
 
         None if that does not fit, or if a milder change fits without offloading.

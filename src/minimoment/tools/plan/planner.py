@@ -31,8 +31,8 @@ def make_plan(job: TrainingJob) -> "MemoryPlan":
     trace = trace_pass(job.pass_spec)
 
     # Replay that pass inside a whole training step of the job's engine and optimizer.
-    simulation = simulate(job, trace)
-    device, host = simulation.device, simulation.host
+    simulator = simulate(job, trace)
+    device, host = simulator.device_timeline, simulator.host_timeline
 
     # Read the figures off the timelines. `MemoryPlan.needed` adds the overhead to the peak, and
     # `MemoryPlan.fits` compares that sum with the GPU.
@@ -47,7 +47,7 @@ def make_plan(job: TrainingJob) -> "MemoryPlan":
         peak=device.peak,
         peak_phase=device.peak_phase,
         phases=device.phases,
-        between_steps=simulation.between_steps,
+        between_steps=simulator.between_steps,
         host=dict.fromkeys(device.largest, 0) | host.largest,
         host_peak=host.peak,
         notes=tuple(explanatory_notes(job, trace)),
@@ -113,9 +113,12 @@ class MemoryPlan:
     def fits(self) -> bool | None:
         """The verdict. None if the GPU's size is unknown, or `not_understood` could overturn it."""
         doubts = [entry for entry in self.not_understood if entry.could_change_memory]
+        if not doubts:
+            return self.fits_as_understood
+        # A setting that can only save memory cannot overturn a yes.
         if all(entry.only_saves for entry in doubts) and self.fits_as_understood:
             return True
-        return None if doubts else self.fits_as_understood
+        return None
 
     @property
     def optimizer_share(self) -> float:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Literal, NamedTuple, get_args
 
-#: The parts of a run for which a plan reports a peak.
+#: Which of a plan's peaks an allocation counts towards.
 Phase = Literal["load", "generate", "forward", "backward", "step"]
-#: The parts into which the history is filed. The simulator allocates the optimizer's state before
-#: the passes, and a real run after them, so `allocator` puts these parts in the real order.
+#: Where the allocator's replay puts an allocation. The simulator allocates the optimizer's state
+#: before the passes, and a real run after them, so `allocator` puts the sections in the real order.
 Section = Literal["load", "state", "passes", "step"]
 
 #: The kinds of memory that a plan reports, in the order that they are shown.

@@ -1,4 +1,4 @@
-"""The first phase of `make_plan`: reject a job that could not run, or that cannot be counted."""
+"""Reject a job that could not run, or that cannot be counted. `make_plan` calls this first."""
 
 from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES

@@ -1,7 +1,7 @@
 """Turns a user's config files, launch scripts and flags into a `Setup`: one description of a run.
 
-`plan`, `doctor`, `verify` and `watch` all start here. Read `setup.py` first: `read_setup` calls the
-five stages in order, and each stage takes the data that the one before it returned.
+`plan`, `diff`, `doctor` and `verify` start here, and `report` uses it too. Read `setup.py` first:
+`read_setup` calls the five stages in order, and each takes the data that the one before returned.
 
     1. read.py      paths                -> `InputText`: the text of each file
     2. parse/       `InputText`          -> `Document` (JSON, YAML) or `Script` (shell)
@@ -17,6 +17,8 @@ The later stages look frameworks up in `frameworks/`, which has one module for e
 change of settings to edits of the user's files. `backward.py` and `hardware.py` answer questions
 about finished settings. The other modules define the types that the stages share: `origins.py`,
 `values.py`, `arguments.py`, `vocabulary.py` and `settings.py`.
+
+An `ArgumentLayer` is the arguments of one file or one set of flags. A later one overrides.
 
 No module here imports a training framework, and nothing that is read is ever run.
 """

@@ -6,10 +6,10 @@ from typing import Any
 
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.origins import Sourced, short_repr
-from minimoment.tools.runconfig.values import Converter
+from minimoment.tools.runconfig.values import UNDECIDED, Converter
 
 #: The entries of one file or one set of flags, by name.
-Layer = dict[str, Sourced]
+ArgumentLayer = dict[str, Sourced]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Arguments(dict[str, Sourced]):
     As a dict, it holds the winning entry for every name that was written, not yet converted.
     """
 
-    def __init__(self, layers: Sequence[Layer] = ()) -> None:
+    def __init__(self, layers: Sequence[ArgumentLayer] = ()) -> None:
         super().__init__()
         for layer in layers:
             self.update(layer)
@@ -52,7 +52,7 @@ class Arguments(dict[str, Sourced]):
         """Look up a setting that several names can state, each with its own converter.
 
         The highest layer wins, and within a layer the name that is passed first. A converter
-        returns `...` to say that its value does not decide the setting, and the search goes on.
+        returns `UNDECIDED` if its value does not decide the setting, and the search goes on.
         """
         overridden: set[str] = set()
         for layer in reversed(self.layers):
@@ -68,7 +68,7 @@ class Arguments(dict[str, Sourced]):
                 if entry.value is None:
                     continue
                 converted = convert_entry(entry, convert)
-                if converted.value is not ...:
+                if converted.value is not UNDECIDED:
                     return converted
         return None
 

@@ -6,6 +6,7 @@
 from typing import NamedTuple
 
 from minimoment.core.algorithms import OPTIM_NAMES
+from minimoment.step.backward import clipping_fix
 from minimoment.step.recipes import parse_options
 from minimoment.tools.runconfig.frameworks import FRAMEWORKS
 from minimoment.tools.runconfig.settings import RunSettings
@@ -35,7 +36,7 @@ def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
         return Obstacle("engine", cause, f"Run on one GPU without {name or 'it'} or under FSDP2")
     if settings.optim in OPTIM_NAMES and "max_grad_norm" in parse_options(settings.optim_args):
         cause = "max_grad_norm in optim_args, which needs all gradients at once"
-        return Obstacle("optim_args", cause, "Use max_grad_ratio=2 in its place")
+        return Obstacle("optim_args", cause, clipping_fix(OPTIM_NAMES[settings.optim]))
     return None
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from minimoment.core.errors import InputError
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks import COMMAND_NAMES, ENVIRONMENT_VARIABLES
 from minimoment.tools.runconfig.identify.flags import read_typed_flags
 from minimoment.tools.runconfig.identify.sources import identify_sources
@@ -59,30 +59,32 @@ class Setup:
         notes: Remarks on input that was read in a way that the user may not expect.
     """
 
-    def __init__(self, run: Resolution) -> None:
-        self._sources = run.sources
-        self._hidden_size = run.hidden_size
-        self._model_dtype = run.model_dtype
+    def __init__(self, resolution: Resolution) -> None:
+        self._sources = resolution.sources
+        self._hidden_size = resolution.hidden_size
+        self._model_dtype = resolution.model_dtype
 
-        self.settings = RunSettings(**{name: entry.value for name, entry in run.decided.items()})
-        self.origins = {name: entry.origin for name, entry in run.decided.items()}
-        self.framework = run.framework.name
-        self.arguments = run.arguments
-        self.launcher = run.launcher
-        self.deepspeed = run.deepspeed
-        self.fsdp = run.fsdp
-        self.files = dict(run.sources.files)
-        self.documents = run.sources.documents
-        self.complete = run.sources.complete
+        self.settings = RunSettings(
+            **{name: entry.value for name, entry in resolution.decided.items()}
+        )
+        self.origins = {name: entry.origin for name, entry in resolution.decided.items()}
+        self.framework = resolution.framework.name
+        self.arguments = resolution.arguments
+        self.launcher = resolution.launcher
+        self.deepspeed = resolution.deepspeed
+        self.fsdp = resolution.fsdp
+        self.files = dict(resolution.sources.files)
+        self.documents = resolution.sources.documents
+        self.complete = resolution.sources.complete
         self.assumed = {
             name: entry
-            for name, entry in run.decided.items()
+            for name, entry in resolution.decided.items()
             if entry.origin.kind == "assumed" and name != "engine"
         }
-        self.not_understood = tuple(dict.fromkeys(run.not_understood))
-        self.notes = tuple(dict.fromkeys(printable(note) for note in run.notes))
+        self.not_understood = tuple(dict.fromkeys(resolution.not_understood))
+        self.notes = tuple(dict.fromkeys(printable(note) for note in resolution.notes))
         if self.deepspeed:
-            self.deepspeed.resolve(self.settings, run.hidden_size)
+            self.deepspeed.resolve(self.settings, resolution.hidden_size)
             if self.deepspeed.has_own_file:
                 self.files[self.deepspeed.file] = "deepspeed"
 
@@ -91,7 +93,7 @@ class Setup:
         with _printable_errors():
             return self.with_layer(read_typed_flags(flags))
 
-    def with_layer(self, flags: Layer) -> "Setup":
+    def with_layer(self, flags: ArgumentLayer) -> "Setup":
         """As `with_flags`, for flags that have been parsed."""
         translation = translate_sources(self._sources.with_layer(flags))
         return Setup(merge_settings(translation, self._hidden_size, self._model_dtype))

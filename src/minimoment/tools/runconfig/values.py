@@ -1,7 +1,7 @@
 """Converters, which turn a value as it was written into a typed one.
 
 A converter raises ValueError with a description of what it expected, such as "a number". It
-returns `...` if the value does not decide the setting, and `Arguments.choose` then looks further.
+returns `UNDECIDED` if the value does not decide the setting. `Arguments.choose` then looks further.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Converter = Callable[[Any], Any]
+UNDECIDED: Any = object()
 
 _TRUE = ("true", "t", "yes", "y", "on", "1")
 _FALSE = ("false", "f", "no", "n", "off", "0")
@@ -33,7 +34,7 @@ def switch(value: Any) -> bool:
     return word in _TRUE
 
 
-def when_on(result: Any, off: Any = ...) -> Callable[[Any], Any]:
+def when_on(result: Any, off: Any = UNDECIDED) -> Callable[[Any], Any]:
     """Build a converter for a switch that means `result` when it is on, and `off` otherwise."""
     return lambda value: result if switch(value) else off
 
@@ -116,7 +117,7 @@ def one_of(choices: Mapping[str, T]) -> Callable[[Any], T]:
 
 def one_of_or_skip(choices: Mapping[str, Any]) -> Converter:
     """As `one_of`, but any other value leaves the setting undecided."""
-    return lambda value: choices.get(str(value).strip().lower(), ...)
+    return lambda value: choices.get(str(value).strip().lower(), UNDECIDED)
 
 
 def dtype(value: Any) -> str | None:
@@ -135,7 +136,7 @@ def degree(value: Any) -> int:
 def degree_above_one(value: Any) -> Any:
     """A degree of parallelism. A degree of 1 leaves the setting to other keys."""
     result = degree(value)
-    return result if result > 1 else ...
+    return result if result > 1 else UNDECIDED
 
 
 def splits_layers(value: Any) -> bool:

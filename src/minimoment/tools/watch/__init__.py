@@ -11,7 +11,7 @@ Read in this order:
     records.py      appends the readings and findings to a file
     reporting/      reads the files back, explains the findings, compares two runs, and plots
 
-Nothing from readings.py down imports torch. The remaining files are helpers:
+The last four do not import torch. The remaining files are helpers:
 
     patching.py                 wraps functions that offer no hook, such as `backward()`
     run_settings.py             collects the settings for the first line of the records

@@ -17,10 +17,13 @@ A watched step runs through the methods of `Watch` in this order:
 4. When the outermost `step()` returns, `_end_step` sums the measurements over the ranks, and starts
    their copy to the host.
 5. `_judge_arrived` takes the steps whose copies have arrived. Rank 0 applies the rules to them, and
-   writes the records.
+   writes the records. It is called after each step, before each backward pass, at a Trainer's log,
+   in `remove()` and at exit. So on a GPU, a step's line may be written a step or more later.
+
+Every `every`-th step is a *check*, which measures more and waits for the device.
 
 states.py has the states that these methods pass through, and session.py does the measuring. An
-exception in the watch never reaches the training loop: see `_fail`.
+exception while measuring never reaches the training loop: see `_fail`.
 """
 
 import atexit
@@ -107,13 +110,15 @@ class Watch:
         self._folder = folder
         self._every = every
         self._state = WatchState()
-        self._warn_once = _WarnOnce()
+        self._warn_of_stop = _WarnOnce()
+        self._warn_of_write_failure = _WarnOnce()
         # These three are set during the first step, when every engine has wrapped the model.
         self._session: Session | None = None
-        self._engine: RunningEngine | None = None
+        self._deepspeed: RunningEngine | None = None
         self._gradient_hooks: GradientHooks | None = None
 
-        self._optimizer_hooks = ExitStack()
+        self._step_hooks = ExitStack()
+        self._update_hook = ExitStack()
         self._patches = ExitStack()
         self._hook_optimizer()
         # torch has no hook around a whole backward pass. `Tensor.backward` calls this function:
@@ -125,9 +130,18 @@ class Watch:
 
     def remove(self) -> None:
         """Stop watching, and finish the records. All ranks must call it at the same step."""
+        self._stop()
+        self._step_hooks.close()
+
+    def _stop(self) -> None:
+        """Do all that `remove` does, but leave torch's step hooks, which then do nothing.
+
+        A failure calls this from inside such a hook, while torch is iterating over them:
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/optimizer.py#L534
+        """
         self._judge_arrived(wait=True)
         self._patches.close()
-        self._optimizer_hooks.close()
+        self._update_hook.close()
         if self._gradient_hooks:
             self._gradient_hooks.remove()
         self._session = None
@@ -182,7 +196,7 @@ class Watch:
 
     @contextmanager
     def _around_deepspeed_step(self, *_: Any, **__: Any) -> Iterator[None]:
-        with self._around_wrapper_step(lambda: self._engine and self._engine.loss_scale):
+        with self._around_wrapper_step(lambda: self._deepspeed and self._deepspeed.loss_scale):
             yield
 
     @contextmanager
@@ -303,19 +317,19 @@ class Watch:
                 if trainer:
                     self._patch(trainer, "log", self._around_trainer_log)
             watched_before = {info.name for info in previous.model.infos} if previous else set()
-            model = WatchedModel(self._model, self._engine, watched_before)
+            model = WatchedModel(self._model, self._deepspeed, watched_before)
             self._session = Session(
                 model,
                 self._optimizer,
-                engine=self._engine,
+                deepspeed=self._deepspeed,
                 trainer=trainer,
                 folder=self._folder,
                 every=self._every,
                 steps_taken=previous.steps_taken if previous else None,
-                on_write_failure=self._warn_once,
+                on_write_failure=self._warn_of_write_failure,
             )
         except Exception:
-            RankAgreement(None)  # Disagree at once, so that the other ranks do not wait.
+            RankAgreement.vote_no()  # so that the other ranks do not wait for this one
             raise
         if self._gradient_hooks:
             self._gradient_hooks.remove()
@@ -325,23 +339,26 @@ class Watch:
     def _attach_to_deepspeed(self) -> None:
         """If a DeepSpeed engine trains the model, follow that engine's model and optimizer."""
         module = unwrapped(self._model)
-        for engine in RunningEngine.alive():
-            if module in engine.model.modules():
+        for deepspeed in RunningEngine.alive():
+            if module in deepspeed.model.modules():
+                self._deepspeed, self._model = deepspeed, deepspeed.model
                 # Accelerate or DeepSpeed may have replaced the optimizer that the user passed.
-                self._engine, self._model, self._optimizer = engine, engine.model, engine.optimizer
-                self._hook_optimizer()
-                if engine.wrapper:
-                    self._patch(engine.wrapper, "step", self._around_deepspeed_step)
+                if deepspeed.optimizer is not self._optimizer:
+                    self._optimizer = deepspeed.optimizer
+                    self._hook_optimizer()
+                if deepspeed.wrapper:
+                    self._patch(deepspeed.wrapper, "step", self._around_deepspeed_step)
                 return
 
     def _hook_optimizer(self) -> None:
         """Hook `self._optimizer`, and unhook the one that it has replaced."""
-        hooks, optimizer = self._optimizer_hooks, self._optimizer
+        hooks, optimizer = self._step_hooks, self._optimizer
         hooks.close()
+        self._update_hook.close()
         hooks.enter_context(optimizer.register_step_pre_hook(self._before_optimizer_step))
         hooks.enter_context(optimizer.register_step_post_hook(self._after_optimizer_step))
         if is_ours(optimizer):
-            hooks.enter_context(optimizer.register_update_hook(self._on_update))
+            self._update_hook.enter_context(optimizer.register_update_hook(self._on_update))
 
     def _patch(self, owner: Any, name: str, listener: Any) -> None:
         self._patches.callback(patch_call(owner, name, listener))
@@ -352,16 +369,16 @@ class Watch:
         """Warn, and stop measuring. Keep the hooks only while the other ranks need this one."""
         self._state.fail()
         if isinstance(error, AllRanksStop):
-            self._warn_once(str(error))
+            self._warn_of_stop(str(error))
         else:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            self._warn_once(f"has stopped ({kind}{str(error).rstrip('.')})")
+            self._warn_of_stop(f"has stopped ({kind}{str(error).rstrip('.')})")
         if isinstance(error, AllRanksStop) or self._session is None:
-            self.remove()
+            self._stop()
 
 
 class _WarnOnce:
-    """Reports the first problem of a watch, and drops the later ones, which follow from it."""
+    """Warns of the first problem that it is called with, and ignores the later ones."""
 
     def __init__(self) -> None:
         self._message: str | None = None

@@ -52,9 +52,11 @@ def _make_wrapper(original: Callable[..., Any], *, inherited: bool) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for listener_ref in listeners:
-                listener = listener_ref()
-                if listener:
+            # Entering a listener may add or remove others, so the list is read anew each time.
+            entered: list[weakref.WeakMethod[Listener]] = []
+            while listener_ref := next((ref for ref in listeners if ref not in entered), None):
+                entered.append(listener_ref)
+                if listener := listener_ref():
                     stack.enter_context(listener(*args, **kwargs))
             return original(*args, **kwargs)
 

@@ -1,7 +1,8 @@
 """Writes a watch's records, which reporting/reader.py reads. docs/watching.md has the format.
 
 Each start of a run creates a file of its own and only appends to it, a whole line at a time. So a
-resumed run never touches the file that a killed one has left.
+resumed run never touches the file that a killed one has left. Unfreezing a parameter counts as a
+start too, because it changes the list of parameters.
 """
 
 import json

@@ -49,23 +49,23 @@ class Session:
         model: WatchedModel,
         optimizer: Any,
         *,
-        engine: RunningEngine | None,
+        deepspeed: RunningEngine | None,
         trainer: Any,
         folder: Path,
         every: int,
         steps_taken: int | None,
         on_write_failure: Callable[[str], None],
     ) -> None:
-        if not engine and not model.find_stepped(optimizer_params(optimizer)):
+        if not deepspeed and not model.find_stepped(optimizer_params(optimizer)):
             raise InputError("the optimizer has none of the model's trained parameters")
         if steps_taken is None:
-            steps_taken = _steps_before_resuming(optimizer, engine, trainer)
+            steps_taken = _steps_before_resuming(optimizer, deepspeed, trainer)
         self.model = model
         self.steps_taken = steps_taken
         self.meter: Meter | None = None
         self.judge: Judge | None = None
         self._optimizer = optimizer
-        self._engine = engine
+        self._deepspeed = deepspeed
         self._every = every
         self._parameters = model.describe()
         self._device = model.gradient_device()
@@ -77,12 +77,12 @@ class Session:
                 "every": every,
                 "ranks": self._ranks,
                 "releases": loaded_releases(),
-                "settings": collect_settings(model, optimizer, engine, trainer),
+                "settings": collect_settings(model, optimizer, deepspeed, trainer),
                 "parameters": self._parameters.names,
             }
             self.judge = Judge(self._parameters, RecordWriter(folder, header, on_write_failure))
         subject = self._parameters.names, self._parameters.numels.tolist(), every, steps_taken
-        #: The first `send` waits for it, and then drops it.
+        #: The ranks' vote on what they watch. The first `send` waits for the result.
         self._agreement: RankAgreement | None = RankAgreement(subject)
 
     def is_outdated(self) -> bool:
@@ -111,7 +111,7 @@ class Session:
             return
         root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
         is_loss = isinstance(root, Tensor) and root.numel() == 1
-        if is_loss and self._engine and self._engine.is_unscaled_loss(root):
+        if is_loss and self._deepspeed and self._deepspeed.is_unscaled_loss(root):
             self.meter.info.scale_omitted = True
         self.meter.end_pass(root if is_loss else None)
 
@@ -137,8 +137,8 @@ class Session:
         grad_scale = getattr(optimizer, "grad_scale", None)
         if grad_scale is not None:
             meter.grad_multiplier = 1 / grad_scale
-        elif self._engine:
-            factor = self._engine.grad_scale_argument(step_kwargs)
+        elif self._deepspeed:
+            factor = self._deepspeed.grad_scale_argument(step_kwargs)
             if factor is not None:
                 meter.grad_multiplier = factor
 
@@ -209,15 +209,15 @@ def _can_lose_updates(optimizer: Any, group: dict[str, Any]) -> bool:
     return not any(_COMPENSATION_NAMES.search(str(key)) for key in enabled)
 
 
-def _steps_before_resuming(optimizer: Any, engine: RunningEngine | None, trainer: Any) -> int:
+def _steps_before_resuming(optimizer: Any, deepspeed: RunningEngine | None, trainer: Any) -> int:
     """The steps that the run has already taken, so that a resumed run continues the count."""
     if trainer:
         return int(trainer.state.global_step)
-    if engine:
-        return engine.steps_taken
-    records = list(optimizer.param_groups)
+    if deepspeed:
+        return deepspeed.steps_taken
+    counters = list(optimizer.param_groups)
     for state in optimizer.state.values():
         if isinstance(state, dict):
-            records += records_of(state)
+            counters += records_of(state)
     # Under `step_in_backward(accumulate=N)`, "step" counts backward passes and "passes" is N.
-    return max(int(record.get("step", 0)) // record.get("passes", 1) for record in records)
+    return max(int(counter.get("step", 0)) // counter.get("passes", 1) for counter in counters)

@@ -1,7 +1,7 @@
 """The states of a `Watch`. Only the methods of `WatchState` change them.
 
-There are three, because a backward pass can run inside a step (in a closure) and a step inside a
-backward pass (in a hook), and because a watch that has failed must still notice each step's end.
+There are three independent variables. A backward pass can run inside a step (in a closure), a step
+inside a backward pass (in a hook), and a watch that has failed must still notice each step's end.
 
     Status          MEASURING --fail--> FAILED
                     MEASURING or FAILED --remove--> REMOVED
@@ -22,7 +22,7 @@ class Status(Enum):
     #: The watch's own code has raised on this rank, which measures nothing more. It still joins
     #: each step's all-reduce, or the other ranks would hang. All ranks stop at the next check.
     FAILED = auto()
-    #: All hooks are gone.
+    #: The watch does nothing more.
     REMOVED = auto()
 
 

@@ -36,10 +36,11 @@ class Flattened(NamedTuple):
     locate: Callable[[Sequence[tuple[ParameterInfo, int]]], Layout]
 
 
-class Gathered(NamedTuple):
-    """A sharded parameter that an engine all-gathers for the forward and backward passes.
+class ParameterUse(NamedTuple):
+    """Where a model uses a parameter, and which tensor gets its gradient from autograd.
 
-    `watch` uses this to hook the gathered copy, which gets the gradient before it is reduced.
+    `watch` hooks that tensor, to see the gradient before it is reduced. Under FSDP it is the
+    all-gathered copy. For a parameter that is not sharded, it is the parameter itself.
 
     Attributes:
         module, attribute: Where the model uses the parameter.
@@ -89,7 +90,7 @@ class ShardingEngine(Protocol):
         """The model's parameters that the engine has moved into flat buffers."""
         return ()
 
-    def gathered(self, model: nn.Module) -> Iterable[Gathered]:
+    def gathered(self, model: nn.Module) -> Iterable[ParameterUse]:
         """The model's parameters that the engine all-gathers.
 
         The answer is the same throughout a step. That of `model.parameters()` is not, because the

@@ -20,7 +20,7 @@ from minimoment.core.errors import InputError
 from minimoment.core.introspection import live_instances
 from minimoment.core.shards import FlatShard
 from minimoment.step.parameters import Fragment, Layout, ParameterInfo
-from minimoment.torch.engines.base import Flattened, Gathered, ShardingEngine
+from minimoment.torch.engines.base import Flattened, ParameterUse, ShardingEngine
 
 
 class FSDP1(ShardingEngine):
@@ -32,7 +32,7 @@ class FSDP1(ShardingEngine):
             for unit in _units(model):
                 yield from _flattened_parameters(unit)
 
-    def gathered(self, model: nn.Module) -> Iterator[Gathered]:
+    def gathered(self, model: nn.Module) -> Iterator[ParameterUse]:
         with _reading_internals():
             for unit in _units(model):
                 for parameter in _flattened_parameters(unit):
@@ -95,13 +95,13 @@ def _flattened_parameters(unit: Any) -> Iterator[Flattened]:
         )
 
 
-def _gathered(flat: Any, parameter: Flattened) -> Gathered:
+def _gathered(flat: Any, parameter: Flattened) -> ParameterUse:
     starts, offset = [], 0
     for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=False):
         if not is_padding:
             starts.append(offset)
         offset += numel
-    return Gathered(
+    return ParameterUse(
         module=parameter.module,
         attribute=parameter.attribute,
         shape=parameter.shape,

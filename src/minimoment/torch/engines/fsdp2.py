@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.step.backward import in_backward_error
 from minimoment.torch.engines import dtensor
-from minimoment.torch.engines.base import Gathered, ShardingEngine
+from minimoment.torch.engines.base import ParameterUse, ShardingEngine
 
 #: The flags of a unit that `step_in_backward()` needs on. Each has the method that turns it off,
 #: and what would go wrong then.
@@ -115,7 +115,7 @@ class Unit:
 
 
 class FSDP2(ShardingEngine):
-    def gathered(self, model: nn.Module) -> Iterator[Gathered]:
+    def gathered(self, model: nn.Module) -> Iterator[ParameterUse]:
         with _reading_internals("watch()", "Use a release named in docs/sharding.md"):
             for group in _param_groups(model.modules()):
                 for fsdp_param in group.fsdp_params:
@@ -125,7 +125,7 @@ class FSDP2(ShardingEngine):
 ENGINE = FSDP2()
 
 
-def _gathered(fsdp_param: Any) -> Iterator[Gathered]:
+def _gathered(fsdp_param: Any) -> Iterator[ParameterUse]:
     """One entry for each module that uses the parameter.
 
     The gradient goes to `_unsharded_param`, which `init_unsharded_param` creates on first use:
@@ -137,7 +137,7 @@ def _gathered(fsdp_param: Any) -> Iterator[Gathered]:
     modules = [info.module, *info.shared_modules]
     attributes = [info.param_name, *info.shared_param_names]
     for module, attribute in zip(modules, attributes, strict=True):
-        yield Gathered(module, attribute, tuple(tensor.shape), tensor, locate=locate, leaf=leaf)
+        yield ParameterUse(module, attribute, tuple(tensor.shape), tensor, locate=locate, leaf=leaf)
 
 
 def units_of(ids: Collection[int]) -> list[Unit]:

@@ -17,6 +17,7 @@ from minimoment.tools.runconfig.translate.deepspeed import (
     from_arguments,
     get,
 )
+from minimoment.tools.runconfig.values import UNDECIDED
 
 #: The options that Accelerate refuses in its own config when there is a DeepSpeed JSON.
 _ONLY_IN_THE_JSON = (
@@ -266,7 +267,7 @@ def zero3_incompatible_option(case: RunCase) -> Problems:
         return
     names = ["auto_find_batch_size", "pure_bf16", "pissa_init", "use_unsloth"]
     names += ["predict_with_generate"] if case.setup.framework == "llamafactory" else []
-    device_map = case.arguments.find(lambda value: value or ..., "device_map")
+    device_map = case.arguments.find(lambda value: value or UNDECIDED, "device_map")
     switches = [case.arguments.on(name) for name in names]
     for entry in (device_map, *switches):
         if entry:

@@ -5,6 +5,7 @@ from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, r
 from minimoment.tools.runconfig import Sourced, values
 from minimoment.tools.runconfig.arguments import Arguments
 from minimoment.tools.runconfig.parse.documents import read_section
+from minimoment.tools.runconfig.values import UNDECIDED
 
 
 @rule(
@@ -114,7 +115,7 @@ def _reentrant(case: RunCase) -> Sourced:
         stated = case.arguments.find(values.switch, "use_reentrant_gc")
     else:
         names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
-        options = case.arguments.find(lambda value: value or ..., *names)
+        options = case.arguments.find(lambda value: value or UNDECIDED, *names)
         document = read_section(options) if options else None
         stated = Arguments([document.entries()] if document else []).find(
             values.switch, "use_reentrant"

@@ -28,7 +28,7 @@ def simulate(job: TrainingJob, trace: Trace) -> EngineSimulator:
     simulators = _simulators(job, trace)
     for simulator in simulators:
         simulator.run()
-    return max(simulators, key=lambda simulator: simulator.device.peak)
+    return max(simulators, key=lambda simulator: simulator.device_timeline.peak)
 
 
 def _simulators(job: TrainingJob, trace: Trace) -> list[EngineSimulator]:

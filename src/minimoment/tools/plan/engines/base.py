@@ -40,11 +40,11 @@ class EngineSimulator:
     The step is a steady one: the optimizer's state already exists when its passes begin.
 
     Attributes:
-        device: The timeline of the GPU, or of the CPU in a run without GPUs.
-        host: The timeline of what is offloaded.
-        optimizer_device: One of those two: where the optimizer keeps its state and steps.
+        device_timeline: The timeline of the GPU, or of the CPU in a run without GPUs.
+        host_timeline: The timeline of what is offloaded.
+        optimizer_timeline: One of those two: where the optimizer keeps its state and steps.
         groups: The optimizer's parameter groups.
-        steps_in_backward: Whether a minimoment optimizer steps inside each backward pass, so that
+        ours_steps_in_backward: Whether a minimoment optimizer steps in each backward pass, so that
             no gradient outlives the pass.
         new_gradient_category: The category in which the backward pass allocates a gradient.
         first_pass: Whether the current micro-batch is the first of the step.
@@ -55,16 +55,18 @@ class EngineSimulator:
     def __init__(self, job: TrainingJob, trace: Trace) -> None:
         self.job = job
         self.trace = trace
-        self.device = MemoryTimeline()
-        self.host = MemoryTimeline()
+        self.device_timeline = MemoryTimeline()
+        self.host_timeline = MemoryTimeline()
         self.offloads_optimizer = job.offload_optimizer != "none"
-        self.optimizer_device = self.host if self.offloads_optimizer else self.device
+        self.optimizer_timeline = (
+            self.host_timeline if self.offloads_optimizer else self.device_timeline
+        )
         self.optimizer = optimizer_memory_for(job)
         uses_muon = job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon
         self._muon = MuonMemory(job) if uses_muon else None
         self.groups = parameter_groups(trace.weights)
         is_minimoment = isinstance(self.optimizer, MinimomentMemory)
-        self.steps_in_backward = job.step_in_backward and is_minimoment
+        self.ours_steps_in_backward = job.step_in_backward and is_minimoment
         self.new_gradient_category = "buffers"
         self.first_pass = True
         self.last_pass = True
@@ -76,24 +78,24 @@ class EngineSimulator:
             self._load_reference_model()
         self.load()
         # Copies that exist only during loading count towards that phase, not their category.
-        self.device.reset_largest()
+        self.device_timeline.reset_largest()
 
-        self.device.section = "passes"
+        self.device_timeline.section = "passes"
         # A third micro-batch allocates the same as the second.
-        passes = 1 if self.steps_in_backward else min(self.job.gradient_accumulation_steps, 2)
+        passes = 1 if self.ours_steps_in_backward else min(self.job.gradient_accumulation_steps, 2)
         for index in range(passes):
             self.first_pass = index == 0
             self.last_pass = index == passes - 1
             self._replay_pass()
 
-        self.device.begin_phase("step")
-        self.device.section = "step"
-        if not self.steps_in_backward:
+        self.device_timeline.begin_phase("step")
+        self.device_timeline.section = "step"
+        if not self.ours_steps_in_backward:
             self.step()
-        self.between_steps = self.device.total
+        self.between_steps = self.device_timeline.total
 
     def _load_reference_model(self) -> None:
-        timeline = self.device if self.job.offload_param == "none" else self.host
+        timeline = self.device_timeline if self.job.offload_param == "none" else self.host_timeline
         for weight in self.trace.weights:
             is_adapter = self.job.lora_rank and weight.trainable
             if not is_adapter:
@@ -102,7 +104,7 @@ class EngineSimulator:
 
     def _replay_pass(self) -> None:
         """Write the trace's allocations to the device, and call the engine's hooks between them."""
-        device = self.device
+        device = self.device_timeline
         trainable = {weight.name: weight for weight in self.trace.weights if weight.trainable}
         without_gradient = dict(trainable)
         auxiliary_weights = 0
@@ -199,27 +201,28 @@ class EngineSimulator:
 
     def allocate_optimizer_state(self, groups: Iterable[Sequence[SteppedTensor]]) -> None:
         """Allocate what the optimizer creates in its first step and then keeps."""
-        self.device.phase = "step"
-        self.device.section = "state"
-        timeline = self.optimizer_device
+        # A real run creates it in a step, so it must not count towards the peak of loading.
+        self.device_timeline.phase = "step"
+        self.device_timeline.section = "state"
+        timeline = self.optimizer_timeline
         timeline.allocate("optimizer_state", self.optimizer.shared_state_bytes)
         for group in groups:
             for tensor in group:
                 timeline.allocate("optimizer_state", *self.optimizer.state(tensor))
                 timeline.allocate("master_weights", self.optimizer.remainders(tensor))
-            if self.steps_in_backward:
+            if self.ours_steps_in_backward:
                 self._allocate_kernel_memory(group)
         if self._muon:
             weights = list(chain.from_iterable(self.groups))
             stepped_together = [weights]
-            if self.steps_in_backward:  # About one layer's matrices step together.
+            if self.ours_steps_in_backward:  # About one layer's matrices step together.
                 stepped_together = [list(run) for _, run in groupby(weights, lambda w: w.layer)]
             timeline.allocate("buffers", max(self._muon.scratch(run) for run in stepped_together))
 
     def _allocate_kernel_memory(self, group: Sequence[SteppedTensor]) -> None:
         """With `step_in_backward`, each bucket has its own kernels, whose memory is never freed."""
         assert isinstance(self.optimizer, MinimomentMemory)
-        timeline = self.optimizer_device
+        timeline = self.optimizer_timeline
         timeline.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))
         if self.job.device == "gpu" and not self.offloads_optimizer:
             timeline.allocate("optimizer_temporaries", self.optimizer.kernel_scratch(group))
@@ -227,7 +230,7 @@ class EngineSimulator:
     def step_group(self, group: Sequence[SteppedTensor]) -> None:
         """Allocate and free the temporaries of one parameter group's update."""
         temporaries = self.optimizer.temporaries(group)
-        self.optimizer_device.allocate_briefly("optimizer_temporaries", *temporaries)
+        self.optimizer_timeline.allocate_briefly("optimizer_temporaries", *temporaries)
         self.orthogonalise([weight for tensor in group for weight in tensor.weights])
 
     def orthogonalise(self, weights: Sequence[Weight]) -> None:
@@ -238,7 +241,7 @@ class EngineSimulator:
         copies_scratch = self.offloads_optimizer and self.job.device == "gpu"
         scratch_copy = self._muon.scratch(weights) if copies_scratch else 0
         temporaries = self._muon.temporaries(weights)
-        self.device.allocate_briefly("optimizer_temporaries", scratch_copy, *temporaries)
+        self.device_timeline.allocate_briefly("optimizer_temporaries", scratch_copy, *temporaries)
 
 
 def _skip_auxiliary_forward(events: Iterator[Event]) -> None:

@@ -62,13 +62,13 @@ class FsdpSimulator(EngineSimulator):
         return 2 * gathered if self._is_fsdp2 else gathered
 
     def load(self) -> None:
-        job, device = self.job, self.device
+        job, device = self.job, self.device_timeline
         if job.offload_param != "none":  # FSDP offloads the optimizer along with the weights.
             self.offloads_optimizer = True
-            self.optimizer_device = self.host
+            self.optimizer_timeline = self.host_timeline
         self._make_units()
         shards = sum(self._local_bytes(weight) for weight in self.trace.weights)
-        self.optimizer_device.allocate("weights", shards)
+        self.optimizer_timeline.allocate("weights", shards)
         if job.sharded_loading:  # One unit is unsharded at a time.
             extra = max(self.total_bytes(unit.weights) for unit in self._unit_by_module.values())
         else:
@@ -136,7 +136,7 @@ class FsdpSimulator(EngineSimulator):
     def _start_all_gather(self, unit: _Unit) -> None:
         if not unit.gathered and not unit.in_flight:
             unit.in_flight = True
-            self.device.allocate("buffers", unit.gathered_bytes)
+            self.device_timeline.allocate("buffers", unit.gathered_bytes)
 
     def _unshard(self, unit: _Unit, *, forward: bool) -> None:
         if unit.gathered:
@@ -145,25 +145,25 @@ class FsdpSimulator(EngineSimulator):
         unit.gathered = True
         unit.in_flight = False
         if self._is_fsdp2 and forward:
-            self.device.free("buffers", self._all_gather_buffer)
-            self.device.allocate("buffers", unit.gathered_bytes)
+            self.device_timeline.free("buffers", self._all_gather_buffer)
+            self.device_timeline.allocate("buffers", unit.gathered_bytes)
             self._all_gather_buffer = unit.gathered_bytes
         elif self._is_fsdp2:
-            self.device.allocate_briefly("buffers", unit.gathered_bytes)
+            self.device_timeline.allocate_briefly("buffers", unit.gathered_bytes)
 
     def _reshard(self, unit: _Unit) -> None:
         if unit.gathered or unit.in_flight:
-            self.device.free("buffers", unit.gathered_bytes)
+            self.device_timeline.free("buffers", unit.gathered_bytes)
         unit.gathered = False
         unit.in_flight = False
 
     def pre_forward(self, module: str) -> None:
         unit = self._unit_by_module.get(module)
-        if unit and self.device.phase == "forward":
+        if unit and self.device_timeline.phase == "forward":
             self._unshard(unit, forward=True)
 
     def post_forward(self, module: str) -> None:
-        if self.device.phase != "forward":  # A checkpoint is being recomputed.
+        if self.device_timeline.phase != "forward":  # A checkpoint is being recomputed.
             return
         unit = self._unit_by_module.get(module)
         if unit:
@@ -173,7 +173,7 @@ class FsdpSimulator(EngineSimulator):
             if unit.reshard_after_forward:
                 self._reshard(unit)
         if module == "":
-            self.device.free("buffers", self._all_gather_buffer)
+            self.device_timeline.free("buffers", self._all_gather_buffer)
             self._all_gather_buffer = 0
 
     def pre_backward(self, module: str) -> None:
@@ -201,12 +201,12 @@ class FsdpSimulator(EngineSimulator):
 
     def gradient_ready(self, weight: Weight, size: int) -> None:
         if weight in self._has_gradient:  # The new gradient is added to the earlier one.
-            self.device.free("buffers", size)
+            self.device_timeline.free("buffers", size)
             return
         self._has_gradient.add(weight)
         self._unit_by_weight[weight].gradient_bytes += size
         if not self.last_pass:
-            self.device.recategorise(size, source="buffers", target="gradients")
+            self.device_timeline.recategorise(size, source="buffers", target="gradients")
 
     def _finish_backward(self, unit: _Unit) -> None:
         self._reshard(unit)
@@ -215,7 +215,7 @@ class FsdpSimulator(EngineSimulator):
             self._reduce_scatter(unit)
 
     def _reduce_scatter(self, unit: _Unit) -> None:
-        device = self.device
+        device = self.device_timeline
         trainable = [weight for weight in unit.weights if weight.trainable]
         unsharded = unit.gradient_bytes
         unit.gradient_bytes = 0
@@ -238,26 +238,26 @@ class FsdpSimulator(EngineSimulator):
         if self.job.device == "cpu" and self._shard_count > 1:  # gloo reduces a copy.
             device.allocate_briefly("buffers", unsharded)
         if self.offloads_optimizer or self.job.trained_dtype != self.job.pass_spec.trained_dtype:
-            self.optimizer_device.allocate("gradients", sharded)
+            self.optimizer_timeline.allocate("gradients", sharded)
             device.free(TEMPORARY_GRADIENTS, output)
         else:
             device.free(TEMPORARY_GRADIENTS, output)
             device.allocate("gradients", sharded)
         device.free(category, freed_late)
 
-        if self.steps_in_backward:
+        if self.ours_steps_in_backward:
             self.orthogonalise(trainable)
-            self.optimizer_device.free("gradients", sharded)
+            self.optimizer_timeline.free("gradients", sharded)
 
     def end_pass(self) -> None:
         if self._unit_in_backward:
             self._finish_backward(self._unit_in_backward)
         for unit in self._unit_by_module.values():
             self._finish_backward(unit)
-        self.device.free("buffers", self._reduce_scatter_buffer)
+        self.device_timeline.free("buffers", self._reduce_scatter_buffer)
         self._reduce_scatter_buffer = 0
 
     def step(self) -> None:
         for group in self._tensors:
             self.step_group(group)
-        self.device.free_all("gradients")
+        self.device_timeline.free_all("gradients")

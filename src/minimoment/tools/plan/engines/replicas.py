@@ -17,10 +17,10 @@ class ReplicaSimulator(EngineSimulator):
 
     def load(self) -> None:
         job = self.job
-        self.device.allocate("weights", self.total_bytes(self.trace.weights))
+        self.device_timeline.allocate("weights", self.total_bytes(self.trace.weights))
         self._trainable = [weight for group in self.groups for weight in group]
         if job.engine == "ddp":  # DDP's buckets are a second copy of the gradients.
-            self.device.allocate("buffers", self.total_bytes(self._trainable))
+            self.device_timeline.allocate("buffers", self.total_bytes(self._trainable))
 
         # Under Paddle, minimoment's optimizers step the 16-bit weights and keep remainders.
         uses_remainders = job.paddle and isinstance(self.optimizer, MinimomentMemory)
@@ -30,10 +30,10 @@ class ReplicaSimulator(EngineSimulator):
         self._tensors = [[self._stepped(weight) for weight in group] for group in self.groups]
         self._stepped_bytes = sum(tensor.nbytes for group in self._tensors for tensor in group)
         if self._has_master_weights:
-            self.optimizer_device.allocate("master_weights", self._stepped_bytes)
+            self.optimizer_timeline.allocate("master_weights", self._stepped_bytes)
         self.allocate_optimizer_state(self._tensors)
 
-        # With `steps_in_backward`, gradients collect in a bucket, which is stepped when it is full.
+        # With `ours_steps_in_backward`, gradients collect in a bucket, which steps when full.
         self._bucket: list[Weight] = []
         self._bucket_capacity = BUCKET_SHARE * total_numel(self._trainable)
 
@@ -62,37 +62,41 @@ class ReplicaSimulator(EngineSimulator):
             self.new_gradient_category = TEMPORARY_GRADIENTS
 
     def gradient_ready(self, weight: Weight, size: int) -> None:
-        if self.job.step_in_backward and not self.steps_in_backward:
+        if self.job.step_in_backward and not self.ours_steps_in_backward:
             # Another library's optimizer steps in the backward pass as one instance per weight.
             self.step_group([self._stepped(weight)])
-            self.device.free(self.new_gradient_category, size)
+            self.device_timeline.free(self.new_gradient_category, size)
         elif self.new_gradient_category == TEMPORARY_GRADIENTS:
             if self.first_pass:
-                self.device.allocate("gradients", self._gradient_bytes(weight))
-            self.device.free(TEMPORARY_GRADIENTS, size)
-        if self.steps_in_backward:
+                self.device_timeline.allocate("gradients", self._gradient_bytes(weight))
+            self.device_timeline.free(TEMPORARY_GRADIENTS, size)
+        if self.ours_steps_in_backward:
             self._bucket.append(weight)
             if total_numel(self._bucket) >= self._bucket_capacity:
                 self._step_bucket()
 
     def _step_bucket(self) -> None:
         self.orthogonalise(self._bucket)
-        self.device.free("gradients", sum(self._gradient_bytes(weight) for weight in self._bucket))
+        self.device_timeline.free(
+            "gradients", sum(self._gradient_bytes(weight) for weight in self._bucket)
+        )
         self._bucket = []
 
     def end_pass(self) -> None:
-        if self.steps_in_backward:
+        if self.ours_steps_in_backward:
             self._step_bucket()
         if self.job.engine == "deepspeed" and self.last_pass:
             numel = min(total_numel(self._trainable), _ALL_REDUCE_NUMEL)
-            self.device.allocate_briefly("buffers", numel * ITEM_BYTES[self.job.trained_dtype])
+            self.device_timeline.allocate_briefly(
+                "buffers", numel * ITEM_BYTES[self.job.trained_dtype]
+            )
 
     def step(self) -> None:
         if self._has_master_weights and self.job.engine == "deepspeed":
             # DeepSpeed copies all gradients to float32.
-            self.optimizer_device.allocate("optimizer_temporaries", self._stepped_bytes)
+            self.optimizer_timeline.allocate("optimizer_temporaries", self._stepped_bytes)
         if not self.job.step_in_backward:
             for group in self._tensors:
                 self.step_group(group)
-        self.optimizer_device.free_all("optimizer_temporaries")
-        self.device.free_all("gradients")
+        self.optimizer_timeline.free_all("optimizer_temporaries")
+        self.device_timeline.free_all("gradients")

@@ -96,14 +96,14 @@ class DeepSpeedSimulator(EngineSimulator):
         if self._bucket_numel + weight.numel > self.job.reduce_bucket_size:
             self._reduce_bucket()
         if self._contiguous and weight.numel <= self.job.reduce_bucket_size:
-            self.device.free("buffers", size)
+            self.device_timeline.free("buffers", size)
         else:
             self._uncopied_bytes += size
         self._bucket.append(weight)
         self._bucket_numel += weight.numel
 
     def _reduce_bucket(self) -> None:
-        self.device.free("buffers", self._uncopied_bytes)
+        self.device_timeline.free("buffers", self._uncopied_bytes)
         self._bucket = []
         self._bucket_numel = 0
         self._uncopied_bytes = 0
@@ -140,7 +140,7 @@ class ZeroSimulator(DeepSpeedSimulator):
         )
 
     def load(self) -> None:
-        job, device = self.job, self.device
+        job, device = self.job, self.device_timeline
         device.allocate("weights", self.total_bytes(self.trace.weights))
         for partition in self._partitions:
             # DeepSpeed flattens the group on the device if the copy fits, or else on the host.
@@ -148,7 +148,7 @@ class ZeroSimulator(DeepSpeedSimulator):
             if not job.gpu_memory or device.total + flat_bytes <= job.gpu_memory:
                 device.allocate_briefly("weights", flat_bytes)
             device.allocate("buffers", partition.numel * self._item_bytes)
-            self.optimizer_device.allocate("master_weights", partition.nbytes)
+            self.optimizer_timeline.allocate("master_weights", partition.nbytes)
             device.free_all("buffers")
 
         master_bytes = sum(partition.nbytes for partition in self._partitions)
@@ -156,8 +156,10 @@ class ZeroSimulator(DeepSpeedSimulator):
             local_bytes = self._local_numel * self._item_bytes
             largest_weight = self._item_bytes * max(weight.numel for weight in self._positions)
             accumulates = job.gradient_accumulation_steps > 1 and not self._upcasts
-            self.host.allocate("gradients", master_bytes + (local_bytes if accumulates else 0))
-            self.host.allocate("buffers", local_bytes + largest_weight)
+            self.host_timeline.allocate(
+                "gradients", master_bytes + (local_bytes if accumulates else 0)
+            )
+            self.host_timeline.allocate("buffers", local_bytes + largest_weight)
             device.allocate("buffers", largest_weight)
         else:
             device.allocate_briefly("optimizer_temporaries", master_bytes)
@@ -173,13 +175,13 @@ class ZeroSimulator(DeepSpeedSimulator):
             item_bytes = 4 if self._reduces_at_end and self._upcasts else self._item_bytes
             buffers = 2 if self.job.overlap_comm else 1
             self._bucket_buffer_bytes = buffers * self.job.reduce_bucket_size * item_bytes
-            self.device.allocate("buffers", self._bucket_buffer_bytes)
+            self.device_timeline.allocate("buffers", self._bucket_buffer_bytes)
         if not self._reduces_at_end:
             self._add_to_bucket(weight, size)
         elif self.new_gradient_category == TEMPORARY_GRADIENTS:
             if self.first_pass:
-                self.device.allocate("gradients", 4 * weight.numel)
-            self.device.free(TEMPORARY_GRADIENTS, size)
+                self.device_timeline.allocate("gradients", 4 * weight.numel)
+            self.device_timeline.free(TEMPORARY_GRADIENTS, size)
 
     @property
     def _first_reduction(self) -> bool:
@@ -187,7 +189,7 @@ class ZeroSimulator(DeepSpeedSimulator):
         return self.first_pass or self._reduces_at_end
 
     def _reduce_bucket(self) -> None:
-        device = self.device
+        device = self.device_timeline
         positions = [self._positions[weight] for weight in self._bucket]
         local = [position for position in positions if self._rank in position.owners]
         owners = {rank for position in positions for rank in position.owners}
@@ -210,10 +212,10 @@ class ZeroSimulator(DeepSpeedSimulator):
             size = self._local_gradient_bytes - self._reduced_bytes
         else:  # The gradients themselves are kept.
             size = total_numel(position.weight for position in local) * self._item_bytes
-            self.device.free("buffers", size)
+            self.device_timeline.free("buffers", size)
             self._uncopied_bytes -= size
         self._reduced_bytes += size
-        self.device.allocate("gradients" if self._first_reduction else "buffers", size)
+        self.device_timeline.allocate("gradients" if self._first_reduction else "buffers", size)
 
     def end_pass(self) -> None:
         if self._reduces_at_end:
@@ -222,16 +224,16 @@ class ZeroSimulator(DeepSpeedSimulator):
             item_bytes = 4 if self._upcasts else self._item_bytes
             for weight in self._positions:
                 size = weight.numel * item_bytes
-                self.device.recategorise(size, source="gradients", target="buffers")
+                self.device_timeline.recategorise(size, source="gradients", target="buffers")
                 self._add_to_bucket(weight, size)
         self._reduce_bucket()
         added_to_earlier = 0 if self._first_reduction else self._reduced_bytes
-        self.device.free("buffers", self._bucket_buffer_bytes + added_to_earlier)
+        self.device_timeline.free("buffers", self._bucket_buffer_bytes + added_to_earlier)
         self._bucket_buffer_bytes = 0
         self._reduced_bytes = 0
 
     def step(self) -> None:
-        device = self.device
+        device = self.device_timeline
         if not self.offloads_optimizer:
             largest = max((position.numel_on(self._rank) for position in self._local), default=0)
             device.allocate_briefly("optimizer_temporaries", NORM_ITEM_BYTES * largest)

@@ -49,7 +49,7 @@ class Zero3Simulator(DeepSpeedSimulator):
             return sum(sizes)
         # A reference model prefetches while its layers run. By the time of its logits, only its
         # output head is still gathered.
-        self.device.allocate_briefly("buffers", self._reference_prefetch_peak)
+        self.device_timeline.allocate_briefly("buffers", self._reference_prefetch_peak)
         return max(sizes)
 
     @cached_property
@@ -66,14 +66,14 @@ class Zero3Simulator(DeepSpeedSimulator):
                 reference.pre_forward(event.name)
             else:
                 reference.post_forward(event.name)
-        return reference.device.peak
+        return reference.device_timeline.peak
 
     def load(self) -> None:
-        job, device = self.job, self.device
+        job, device = self.job, self.device_timeline
         weights = self.trace.weights
         offloads_weights = job.offload_param != "none"
         sizes = [self.weight_bytes(weight) for weight in weights]
-        weights_device = self.host if offloads_weights else device
+        weights_device = self.host_timeline if offloads_weights else device
         weights_device.allocate("weights", sum(self.shard_bytes(size) for size in sizes))
         if job.sharded_loading:  # zero.Init shards one weight at a time.
             device.allocate_briefly("weights", max(sizes))
@@ -85,11 +85,11 @@ class Zero3Simulator(DeepSpeedSimulator):
         master_bytes = sum(sub_group.nbytes for sub_group in self._sub_groups)
         # In any other case the optimizer steps the weights' shards themselves.
         if self.offloads_optimizer or offloads_weights or self._master_dtype != job.trained_dtype:
-            self.optimizer_device.allocate("master_weights", master_bytes)
+            self.optimizer_timeline.allocate("master_weights", master_bytes)
         gradient_bytes = local_numel * ITEM_BYTES[job.grad_dtype or job.trained_dtype]
-        self.optimizer_device.allocate("gradients", gradient_bytes)
+        self.optimizer_timeline.allocate("gradients", gradient_bytes)
         if self.offloads_optimizer:
-            self.host.allocate("gradients", master_bytes)
+            self.host_timeline.allocate("gradients", master_bytes)
         if job.contiguous_gradients:
             device.allocate("buffers", job.reduce_bucket_size * self._item_bytes)
 
@@ -139,9 +139,9 @@ class Zero3Simulator(DeepSpeedSimulator):
     def _gather(self, weights: list[Weight]) -> None:
         """Start one all-gather of these weights."""
         size = sum(self._gathered_bytes(weight) for weight in weights)
-        self.device.allocate("buffers", size)
+        self.device_timeline.allocate("buffers", size)
         if self.job.device == "cpu" and self.job.gpus > 1:  # gloo gathers into a copy.
-            self.device.allocate_briefly("buffers", size)
+            self.device_timeline.allocate_briefly("buffers", size)
         self._gathered.update(weights)
         self._gathered_numel += total_numel(weights)
         if len(weights) > 1 and self.job.gpus > 1:
@@ -154,11 +154,11 @@ class Zero3Simulator(DeepSpeedSimulator):
         if all_gather is None:
             return
         if not all_gather.unpacked:
-            self.device.allocate("buffers", all_gather.size)
+            self.device_timeline.allocate("buffers", all_gather.size)
             all_gather.unpacked = True
         all_gather.unused.remove(weight)
         if not all_gather.unused:
-            self.device.free("buffers", all_gather.size)
+            self.device_timeline.free("buffers", all_gather.size)
 
     def begin_pass(self) -> None:
         self._visit = -1
@@ -214,7 +214,7 @@ class Zero3Simulator(DeepSpeedSimulator):
                 self._wait_for(weight)
                 self._gathered.remove(weight)
                 self._gathered_numel -= weight.numel
-                self.device.free("buffers", self._gathered_bytes(weight))
+                self.device_timeline.free("buffers", self._gathered_bytes(weight))
 
     def _is_reused_soon(self, weight: Weight) -> bool:
         """Whether the weight's next visit is already prefetched, or within `max_reuse_distance`."""
@@ -231,7 +231,7 @@ class Zero3Simulator(DeepSpeedSimulator):
         return distance < self.job.max_reuse_distance
 
     def _reduce_bucket(self) -> None:
-        device = self.device
+        device = self.device_timeline
         size = self._bucket_numel * self._item_bytes
         # For the reduce-scatter, the gradients are copied into one buffer in the ranks' order.
         needs_copy = len(self._bucket) > 1 or self._bucket_numel % self.job.gpus
@@ -251,7 +251,7 @@ class Zero3Simulator(DeepSpeedSimulator):
         self._release(self.trace.weights)
 
     def step(self) -> None:
-        job, device = self.job, self.device
+        job, device = self.job, self.device_timeline
         gradient_dtype = job.grad_dtype or job.trained_dtype
         if not self.offloads_optimizer:
             largest = max(weight.numel for group in self.groups for weight in group)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -118,12 +119,10 @@ def _no_packing() -> Iterator[None]:
     """
     from transformers import masking_utils
 
-    original = getattr(masking_utils, "find_packed_sequence_indices", None)
-    masking_utils.find_packed_sequence_indices = lambda *args, **kwargs: None
-    try:
+    with mock.patch.object(
+        masking_utils, "find_packed_sequence_indices", return_value=None, create=True
+    ):
         yield
-    finally:
-        masking_utils.find_packed_sequence_indices = original
 
 
 def _make_tensors_fake(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from minimoment.core.errors import InputError
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.config_edits.duplicated_values import launcher_edits
 from minimoment.tools.runconfig.config_edits.editor import NO_KEY, Edit, Editor
 from minimoment.tools.runconfig.config_edits.engines import (
@@ -57,7 +57,7 @@ def has_keys_for(setup: Setup, flags: Sequence[str]) -> bool:
     return not any(edit.text.endswith(NO_KEY) for edit in edits_for_flags(setup, flags))
 
 
-def _drop_redundant_flags(setup: Setup, typed: Layer, after: Setup) -> Layer:
+def _drop_redundant_flags(setup: Setup, typed: ArgumentLayer, after: Setup) -> ArgumentLayer:
     """Remove each flag without which the settings come out the same."""
     for name in list(typed):
         rest = {other: entry for other, entry in typed.items() if other != name}
@@ -75,7 +75,7 @@ def _outcome(setup: Setup) -> tuple[object, ...]:
     return trained, setup.deepspeed and setup.deepspeed.written
 
 
-def _edits_for_flag(editor: Editor, name: str, typed: Layer) -> Iterator[Edit]:
+def _edits_for_flag(editor: Editor, name: str, typed: ArgumentLayer) -> Iterator[Edit]:
     new = editor.new
     if name in ENGINE_FLAGS or name in _NOT_PART_OF_THE_RUN:
         return

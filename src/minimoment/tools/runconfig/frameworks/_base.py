@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.origins import Sourced
 from minimoment.tools.runconfig.settings import Objective, RunSettings
 from minimoment.tools.runconfig.values import Converter
@@ -103,7 +103,7 @@ class TrainingFramework:
     #: How to write each setting, where that differs from the Trainer: a key's name, or a `Writer`.
     writers: Mapping[str, str | Writer] = field(default_factory=dict)
     #: Rewrites a file's entries whose name or value means something else in other frameworks.
-    adapt: Callable[[Layer], Layer] = dict
+    adapt: Callable[[ArgumentLayer], ArgumentLayer] = dict
     #: Whether it takes the Trainer's arguments too. If not, its files' other keys are ignored.
     extends_trainer: bool = True
     #: If a file mixes the keys of two frameworks, those of the lower number win.
@@ -145,7 +145,7 @@ class TrainingFramework:
         return {*self.vocabulary, *(name.partition(".")[0] for name in self.vocabulary)}
 
 
-def renamed(layer: Layer, **names: str) -> Layer:
+def renamed(layer: ArgumentLayer, **names: str) -> ArgumentLayer:
     """A layer with some of its entries under other names. Their origins keep the written key."""
     return {names.get(name, name): entry for name, entry in layer.items()}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from minimoment.tools.cards import find_card
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks._base import (
     RunSoFar,
     TrainingFramework,
@@ -20,7 +20,7 @@ from minimoment.tools.runconfig.vocabulary import load_vocabulary
 _LIGER = "axolotl.integrations.liger.LigerPlugin"
 
 
-def _adapt(written: Layer) -> Layer:
+def _adapt(written: ArgumentLayer) -> ArgumentLayer:
     """Rewrite a file's entries as axolotl's own validation does before it trains."""
     # axolotl's batch_size is the total for a step, and the accumulation's default overrides it.
     layer = renamed(

@@ -5,7 +5,7 @@ from typing import Any
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.step.recipes import OPTIONS, parse_options
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework, renamed
 from minimoment.tools.runconfig.frameworks._writers import NEW_JSON, attention, no_key
 from minimoment.tools.runconfig.origins import Sourced
@@ -16,7 +16,7 @@ from minimoment.tools.runconfig.vocabulary import ArgumentInfo, load_vocabulary
 _PLUGIN_OPTIONS = {f"optim_config.{key}": ArgumentInfo(switch=False) for key in OPTIONS}
 
 
-def _adapt(written: Layer) -> Layer:
+def _adapt(written: ArgumentLayer) -> ArgumentLayer:
     """Turn `dist_config` and `optim_config` into the Trainer's equivalent arguments."""
     if "model" in written:  # Without a model, the entries only override those of another file.
         _check_sections_have_names(written)
@@ -39,7 +39,7 @@ def _adapt(written: Layer) -> Layer:
     return layer
 
 
-def _check_sections_have_names(written: Layer) -> None:
+def _check_sections_have_names(written: ArgumentLayer) -> None:
     """A section such as `peft_config` configures a plugin, which its `name` must select."""
     for name, entry in written.items():
         section, in_section, _ = name.partition("_config.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks._base import (
     RunSoFar,
     TrainingFramework,
@@ -28,7 +28,7 @@ def _vocabulary() -> Vocabulary:
     return vocabulary | {"optimizer": optimizer._replace(harmless_values=modelled)}
 
 
-def _adapt(written: Layer) -> Layer:
+def _adapt(written: ArgumentLayer) -> ArgumentLayer:
     # ms-swift's `offload_optimizer` applies only while GRPO generates, unlike DeepSpeed's.
     layer = renamed(written, offload_optimizer="offload_optimizer_to_generate")
     if "packing" not in layer or str(layer["packing"].value).lower() == "false":

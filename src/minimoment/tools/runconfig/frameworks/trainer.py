@@ -6,7 +6,7 @@ Its defaults and writers apply to every framework that does not override them.
 import re
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework, renamed
 from minimoment.tools.runconfig.frameworks._writers import switches
 from minimoment.tools.runconfig.origins import Sourced, assumed, default
@@ -22,7 +22,7 @@ _SAME_NAME_AS_KEY = (
 _LORA = when_on("lora", "full")
 
 
-def _adapt(written: Layer) -> Layer:
+def _adapt(written: ArgumentLayer) -> ArgumentLayer:
     """If a script also has a per-GPU batch size, its `batch_size` is the total for a step."""
     if written.keys() & {"per_device_train_batch_size", "micro_batch_size"}:
         return renamed(written, batch_size="step_batch_size")

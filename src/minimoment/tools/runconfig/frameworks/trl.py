@@ -45,7 +45,10 @@ FRAMEWORK = TrainingFramework(
     keys={
         **{f"model_init_kwargs.{key}": key.removeprefix("torch_") for key in _MODEL_KEYS},
         "use_peft": ("tuner", when_on("lora", "full")),
-        "loss_type": ("chunked_loss", lambda name: True if name == "chunked_nll" else ...),
+        "loss_type": (
+            "chunked_loss",
+            lambda name: True if name == "chunked_nll" else values.UNDECIDED,
+        ),
         "precompute_ref_log_probs": ("reference_model", when_on(False)),
         "beta": "kl_weight",
         "max_prompt_length": "prompt_len",

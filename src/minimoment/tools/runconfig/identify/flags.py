@@ -12,7 +12,7 @@ from difflib import get_close_matches
 
 from minimoment.core.errors import InputError
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Layer, Unknown
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Unknown
 from minimoment.tools.runconfig.frameworks import ALL_ARGUMENTS, SECTIONS
 from minimoment.tools.runconfig.origins import Origin, Sourced, short_repr
 from minimoment.tools.runconfig.parse.expansion import OPTIONAL, Word
@@ -83,12 +83,12 @@ def _is_value_of(flag: str, word: str, *, is_first: bool) -> bool:
 
 def read_flags(
     words: Sequence[Word], origin: Callable[[str, int], Origin]
-) -> tuple[Layer, list[Word]]:
+) -> tuple[ArgumentLayer, list[Word]]:
     """Return the flags by name, and the words that belong to no flag.
 
     `origin` builds the origin of a flag from its key and its line.
     """
-    layer: Layer = {}
+    layer: ArgumentLayer = {}
     positional: list[Word] = []
     for flag, value_words in group_words(words):
         if flag is None:
@@ -124,7 +124,7 @@ def _as_unknown(texts: list[str]) -> Unknown:
     return Unknown(" ".join(texts).replace(UNKNOWN, ""))
 
 
-def read_typed_flags(flags: Sequence[str]) -> Layer:
+def read_typed_flags(flags: Sequence[str]) -> ArgumentLayer:
     """Read the flags that were typed for minimoment itself. An unknown name is an error here."""
     layer, rest = read_flags([Word(flag) for flag in flags], lambda key, _: Origin("flag", key))
     check_names(layer)
@@ -133,7 +133,7 @@ def read_typed_flags(flags: Sequence[str]) -> Layer:
     return layer
 
 
-def check_names(layer: Layer) -> None:
+def check_names(layer: ArgumentLayer) -> None:
     """Refuse a flag that no framework takes, or that lacks its value."""
     for name, entry in layer.items():
         if name not in ALL_ARGUMENTS and name not in SECTIONS:

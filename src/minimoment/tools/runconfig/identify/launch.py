@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from minimoment.core.errors import InputError
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.frameworks import (
     ALL_ARGUMENTS,
     COMMAND_NAMES,
@@ -72,10 +72,10 @@ class Launch:
     task: str = ""
     launched_by: str = ""
     framework: str | None = None
-    launcher: Layer = field(default_factory=dict)
-    overrides: Layer = field(default_factory=dict)
-    environment: Layer = field(default_factory=dict)
-    arguments: Layer = field(default_factory=dict)
+    launcher: ArgumentLayer = field(default_factory=dict)
+    overrides: ArgumentLayer = field(default_factory=dict)
+    environment: ArgumentLayer = field(default_factory=dict)
+    arguments: ArgumentLayer = field(default_factory=dict)
     files: list[Sourced] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     not_understood: list[NotUnderstood] = field(default_factory=list)
@@ -251,7 +251,7 @@ def _read_launcher(launch: Launch, words: list[Word], names: list[str], origin: 
             launch.launcher.pop(name, None)
 
 
-def _read_assignments(words: list[Word], origin: Locator) -> Layer:
+def _read_assignments(words: list[Word], origin: Locator) -> ArgumentLayer:
     """Read words of the form `name=value` as if they were `--name=value`."""
     flags = [word._replace(text=f"--{word.text}") for word in words]
     layer, _ = read_flags(flags, lambda key, line: origin(key.removeprefix("--"), line))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.origins import Sourced
 from minimoment.tools.runconfig.parse.documents import Document, read_section
 from minimoment.tools.runconfig.vocabulary import load_vocabulary
@@ -40,7 +40,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def accelerate_layer(document: Document) -> Layer:
+def accelerate_layer(document: Document) -> ArgumentLayer:
     """Accelerate's config with its sections flattened. No two sections share a key."""
     layer = {name: entry for name, entry in document.entries().items() if name not in _SECTIONS}
     for section in _SECTIONS:
@@ -48,7 +48,7 @@ def accelerate_layer(document: Document) -> Layer:
     return layer
 
 
-def read_accelerate_config(arguments: Arguments) -> Layer:
+def read_accelerate_config(arguments: Arguments) -> ArgumentLayer:
     """The Accelerate config that TRL's `accelerate_config` argument names, if there is one."""
     reference = arguments.find(lambda value: value, "accelerate_config")
     if not reference:

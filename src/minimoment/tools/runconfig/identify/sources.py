@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minimoment.core.errors import InputError
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer, Unknown
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments, Unknown
 from minimoment.tools.runconfig.frameworks import (
     ENVIRONMENT_VARIABLES,
     FRAMEWORKS,
@@ -52,7 +52,7 @@ class Sources:
         arguments: One layer for each file or set of flags, lowest priority first.
         launcher: Accelerate's config and the launcher's flags, with their sections flattened.
         overrides: The options of a `minimoment run` in the command. They override the files, and
-            only the flags that are typed for this tool override them.
+            only the flags given to `plan` or `doctor` itself override them.
         deepspeed: A DeepSpeed JSON that was passed directly. It replaces any that a file names.
         documents: The JSON and YAML files, by name.
         missing: The configs that a script names and that were not found.
@@ -64,9 +64,9 @@ class Sources:
     task: str = ""
     launched_by: str = ""
     complete: bool = False
-    arguments: list[Layer] = field(default_factory=list)
-    launcher: list[Layer] = field(default_factory=list)
-    overrides: Layer = field(default_factory=dict)
+    arguments: list[ArgumentLayer] = field(default_factory=list)
+    launcher: list[ArgumentLayer] = field(default_factory=list)
+    overrides: ArgumentLayer = field(default_factory=dict)
     deepspeed: Document | None = None
     documents: dict[str, Document] = field(default_factory=dict)
     missing: list[Sourced] = field(default_factory=list)
@@ -75,13 +75,13 @@ class Sources:
     #: Whether `--framework` or a command named the framework, so that keys need not identify it.
     framework_is_explicit: bool = False
 
-    def with_layer(self, flags: Layer) -> "Sources":
+    def with_layer(self, flags: ArgumentLayer) -> "Sources":
         """A copy that has `flags` as its highest layer."""
         framework = self.framework or framework_of_flags(flags)
         return replace(self, framework=framework, arguments=[*self.arguments, _flattened(flags)])
 
 
-def identify_sources(inputs: Sequence[Document | Script], typed_flags: Layer) -> Sources:
+def identify_sources(inputs: Sequence[Document | Script], typed_flags: ArgumentLayer) -> Sources:
     """Sort the parsed files in order, so that a later one overrides, with the flags on top."""
     framework = Arguments([typed_flags]).value(values.one_of(FRAMEWORKS), "framework")
     sources = Sources()
@@ -144,7 +144,7 @@ def _add_document(sources: Sources, document: Document) -> None:
     sources.files[file] = (sources.framework or "trainer") if kind == "arguments" else kind
 
 
-def _add_arguments(sources: Sources, layer: Layer, file: str, syntax: str) -> None:
+def _add_arguments(sources: Sources, layer: ArgumentLayer, file: str, syntax: str) -> None:
     """Add a file's or a command's arguments as a layer, and identify their framework."""
     if not sources.framework_is_explicit:
         _set_framework(sources, framework_of_file(layer, file, syntax))
@@ -169,9 +169,9 @@ def _set_framework(sources: Sources, framework: str | None) -> None:
     sources.framework = framework or sources.framework
 
 
-def _flattened(layer: Layer, document: Document | None = None) -> Layer:
+def _flattened(layer: ArgumentLayer, document: Document | None = None) -> ArgumentLayer:
     """Replace each section by its keys, as "section.key", and an `env` section by its variables."""
-    flat: Layer = {}
+    flat: ArgumentLayer = {}
     for name, entry in layer.items():
         if name not in SECTIONS and name.lower() != "env":
             flat[name] = entry
@@ -230,7 +230,7 @@ def _add_named_configs(sources: Sources, launch: Launch, depth: int) -> None:
             sources.not_understood.append(NotUnderstood(reference.origin, why))
 
 
-def _add_flags_without_command(sources: Sources, flags: Layer, file: str) -> None:
+def _add_flags_without_command(sources: Sources, flags: ArgumentLayer, file: str) -> None:
     """Add a file that holds only flags, or files and flags that were typed in one quoted string."""
     if not os.path.exists(file):
         flags = {

@@ -110,7 +110,7 @@ def _processes_on_a_node(run: Resolution, visible: Sourced | None) -> Sourced | 
 
 def _count(value: object) -> object:
     """A count. A word such as "auto" does not decide it."""
-    return ... if str(value) in _ALL_DEVICES else values.integer(1)(value)
+    return values.UNDECIDED if str(value) in _ALL_DEVICES else values.integer(1)(value)
 
 
 def _nodes(value: object) -> object:
@@ -121,7 +121,9 @@ def _nodes(value: object) -> object:
 def _count_listed_devices(value: object) -> object:
     """The number of devices in "0,1", or in DeepSpeed's "host:0,1@other:0,1"."""
     hosts = () if str(value) in _ALL_DEVICES else str(value).split("@")
-    return sum(len(re.findall(r"[^,\s]+", host.split(":")[-1])) for host in hosts) or ...
+    return (
+        sum(len(re.findall(r"[^,\s]+", host.split(":")[-1])) for host in hosts) or values.UNDECIDED
+    )
 
 
 def _gpus_from_batch_sizes(run: Resolution) -> Sourced | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.identify.flags import names_a_file
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, default, short_repr
@@ -88,7 +88,7 @@ def _collect_options(run: Resolution) -> Arguments:
     )
 
 
-def _options_of_words(entry: Sourced, words: tuple[str, ...]) -> Layer:
+def _options_of_words(entry: Sourced, words: tuple[str, ...]) -> ArgumentLayer:
     """The options that the words in `--fsdp "full_shard auto_wrap"` stand for."""
     options: dict[str, Any] = {}
     for word in words:

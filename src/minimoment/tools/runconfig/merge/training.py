@@ -1,11 +1,11 @@
 """Decides which weights train, their precision, the forward pass's options and the batch."""
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.frameworks import TRAINER
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, assumed, short_repr
-from minimoment.tools.runconfig.values import when_on
+from minimoment.tools.runconfig.values import UNDECIDED, when_on
 
 _MIXED_PRECISION_NAMES = {
     **dict.fromkeys(("no", "none", "false")),
@@ -72,7 +72,7 @@ def _resolve_mixed_precision(
 ) -> None:
     named = values.one_of(_MIXED_PRECISION_NAMES)
     switches = {"bf16": when_on("bfloat16"), "fp16": when_on("float16")}
-    enabled: Layer = {}
+    enabled: ArgumentLayer = {}
     for section in ("bf16", "fp16", "bfloat16"):
         if entry := run.from_deepspeed(values.switch, f"{section}.enabled"):
             enabled[section] = entry
@@ -98,7 +98,7 @@ def _resolve_mixed_precision(
     run.decide(
         "mixed_precision",
         run.arguments.choose(mixed_precision=named, **switches),
-        run.launcher.find(lambda value: named(value) or ..., "mixed_precision"),
+        run.launcher.find(lambda value: named(value) or UNDECIDED, "mixed_precision"),
         in_deepspeed.choose(**switches),
         in_deepspeed.choose(bfloat16=switches["bf16"]) if old_section_applies else None,
         implied,

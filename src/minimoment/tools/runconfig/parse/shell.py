@@ -75,11 +75,11 @@ class Script(NamedTuple):
     unexported: dict[str, Word]
 
 
-def parse_script(text: str, file: str, watched_variables: Collection[str]) -> Script:
-    """Parse a script, and record which of `watched_variables` each command would get."""
+def parse_script(text: str, file: str, recorded_variables: Collection[str]) -> Script:
+    """Parse a script, and record which of `recorded_variables` each command would get."""
     directives = slurm.directives(text)
     slurm_variables = slurm.variables(slurm.read_allocation(directives, file))
-    interpreter = _Interpreter(Syntax(text, file), watched_variables, slurm_variables)
+    interpreter = _Interpreter(Syntax(text, file), recorded_variables, slurm_variables)
     interpreter.follow_top_level()
     # A pasted command is never run as it stands, so a missing backslash in it does no harm.
     is_pasted = not (text.startswith("#!") or file.endswith(".sh"))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from minimoment.tools.runconfig.arguments import Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer
 from minimoment.tools.runconfig.origins import Origin, Sourced
 from minimoment.tools.runconfig.parse.expansion import Word
 
@@ -30,14 +30,14 @@ def directives(text: str) -> list[Word]:
     return sbatch_lines
 
 
-def read_allocation(lines: Sequence[Word], file: str) -> Layer:
+def read_allocation(lines: Sequence[Word], file: str) -> ArgumentLayer:
     """What the options in `lines` ask for. An entry that they do not give is left out.
 
     The entries are `slurm_nodes`, `slurm_gpus` (on each node), `slurm_gpu` (the type of GPU) and
     `slurm_tasks` (on all nodes together).
     """
-    allocation: Layer = {}
-    counts: Layer = {}
+    allocation: ArgumentLayer = {}
+    counts: ArgumentLayer = {}
     for line in lines:
         for option, value in _OPTION.findall(line.text):
             origin = Origin("file", option, file, line.line)
@@ -73,7 +73,7 @@ def read_allocation(lines: Sequence[Word], file: str) -> Layer:
     return allocation
 
 
-def variables(allocation: Layer) -> dict[str, Word]:
+def variables(allocation: ArgumentLayer) -> dict[str, Word]:
     """The environment variables that Slurm would set for a script with this allocation."""
     return {
         variable: Word(str(entry.value), entry.origin.line)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from minimoment.tools.runconfig import values
-from minimoment.tools.runconfig.arguments import Arguments, Layer
+from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.frameworks import (
     ENVIRONMENT_VARIABLES,
     FRAMEWORKS,
@@ -28,7 +28,7 @@ class Translation(NamedTuple):
     sources: Sources
     framework: TrainingFramework
     arguments: Arguments
-    ignored: Layer
+    ignored: ArgumentLayer
     launcher: Arguments
     deepspeed: DeepSpeedConfig | None
     notes: list[str]
@@ -39,8 +39,8 @@ def translate_sources(sources: Sources) -> Translation:
     framework = Arguments(sources.arguments).value(
         values.one_of(FRAMEWORKS), "framework", otherwise=identified
     )
-    layers: list[Layer] = []
-    ignored: Layer = {}
+    layers: list[ArgumentLayer] = []
+    ignored: ArgumentLayer = {}
     for layer in sources.arguments:
         translated, ignored_in_layer = _translate_layer(layer, framework)
         layers.append(translated)
@@ -65,14 +65,16 @@ def translate_sources(sources: Sources) -> Translation:
     )
 
 
-def _translate_layer(layer: Layer, framework: TrainingFramework) -> tuple[Layer, Layer]:
+def _translate_layer(
+    layer: ArgumentLayer, framework: TrainingFramework
+) -> tuple[ArgumentLayer, ArgumentLayer]:
     """Return the layer as the framework reads it, and the entries that the framework ignores.
 
     Only the keys of files are translated. Typed flags may use any framework's names.
     """
-    from_files: Layer = {}
-    typed: Layer = {}
-    ignored: Layer = {}
+    from_files: ArgumentLayer = {}
+    typed: ArgumentLayer = {}
+    ignored: ArgumentLayer = {}
     for name, entry in layer.items():
         is_taken = framework.extends_trainer or name in framework.vocabulary
         is_whole_file = not entry.origin.key  # A model's config.json stands for `model`.

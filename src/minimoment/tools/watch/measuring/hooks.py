@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from minimoment.torch.engines.base import Gathered
+from minimoment.torch.engines.base import ParameterUse
 
 #: It gets a leaf's rows, its new gradient, and the `.grad` to which autograd will add that.
 #: A leaf has several rows if it is a flat buffer of several parameters, as under FSDP1.
@@ -27,7 +27,7 @@ class GradientHooks:
     this object only weakly, and to its leaf only by id.
     """
 
-    def __init__(self, uses: Sequence[Gathered], callback: GradientCallback) -> None:
+    def __init__(self, uses: Sequence[ParameterUse], callback: GradientCallback) -> None:
         self._uses, self._callback = uses, callback
         self._hooked: dict[int, _HookedLeaf] = {}
 

@@ -51,6 +51,11 @@ class RankAgreement:
             unanimous = store.add(digest, 0) == ranks
             store.compare_set("verdict", "", "yes" if unanimous else "no")
 
+    @classmethod
+    def vote_no(cls) -> None:
+        """Cast a vote that differs from that of every rank which has a subject."""
+        cls(subject=None)
+
     def holds(self) -> bool:
         """Wait for the verdict. A rank that times out sets it to "no" for all, late ones too."""
         if self._store is None:

@@ -21,7 +21,7 @@ from minimoment.step.parameters import Fragment, Layout, ParameterInfo
 from minimoment.tools.watch.readings import Parameters
 from minimoment.torch import engines
 from minimoment.torch.engines import deepspeed, dtensor
-from minimoment.torch.engines.base import Gathered
+from minimoment.torch.engines.base import ParameterUse
 from minimoment.torch.roles.tree import clean_name, unwrapped
 
 
@@ -61,7 +61,7 @@ class WatchedModel:
         watched_before: Collection[str],
     ) -> None:
         self.frozen: list[Tensor] = []
-        watched: dict[str, Gathered] = {}
+        watched: dict[str, ParameterUse] = {}
         for name, use in dict(named_uses(model)).items():
             if use.tensor.requires_grad or name in watched_before:
                 watched[name] = use
@@ -110,12 +110,12 @@ def optimizer_params(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def named_uses(model: nn.Module) -> Iterator[tuple[str, Gathered]]:
+def named_uses(model: nn.Module) -> Iterator[tuple[str, ParameterUse]]:
     """Like `named_parameters()`, but it also finds parameters that an engine has replaced.
 
     A tied parameter comes once, under its first name. Empty and integer tensors are left out.
     """
-    gathered: dict[nn.Module, dict[str, Gathered]] = {}
+    gathered: dict[nn.Module, dict[str, ParameterUse]] = {}
     for engine in engines.ENGINES:
         for use in engine.gathered(model):
             gathered.setdefault(use.module, {})[use.attribute] = use
@@ -133,10 +133,10 @@ def named_uses(model: nn.Module) -> Iterator[tuple[str, Gathered]]:
                 yield clean_name(f"{prefix}.{attribute}".lstrip(".")), use
 
 
-def _plain_use(module: nn.Module, attribute: str, tensor: Tensor) -> Gathered:
+def _plain_use(module: nn.Module, attribute: str, tensor: Tensor) -> ParameterUse:
     """The use of a parameter that is its own autograd leaf."""
     shape = engines.whole_shape(tensor)
-    return Gathered(module, attribute, shape, tensor, partial(_layout, tensor), lambda: tensor)
+    return ParameterUse(module, attribute, shape, tensor, partial(_layout, tensor), lambda: tensor)
 
 
 def _layout(tensor: Tensor, info: ParameterInfo) -> Layout:
@@ -148,7 +148,7 @@ def _layout(tensor: Tensor, info: ParameterInfo) -> Layout:
     return Layout((whole,))
 
 
-def _parameter_infos(uses: dict[str, Gathered]) -> list[ParameterInfo]:
+def _parameter_infos(uses: dict[str, ParameterUse]) -> list[ParameterInfo]:
     """The engines locate a parameter by its `ParameterInfo`. Its blocks do not matter here."""
     roles = {name: by_shape(use.shape) for name, use in uses.items()}
     blocks = list(choose_blocks("adamw", [([name], role) for name, role in roles.items()]))
