@@ -104,7 +104,7 @@ def test_a_graph_keeps_its_tables_through_an_ordinary_step_of_another_kind(trito
             with captured(triton_device) as graph:
                 optimizer.step()
             ((_, (cached,)),) = optimizer._kernels._cached_kernels.values()
-            step, table = graph.replay, weakref.ref(cached.kernel._applying[0].programs)
+            step, table = graph.replay, weakref.ref(cached.kernel._apply_launches[0].program_table)
         stride_the_gradient(model, optimizer)
         optimizer.step()
         model.weight.grad = gradient
