@@ -65,7 +65,7 @@ def test_with_few_tokens_the_largest_gradient_makes_the_peak(llama, tmp_path):
 def test_it_is_offered_where_nothing_milder_fits(llama, flags, more):
     words = llama, "--gpu_memory 24", flags
     plan = plan_of(*words)
-    offer = ChangeSearch(setup_of(*words), plan).step_in_backward
+    offer = ChangeSearch(setup_of(*words), plan).in_backward_change
     assert plan.fits is False
     assert (offer and offer.flags) == (more and f"{IN_BACKWARD}=20 {more}")
     if offer:

@@ -38,6 +38,7 @@ class NumbaKernel:
         self._call["tensor_count"] = len(self._tensors)
         self._call["tiles"] = self._tiles.ctypes.data
         self._call["tile_count"] = len(self._tiles)
+        self._call["sums"] = self._address(self.sums)
         self._driver = driver()
 
         # How many elements each phase works on, which decides how many threads it uses.
@@ -51,10 +52,13 @@ class NumbaKernel:
 
     def reduce(self, args: KernelArgs) -> None:
         self._gradients = gradient_addresses(args.gradients, self._ops, missing=-1)
-        # Every second word is the byte offset of a gradient's strides. Make those addresses.
-        strides = self._gradients[1 : 2 * len(args.gradients) : 2]
-        strides[strides != 0] += self._gradients.ctypes.data
+        self._call["gradients"] = start = self._gradients.ctypes.data
+        if len(self._gradients) > 2 * len(args.gradients):  # Some gradient has strides.
+            # Every second word is the byte offset of a gradient's strides. Make those addresses.
+            strides = self._gradients[1 : 2 * len(args.gradients) : 2]
+            strides[strides != 0] += start
         self._groups = np.array(args.groups, np.float64)
+        self._call["groups"] = self._groups.ctypes.data
         self._set_call(args)
         self._run(records.BEGIN, 0)
         self._run(records.REDUCE, self._numel if args.need_totals else self._numel_with_shared_v)
@@ -67,9 +71,6 @@ class NumbaKernel:
 
     def _set_call(self, args: KernelArgs) -> None:
         call = self._call
-        call["groups"] = self._groups.ctypes.data
-        call["gradients"] = self._gradients.ctypes.data
-        call["sums"] = self._address(self.sums)
         call["clipping"] = args.clipping
         call["can_fuse"] = args.can_fuse
         call["need_totals"] = args.need_totals

@@ -35,7 +35,8 @@ def scratches(threads: int) -> int:
         _thread_local.addresses = np.array(
             [scratch.ctypes.data for scratch in _thread_local.memory], np.int64
         )
-    return int(_thread_local.addresses.ctypes.data)
+        _thread_local.list_address = _thread_local.addresses.ctypes.data
+    return int(_thread_local.list_address)
 
 
 def run_on_threads(driver: Any, call: int, threads: int, useful_threads: int) -> None:
