@@ -20,6 +20,7 @@ The rest stand alone:
     algorithms.py        the table of optimizers and their names
     hidden_matrices.py   which parameters Muon updates
     dtypes.py            dtypes as strings
+    integers.py          division that rounds up
     errors.py            `InputError`, and shared parts of messages
     extras.py            the error for a missing optional dependency
     introspection.py     every use of the call stack or the garbage collector's objects

@@ -6,7 +6,7 @@ The order of the work is in `step/backward.py`. Autograd enters here at `_on_gra
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -62,10 +62,7 @@ class PaddleBackwardSteps(BackwardSteps):
         self._error: Exception | None = None
         self._check_set_up()
         for parameter, info, _ in self._parameters.values():
-            if (
-                gradients.is_present(gradient := cast(Tensor, gradients.of(parameter)))
-                and gradient.any()
-            ):
+            if gradients.is_nonzero(gradients.of(parameter)):
                 raise in_backward_error(
                     f"the gradient that {info.name} has", "Call clear_grad() first"
                 )
@@ -172,7 +169,7 @@ class PaddleBackwardSteps(BackwardSteps):
         for parameter, gradient in pairs:
             # An update frees a gradient's memory, but only drops the reference to a `main_grad`.
             was_dropped = getattr(parameter, "main_grad", gradient) is None
-            if not was_dropped and gradients.is_present(gradient) and gradient.any():
+            if not was_dropped and gradients.is_nonzero(gradient):
                 name = self._parameters[parameter.name].info.name
                 cause = f"the gradient of {name}, which no backward pass has made"
                 raise in_backward_error(cause, "Add its term to the loss")

@@ -373,7 +373,6 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
         inputs = StepInputs.from_rows(rows.values())
 
         lr, (beta1, beta2, eps, weight_decay) = float(as_number(self.get_lr())), _rates(group)
-        passes = self._backward_steps._accumulate if self._backward_steps else 1
         hyperparameters = []
         for lr_ratio, decays in subgroups:
             numbers = checked_hyperparameters(
@@ -384,9 +383,9 @@ class Optimizer(CommonOptimizer, paddle.optimizer.Optimizer):
                 max_grad_ratio=self.max_grad_ratio,
                 momentum=self._momentum,
             )
-            hyperparameters.append(per_backward_pass(numbers, passes))
+            hyperparameters.append(per_backward_pass(numbers, self._passes))
 
-        options = [self._state_options._replace(passes=passes)] * len(subgroups)
+        options = [self._state_options._replace(passes=self._passes)] * len(subgroups)
         kernels = self._kernels.get(key, inputs, options, self._states.states)
         if kernels is None:
             check_inputs(ADAPTER, inputs)

@@ -20,6 +20,11 @@ def is_present(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient._is_initialized()
 
 
+def is_nonzero(gradient: Tensor | None) -> bool:
+    """Whether a gradient holds anything. `clear_grad()` leaves one of zeros by default."""
+    return gradient is not None and is_present(gradient) and bool(gradient.any())
+
+
 def clear(parameter: Tensor, set_to_zero: bool) -> None:
     if getattr(parameter, "main_grad", None) is None:
         parameter.clear_gradient(set_to_zero)

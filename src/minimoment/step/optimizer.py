@@ -4,6 +4,7 @@ import sys
 from typing import Any, ClassVar
 
 from minimoment.core.algorithms import OPTIMIZERS
+from minimoment.step.backward import BackwardSteps
 from minimoment.step.kernel_cache import KernelCache
 from minimoment.step.options import check_clipping
 from minimoment.step.skips import SkipCounter
@@ -19,6 +20,7 @@ class CommonOptimizer:
     _algorithm: ClassVar[str]
     _kernels: KernelCache
     _skips: SkipCounter
+    _backward_steps: BackwardSteps | None
     max_grad_ratio: float | None
 
     @classmethod
@@ -36,6 +38,11 @@ class CommonOptimizer:
         default = OPTIMIZERS[self._algorithm].max_grad_ratio
         self.max_grad_ratio = default if max_grad_ratio == "auto" else max_grad_ratio
         check_clipping(self._algorithm, None, self.max_grad_ratio)
+
+    @property
+    def _passes(self) -> int:
+        """Into how many small steps `step_in_backward(accumulate=)` divides a step."""
+        return self._backward_steps._accumulate if self._backward_steps else 1
 
     @property
     def backends(self) -> tuple[str, ...]:

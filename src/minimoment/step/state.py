@@ -23,7 +23,6 @@ the record's keys are in the state itself.
 key of a live state in the checkpoint: a new key would stop older checkpoints from loading.
 """
 
-import math
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +31,7 @@ from typing import Any, NamedTuple, Protocol
 
 from minimoment.core.blocks import Blocks
 from minimoment.core.dtypes import dtype_name
+from minimoment.core.integers import ceil_div
 from minimoment.core.shards import BoxShard
 from minimoment.kernels import noise
 from minimoment.kernels.codecs.remainder import PACKED
@@ -111,7 +111,7 @@ def rescale_step_count(record: State, passes: int | None) -> float:
     passes = passes or before
     record |= _passes_entry(passes)
     if passes != before:
-        record["step"].fill_(math.ceil(record["step"].item() * passes / before))
+        record["step"].fill_(ceil_div(record["step"].item() * passes, before))
     return before / passes
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from operator import is_
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from minimoment.step.inputs import StepInput, StepInputs
 from minimoment.step.state import State, tensors_of
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
+from minimoment.torch.groups import same_objects
 
 
 class TorchAdapter:
@@ -97,7 +97,7 @@ ADAPTER = TorchAdapter()
 
 def _states_of(tensors: Sequence[Tensor], states: Mapping[Any, State]) -> Iterable[State | None]:
     """Hashing a tensor is slow, so the usual case of states in the same order needs no lookups."""
-    if len(states) == len(tensors) and all(map(is_, states, tensors)):
+    if same_objects(states, tensors):
         return states.values()
     return map(states.get, tensors)
 

@@ -328,11 +328,6 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             result.append(per_backward_pass(numbers, self._passes))
         return result
 
-    @property
-    def _passes(self) -> int:
-        """Into how many small steps `step_in_backward(accumulate=)` divides a step."""
-        return self._backward_steps._accumulate if self._backward_steps else 1
-
     def _check_capture(self, in_backward: bool) -> None:
         """Refuse the modes that cannot be captured in a CUDA graph."""
         if in_backward:

@@ -1,7 +1,7 @@
 """Read `param_groups` for a step: the tensors, their gradients and the options."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -61,7 +61,8 @@ class ParamList:
         return self._params
 
 
-def same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
+def same_objects(these: Collection[object], those: Collection[object]) -> bool:
+    """Whether both hold the very same objects, in the same order."""
     return len(these) == len(those) and all(map(is_, these, those))
 
 

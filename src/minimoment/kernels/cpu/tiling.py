@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minimoment.core.blocks import Blocks
+from minimoment.core.integers import ceil_div
 from minimoment.core.shards import Slab
 from minimoment.kernels.chunks import block_edges
 from minimoment.kernels.cpu.records import MAX_COLUMNS, MAX_ROWS
@@ -62,7 +63,7 @@ def tiles(blocks: Blocks, slab: Slab) -> Iterator[Tile]:
     tile_rows = max(1, TILE_SIZE // slab.columns)
     if blocks.rule in ("columns", "factored"):
         # Each tile keeps its own column sums, so a large matrix is cut into only a few.
-        eighth_of_rows = -(-slab.rows // 8)
+        eighth_of_rows = ceil_div(slab.rows, 8)
         tile_rows = max(tile_rows, min(eighth_of_rows, 2048), 32)
     widest_block = max((run.width for run in blocks.runs), default=1)
     tiles_can_hold_blocks = (

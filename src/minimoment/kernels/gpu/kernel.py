@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minimoment.core.errors import not_warmed_up_error
+from minimoment.core.integers import ceil_div
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.device_ops import Array, DeviceOps
 from minimoment.kernels.formula import Formula
@@ -15,7 +16,6 @@ from minimoment.kernels.gpu import compiler
 from minimoment.kernels.gpu.compiler import ADVANCE_V, COLLECT, PREPARE, Variant
 from minimoment.kernels.gpu.records import MISSING, PLAIN, STRIDED, VECTORS, WIDE
 from minimoment.kernels.gpu.tables import RegionPasses, Tables, Work
-from minimoment.kernels.gpu.tiling import ceil_div
 from minimoment.kernels.table import Entry, KernelArgs, gradient_addresses
 
 #: The fastest access that a gradient allows, by its index. Those that allow `WIDE` are left out.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minimoment.core.blocks import Blocks
+from minimoment.core.integers import ceil_div
 from minimoment.core.roles import Axis, Run
 from minimoment.kernels import noise
 from minimoment.kernels.chunks import block_edges
@@ -311,13 +312,13 @@ class Tables:
         }
         self._segments.append(segment)
         self._parts += [{"share": _float_bits(1.0), **part} for part in parts]
-        programs = tiling.ceil_div(run.number << shift, VECTORS)
+        programs = ceil_div(run.number << shift, VECTORS)
         return Work(index, item=len(self._segments) - 1, programs=programs)
 
     def _reserve(self, floats: int) -> _ScratchOffset:
         """Reserve scratch memory, in whole vectors."""
         start = self._scratch_floats
-        self._scratch_floats += LANES * tiling.ceil_div(floats, LANES)
+        self._scratch_floats += LANES * ceil_div(floats, LANES)
         return _ScratchOffset(4 * start)
 
     def _upload(self, record: SimpleNamespace, rows: list[Fields]) -> int:

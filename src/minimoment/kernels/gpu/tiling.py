@@ -9,6 +9,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from minimoment.core.blocks import Blocks
+from minimoment.core.integers import ceil_div
 from minimoment.core.shards import Slab
 from minimoment.kernels.gpu.records import LANES, MAX_SHIFT, VECTORS
 from minimoment.kernels.table import first_index, split
@@ -64,10 +65,6 @@ class Tilings(NamedTuple):
 
     summing: Tiling
     updating: Tiling
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def covering_shift(count: int) -> int:

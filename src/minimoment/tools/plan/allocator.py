@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from minimoment.core.integers import ceil_div
 from minimoment.tools.plan.timeline import HistoryEntry, MemoryTimeline
 
 _MIB = 2**20
@@ -109,7 +110,7 @@ def _blocks_covering(live: dict[int, int], size: int) -> list[int]:
 
 
 def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 class _Pool:

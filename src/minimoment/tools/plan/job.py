@@ -8,6 +8,7 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from minimoment.core.errors import InputError
+from minimoment.core.integers import ceil_div
 from minimoment.tools.cards import Card
 from minimoment.tools.hf.models import nearest_config, weight_dtype
 from minimoment.tools.runconfig import NotUnderstood, Setup, values
@@ -135,8 +136,8 @@ class TrainingJob(RunSettings):
         generates = self.objective == "grpo" and not (self.use_vllm or self.vllm_share)
         examples_per_step = self.batch_size * self.gradient_accumulation_steps
         derived: dict[str, Any] = {
-            "seq_len": -(-self.seq_len // self.context_parallel),
-            "completion_len": -(-self.completion_len // self.context_parallel),
+            "seq_len": ceil_div(self.seq_len, self.context_parallel),
+            "completion_len": ceil_div(self.completion_len, self.context_parallel),
             "generation_batch_size": examples_per_step if generates else 0,
             "frozen_dtype": gathered_dtype or self.dtype,
             "trained_dtype": gathered_dtype or self.trained_dtype,

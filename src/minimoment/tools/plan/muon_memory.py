@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minimoment.core.hidden_matrices import is_hidden
+from minimoment.core.integers import ceil_div
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.tracing.meta_model import Weight, unsplit_weights
 from minimoment.torch.muon.newton_schulz import orthogonalise, working_dtype
@@ -54,7 +55,7 @@ class MuonMemory:
         workers = self._shards * self._replicas
         sizes = {}
         for shape, count in counts.items():
-            per_worker = -(-count // workers)
+            per_worker = ceil_div(count, workers)
             matrices = min(batch_limit(counts, self._on_cpu) // shape.numel, per_worker)
             sizes[shape] = matrices * shape.numel * self._dtype.itemsize
         return sizes

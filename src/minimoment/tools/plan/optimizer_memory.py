@@ -13,6 +13,7 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.blocks import Blocks, blocks_for
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.errors import InputError, choices_hint
+from minimoment.core.integers import ceil_div
 from minimoment.kernels.formats import Format
 from minimoment.kernels.table import sum_offsets
 from minimoment.step.recipes import Recipe, parse_recipe
@@ -160,7 +161,7 @@ class EightBitMemory(OptimizerMemory):
         numel = tensor.numel
         if numel < 4096:
             return [4 * numel] * self.moments
-        scales = 4 * -(-numel // 256)
+        scales = 4 * ceil_div(numel, 256)
         return [numel, scales] * self.moments
 
 

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from minimoment.core.integers import ceil_div
 from minimoment.core.roles import Axis, Role
 
 #: Small matrices are batched up to this many elements, even if the largest has fewer.
@@ -94,7 +95,7 @@ def _jobs(
         by_shape[shapes[index]].append(index)
     positions: Counter[tuple[int, int | None]] = Counter()
     for shape, matrices in by_shape.items():
-        size = min(limit // shape.numel, -(-len(matrices) // workers))
+        size = min(limit // shape.numel, ceil_div(len(matrices), workers))
         for start in range(0, len(matrices), size):
             batch, shares = matrices[start : start + size], Counter[int]()
             for index in batch:

@@ -5,6 +5,7 @@ from itertools import chain, groupby
 
 from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.core.integers import ceil_div
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.muon_memory import MuonMemory
 from minimoment.tools.plan.optimizer_memory import (
@@ -16,10 +17,6 @@ from minimoment.tools.plan.timeline import MemoryTimeline
 from minimoment.tools.plan.tracing.meta_model import Weight
 from minimoment.tools.plan.tracing.recorder import Event
 from minimoment.tools.plan.tracing.trace import Trace
-
-
-def ceil_div(count: int, parts: int) -> int:
-    return -(-count // parts)
 
 
 def total_numel(weights: Iterable[Weight]) -> int:

@@ -9,7 +9,8 @@ FSDP2 gathers into a buffer and copies the weights out of it. FSDP1 uses the buf
 
 from dataclasses import dataclass, field
 
-from minimoment.tools.plan.engines.base import EngineSimulator, ceil_div
+from minimoment.core.integers import ceil_div
+from minimoment.tools.plan.engines.base import EngineSimulator
 from minimoment.tools.plan.optimizer_memory import SteppedTensor
 from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing.meta_model import Weight

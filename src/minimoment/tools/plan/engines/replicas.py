@@ -1,8 +1,9 @@
 """Engines with unsharded weights: one process, DDP, ZeRO-0, and Paddle's stages 1 and 2."""
 
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.core.integers import ceil_div
 from minimoment.step.backward import BUCKET_SHARE
-from minimoment.tools.plan.engines.base import EngineSimulator, ceil_div, total_numel
+from minimoment.tools.plan.engines.base import EngineSimulator, total_numel
 from minimoment.tools.plan.optimizer_memory import MinimomentMemory, SteppedTensor
 from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing.meta_model import Weight

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from minimoment.core.dtypes import ITEM_BYTES
+from minimoment.core.integers import ceil_div
 from minimoment.core.shards import overlap
 from minimoment.tools.plan.engines.base import (
     EngineSimulator,
-    ceil_div,
     parameter_groups,
     total_numel,
 )

@@ -14,7 +14,8 @@ from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from minimoment.core.dtypes import ITEM_BYTES
-from minimoment.tools.plan.engines.base import ceil_div, total_numel
+from minimoment.core.integers import ceil_div
+from minimoment.tools.plan.engines.base import total_numel
 from minimoment.tools.plan.engines.zero import NORM_ITEM_BYTES, DeepSpeedSimulator
 from minimoment.tools.plan.optimizer_memory import SteppedTensor
 from minimoment.tools.plan.tracing.meta_model import Weight

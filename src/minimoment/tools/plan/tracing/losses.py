@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from minimoment.core.integers import ceil_div
 from minimoment.tools.hf.models import nearest_config
 from minimoment.tools.plan.job import PassSpec
 
@@ -49,8 +50,8 @@ class _LigerChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, by_copy: bool) -> Tensor:
         vocabulary, width = weight.shape
-        chunks = -(-vocabulary // width)
-        tokens_per_chunk = -(-hidden.numel() // width // chunks)
+        chunks = ceil_div(vocabulary, width)
+        tokens_per_chunk = ceil_div(hidden.numel(), width * chunks)
         rows = 1 << (tokens_per_chunk - 1).bit_length()  # the next power of two
         trainable = weight.requires_grad
         ctx.gradients = torch.empty_like(hidden), torch.empty_like(weight) if trainable else None
