@@ -14,6 +14,10 @@ from minimoment.step.options import BACKENDS, check_factoring, check_muon_beta
 #: The `max_grad_ratio` that replaces a trainer's `max_grad_norm` under `step_in_backward`, where
 #: the global norm is not known in time.
 RATIO_IN_BACKWARD = 2.0
+#: The values of `layerwise`'s `clip`. The first is the default.
+CLIPS = ("exact", "predicted")
+#: The options that say when a trainer steps. The optimizer's constructor does not take them.
+_MODES = ("step_in_backward", "layerwise", "clip")
 
 
 def _parse_bool(text: str) -> bool:
@@ -33,6 +37,8 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "momentum": (_parse_bool, None),
     "factor_embeddings": (_parse_bool, None),
     "step_in_backward": (_parse_bool, None),
+    "layerwise": (_parse_bool, None),
+    "clip": (str, CLIPS),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
@@ -54,6 +60,13 @@ class Recipe:
             if not OPTIMIZERS[self.algorithm].muon:
                 raise InputError(f"muon_beta is for muon_factored, not for {self.class_name}.")
             check_muon_beta(self.options["muon_beta"])
+        if self.layerwise and self.in_backward:
+            raise InputError(
+                "optim_args has both layerwise and step_in_backward. Keep layerwise, which trains "
+                "as the ordinary step does, or step_in_backward, which needs nothing on the host."
+            )
+        if "clip" in self.options and not self.layerwise:
+            raise InputError("optim_args: clip is for layerwise. Add layerwise=true, or remove it.")
 
     @property
     def class_name(self) -> str:
@@ -68,9 +81,18 @@ class Recipe:
         """Whether the trainer must call the optimizer's `step_in_backward()`."""
         return self.options.get("step_in_backward", False)
 
+    @property
+    def layerwise(self) -> bool:
+        """Whether the trainer must call `minimoment.layerwise()`."""
+        return self.options.get("layerwise", False)
+
+    @property
+    def clip(self) -> str:
+        return self.options.get("clip", CLIPS[0])
+
     def arguments(self, max_grad_norm: float | None = None) -> dict[str, Any]:
         """The constructor's keyword arguments, for a trainer that clips to this norm."""
-        arguments = {k: v for k, v in self.options.items() if k != "step_in_backward"}
+        arguments = {k: v for k, v in self.options.items() if k not in _MODES}
         if (
             self.in_backward
             and max_grad_norm

@@ -1,0 +1,1 @@
+"""`minimoment.layerwise`: exact accumulation and clipping, with one block's gradients alive."""

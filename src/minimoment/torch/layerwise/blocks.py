@@ -1,0 +1,46 @@
+"""Finds a model's blocks: the repeated layers that are recomputed and stepped one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The blocks by name, in the model's order. No block lies inside another.
+
+    They are transformers' checkpointing layers, and the members of any other `nn.ModuleList` or
+    the repeated members of an `nn.Sequential`. Single layers, such as `nn.Linear`, count only in a
+    model that has nothing larger.
+    """
+    found = dict.fromkeys(_blocks_below(model))
+    larger = [block for block in found if any(True for _ in block.children())]
+    chosen = set(larger or found)
+    return {name: module for name, module in model.named_modules() if module in chosen}
+
+
+def _blocks_below(module: nn.Module) -> Iterator[nn.Module]:
+    repeats = Counter(map(type, module.children()))
+    for child in module.children():
+        listed = isinstance(module, nn.ModuleList) or (
+            isinstance(module, nn.Sequential) and repeats[type(child)] > 1
+        )
+        if _is_transformers_layer(child) or (listed and _can_be_block(child)):
+            yield child
+        else:
+            yield from _blocks_below(child)
+
+
+def _can_be_block(module: nn.Module) -> bool:
+    return (
+        not isinstance(module, _CONTAINERS + _TABLES)
+        and any(True for _ in module.parameters())
+        and not any(map(_is_transformers_layer, module.modules()))
+    )
+
+
+def _is_transformers_layer(module: nn.Module) -> bool:
+    return any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
