@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from minimoment.tools.plan.live import memory_breakdown
     from minimoment.tools.watch.handle import watch
     from minimoment.torch.checkpoints.resharding import load_zero_checkpoint
+    from minimoment.torch.layerwise.handle import layerwise
     from minimoment.torch.optimizers import AdamFactored, AdamMini, AdamW, Muon
     from minimoment.trainers.registration import register
 
@@ -28,6 +29,7 @@ __all__ = [
     "AdamW",
     "MemoryCallback",
     "Muon",
+    "layerwise",
     "load_zero_checkpoint",
     "memory_breakdown",
     "register",
@@ -37,6 +39,7 @@ __all__ = [
 #: The module of each public name that is not an optimizer class.
 _HOMES = {
     "MemoryCallback": "minimoment.tools.plan.callback",
+    "layerwise": "minimoment.torch.layerwise.handle",
     "load_zero_checkpoint": "minimoment.torch.checkpoints.resharding",
     "memory_breakdown": "minimoment.tools.plan.live",
     "register": "minimoment.trainers.registration",

@@ -11,15 +11,32 @@ from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.signals import deferred_signals
 from minimoment.step.skips import SkipCounter
 
+AllReduce = Callable[[list[tuple[Array, Sequence[Any]]]], None]
+NormOf = Callable[[Sequence[CachedKernel]], Array]
+
+
+def total_squared_norm(kernels: Sequence[CachedKernel]) -> Array:
+    """The sum of g² over all the kernels' tensors, on the first kernel's device.
+
+    It is known after phase 2 of an update that clips or has `need_norm`.
+    """
+    ops = kernels[0].ops
+    return ops.concat([ops.fetch(each.squared_norms) for each in kernels]).sum(0)
+
+
+def own_norm(kernels: Sequence[CachedKernel]) -> Array:
+    return kernels[0].ops.sqrt(total_squared_norm(kernels))
+
 
 def update_parameters(
     kernels: Sequence[CachedKernel],
     *,
     gradients: Sequence[Array | None],
     hyperparameters: Sequence[Hyperparameters],
-    all_reduce: Callable[[list[tuple[Array, Sequence[Any]]]], None],
+    all_reduce: AllReduce,
     skips: SkipCounter,
     max_grad_norm: float | None = None,
+    norm_of: NormOf = own_norm,
     loss_scale: Array | None = None,
     found_inf: Array | None = None,
     need_norm: bool = False,
@@ -36,6 +53,8 @@ def update_parameters(
         gradients: One for each tensor, in the order in which the kernels were given the tensors.
         hyperparameters: One for each parameter group.
         all_reduce: Sums each buffer in place over the process groups that are paired with it.
+        norm_of: Gives the norm to clip by, after phase 2. An update of only some of the tensors
+            needs another than their own.
         loss_scale, found_inf: From a loss scaler, as float32 scalars. The gradients are divided by
             the first. If the second is not zero, nothing changes.
         need_norm: Fill each kernel's `squared_norms` even if nothing is clipped.
@@ -71,7 +90,7 @@ def update_parameters(
         # 3. Clip: work out the global norm's factor. A norm that is not finite skips the step.
         if max_grad_norm is not None:
             ops = kernels[0].ops
-            norm = ops.sqrt(total_squared_norm(kernels))
+            norm = ops.fetch(norm_of(kernels))
             # `torch.nn.utils.clip_grad_norm_` adds the same 1e-6.
             clip = ops.minimum(max_grad_norm / (norm + 1e-6), 1.0)
             skip = 1.0 - ops.cast(norm < math.inf, "float32")
@@ -88,19 +107,26 @@ def update_parameters(
             each.kernel.apply(own_args)
 
         # 5. Count the step in `optimizer.skipped_steps` if a gradient was not finite.
-        skips.record(args[0].skip, has_scaler=found_inf is not None or skip_nonfinite)
+        skips.record(args[0].skip, has_scaler=found_inf is not None or loss_scale is not None)
         if ends_step:
             skips.end_step()
     return norm
 
 
-def total_squared_norm(kernels: Sequence[CachedKernel]) -> Array:
-    """The sum of g² over all the kernels' tensors, on the first kernel's device.
-
-    It is known after phase 2 of an update that clips or has `need_norm`.
-    """
-    ops = kernels[0].ops
-    return ops.concat([ops.fetch(each.squared_norms) for each in kernels]).sum(0)
+def measure_gradients(
+    kernels: Sequence[CachedKernel],
+    *,
+    gradients: Sequence[Array | None],
+    hyperparameters: Sequence[Hyperparameters],
+    all_reduce: AllReduce,
+    loss_scale: Array | None,
+) -> None:
+    """Phases 1 and 2 alone: fill each kernel's `squared_norms`, and change nothing else."""
+    for each in kernels:
+        groups = [_lr_on_device(group, each.ops) for group in hyperparameters]
+        scale = _on_device(loss_scale, each.ops)
+        each.kernel.reduce(KernelArgs(groups, gradients, clipping=True, loss_scale=scale))
+    all_reduce([(each.kernel.sums, each.process_groups) for each in kernels])
 
 
 def _on_device(scalar: Array | None, ops: DeviceOps) -> Array | None:

@@ -8,7 +8,8 @@ Start with `optimizers.py`, the four classes, and then `Optimizer.step` in `base
                                     adapter.py, device_ops.py: torch's side of the shared step
     When a tensor has changed       layouts.py, engines/: which shards it holds
                                     state.py: creating or converting its state
-    For one feature each            backward.py, graphs.py, muon/, checkpoints/, callers/
+    For one feature each            backward.py, layerwise/, graphs.py, muon/, checkpoints/,
+                                    callers/
 """
 
 from minimoment.core.extras import require

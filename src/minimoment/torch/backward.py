@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,15 +21,13 @@ from minimoment.step.backward import (
     clipping_error,
     in_backward_error,
 )
-from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.update import total_squared_norm
 from minimoment.torch import engines
 from minimoment.torch.callers import scalers
 from minimoment.torch.callers.autograd import BackwardPass, reinstall_hooks
 from minimoment.torch.callers.trainers import warn_if_trainer_clips
 from minimoment.torch.engines import dtensor, fsdp2
-from minimoment.torch.groups import flatten_groups, same_objects
-from minimoment.torch.registry import Group
+from minimoment.torch.groups import GroupedTensor, same_objects, select_groups, snapshot
 
 _HOLDER = "_minimoment_steps"
 
@@ -49,12 +47,6 @@ class _HandleHolder(OrderedDict[str, "TorchBackwardSteps"]):
 def handle_of(parameter: Tensor) -> "TorchBackwardSteps | None":
     """The handle of whichever optimizer updates this parameter in the backward pass."""
     return vars(parameter).get(_HOLDER, {}).get("handle")
-
-
-class _Param(NamedTuple):
-    tensor: Tensor
-    layout: Layout
-    group: Group
 
 
 class TorchBackwardSteps(BackwardSteps):
@@ -101,13 +93,13 @@ class TorchBackwardSteps(BackwardSteps):
 
     def _find_parameters(self) -> None:
         """Read the optimizer's groups anew, and make one bucket for each FSDP2 unit."""
-        self._group_snapshot = _snapshot(self._optimizer.param_groups)
+        self._group_snapshot = snapshot(self._optimizer.param_groups)
         self._buckets.clear()
         self._queues.clear()
         self._detach_from_units()
         groups = zip(self._optimizer.param_groups, self._optimizer._layouts(), strict=True)
-        self._params: dict[Hashable, _Param] = {
-            id(tensor): _Param(tensor, layout, group)
+        self._params: dict[Hashable, GroupedTensor] = {
+            id(tensor): GroupedTensor(tensor, layout, group)
             for group, pairs in groups
             for tensor, layout in pairs
         }
@@ -182,7 +174,7 @@ class TorchBackwardSteps(BackwardSteps):
 
     def _sync_with_groups(self) -> None:
         """Follow any change that the user has made to `param_groups` since the last pass."""
-        listed = _snapshot(self._optimizer.param_groups)
+        listed = snapshot(self._optimizer.param_groups)
         if not same_objects(listed, self._group_snapshot):
             self._find_parameters()
             self._check_set_up()
@@ -248,13 +240,7 @@ class TorchBackwardSteps(BackwardSteps):
         self, bucket: Bucket, gradients: Mapping[Hashable, Tensor]
     ) -> tuple[DeviceOps, Tensor]:
         if bucket.cache is None:
-            by_group: dict[int, tuple[Group, list[TensorLayout]]] = {}
-            for key in bucket.keys:
-                tensor, layout, group = self._params[key]
-                _, pairs = by_group.setdefault(id(group), (group, []))
-                pairs.append((tensor, layout))
-            groups, pairs_by_group = zip(*by_group.values(), strict=True)
-            bucket.cache = groups, flatten_groups(pairs_by_group)
+            bucket.cache = select_groups(self._params[key] for key in bucket.keys)
         optimizer = self._optimizer
         # Without this, a scheduler warns that optimizer.step() was not called before it:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/optim/lr_scheduler.py#L267
@@ -266,7 +252,8 @@ class TorchBackwardSteps(BackwardSteps):
             params=params,
             gradients=[gradients.get(id(tensor)) for tensor in params.tensors],
             loss_scale=scale,
-            in_backward=True,
+            partial=True,
+            skip_nonfinite=scale is not None,
         )
         return kernels[0].ops, total_squared_norm(kernels)
 
@@ -290,8 +277,3 @@ class TorchBackwardSteps(BackwardSteps):
         self._begin_pass()
         if (overflows := self._end_accumulation()) is not None:
             scalers.record_overflows(self._scaler, self._optimizer, overflows)
-
-
-def _snapshot(groups: Iterable[Group]) -> list[object]:
-    """The groups and their tensors as one list, to be compared by identity."""
-    return [each for group in groups for each in (group, *group["params"])]

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from minimoment.core.errors import InputError, capture_error, not_warmed_up_erro
 from minimoment.kernels.coefficients import Hyperparameters
 from minimoment.kernels.formats import Format
 from minimoment.step.adapter import check_inputs
-from minimoment.step.backward import BackwardSteps
+from minimoment.step.backward import BackwardSteps, in_backward_error
 from minimoment.step.description import Description, describe_parameter
 from minimoment.step.inputs import StepInputs
 from minimoment.step.kernel_cache import CachedKernel, KernelCache
@@ -31,7 +31,7 @@ from minimoment.step.options import (
 )
 from minimoment.step.parameters import ParameterInfo, TensorLayout
 from minimoment.step.skips import SkipCounter
-from minimoment.step.update import update_parameters
+from minimoment.step.update import NormOf, measure_gradients, own_norm, update_parameters
 from minimoment.torch import backward, engines
 from minimoment.torch.adapter import ADAPTER
 from minimoment.torch.callers import accelerate, scalers
@@ -66,6 +66,17 @@ class SquaredNorms(NamedTuple):
 UpdateHook = Callable[[StepInputs, Sequence[SquaredNorms]], None]
 
 
+class DeferredSteps(Protocol):
+    """The handle of `minimoment.layerwise`, which takes the steps while it is on."""
+
+    @property
+    def repeating(self) -> bool: ...
+
+    def remove(self) -> None: ...
+
+    def _step(self, scaled: bool) -> None: ...
+
+
 class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     """AdamW in which elements may share their second moment v.
 
@@ -74,7 +85,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     Attributes:
         max_grad_norm: As given; it may be changed between steps.
         grad_norm: The last step's gradient norm before clipping, if `max_grad_norm` is set.
-            After `step_in_backward()`, that of the last backward pass.
+            Under `layerwise` it is always set. After `step_in_backward()`, it is that of the last
+            backward pass.
     """
 
     # Other libraries read these two attributes. `callers/` says who, and why the answer matters.
@@ -106,6 +118,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         self._set_max_grad_ratio(max_grad_ratio)
         check_clipping(self._algorithm, max_grad_norm, None)
         self.grad_norm: Tensor | None = None
+        #: For `layerwise`'s predicted clip: each parameter's usual share of the squared norm.
+        self._gradient_shares: dict[int, float] = {}
         defaults: dict[str, Any] = {
             "lr": lr,
             "betas": betas,
@@ -143,6 +157,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         self._skips = SkipCounter(self._registry.parameters)
         self._update_hooks: dict[int, UpdateHook] = OrderedDict()
         self._backward_steps: backward.TorchBackwardSteps | None = None
+        self._layerwise: DeferredSteps | None = None
 
     def _new_kernel_cache(self) -> KernelCache:
         return KernelCache(ADAPTER, self._algorithm, self._backend)
@@ -198,11 +213,14 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        params = self._params.gather(self.param_groups)
-        gradients = [tensor.grad for tensor in params.tensors]
         # `GradScaler.step()` sets these two attributes for the length of this call:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/amp/grad_scaler.py#L459
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if self._layerwise and not engines.is_start_up_step():
+            self._layerwise._step(scaled=found_inf is not None)
+            return loss
+        params = self._params.gather(self.param_groups)
+        gradients = [tensor.grad for tensor in params.tensors]
         if self._backward_steps:
             # The backward pass has done the updates. Only a gradient that was set by hand is left.
             self._backward_steps._on_step(scaled=found_inf is not None)
@@ -214,6 +232,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             groups=self.param_groups,
             params=params,
             gradients=gradients,
+            max_grad_norm=self.max_grad_norm,
             loss_scale=loss_scale,
             found_inf=found_inf,
         )
@@ -226,14 +245,17 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         groups: Sequence[Group],
         params: StepInputs,
         gradients: Sequence[Tensor | None],
+        max_grad_norm: float | None = None,
+        norm_of: NormOf = own_norm,
         loss_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
-        in_backward: bool = False,
+        skip_nonfinite: bool = False,
+        partial: bool = False,
     ) -> list[CachedKernel]:
         """Update these tensors, and return the kernels that did it.
 
-        `step()` calls this once with every tensor. Under `step_in_backward()`, the backward pass
-        calls it for each bucket of gradients.
+        `step()` calls this once with every tensor. `step_in_backward()` and `layerwise` call it for
+        each bucket of gradients, with `partial`.
         """
         self._check_options(groups)
         inputs = with_gradients(params, gradients, self.state)
@@ -241,13 +263,12 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         have_gradients = [tensor for tensor, gradient in pairs if gradient is not None]
         if not have_gradients:
             self._check_not_taken_over(params)
-            # A rank without gradients must still join the all-reduce of a sharded tensor.
-            if not any(layout.process_groups for layout in inputs.layouts):
-                self.grad_norm = None if self.max_grad_norm is None else torch.zeros(())
+            if not _is_sharded(inputs):
+                self.grad_norm = None if max_grad_norm is None else torch.zeros(())
                 return []
 
         if capturing := TorchOps.is_capturing():
-            self._check_capture(in_backward)
+            self._check_capture(partial)
         kernels = self._kernels_for(inputs, groups)
         if not kernels:
             self.grad_norm = None
@@ -265,15 +286,38 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             hyperparameters=hyperparameters,
             all_reduce=ADAPTER.all_reduce,
             skips=self._skips,
-            max_grad_norm=self.max_grad_norm,
+            max_grad_norm=max_grad_norm,
+            norm_of=norm_of,
             loss_scale=_float32_scalar(loss_scale),
             found_inf=_float32_scalar(found_inf),
-            need_norm=in_backward or bool(self._update_hooks),
-            skip_nonfinite=in_backward and loss_scale is not None,
-            ends_step=not in_backward,
+            need_norm=partial or bool(self._update_hooks),
+            skip_nonfinite=skip_nonfinite,
+            ends_step=not partial,
         )
         if self._update_hooks:
             self._call_update_hooks(inputs, kernels)
+        return kernels
+
+    def _measure(
+        self,
+        *,
+        groups: Sequence[Group],
+        params: StepInputs,
+        gradients: Sequence[Tensor | None],
+        loss_scale: Tensor | None,
+    ) -> list[CachedKernel]:
+        """The kernels of `_update`, with these gradients' `squared_norms`. Nothing is updated."""
+        inputs = with_gradients(params, gradients, self.state)
+        if all(gradient is None for gradient in gradients) and not _is_sharded(inputs):
+            return []
+        kernels = self._kernels_for(inputs, groups)
+        measure_gradients(
+            kernels,
+            gradients=inputs.gradients,
+            hyperparameters=self._hyperparameters(groups, kernels),
+            all_reduce=ADAPTER.all_reduce,
+            loss_scale=_float32_scalar(loss_scale),
+        )
         return kernels
 
     def _check_options(self, groups: Sequence[Group]) -> None:
@@ -355,9 +399,10 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     def register_update_hook(self, hook: UpdateHook) -> RemovableHandle:
         """Call `hook(inputs, norms)` after each update. `minimoment.watch` is built on this.
 
-        An update is a whole `step()`, one of ZeRO's partitions, or one bucket of a backward pass
-        under `step_in_backward()`. The hook gets the update's tensors with their gradients, and
-        the squared norms that the kernels have summed on the way. It changes no result.
+        An update is a whole `step()`, one of ZeRO's partitions, or one bucket under
+        `step_in_backward()` or `layerwise`. The hook gets the update's tensors with their
+        gradients, and the squared norms that the kernels have summed on the way. It changes no
+        result.
         """
         handle = RemovableHandle(self._update_hooks)
         self._update_hooks[handle.id] = hook
@@ -388,6 +433,8 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             scaler: The `GradScaler` that scales the loss. A tensor whose gradient overflows is left
                 alone for that pass, and the scaler is told at `scaler.step(optimizer)`.
         """
+        if self._layerwise:
+            raise in_backward_error("layerwise as well", "Call remove() on its handle")
         new, old = backward.TorchBackwardSteps(self, accumulate, scaler), self._backward_steps
         if old and (old._accumulate, old._scaler) == (new._accumulate, new._scaler):
             return old
@@ -438,7 +485,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._layouts()
         own = ["max_grad_norm", "max_grad_ratio", "grad_norm", "skipped_steps"]
-        own += ["_backend", "_momentum", "_building", "_registry"]
+        own += ["_backend", "_momentum", "_building", "_registry", "_gradient_shares"]
         return {**super().__getstate__(), **{key: getattr(self, key) for key in own}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -446,13 +493,18 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             return super().__setstate__(state)  # torch's own `load_state_dict` calls this too.
         state = pickles.migrate(state)
         skipped = state.pop("skipped_steps")
-        super().__setstate__(state)
+        super().__setstate__({"_gradient_shares": {}, **state})
         for record in self._registry.groups:
             for tensor, member in zip(record.tensors, record.members, strict=True):
                 member.identity = id(tensor)
         self._set_max_grad_ratio(self.max_grad_ratio)
         self._init_unsaved_parts()
         self._skips.host_count = skipped
+
+
+def _is_sharded(inputs: StepInputs) -> bool:
+    """If so, even a rank without gradients must join the all-reduce."""
+    return any(layout.process_groups for layout in inputs.layouts)
 
 
 def _host_may_read(lr: Tensor, kernels: Sequence[CachedKernel]) -> bool:

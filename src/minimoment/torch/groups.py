@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.step.inputs import StepInput, StepInputs
-from minimoment.step.parameters import TensorLayout
+from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.state import State, StateOptions
 from minimoment.torch.engines import dtensor
 from minimoment.torch.layouts import LayoutResolver
@@ -74,6 +74,27 @@ def flatten_groups(groups: Iterable[Iterable[TensorLayout]]) -> StepInputs:
         for tensor, layout in pairs
     }
     return StepInputs.from_rows(by_id.values())
+
+
+class GroupedTensor(NamedTuple):
+    tensor: Tensor
+    layout: Layout
+    group: Group
+
+
+def select_groups(members: Iterable[GroupedTensor]) -> tuple[list[Group], StepInputs]:
+    """Some of an optimizer's tensors, for an update of their own, with their groups."""
+    by_group: dict[int, tuple[Group, list[TensorLayout]]] = {}
+    for tensor, layout, group in members:
+        _, pairs = by_group.setdefault(id(group), (group, []))
+        pairs.append((tensor, layout))
+    found = by_group.values()
+    return [group for group, _ in found], flatten_groups(pairs for _, pairs in found)
+
+
+def snapshot(groups: Iterable[Group]) -> list[object]:
+    """The groups and their tensors as one list, to be compared by identity."""
+    return [each for group in groups for each in (group, *group["params"])]
 
 
 def with_gradients(

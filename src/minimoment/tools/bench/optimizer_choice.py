@@ -12,6 +12,7 @@ from minimoment.step.recipes import Recipe, parse_options
 from minimoment.tools.bench.flags import check_ranges, split_names
 from minimoment.tools.bench.torch_muon import TorchMuon
 from minimoment.torch.catalog import decay_groups
+from minimoment.torch.layerwise.handle import layerwise
 from minimoment.torch.optimizers import optimizer_class
 
 _TORCH_ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused")
@@ -32,6 +33,11 @@ class OptimizerChoice:
     @property
     def in_backward(self) -> bool:
         return self.recipe is not None and self.recipe.in_backward
+
+    @property
+    def steps_during_backward(self) -> bool:
+        """If so, the step has no time of its own that could be measured."""
+        return self.recipe is not None and (self.recipe.in_backward or self.recipe.layerwise)
 
     def build(
         self,
@@ -61,12 +67,14 @@ class OptimizerChoice:
         optimizer = optimizer_class(self.recipe.algorithm)(groups, model=model, **options)
         if self.in_backward:
             optimizer.step_in_backward(accumulate=accumulation)
+        if self.recipe.layerwise:
+            layerwise(model, optimizer, clip=self.recipe.clip)
         return optimizer, optimizer.step
 
     def check(self, dtype: torch.dtype, device: torch.device) -> None:
         """Step one small layer, so that a back end that cannot run here fails before any work."""
         layer = torch.nn.Linear(8, 8, bias=False, dtype=dtype, device=device)
-        _, step = self.build(layer, weight_decay=0.0, max_grad_norm=None)
+        _, step = self.build(torch.nn.ModuleList([layer]), weight_decay=0.0, max_grad_norm=None)
         layer.weight.sum().backward()
         step()
 

@@ -63,7 +63,7 @@ class TrainingResult:
         peak_bytes: The most tensor memory in use during a step on the largest batch, or None if
             it was not asked for or torch does not record it on the device.
         step_seconds: The median time to clip and step, without the first step, which compiles.
-            It is None if the optimizer steps inside the backward pass.
+            It is None if the optimizer steps inside the backward pass, or runs that pass itself.
     """
 
     backend: str
@@ -155,7 +155,7 @@ def train(
         training_loss=losses,
         state_bytes=tensor_bytes(optimizer),
         peak_bytes=peak_bytes,
-        step_seconds=median(warm_times) if warm_times and not choice.in_backward else None,
+        step_seconds=median(warm_times) if warm_times and not choice.steps_during_backward else None,
     )
 
 

@@ -1,18 +1,22 @@
-"""Finds the end of a backward pass for `torch/backward.py`, through autograd's private API.
+"""Autograd's private API, for `step_in_backward()` and `layerwise`.
 
-Reentrant activation checkpointing makes this hard. `CheckpointFunction.backward` starts an inner
-backward pass, and a callback that is queued during that pass runs when the inner pass ends:
+Reentrant activation checkpointing makes it hard to find the end of a backward pass.
+`CheckpointFunction.backward` starts an inner one, and a callback that is queued during that pass
+runs when the inner pass ends:
 https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L331
 """
 
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from minimoment.core.introspection import calling_objects
+
+_T = TypeVar("_T", bound=torch.Tensor)
 
 
 class BackwardPass:
@@ -62,6 +66,41 @@ def reinstall_hooks(parameter: torch.Tensor) -> None:
     https://github.com/pytorch/pytorch/blob/v2.8.0/torch/csrc/autograd/python_variable.cpp
     """
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+
+
+def in_backward_pass() -> bool:
+    """https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/module_tracker.py#L88"""
+    return torch._C._current_graph_task_id() != -1
+
+
+def unpack_saved(node: torch.autograd.graph.Node) -> None:
+    """Raise autograd's error if a tensor that this node saved has been freed or changed.
+
+    https://docs.pytorch.org/docs/2.13/notes/autograd.html#saved-tensors
+    """
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            getattr(node, name)
+
+
+def tensor_without_memory(cls: type[_T], like: torch.Tensor) -> _T:
+    """An instance of a subclass whose `__torch_dispatch__` answers for all operators.
+
+    https://docs.pytorch.org/docs/2.13/notes/extending.html#extending-torch-native-api
+    """
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, dtype=like.dtype, device=like.device
+    )
+
+
+def leaves_of(values: Any) -> list[Any]:
+    """What lies in nested tuples, lists, dicts and transformers' outputs."""
+    return tree_leaves(values)
+
+
+def replace_tensors(values: Any, replacements: Mapping[int, torch.Tensor]) -> Any:
+    """A copy of such a nest, with other tensors in the place of those with these ids."""
+    return tree_map(lambda value: replacements.get(id(value), value), values)
 
 
 def _queue_last(callback: Callable[[], None]) -> None:

@@ -36,7 +36,7 @@ VERSION_KEY = "minimoment_version"
 #: A group is saved with the lowest version that can describe it, starting from this one.
 VERSION = 1
 #: The highest version that this release reads and writes.
-LATEST_VERSION = 3
+LATEST_VERSION = 4
 #: Versions 2 and 3 store their extra numbers in the high bits of version 1's integers. This mask
 #: recovers the original integer.
 LOW_BITS = 0xFFFFFFFF
@@ -50,3 +50,6 @@ ONLY_A_RECORD = {RECORDS_KEY: "in param_groups"}
 #: `loading.split_state_dict` adds this key to a group that was saved without momentum.
 #: The key itself is never saved.
 NO_MOMENTUM_KEY = "minimoment_no_momentum"
+#: Likewise, this key gets the shares of `layerwise`'s predicted clip. Version 4 saves them under
+#: `VERSION_KEY`, as the pair `(version, ((ordinal, share), ...))`.
+SHARES_KEY = "minimoment_gradient_shares"

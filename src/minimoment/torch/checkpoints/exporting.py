@@ -21,7 +21,7 @@ from minimoment.kernels.table import Entry
 from minimoment.step.parameters import Layout, TensorLayout
 from minimoment.step.state import State, StateSpec, has_moments, user_entries
 from minimoment.torch.adapter import ADAPTER
-from minimoment.torch.checkpoints import NO_MOMENTUM_KEY, RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints import NO_MOMENTUM_KEY, RECORDS_KEY, SHARES_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.sources import SavedFragment
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor
@@ -30,7 +30,7 @@ from minimoment.torch.registry import Group
 #: The keys of our groups that are not copied into torch's.
 _DROPPED_KEYS = {
     *("params", "moments", "master_bits", "seed", "muon_beta"),
-    *(VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY),
+    *(VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY, SHARES_KEY),
 }
 #: The options that torch's AdamW has in each group and we lack, with their default values.
 _ADAMW_DEFAULTS = {

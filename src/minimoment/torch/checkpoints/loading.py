@@ -23,6 +23,7 @@ from minimoment.torch.checkpoints import (
     LOW_BITS,
     NO_MOMENTUM_KEY,
     RECORDS_KEY,
+    SHARES_KEY,
     VERSION_KEY,
     bitsandbytes,
 )
@@ -37,6 +38,7 @@ from minimoment.torch.roles import clean_name
 _NOT_LOADED = {
     # The optimizer keeps its own parameters and storage format.
     *("params", "param_names", "moments", "master_bits", VERSION_KEY, RECORDS_KEY, NO_MOMENTUM_KEY),
+    SHARES_KEY,
     # These choose among torch's own implementations.
     *("amsgrad", "maximize", "decoupled_weight_decay"),
     *("foreach", "fused", "capturable", "differentiable"),
@@ -88,14 +90,17 @@ def _read_group(group: Any) -> Group:
         and _is_list_of(group.get("param_names", ()), str)
     ):
         raise InputError("Each saved group must list its 'params' by number or by name.")
-    version = group.get(VERSION_KEY, 1)
+    result, version = dict(group), group.get(VERSION_KEY, 1)
+    if isinstance(version, tuple | list) and len(version) == 2 and _are_shares(version[1]):
+        result[SHARES_KEY] = dict(version[1])
+        result[VERSION_KEY] = version = version[0]
     if not isinstance(version, int) or version < 0 or not 1 <= version & LOW_BITS <= LATEST_VERSION:
         raise InputError(
             f"This state has format version {version!r}, and this release reads up to "
             f"{LATEST_VERSION}. Upgrade minimoment."
         )
     check_algorithm(group)
-    result, betas = dict(group), group.get("betas")
+    betas = group.get("betas")
     if version > 1 and isinstance(betas, Sequence):
         result["betas"] = betas[:2]
         if len(betas) > 3:  # Only a group without momentum lists its shapes as a fourth item.
@@ -105,6 +110,12 @@ def _read_group(group: Any) -> Group:
 
 def _is_list_of(value: Any, item_type: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, item_type) for item in value)
+
+
+def _are_shares(rows: Any) -> bool:
+    return _is_list_of(rows, tuple | list) and all(
+        list(map(type, row)) == [int, float] and 0 <= row[1] < 2 for row in rows
+    )
 
 
 def saved_shapes(checkpoint: Mapping[str, Any]) -> dict[int, tuple[int, ...]]:

@@ -2,14 +2,14 @@
 
 `state_dict.save` calls `to_saved_form` on the result of `torch.optim.Optimizer.state_dict`.
 
-Versions 2 and 3 of the format add no key. They put their numbers in the high bits of version 1's
-integers, or after the two `betas`. The reason is that `torch.distributed.checkpoint` reads the keys
-that the loading optimizer has, and fails if an older checkpoint lacks one. See
+Later versions of the format add no key. They put their numbers in the high bits of version 1's
+integers, or in a tuple with its values. The reason is that `torch.distributed.checkpoint` reads the
+keys that the loading optimizer has, and fails if an older checkpoint lacks one. See
 `create_default_local_load_plan`:
 https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/checkpoint/default_planner.py#L495
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from minimoment.step.state import (
     rms_bits,
     variance_offsets,
 )
-from minimoment.torch.checkpoints import ONLY_A_RECORD, RECORDS_KEY, VERSION_KEY
+from minimoment.torch.checkpoints import LOW_BITS, ONLY_A_RECORD, RECORDS_KEY, VERSION_KEY
 from minimoment.torch.checkpoints.packing import pack_column_shards, unpack_remainder
 from minimoment.torch.engines import dtensor
 from minimoment.torch.registry import Group
@@ -79,6 +79,12 @@ def to_saved_form(
             # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/distributed/c10d/ProcessGroupGlooDetail.hpp#L54
             bits = dtensor.local(remainder).view(torch.bfloat16)
             state["remainder"] = dtensor.sharded_like(remainder, bits)
+
+
+def add_gradient_shares(group: Group, shares: Mapping[int, float]) -> None:
+    """Add the shares of `layerwise`'s predicted clip to a group that is in its saved form."""
+    if shares:
+        group[VERSION_KEY] = (group[VERSION_KEY] & ~LOW_BITS) | 4, tuple(shares.items())
 
 
 def _mark_version(group: Group, tensors: Sequence[_TensorState], skipped_steps: int) -> None:

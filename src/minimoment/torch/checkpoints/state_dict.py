@@ -8,13 +8,14 @@ import torch
 
 from minimoment.step.parameters import TensorLayout
 from minimoment.step.state import Source, State, has_moments
+from minimoment.torch.checkpoints import SHARES_KEY
 from minimoment.torch.checkpoints.exporting import adamw_state_dict
 from minimoment.torch.checkpoints.loading import (
     read_checkpoint,
     saved_skipped_steps,
     split_state_dict,
 )
-from minimoment.torch.checkpoints.saving import to_saved_form
+from minimoment.torch.checkpoints.saving import add_gradient_shares, to_saved_form
 from minimoment.torch.registry import Group
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
 
     def finish(_: Any, packed: dict[str, Any]) -> None:
         to_saved_form(packed, layouts, optimizer.skipped_steps)
+        add_gradient_shares(packed["param_groups"][0], optimizer._gradient_shares)
 
     # As the first hook, so that the user's own hooks see the finished form.
     with optimizer.register_state_dict_post_hook(finish, prepend=True):
@@ -69,6 +71,7 @@ def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
     # Replace the old state.
     optimizer._drop_kernels()
     optimizer._skips.set_total(saved_skipped_steps(saved_groups))
+    optimizer._gradient_shares = saved_groups[0].get(SHARES_KEY, {})
     optimizer.state.clear()
     optimizer.state.update(extra_state)
     for group, (options, _) in zip(groups, loaded, strict=True):

@@ -1,11 +1,12 @@
-"""Finds the process group over which `DistributedDataParallel` replicates each parameter.
+"""The private API of `DistributedDataParallel`. An ordinary step of an Adam needs none of it.
 
-Muon uses the groups to divide its matrices among the replicas. The other optimizers need nothing
-from DDP.
+Muon asks which process group replicates each parameter, to divide its matrices among the replicas.
+`layerwise` takes DDP's reducer away, and sums the gradients itself.
 """
 
 import gc
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,12 +46,78 @@ def _synchronized_ids(module: Any) -> list[int]:
     There are none under `Join`, where some ranks stop early, or under `post_localSGD_hook`:
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/algorithms/ddp_comm_hooks/post_localSGD_hook.py#L69
     """
-    try:
+    with _reading_internals():
         hook_names = [getattr(hook, "__name__", "") for hook, _ in module._comm_hooks]
         local_sgd = any("localSGD" in name for name in hook_names)
         if local_sgd or module._join_config.enable or module.process_group.size() == 1:
             return []
         return [id(tensor) for tensor in module._module_parameters if tensor.requires_grad]
+
+
+def running_wrapper() -> Any:
+    """The DDP module whose forward pass is running, or None.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/distributed.py#L1688
+    """
+    with _reading_internals():
+        return DistributedDataParallel._get_active_ddp_module()
+
+
+class Replicas:
+    """Stands in for the reducer of a DDP module, which then never synchronises gradients.
+
+    Attributes:
+        ids: The ids of the parameters whose gradients DDP would average over `group`.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module, self.group = module, module.process_group
+        self.ids = set(map(id, module._module_parameters))
+
+    def skip_sync(self) -> None:
+        """Call this in each forward pass. It does what `no_sync()` does."""
+        self._module.require_backward_grad_sync = False
+
+    def sync_buffers_next(self) -> None:
+        """Have the next forward pass broadcast the buffers, as after a pass that synchronised."""
+        self._module.require_forward_param_sync = True
+
+    def __getattr__(self, name: str) -> Any:
+        """What DDP asks of its reducer and its logger before a forward pass."""
+        if name not in ("prepare_for_forward", "_rebuild_buckets", "set_runtime_stats_and_log"):
+            raise AttributeError(name)
+        return lambda: False
+
+
+@contextmanager
+def without_reducer(module: Any, refuse: Callable[[str, str], Exception]) -> Iterator[Replicas]:
+    """Free the reducer, whose buckets are as large as all the gradients, and build it anew later.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/distributed.py#L1374
+    """
+    with _reading_internals():
+        for option, is_on in [
+            ("a communication hook", module._comm_hooks),
+            ("static_graph", module.static_graph),
+            ("Join", module._join_config.enable),
+            ("mixed_precision", module.mixed_precision),
+        ]:
+            if is_on:
+                raise refuse(f"DDP with {option}", "Turn that off")
+        module.reducer = module.logger = replicas = Replicas(module)
+    try:
+        yield replicas
+    finally:
+        parameters, sparse = module._build_parameters_for_reducer()
+        names = module._build_debug_param_to_name_mapping(parameters)
+        module._ddp_init_helper(parameters, sparse, names, module.static_graph)
+        module.require_backward_grad_sync = True
+
+
+@contextmanager
+def _reading_internals() -> Iterator[None]:
+    try:
+        yield
     except AttributeError as error:
         raise InputError(
             f"minimoment does not know the internals of DDP in torch {torch.__version__} "

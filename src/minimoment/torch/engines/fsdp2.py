@@ -1,4 +1,5 @@
-"""Hooks into the backward pass of `fully_shard` (FSDP2), for `step_in_backward()` and `watch`.
+"""Hooks into the backward pass of `fully_shard` (FSDP2), for `step_in_backward()`, `layerwise` and
+`watch`.
 
 An ordinary step needs none of this: FSDP2's parameters are DTensors, which `dtensor.py` handles.
 
@@ -10,7 +11,7 @@ https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_sh
 """
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -43,6 +44,8 @@ class Unit:
 
     Attributes:
         listeners: The listeners by their ids. Without any, the unit behaves as if unwrapped.
+        held: Gradients are summed on this rank, as under `no_sync()`, until `reduce` is called.
+        stays_unsharded: The weights, too, stay whole until then.
     """
 
     def __init__(self, group: Any) -> None:
@@ -52,13 +55,52 @@ class Unit:
         self._has_gradients = False
         self._reduce_stream: Any = None
         self.listeners = WeakValueDictionary[int, Listener]()
+        self.held = self.stays_unsharded = False
         group.post_backward = self
 
     @property
     def parameters(self) -> list[Tensor]:
         return _sharded_parameters(self._group)
 
+    @property
+    def modules(self) -> Sequence[nn.Module]:
+        return self._group.modules
+
+    @property
+    def unsharded(self) -> list[Tensor]:
+        """The whole parameters, which get the gradients. They exist from the first forward pass."""
+        used = (each for each in self._group.fsdp_params if hasattr(each, "_unsharded_param"))
+        return [each._unsharded_param for each in used]
+
+    def unshard(self) -> None:
+        if not self._group.is_unsharded:
+            self._group.unshard()
+            self._group.wait_for_unshard()
+
+    def reduce(self) -> None:
+        """Reduce the held gradients into the shards' `.grad`, and free the whole weights."""
+        self._run_with(reduce_grads=True, all_reduce_grads=True, reshard_after_backward=True)
+        self._group.finalize_backward()  # The current stream waits for the reduction.
+
+    def drop_gradients(self) -> None:
+        """Forget the gradients that were held."""
+        for tensor in self.unsharded:
+            tensor.grad = None
+        for parameter in self._group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+
+    def _run_with(self, **flags: bool) -> None:
+        before = {flag: getattr(self._group, flag) for flag in flags}
+        vars(self._group).update(flags)
+        try:
+            self._post_backward()
+        finally:
+            vars(self._group).update(before)
+
     def __call__(self, *unused: Any) -> None:
+        if self.held:
+            self._run_with(reduce_grads=False, reshard_after_backward=not self.stays_unsharded)
+            return
         listeners = list(self.listeners.values())
         self._has_gradients = False
         if listeners:
@@ -152,12 +194,55 @@ def units_of(ids: Collection[int]) -> list[Unit]:
 
         # Several modules can share a group.
         groups = {id(group): group for group in _param_groups(list(_module_state_mapping))}
-        units = []
-        for group in groups.values():
-            if any(id(parameter) in ids for parameter in _sharded_parameters(group)):
-                is_wrapped = isinstance(group.post_backward, Unit)
-                units.append(group.post_backward if is_wrapped else Unit(group))
-        return units
+        return [
+            _unit(group)
+            for group in groups.values()
+            if any(id(parameter) in ids for parameter in _sharded_parameters(group))
+        ]
+
+
+def units_in(model: nn.Module) -> list[Unit]:
+    """Wrap and return the units of a model and of its submodules."""
+    with _reading_internals("layerwise", "Use a release named in docs/sharding.md"):
+        return list(dict.fromkeys(map(_unit, _param_groups(model.modules()))))
+
+
+def _unit(group: Any) -> Unit:
+    return group.post_backward if isinstance(group.post_backward, Unit) else Unit(group)
+
+
+@contextmanager
+def reductions_held(units: Sequence[Unit]) -> Iterator[None]:
+    for unit in units:
+        unit.held = True
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.held = False
+
+
+@contextmanager
+def one_backward_pass(units: Sequence[Unit]) -> Iterator[None]:
+    """Make FSDP2 take the many backward passes of the body for one. The units must be held.
+
+    At the end of each pass it would visit every unit, unless it believes that to be arranged:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_state.py#L466
+    """
+    states = [module._get_fsdp_state() for unit in units for module in unit.modules]
+    roots = {id(state._state_ctx): state for state in states if state._is_root is not None}.values()
+    for state in roots:
+        state._state_ctx.post_backward_final_callback_queued = True
+    for unit in units:
+        unit.stays_unsharded = True
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.stays_unsharded = False
+            unit._group.reshard()
+        for state in roots:
+            state._root_post_backward_final_callback()
 
 
 @contextmanager

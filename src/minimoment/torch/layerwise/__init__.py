@@ -1,1 +1,20 @@
-"""`minimoment.layerwise`: exact accumulation and clipping, with one block's gradients alive."""
+"""`minimoment.layerwise`: exact accumulation and clipping, with one block's gradients alive.
+
+A *window* is the micro-batches between two calls of `optimizer.step()`. Start at `handle.py`, which
+turns the mode on. The other files follow a window in order:
+
+    In a forward pass    blocks.py         finds the model's repeated layers
+                         recompute.py      checkpoints each block
+                         host.py           moves the checkpointed inputs off the GPU
+                         tape.py           cuts autograd's graph after each block
+                         chunks.py, logits.py, loss.py   keep a long sequence small
+    In loss.backward()   tape.py           keeps the gradient that arrives at the top cut
+                         placeholders.py   stands in for each `.grad`, and refuses to be read
+    In optimizer.step()  schedule.py       orders the rest of the window's backward passes by block
+                         step.py           runs them, and updates each block when it is complete
+                         buckets.py        which parameters are updated together
+                         ranks.py          sums a bucket's gradients under DDP or FSDP2
+                         clipping.py       the global norm, exact or predicted
+
+`errors.py` has the refusals, and `patching.py` changes the model in a way that can be undone.
+"""

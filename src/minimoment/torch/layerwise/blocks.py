@@ -1,7 +1,7 @@
 """Finds a model's blocks: the repeated layers that are recomputed and stepped one at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -43,4 +43,20 @@ def _can_be_block(module: nn.Module) -> bool:
 
 
 def _is_transformers_layer(module: nn.Module) -> bool:
-    return any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
+    return inherits(module, "GradientCheckpointingLayer")
+
+
+def inherits(value: object, class_name: str) -> bool:
+    """`isinstance`, for a class of a library that need not be installed."""
+    return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def modules_around(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules whose forward pass may call a block: the model, and all between it and them."""
+    blocks = set(blocks)
+    return [
+        module
+        for module in model.modules()
+        if not (module in blocks or isinstance(module, _CONTAINERS))
+        and not blocks.isdisjoint(module.modules())
+    ]

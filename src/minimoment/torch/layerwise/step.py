@@ -1,0 +1,201 @@
+"""`optimizer.step()` under `layerwise`: the rest of the window's backward passes, and the updates.
+
+No block may be updated before the global norm is known, or predicted. `WindowStep.run` takes one of
+three ways:
+
+1. Nothing waits for the norm. One pass updates each bucket as soon as its gradients are complete.
+2. One pass measures each bucket and moves its gradients to the host. Then all are updated.
+3. One pass only measures. A second computes the same gradients again, and updates as in 1.
+"""
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minimoment.step.kernel_cache import CachedKernel
+from minimoment.step.signals import deferred_signals
+from minimoment.step.update import NormOf, own_norm
+from minimoment.torch.engines import dtensor, fsdp2
+from minimoment.torch.layerwise import host
+from minimoment.torch.layerwise.buckets import Bucket
+from minimoment.torch.layerwise.clipping import GradientNorms
+from minimoment.torch.layerwise.ranks import Ranks
+from minimoment.torch.layerwise.schedule import schedule
+from minimoment.torch.layerwise.tape import Segment, Tape
+
+_Gradients = Sequence[Tensor | None]
+
+
+class WindowStep:
+    """One step.
+
+    Attributes:
+        repeating: The second pass is running.
+        half_done: Some weights have changed, and others have yet to.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        tape: Tape,
+        buckets: Sequence[Bucket],
+        ranks: Ranks,
+        *,
+        predict: bool,
+        loss_scale: Tensor | None,
+    ) -> None:
+        self.repeating = self.half_done = False
+        self._optimizer, self._tape, self._buckets, self._ranks = optimizer, tape, buckets, ranks
+        self._predict, self._loss_scale = predict, loss_scale
+        self._stages = schedule(tape.reached)
+        self._last_stages = ranks.maximum([each.last_stage(self._stages) for each in buckets])
+        self._norms = GradientNorms()
+        #: Finished gradients that wait for the norm.
+        self._waiting: dict[Bucket, list[host.Waiting | None]] = {}
+
+    def run(self) -> Tensor:
+        """Update every bucket, and return the true norm of all the gradients."""
+        optimizer = self._optimizer
+        max_norm, shares = optimizer.max_grad_norm, optimizer._gradient_shares
+        if max_norm is None and self._loss_scale is not None:
+            max_norm = math.inf  # An overflow skips the step, so the norm still matters.
+        trained = [
+            layout.fragments[0].info.ordinal
+            for bucket in self._buckets
+            for tensor, layout, *_ in bucket.params
+            if tensor.requires_grad
+        ]
+        if max_norm is None:
+            self._update_all(None)
+        elif self._predict and shares.keys() == set(trained):
+            self._update_all(max_norm, self._predicted_norm)
+        else:
+            self._measure_all()
+            norm = self._norms.norm()
+            self._update_all(max_norm, lambda _: norm)
+        if self._predict and max_norm is not None:
+            optimizer._gradient_shares = self._norms.next_shares(shares, trained)
+        return self._norms.norm()
+
+    def _predicted_norm(self, kernels: Sequence[CachedKernel]) -> Tensor:
+        self._norms.add(kernels)
+        return self._norms.predicted_norm(self._optimizer._gradient_shares)
+
+    def _measure_all(self) -> None:
+        """The first pass. It leaves in `_waiting` the gradients that are not computed again."""
+        waiting = self._buckets_that_wait()
+        from_loss = {segment: dict(segment.gradients) for segment in self._tape.reached}
+        for bucket in self._backward(last=len(waiting) == len(self._buckets)):
+            gradients = bucket.take_gradients()
+            self._norms.add(
+                self._optimizer._measure(
+                    groups=bucket.groups,
+                    params=bucket.params,
+                    gradients=gradients,
+                    loss_scale=self._loss_scale,
+                )
+            )
+            if bucket in waiting:
+                self._waiting[bucket] = _to_host(bucket, gradients)
+            del gradients
+        self.repeating = len(waiting) < len(self._buckets)
+        for segment, saved in from_loss.items():
+            segment.gradients = saved
+
+    def _buckets_that_wait(self) -> set[Bucket]:
+        """All of them, if the host has room. Else those to which `loss.backward()` contributes.
+
+        On a CPU the host is the memory that must be saved. A predicted clip measures only in its
+        first step, and takes no memory for that.
+        """
+        tensors = [tensor for bucket in self._buckets for tensor in bucket.params.tensors]
+        size = sum(dtensor.local(tensor).nbytes for tensor in tensors if tensor.requires_grad)
+        arrived = (each for segment in self._tape.reached for each in segment.gradients.values())
+        on_cpu = all(each.device.type == "cpu" for each in arrived)
+        no_room, *must_wait = self._ranks.maximum(
+            [
+                on_cpu or self._predict or not host.host_has_room(size),
+                *(
+                    not bucket.blocks or any(t.grad is not None for t in bucket.params.tensors)
+                    for bucket in self._buckets
+                ),
+            ]
+        )
+        return {
+            each for each, must in zip(self._buckets, must_wait, strict=True) if must or not no_room
+        }
+
+    def _update_all(self, max_norm: float | None, norm_of: NormOf = own_norm) -> None:
+        all_wait = len(self._waiting) == len(self._buckets)
+        buckets = self._buckets if all_wait else self._backward(last=True, known=set(self._waiting))
+        with ExitStack() as stack:
+            for bucket in buckets:
+                if not self.half_done:
+                    stack.enter_context(deferred_signals())  # Ctrl-C waits for the whole step.
+                    self.half_done = True
+                kernels = self._optimizer._update(
+                    groups=bucket.groups,
+                    params=bucket.params,
+                    gradients=self._gradients_of(bucket),
+                    max_grad_norm=max_norm,
+                    norm_of=norm_of,
+                    loss_scale=self._loss_scale,
+                    partial=True,
+                )
+                if max_norm is None:
+                    self._norms.add(kernels)
+            self._optimizer._skips.end_step()
+            self.half_done = False
+
+    def _gradients_of(self, bucket: Bucket) -> _Gradients:
+        if bucket in self._waiting:
+            return [each and each.get() for each in self._waiting.pop(bucket)]
+        return bucket.take_gradients()
+
+    def _backward(self, *, last: bool, known: Container[Bucket] = ()) -> Iterator[Bucket]:
+        """Run the stages, and yield each bucket when its `.grad`s are complete.
+
+        Args:
+            last: No pass follows, so each segment is freed when it has run.
+            known: The buckets whose new gradients are dropped, because theirs are waiting.
+        """
+        needless = [bucket for bucket in self._buckets if bucket in known]
+        units = [bucket.unit for bucket in self._buckets if bucket.unit]
+        with fsdp2.one_backward_pass(units):
+            for index in range(max([len(self._stages), *(n + 1 for n in self._last_stages)])):
+                for stage in self._stages[index : index + 1]:
+                    for bucket in self._buckets:
+                        if bucket.unit and (not bucket.blocks or bucket.blocks & stage.blocks):
+                            bucket.unit.unshard()
+                    for segments in stage.passes:
+                        _run_segments(segments, last)
+                        for bucket in needless:
+                            bucket.drop_gradients()
+                pairs = zip(self._buckets, self._last_stages, strict=True)
+                complete = [bucket for bucket, stage_index in pairs if stage_index == index]
+                self._ranks.reduce([each for each in complete if each.unit or each not in known])
+                yield from complete
+
+
+def _run_segments(segments: Sequence[Segment], last: bool) -> None:
+    """One backward pass, from the cuts of one call of a block down to the next cuts."""
+    edges = [each.edges[index] for each in segments for index in each.gradients]
+    gradients = [waiting.get() for each in segments for waiting in each.gradients.values()]
+    if edges:
+        # Segments may share nodes, such as those of an encoder's last norm.
+        torch.autograd.backward(edges, gradients, retain_graph=True)
+    for segment in segments:
+        segment.gradients = {}
+        if last:
+            segment.release()
+
+
+def _to_host(bucket: Bucket, gradients: _Gradients) -> list[host.Waiting | None]:
+    return [
+        None if each is None else host.Waiting(dtensor.local_part(tensor, each)).move_to_host()
+        for tensor, each in zip(bucket.params.tensors, gradients, strict=True)
+    ]
