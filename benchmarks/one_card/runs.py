@@ -1,4 +1,4 @@
-"""One fine-tuning run, with accumulation or with a small step in each backward pass."""
+"""One fine-tuning run, with accumulation, a predicted clip, or a small step in each backward pass."""
 
 import copy
 import time
@@ -18,10 +18,15 @@ from minimoment.tools.bench.training import TrainingConfig, train
 
 ACCUMULATION, TOKENS = 8, 32
 STEPS = {"smollm": 300, "small": 3000}
+#: The exact clip has the weights of the ordinary step, which is quicker on a CPU.
+MODES = {"exact": "", "predicted": "layerwise=true,clip=predicted,", "unclipped": ""}
 
 
 class Run(NamedTuple):
-    """`weights` begins with "mixed" for torch's AdamW, and else is a dtype and master_bits."""
+    """`weights` begins with "mixed" for torch's AdamW, and else is a dtype and master_bits.
+
+    Ours take small steps, unless a key of `MODES` follows.
+    """
 
     task: str
     weights: str
@@ -51,23 +56,27 @@ def measure(run: Run, data: Path) -> dict[str, Any]:
         read_documents(data), tokenizer, **sizes, seed=run.seed, held_out_batches=24
     )
     model, spec, ours = copy.deepcopy(start), BASELINE, not run.weights.startswith("mixed")
+    small_steps = ours and not run.weights.endswith(tuple(MODES))
     if ours:
-        dtype, bits = run.weights.split()
-        options = f"step_in_backward=true,momentum=false,master_bits={bits}"
+        dtype, bits, *mode = run.weights.split()
+        options = "step_in_backward=true," if small_steps else MODES[mode[0]]
+        options += f"momentum=false,master_bits={bits}"
         spec = choose_optimizers(["adamw_factored"], options)[0][1]
         for weight in model.parameters():
             weight.data = weight.data.to(getattr(torch, dtype))
     settings = TrainingConfig(
         run.rate,
-        max_grad_norm=None if run.weights == "mixed unclipped" else 1.0,
+        max_grad_norm=None if run.weights.endswith("unclipped") else 1.0,
         seed=run.seed,
         evaluations=1,
         upcast=run.task == "small",
         autocast=run.task == "smollm" and not ours,
         # One pass over all the sequences gives the gradient that accumulating them would.
-        accumulation=ACCUMULATION if ours else 1,
+        accumulation=ACCUMULATION if small_steps else 1,
     )
     began = time.process_time()
-    curve = train(model, spec, batches, settings, measure_peak=False).curve
-    losses = {"initial_loss": round(curve[0][1], 5), "loss": round(curve[-1][1], 5)}
-    return {**run._asdict(), **losses, "cpu_seconds": round(time.process_time() - began)}
+    result = train(model, spec, batches, settings, measure_peak=False)
+    figures = {"initial_loss": round(result.initial_loss, 5), "loss": round(result.final_loss, 5)}
+    if result.grad_norms and not small_steps:
+        figures["clipped_steps"] = sum(norm > 1.0 for norm in result.grad_norms)
+    return {**run._asdict(), **figures, "cpu_seconds": round(time.process_time() - began)}

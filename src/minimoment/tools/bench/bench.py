@@ -74,8 +74,10 @@ def bench(
     """
     check_ranges(max_grad_norm=max_grad_norm, rounds=rounds)
     choices, norm_in_optim_args = choose_optimizers(optim, optim_args)
-    if any(choice.in_backward for choice in choices):
-        raise InputError("bench runs no backward pass. Leave step_in_backward out, or use compare.")
+    if any(choice.steps_during_backward for choice in choices):
+        raise InputError(
+            "bench runs no backward pass. Leave step_in_backward and layerwise out, or use compare."
+        )
     if max_grad_norm and norm_in_optim_args and max_grad_norm != norm_in_optim_args:
         raise InputError("--max_grad_norm and --optim_args give different norms. Keep one.")
     max_grad_norm = max_grad_norm or norm_in_optim_args

@@ -31,10 +31,6 @@ class OptimizerChoice:
         return dict(self.recipe.options) if self.recipe else {}
 
     @property
-    def in_backward(self) -> bool:
-        return self.recipe is not None and self.recipe.in_backward
-
-    @property
     def steps_during_backward(self) -> bool:
         """If so, the step has no time of its own that could be measured."""
         return self.recipe is not None and (self.recipe.in_backward or self.recipe.layerwise)
@@ -63,9 +59,9 @@ class OptimizerChoice:
                 reference = torch.optim.AdamW(groups, fused=True, **adam)
             return reference, clip_then_step(reference, trained, max_grad_norm)
         options = {**adam, **self.recipe.arguments(max_grad_norm)}
-        options["max_grad_norm"] = None if self.in_backward else max_grad_norm
+        options["max_grad_norm"] = None if self.recipe.in_backward else max_grad_norm
         optimizer = optimizer_class(self.recipe.algorithm)(groups, model=model, **options)
-        if self.in_backward:
+        if self.recipe.in_backward:
             optimizer.step_in_backward(accumulate=accumulation)
         if self.recipe.layerwise:
             layerwise(model, optimizer, clip=self.recipe.clip)

@@ -16,11 +16,11 @@ from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """The config that are the same for every optimizer in a comparison.
+    """The settings that are the same for every optimizer in a comparison.
 
     Attributes:
         learning_rate: The peak. The rate rises linearly over the first `warmup` share of the
-            steps, and then falls progress a cosine to `final_rate` times the peak.
+            steps, and then falls along a cosine to `final_rate` times the peak.
         seed: Seeds dropout, and our optimizers' stochastic rounding.
         evaluations: How many times the held-out loss is measured after the start. The last time
             is after the final step.
@@ -59,6 +59,7 @@ class TrainingResult:
     Attributes:
         curve: (steps done, held-out loss), from before the first step to after the last.
         training_loss: The loss on each step's batch.
+        grad_norms: Each step's norm before clipping, if the optimizer reports it.
         state_bytes: The memory allocated for the optimizer's state.
         peak_bytes: The most tensor memory in use during a step on the largest batch, or None if
             it was not asked for or torch does not record it on the device.
@@ -70,6 +71,7 @@ class TrainingResult:
     parameters: int
     curve: list[tuple[int, float]]
     training_loss: list[float]
+    grad_norms: list[float]
     state_bytes: int
     peak_bytes: int | None
     step_seconds: float | None
@@ -123,13 +125,15 @@ def train(
     if initial_loss is None:
         initial_loss = held_out_loss(model, batches.held_out, config)
     curve = [(0, initial_loss)]
-    losses, step_times = [], []
+    losses, norms, step_times = [], [], []
     torch.manual_seed(config.seed)
     for index, batch in enumerate(batches.training):
         for group in optimizer.param_groups:
             group["lr"] = config.learning_rate * config.rate_factor(index, steps)
         losses.append(_backward(model, batch, config))
         step_times.append(time_call(step, device))
+        if (norm := getattr(optimizer, "grad_norm", None)) is not None:
+            norms.append(float(norm))
         optimizer.zero_grad()
         if index + 1 in evaluation_steps:
             curve.append((index + 1, held_out_loss(model, batches.held_out, config)))
@@ -153,6 +157,7 @@ def train(
         parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         curve=curve,
         training_loss=losses,
+        grad_norms=norms,
         state_bytes=tensor_bytes(optimizer),
         peak_bytes=peak_bytes,
         step_seconds=median(warm_times) if warm_times and not choice.steps_during_backward else None,

@@ -63,7 +63,7 @@ class Unit:
         return _sharded_parameters(self._group)
 
     @property
-    def modules(self) -> Sequence[nn.Module]:
+    def modules(self) -> Sequence[Any]:
         return self._group.modules
 
     @property

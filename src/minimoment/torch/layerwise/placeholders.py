@@ -34,11 +34,13 @@ class Placeholder(Tensor):
         self.label, self.summed, self.zeroed = label, None, False
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<the gradient of {self.label}, which layerwise computes in optimizer.step()>"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         first = args[0]
         if func is aten.add_.Tensor and isinstance(first, cls) and autograd.in_backward_pass():
             first.summed = args[1].clone() if first.summed is None else first.summed.add_(args[1])

@@ -153,7 +153,7 @@ class WindowStep:
 
     def _gradients_of(self, bucket: Bucket) -> _Gradients:
         if bucket in self._waiting:
-            return [each and each.get() for each in self._waiting.pop(bucket)]
+            return [each.get() if each else None for each in self._waiting.pop(bucket)]
         return bucket.take_gradients()
 
     def _backward(self, *, last: bool, known: Container[Bucket] = ()) -> Iterator[Bucket]:
