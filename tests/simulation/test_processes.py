@@ -18,7 +18,12 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 FIRST_STEP = "simulation/test_gpu.py::test_the_first_steps_check_passes_in_any_order_of_the_warps"
 SUBSETS = {
-    "device": ["simulation/test_device.py", "torch/test_contract.py", "kernels/test_oracle.py"],
+    "device": [
+        "simulation/test_device.py",
+        "torch/layerwise/test_device.py",
+        "torch/test_contract.py",
+        "kernels/test_oracle.py",
+    ],
     "sm_75": [FIRST_STEP, f"kernels/{THROUGH_PTX['sm_75']}"],
     "sm_90": ["simulation/test_gpu.py", f"kernels/{THROUGH_PTX['sm_90']}"],
 }

@@ -8,7 +8,7 @@
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from minimoment.core.algorithms import OPTIMIZERS
@@ -40,7 +40,10 @@ def clipping_fix(algorithm: str) -> str:
     return "Use max_grad_ratio=2 in its place"
 
 
-def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
+def check_untied(
+    memory: Iterable[tuple[str, Hashable, int]],
+    error: Callable[[str, str], InputError] = in_backward_error,
+) -> None:
     """Refuse two parameters that share their memory. Each is given as (name, key, address).
 
     Updating the first would change the weight before the second's backward pass has used it.
@@ -50,7 +53,7 @@ def check_untied(memory: Iterable[tuple[str, Hashable, int]]) -> None:
         other, other_key = first.setdefault(address, (name, key))
         if other_key != key:
             fix = "Give both layers the same parameter"
-            raise in_backward_error(f"{other} and {name}, which are tied through their memory", fix)
+            raise error(f"{other} and {name}, which are tied through their memory", fix)
 
 
 class Bucket:

@@ -6,7 +6,7 @@ The order of the work is in `step/backward.py`. Autograd enters here at `_on_gra
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -49,6 +49,13 @@ def handle_of(parameter: Tensor) -> "TorchBackwardSteps | None":
     return vars(parameter).get(_HOLDER, {}).get("handle")
 
 
+def addresses_of(names: Mapping[Tensor, str]) -> Iterator[tuple[str, int, int]]:
+    """What `check_untied` takes, for the parameters that have memory on this rank."""
+    for tensor, name in names.items():
+        if (local := dtensor.local(tensor)).numel() and not local.is_meta:
+            yield name, id(tensor), local.data_ptr()
+
+
 class TorchBackwardSteps(BackwardSteps):
     """A parameter's key is its `id`. A lock guards the hooks, which run on one thread a device."""
 
@@ -63,15 +70,14 @@ class TorchBackwardSteps(BackwardSteps):
         self._trainer_does_not_clip = False
         self._find_parameters()
         self._check_set_up()
-        addresses = []
-        for key, (tensor, layout, _) in self._params.items():
+        for tensor, layout, _ in self._params.values():
             if tensor.grad is not None:
                 raise in_backward_error(
                     f"the gradient that {layout.name} has", "Call zero_grad() first"
                 )
-            if (local := dtensor.local(tensor)).numel() and not local.is_meta:
-                addresses.append((layout.name, key, local.data_ptr()))
-        check_untied(addresses)
+        check_untied(
+            addresses_of({each.tensor: each.layout.name for each in self._params.values()})
+        )
 
     def remove(self) -> None:
         if self._optimizer._backward_steps is self:

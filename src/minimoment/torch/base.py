@@ -219,6 +219,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         if self._layerwise and not engines.is_start_up_step():
             self._layerwise._step(scaled=found_inf is not None)
             return loss
+        self._gradient_shares = {}  # They would grow stale.
         params = self._params.gather(self.param_groups)
         gradients = [tensor.grad for tensor in params.tensors]
         if self._backward_steps:

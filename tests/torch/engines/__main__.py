@@ -14,7 +14,12 @@ import torch
 import torch.distributed as dist
 
 from minimoment.torch.muon import newton_schulz
-from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
+from tests.torch.engines import (  # noqa: F401  (all cases)
+    harness,
+    layerwise_cases,
+    muon_cases,
+    small_step_cases,
+)
 
 # Its bf16 rounding would hide what a sharding changes. One case turns it back on.
 newton_schulz.working_dtype = lambda device: torch.float32

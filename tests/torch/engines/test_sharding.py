@@ -19,7 +19,12 @@ import minimoment as mm
 from minimoment.torch.adapter import accepted_device
 from minimoment.torch.muon import exchange
 from tests.ranks import launch
-from tests.torch.engines import harness, muon_cases, small_step_cases  # noqa: F401  (all cases)
+from tests.torch.engines import (  # noqa: F401  (all cases)
+    harness,
+    layerwise_cases,
+    muon_cases,
+    small_step_cases,
+)
 from tests.zoo import Zoo, train, weights
 
 WORLDS = [int(world) for world in os.environ.get("MINIMOMENT_RANKS", "2,3,4").split(",")]

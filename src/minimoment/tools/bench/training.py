@@ -160,7 +160,9 @@ def train(
         grad_norms=norms,
         state_bytes=tensor_bytes(optimizer),
         peak_bytes=peak_bytes,
-        step_seconds=median(warm_times) if warm_times and not choice.steps_during_backward else None,
+        step_seconds=median(warm_times)
+        if warm_times and not choice.steps_during_backward
+        else None,
     )
 
 

@@ -73,6 +73,18 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def accumulates_all_gradients() -> bool:
+    """False in a backward pass of `torch.autograd.grad`, or in one that was given `inputs`.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L279
+    """
+    return torch.autograd._is_checkpoint_valid()
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def unpack_saved(node: torch.autograd.graph.Node) -> None:
     """Raise autograd's error if a tensor that this node saved has been freed or changed.
 

@@ -104,11 +104,13 @@ def without_reducer(module: Any, refuse: Callable[[str, str], Exception]) -> Ite
         ]:
             if is_on:
                 raise refuse(f"DDP with {option}", "Turn that off")
+        older_name = getattr(module, "_build_parameters_for_reducer", None)
+        list_parameters = older_name or module._build_params_for_reducer
         module.reducer = module.logger = replicas = Replicas(module)
     try:
         yield replicas
     finally:
-        parameters, sparse = module._build_parameters_for_reducer()
+        parameters, sparse = list_parameters()
         names = module._build_debug_param_to_name_mapping(parameters)
         module._ddp_init_helper(parameters, sparse, names, module.static_graph)
         module.require_backward_grad_sync = True

@@ -11,7 +11,7 @@ https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_sh
 """
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -66,28 +66,44 @@ class Unit:
     def modules(self) -> Sequence[Any]:
         return self._group.modules
 
-    @property
-    def unsharded(self) -> list[Tensor]:
-        """The whole parameters, which get the gradients. They exist from the first forward pass."""
-        used = (each for each in self._group.fsdp_params if hasattr(each, "_unsharded_param"))
-        return [each._unsharded_param for each in used]
+    def unsharded(self, ids: Container[int]) -> list[Tensor]:
+        """The whole tensors of the parameters with these ids. It is they that get the gradients."""
+        return [each._unsharded_param for each in self._used(ids)]
+
+    def sharded_by_id(self) -> dict[int, Tensor]:
+        """Each parameter, by the id of its whole tensor."""
+        used = self._used(set(map(id, self.parameters)))
+        return {id(each._unsharded_param): each.sharded_param for each in used}
+
+    def _used(self, ids: Container[int]) -> list[Any]:
+        """A parameter has a whole tensor from its first forward pass on."""
+        chosen = (each for each in self._group.fsdp_params if id(each.sharded_param) in ids)
+        return [each for each in chosen if hasattr(each, "_unsharded_param")]
 
     def unshard(self) -> None:
         if not self._group.is_unsharded:
             self._group.unshard()
             self._group.wait_for_unshard()
 
+    def accumulate(self) -> None:
+        """Add a pass's gradients to those that are held, in the dtype of the reduction."""
+        self._run_with(reduce_grads=False, reshard_after_backward=not self.stays_unsharded)
+
     def reduce(self) -> None:
         """Reduce the held gradients into the shards' `.grad`, and free the whole weights."""
         self._run_with(reduce_grads=True, all_reduce_grads=True, reshard_after_backward=True)
         self._group.finalize_backward()  # The current stream waits for the reduction.
 
-    def drop_gradients(self) -> None:
-        """Forget the gradients that were held."""
-        for tensor in self.unsharded:
-            tensor.grad = None
-        for parameter in self._group.fsdp_params:
-            parameter.unsharded_accumulated_grad = None
+    def has_gradients(self, ids: Container[int]) -> bool:
+        """Whether any are held for the parameters with these ids."""
+        return any(
+            each._unsharded_param.grad is not None or each.unsharded_accumulated_grad is not None
+            for each in self._used(ids)
+        )
+
+    def drop_gradients(self, ids: Container[int]) -> None:
+        for each in self._used(ids):
+            each._unsharded_param.grad = each.unsharded_accumulated_grad = None
 
     def _run_with(self, **flags: bool) -> None:
         before = {flag: getattr(self._group, flag) for flag in flags}
@@ -99,7 +115,7 @@ class Unit:
 
     def __call__(self, *unused: Any) -> None:
         if self.held:
-            self._run_with(reduce_grads=False, reshard_after_backward=not self.stays_unsharded)
+            self.accumulate()
             return
         listeners = list(self.listeners.values())
         self._has_gradients = False

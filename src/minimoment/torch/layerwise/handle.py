@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError, capture_error, check_choice
+from minimoment.step.backward import check_untied
 from minimoment.step.recipes import CLIPS
 from minimoment.torch import engines
+from minimoment.torch.backward import addresses_of, handle_of
 from minimoment.torch.base import Optimizer
 from minimoment.torch.callers import accelerate, autograd, scalers
 from minimoment.torch.device_ops import TorchOps
-from minimoment.torch.engines import ddp, dtensor, fsdp2
+from minimoment.torch.engines import ddp, fsdp2
 from minimoment.torch.groups import same_objects, snapshot
 from minimoment.torch.layerwise import errors, recompute
 from minimoment.torch.layerwise.blocks import find_blocks, inherits, modules_around
@@ -110,17 +112,16 @@ class Layerwise:
                 f"{type(model).__name__}, which has no blocks to checkpoint",
                 "Put its repeated layers into an nn.ModuleList",
             )
-        if optimizer.steps_in_backward:
+        if any(map(handle_of, model.parameters())):
             raise layerwise_error("step_in_backward() as well", "Call remove() on its handle")
         self._room = WaitingRoom(gpu_memory)
-        self._tape = Tape(self._room, self._on_backward)
+        self._tape = Tape(self._room, self._on_backward, lambda: self._names)
         self._placeholders = Placeholders()
         self._checkpointers = [
             recompute.Checkpointer(name, block, self._tape, self._room)
             for name, block in self._blocks.items()
         ]
-        self._units = fsdp2.units_in(model)
-        self._replicas: ddp.Replicas | None = None
+        self._ranks = Ranks(model, [*self._blocks.values()])
         self._current_pass: Callable[[], autograd.BackwardPass | None] = lambda: None
         self._current_step: WindowStep | None = None
         self._undo = ExitStack()
@@ -145,7 +146,7 @@ class Layerwise:
                 earlier.remove()
         optimizer._layerwise = self
         undo.callback(setattr, optimizer, "_layerwise", None)
-        undo.enter_context(fsdp2.reductions_held(self._units))
+        undo.enter_context(fsdp2.reductions_held(self._ranks.units))
         for index, (block, checkpointer) in enumerate(
             zip(blocks, self._checkpointers, strict=True)
         ):
@@ -169,18 +170,10 @@ class Layerwise:
             raise layerwise_error("DeepSpeed", _USE_FSDP2)
         self._groups = snapshot(optimizer.param_groups)
         self._names = {tensor: layout.name for tensor, layout in layouts}
-        self._check_untied()
-        self._buckets = make_buckets(optimizer, self._model, [*self._blocks.values()], self._units)
-
-    def _check_untied(self) -> None:
-        """Updating one would change the other before its backward pass."""
-        first: dict[int, str] = {}
-        for tensor, name in self._names.items():
-            local = dtensor.local(tensor)
-            has_memory = local.numel() and not local.is_meta
-            if has_memory and (other := first.setdefault(local.data_ptr(), name)) != name:
-                cause = f"{other} and {name}, which are tied through their memory"
-                raise layerwise_error(cause, "Give both layers the same parameter")
+        check_untied(addresses_of(self._names), layerwise_error)
+        self._buckets = make_buckets(
+            optimizer, self._model, [*self._blocks.values()], self._ranks.units
+        )
 
     # The forward pass.
 
@@ -202,10 +195,11 @@ class Layerwise:
     ) -> Any:
         if not torch.is_grad_enabled():
             return output
-        if self._replicas is None and (wrapper := ddp.running_wrapper()):
-            self._replicas = self._undo.enter_context(ddp.without_reducer(wrapper, layerwise_error))
-        if self._replicas:
-            self._replicas.skip_sync()
+        ranks = self._ranks
+        if ranks.replicas is None and (wrapper := ddp.running_wrapper()):
+            ranks.replicas = self._undo.enter_context(ddp.without_reducer(wrapper, layerwise_error))
+        if ranks.replicas:
+            ranks.replicas.skip_sync()
         return self._tape.cut_block(index, (args, kwargs), output)
 
     # The user's backward pass.
@@ -213,6 +207,9 @@ class Layerwise:
     def _on_backward(self, top: Segment) -> None:
         if torch.is_grad_enabled():
             raise layerwise_error("create_graph=True", "Leave out the term that needs it")
+        if not autograd.accumulates_all_gradients():
+            cause = "torch.autograd.grad() or backward(inputs=), since the gradients come later"
+            raise layerwise_error(cause, "Call loss.backward()")
         if self._optimizer._layerwise is not self or not top.edges:
             raise layerwise_error(
                 "a backward pass whose forward pass came before the last optimizer.step()",
@@ -222,7 +219,7 @@ class Layerwise:
             self._follow_zero_grad()
             if not same_objects(snapshot(self._optimizer.param_groups), self._groups):
                 self._read_groups()
-            if fsdp2.units_in(self._model) != self._units:
+            if fsdp2.units_in(self._model) != self._ranks.units:
                 raise layerwise_error(
                     "a model that was sharded after it was called", "Call it last"
                 )
@@ -231,7 +228,8 @@ class Layerwise:
 
     def _check_leaves(self, top: Segment) -> None:
         """Nothing but our own step can wait for the gradients below this cut."""
-        known = set(map(id, self._names)).union(*(map(id, unit.unsharded) for unit in self._units))
+        known = set(map(id, self._names))
+        known.update([id(whole) for unit in self._ranks.units for whole in unit.unsharded(known)])
         others = [
             leaf for each in all_below([top]) for leaf in each.leaves if id(leaf) not in known
         ]
@@ -248,8 +246,8 @@ class Layerwise:
         if self._placeholders.were_cleared():
             self._tape.clear()
             self._placeholders.lift()
-            for unit in self._units:
-                unit.drop_gradients()
+            for unit in self._ranks.units:
+                unit.drop_gradients(set(map(id, unit.parameters)))
 
     def _drop_window(self) -> None:
         if self._tape.reached:
@@ -263,7 +261,7 @@ class Layerwise:
     @torch.no_grad()
     def _step(self, scaled: bool) -> None:
         """Called by `optimizer.step()`. `scaled` says that a GradScaler made the call."""
-        optimizer = self._optimizer
+        optimizer: Any = self._optimizer
         if TorchOps.is_capturing():
             raise capture_error("layerwise is on", "Call remove() on its handle")
         if scaled and self._scaler is None:
@@ -274,13 +272,16 @@ class Layerwise:
         optimizer._check_options(optimizer.param_groups)
         self._check_saved_tensors()
         has_blocks = bool(self._tape.reached)
+        # With every block frozen there are no placeholders, so `unscale_` has had its usual effect.
+        unscaled = scaled and not (has_blocks or self._ranks.units) and optimizer.grad_scale is None
         step = self._current_step = WindowStep(
             optimizer,
             self._tape,
             self._buckets,
-            Ranks(self._buckets, self._replicas),
+            self._ranks,
             predict=self._clip == "predicted",
-            loss_scale=self._scaler and scalers.loss_scale(self._scaler),
+            has_scaler=self._scaler is not None,
+            loss_scale=None if unscaled or not self._scaler else scalers.loss_scale(self._scaler),
         )
         self._placeholders.lift()
         self._tape.replaying = True
@@ -294,10 +295,9 @@ class Layerwise:
             self._tape.replaying, self._current_step = False, None
             self._drop_window()
         self._room.end_window()
-        for checkpointer in self._checkpointers:
-            checkpointer.verify &= not has_blocks
-        if self._replicas:
-            self._replicas.sync_buffers_next()
+        self._tape.first_window &= not has_blocks
+        if self._ranks.replicas:
+            self._ranks.replicas.sync_buffers_next()
         if self._scaler:
             self._report_overflow(optimizer.grad_norm)
 

@@ -37,6 +37,9 @@ class Placeholder(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<the gradient of {self.label}, which layerwise computes in optimizer.step()>"
 
+    def data_ptr(self) -> int:
+        raise gradient_access_error(self.label, "a kernel")
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -1,50 +1,79 @@
 """What the ranks do together in a step: they agree on its order, and sum each bucket once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from minimoment.torch.adapter import accepted_device
-from minimoment.torch.engines import ddp
+from minimoment.torch.engines import ddp, fsdp2
 from minimoment.torch.layerwise.buckets import Bucket
+from minimoment.torch.layerwise.schedule import Stage
 
 
 class Ranks:
-    """Without DDP or FSDP2, its methods do nothing."""
+    """The ranks of DDP or FSDP2. In one process, there is nothing to agree on or to sum.
 
-    def __init__(self, buckets: Sequence[Bucket], replicas: ddp.Replicas | None) -> None:
-        self._replicas = replicas
-        layouts = [layout for bucket in buckets for layout in bucket.params.layouts]
-        groups = [g for each in layouts for g in (*each.process_groups, *each.replica_groups)]
-        self._groups: list[Any] = list(
-            dict.fromkeys([*groups, *filter(None, [replicas and replicas.group])])
-        )
+    Attributes:
+        replicas: DDP's side, which the first forward pass finds.
+    """
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        self.units = fsdp2.units_in(model)
+        self.replicas: ddp.Replicas | None = None
+        insides = [set(block.modules()) for block in blocks]
+        #: The blocks inside which each unit lies. The root's unit lies in none.
+        self._blocks_of = {
+            unit: {index for index, inside in enumerate(insides) if inside.issuperset(unit.modules)}
+            for unit in self.units
+        }
+
+    def maximum(self, values: Sequence[int], buckets: Sequence[Bucket]) -> list[int]:
         """Each value's maximum over the ranks, whose micro-batches may have used other layers."""
+        layouts = (layout for bucket in buckets for layout in bucket.params.layouts)
+        groups = [g for each in layouts for g in (*each.process_groups, *each.replica_groups)]
+        if self.replicas:
+            groups.append(self.replicas.group)
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        for group in self._groups:
+        for group in dict.fromkeys(groups):
             tensor = tensor.to(accepted_device(tensor.device, dist.get_backend_config(group)))
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor.tolist()
 
-    def reduce(self, buckets: Sequence[Bucket]) -> None:
-        """Leave in each parameter's `.grad` what the engine's own backward pass would have."""
-        for bucket in buckets:
-            if bucket.unit:
-                bucket.unit.reduce()
-        if self._replicas is None:
+    def last_uses(
+        self, stages: Sequence[Stage], of_buckets: Mapping[Bucket, int]
+    ) -> dict[fsdp2.Unit, int]:
+        """After which stage each unit is reduced and sharded again."""
+        uses = {
+            unit: max((n for n, stage in enumerate(stages) if _needs(stage, blocks)), default=0)
+            for unit, blocks in self._blocks_of.items()
+        }
+        for bucket, index in of_buckets.items():
+            for unit in bucket.units:
+                uses[unit] = max(uses[unit], index)
+        return uses
+
+    def units_for(self, stage: Stage) -> list[fsdp2.Unit]:
+        return [unit for unit, blocks in self._blocks_of.items() if _needs(stage, blocks)]
+
+    def average(self, buckets: Sequence[Bucket]) -> None:
+        """Leave in each parameter's `.grad` what DDP's own backward pass would have."""
+        if self.replicas is None:
             return
         alike: dict[object, list[Tensor]] = defaultdict(list)
         for tensor in (tensor for bucket in buckets for tensor in bucket.params.tensors):
-            if tensor.requires_grad and id(tensor) in self._replicas.ids:
+            if tensor.requires_grad and id(tensor) in self.replicas.ids:
                 alike[tensor.dtype, tensor.device].append(tensor)
         for tensors in alike.values():
-            _average_gradients(tensors, self._replicas.group)
+            _average_gradients(tensors, self.replicas.group)
+
+
+def _needs(stage: Stage, blocks: set[int]) -> bool:
+    """Whether a stage may read the weights of a unit in these blocks. Outside them, any may."""
+    return not blocks or not blocks.isdisjoint(stage.blocks)
 
 
 def _average_gradients(tensors: Sequence[Tensor], group: Any) -> None:

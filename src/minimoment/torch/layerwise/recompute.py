@@ -21,13 +21,11 @@ _ABSENT = object()
 class Checkpointer:
     """Runs one block so that only its inputs are kept.
 
-    Attributes:
-        verify: Check that each recomputation gives what the forward pass gave. That costs the end
-            of the block, which is otherwise not recomputed, so only the first window has it.
+    In the first window, each recomputation is compared with the forward pass. That costs the end of
+    the block, which is otherwise not recomputed.
     """
 
     def __init__(self, name: str, block: nn.Module, tape: Tape, room: WaitingRoom) -> None:
-        self.verify = True
         self._name, self._block, self._tape, self._room = name, block, tape, room
         self._parameters = list(block.parameters())
         self._with_buffers = [m for m in block.modules() if list(m.buffers(recurse=False))]
@@ -39,7 +37,11 @@ class Checkpointer:
         if not any(getattr(each, "requires_grad", False) for each in (*values, *self._parameters)):
             return forward(*args, **kwargs)  # A frozen block that has no backward pass.
         self._check_no_cache(values)
-        count, names, first = len(args), list(kwargs), _FirstRun(self._state(), self.verify)
+        count, names, first = (
+            len(args),
+            list(kwargs),
+            _FirstRun(self._state(), self._tape.first_window),
+        )
 
         def run(*values: Any) -> Any:
             recomputing = first.begun
@@ -67,7 +69,7 @@ class Checkpointer:
 
         with (
             torch.autograd.graph.saved_tensors_hooks(pack, Waiting.get),
-            set_checkpoint_early_stop(not self.verify),
+            set_checkpoint_early_stop(not first.verify),
         ):
             return checkpoint(run, *values, use_reentrant=False)
 
@@ -161,8 +163,8 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def without_cache(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """Out of training mode, a transformers model would keep a cache that nobody asked for."""
-    if module.training or not inherits(module, "PreTrainedModel") or kwargs.get("use_cache"):
+    """By default a transformers model keeps a cache of keys and values that nobody asked for."""
+    if not inherits(module, "PreTrainedModel") or kwargs.get("use_cache"):
         return kwargs
     by_keyword = list(inspect.signature(module.forward).parameters)[len(args) :]
     return {**kwargs, "use_cache": False} if "use_cache" in by_keyword else kwargs

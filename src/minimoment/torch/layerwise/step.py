@@ -9,8 +9,11 @@ three ways:
 """
 
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,13 +21,13 @@ from torch import Tensor
 
 from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.signals import deferred_signals
-from minimoment.step.update import NormOf, own_norm
+from minimoment.step.update import own_norm
 from minimoment.torch.engines import dtensor, fsdp2
 from minimoment.torch.layerwise import host
 from minimoment.torch.layerwise.buckets import Bucket
-from minimoment.torch.layerwise.clipping import GradientNorms
+from minimoment.torch.layerwise.clipping import GradientNorms, NormPredictor
 from minimoment.torch.layerwise.ranks import Ranks
-from minimoment.torch.layerwise.schedule import schedule
+from minimoment.torch.layerwise.schedule import Stage, schedule
 from minimoment.torch.layerwise.tape import Segment, Tape
 
 _Gradients = Sequence[Tensor | None]
@@ -46,13 +49,15 @@ class WindowStep:
         ranks: Ranks,
         *,
         predict: bool,
+        has_scaler: bool,
         loss_scale: Tensor | None,
     ) -> None:
         self.repeating = self.half_done = False
         self._optimizer, self._tape, self._buckets, self._ranks = optimizer, tape, buckets, ranks
-        self._predict, self._loss_scale = predict, loss_scale
+        self._predict, self._has_scaler, self._loss_scale = predict, has_scaler, loss_scale
         self._stages = schedule(tape.reached)
-        self._last_stages = ranks.maximum([each.last_stage(self._stages) for each in buckets])
+        uses = ranks.maximum([bucket.last_use(self._stages) for bucket in buckets], buckets)
+        self._last_uses = dict(zip(buckets, uses, strict=True))
         self._norms = GradientNorms()
         #: Finished gradients that wait for the norm.
         self._waiting: dict[Bucket, list[host.Waiting | None]] = {}
@@ -61,7 +66,7 @@ class WindowStep:
         """Update every bucket, and return the true norm of all the gradients."""
         optimizer = self._optimizer
         max_norm, shares = optimizer.max_grad_norm, optimizer._gradient_shares
-        if max_norm is None and self._loss_scale is not None:
+        if max_norm is None and self._has_scaler:
             max_norm = math.inf  # An overflow skips the step, so the norm still matters.
         trained = [
             layout.fragments[0].info.ordinal
@@ -72,26 +77,27 @@ class WindowStep:
         if max_norm is None:
             self._update_all(None)
         elif self._predict and shares.keys() == set(trained):
-            self._update_all(max_norm, self._predicted_norm)
+            self._update_all(max_norm, partial(self._predicted_norm, NormPredictor(shares)))
         else:
-            self._measure_all()
-            norm = self._norms.norm()
-            self._update_all(max_norm, lambda _: norm)
-        if self._predict and max_norm is not None:
-            optimizer._gradient_shares = self._norms.next_shares(shares, trained)
+            norm = self._measure_all()
+            self._update_all(max_norm, lambda *_: norm)
+        predicting = self._predict and max_norm is not None
+        optimizer._gradient_shares = self._norms.next_shares(shares, trained) if predicting else {}
         return self._norms.norm()
 
-    def _predicted_norm(self, kernels: Sequence[CachedKernel]) -> Tensor:
-        self._norms.add(kernels)
-        return self._norms.predicted_norm(self._optimizer._gradient_shares)
+    def _predicted_norm(
+        self, predictor: NormPredictor, bucket: Bucket, kernels: Sequence[CachedKernel]
+    ) -> Tensor:
+        stage = self._last_uses[bucket]
+        return predictor.predict(kernels, stage=stage, is_block=bool(bucket.blocks))
 
-    def _measure_all(self) -> None:
-        """The first pass. It leaves in `_waiting` the gradients that are not computed again."""
-        waiting = self._buckets_that_wait()
+    def _measure_all(self) -> Tensor:
+        """The first pass. It returns the norm, and puts into `_waiting` what is not repeated."""
+        waiting, norms = self._buckets_that_wait(), GradientNorms()
         from_loss = {segment: dict(segment.gradients) for segment in self._tape.reached}
         for bucket in self._backward(last=len(waiting) == len(self._buckets)):
             gradients = bucket.take_gradients()
-            self._norms.add(
+            norms.add(
                 self._optimizer._measure(
                     groups=bucket.groups,
                     params=bucket.params,
@@ -105,6 +111,7 @@ class WindowStep:
         self.repeating = len(waiting) < len(self._buckets)
         for segment, saved in from_loss.items():
             segment.gradients = saved
+        return norms.norm()
 
     def _buckets_that_wait(self) -> set[Bucket]:
         """All of them, if the host has room. Else those to which `loss.backward()` contributes.
@@ -116,20 +123,15 @@ class WindowStep:
         size = sum(dtensor.local(tensor).nbytes for tensor in tensors if tensor.requires_grad)
         arrived = (each for segment in self._tape.reached for each in segment.gradients.values())
         on_cpu = all(each.device.type == "cpu" for each in arrived)
-        no_room, *must_wait = self._ranks.maximum(
-            [
-                on_cpu or self._predict or not host.host_has_room(size),
-                *(
-                    not bucket.blocks or any(t.grad is not None for t in bucket.params.tensors)
-                    for bucket in self._buckets
-                ),
-            ]
-        )
-        return {
-            each for each, must in zip(self._buckets, must_wait, strict=True) if must or not no_room
-        }
+        no_room = on_cpu or self._predict or not host.host_has_room(size)
+        must_wait = [not bucket.blocks or bucket.has_gradients() for bucket in self._buckets]
+        any_lacks_room, *waits = self._ranks.maximum([no_room, *must_wait], self._buckets)
+        return set(compress(self._buckets, waits) if any_lacks_room else self._buckets)
 
-    def _update_all(self, max_norm: float | None, norm_of: NormOf = own_norm) -> None:
+    def _update_all(
+        self, max_norm: float | None, norm_of: Callable[..., Tensor] | None = None
+    ) -> None:
+        """`norm_of(bucket, kernels)` gives the norm that a bucket is clipped by."""
         all_wait = len(self._waiting) == len(self._buckets)
         buckets = self._buckets if all_wait else self._backward(last=True, known=set(self._waiting))
         with ExitStack() as stack:
@@ -142,12 +144,11 @@ class WindowStep:
                     params=bucket.params,
                     gradients=self._gradients_of(bucket),
                     max_grad_norm=max_norm,
-                    norm_of=norm_of,
+                    norm_of=partial(norm_of, bucket) if norm_of else own_norm,
                     loss_scale=self._loss_scale,
                     partial=True,
                 )
-                if max_norm is None:
-                    self._norms.add(kernels)
+                self._norms.add(kernels)
             self._optimizer._skips.end_step()
             self.half_done = False
 
@@ -156,29 +157,38 @@ class WindowStep:
             return [each.get() if each else None for each in self._waiting.pop(bucket)]
         return bucket.take_gradients()
 
-    def _backward(self, *, last: bool, known: Container[Bucket] = ()) -> Iterator[Bucket]:
+    def _backward(self, *, last: bool, known: Collection[Bucket] = ()) -> Iterator[Bucket]:
         """Run the stages, and yield each bucket when its `.grad`s are complete.
 
         Args:
             last: No pass follows, so each segment is freed when it has run.
             known: The buckets whose new gradients are dropped, because theirs are waiting.
         """
-        needless = [bucket for bucket in self._buckets if bucket in known]
-        units = [bucket.unit for bucket in self._buckets if bucket.unit]
-        with fsdp2.one_backward_pass(units):
-            for index in range(max([len(self._stages), *(n + 1 for n in self._last_stages)])):
-                for stage in self._stages[index : index + 1]:
-                    for bucket in self._buckets:
-                        if bucket.unit and (not bucket.blocks or bucket.blocks & stage.blocks):
-                            bucket.unit.unshard()
-                    for segments in stage.passes:
-                        _run_segments(segments, last)
-                        for bucket in needless:
-                            bucket.drop_gradients()
-                pairs = zip(self._buckets, self._last_stages, strict=True)
-                complete = [bucket for bucket, stage_index in pairs if stage_index == index]
-                self._ranks.reduce([each for each in complete if each.unit or each not in known])
-                yield from complete
+        ranks, stages = self._ranks, self._stages
+        unit_ends = ranks.last_uses(stages, self._last_uses)
+        complete_after = defaultdict(list)
+        for bucket in sorted(self._buckets, key=self._last_uses.__getitem__):
+            ends = [self._last_uses[bucket], *(unit_ends[unit] for unit in bucket.units)]
+            complete_after[max(ends)].append(bucket)
+        with fsdp2.one_backward_pass(ranks.units):
+            for index in range(max(len(stages), max(complete_after) + 1)):
+                if index < len(stages):  # Another rank may have more stages.
+                    self._run_stage(stages[index], last, known)
+                for unit in (unit for unit, end in unit_ends.items() if end == index):
+                    unit.reduce()
+                ranks.average([each for each in complete_after[index] if each not in known])
+                yield from complete_after[index]
+
+    def _run_stage(self, stage: Stage, last: bool, known: Collection[Bucket]) -> None:
+        units = self._ranks.units_for(stage)
+        for unit in units:
+            unit.unshard()
+        for segments in stage.passes:
+            _run_segments(segments, last)
+            for bucket in known:
+                bucket.drop_gradients()
+            for unit in units:
+                unit.accumulate()
 
 
 def _run_segments(segments: Sequence[Segment], last: bool) -> None:

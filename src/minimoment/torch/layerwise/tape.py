@@ -58,10 +58,13 @@ class Segment:
 
 
 class _Cut(torch.autograd.Function):
-    """The tensors come in a list, so that autograd makes no edge to them."""
+    """The tensors come in a list, so that autograd makes no edge to them.
+
+    Its only edges go to `anchors`, which make its outputs require a gradient, and get none.
+    """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, segment: Segment, tensors: list[Tensor]) -> Any:
+    def forward(ctx: Any, segment: Segment, tensors: list[Tensor], *anchors: Tensor) -> Any:
         ctx.segment = segment
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
@@ -69,7 +72,7 @@ class _Cut(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         ctx.segment.on_gradient(ctx.segment, gradients)
-        return None, None, None
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Graph(NamedTuple):
@@ -102,19 +105,24 @@ class Tape:
 
     Args:
         on_backward: Called with a segment when the user's backward pass reaches its cut.
+        parameters: Gives the optimizer's parameters.
 
     Attributes:
         reached: Those segments. Any other is freed with its graph, as after an evaluation.
         replaying: `optimizer.step()` is running the segments.
+        first_window: No step has run any yet. The checks that cost time are made only then.
     """
 
-    def __init__(self, room: WaitingRoom, on_backward: Callable[[Segment], None]) -> None:
+    def __init__(
+        self,
+        room: WaitingRoom,
+        on_backward: Callable[[Segment], None],
+        parameters: Callable[[], Iterable[Tensor]],
+    ) -> None:
         self.reached: dict[Segment, None] = {}
-        self.replaying = False
-        self._room, self._on_backward = room, on_backward
-        self._anchor = torch.zeros(
-            (), device="cpu", requires_grad=True
-        )  # Makes a cut differentiable.
+        self.replaying, self.first_window = False, True
+        self._room, self._on_backward, self._parameters = room, on_backward, parameters
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._calls = itertools.count()
         #: During a forward pass: the first segment that each node belongs to.
         self._owners: dict[Node, Segment] | None = None
@@ -170,8 +178,16 @@ class Tape:
         if self._owners is not None:
             for node in graph.nodes:
                 self._owners.setdefault(node, segment)
-        replacements = _Cut.apply(self._anchor, segment, tensors)
+        replacements = _Cut.apply(segment, tensors, *self._anchors())
         return dict(zip(map(id, tensors), replacements, strict=True))
+
+    def _anchors(self) -> list[Tensor]:
+        """With edges to the parameters, `torch.autograd.grad` reaches a cut, and can be refused.
+
+        A user's hook on a parameter would be called without a gradient.
+        """
+        parameters = self._parameters() if self.first_window else ()
+        return [self._anchor, *(each for each in parameters if not autograd.has_hooks(each))]
 
     def _on_gradient(self, segment: Segment, gradients: Sequence[Tensor | None]) -> None:
         if segment.in_backward:
