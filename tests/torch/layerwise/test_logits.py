@@ -284,6 +284,16 @@ def test_fp16_does_not_overflow_where_the_mean_would_not(stays_lazy):
     assert model.head.weight.grad.isfinite().all()
 
 
+def test_a_bf16_gradient_does_not_stall_over_many_tokens():
+    model, tokens = seeded(Nano).bfloat16(), TOKENS.repeat(1, 200)
+    grads = [
+        outcome(model, lambda model: flat_loss(model(tokens).float(), tokens), context)[1]
+        for context in (nullcontext(), LazyHead(model))
+    ]
+    expected, actual = (each["head.weight"].float() for each in grads)
+    assert (actual - expected).norm() < 0.02 * expected.norm()
+
+
 def test_a_retained_graph_runs_again(stays_lazy):
     def compute(model):
         result = flat_loss(model())

@@ -1,6 +1,5 @@
 """Runs a block's MLP and norms in chunks of tokens, so that their activations never exist whole."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from minimoment.core.integers import ceil_div
 from minimoment.torch.layerwise import dispatch, tokenwise
 from minimoment.torch.layerwise.patching import wrapped_forward
 
@@ -53,7 +53,7 @@ class _Chunker:
             return forward(*args, **kwargs)
 
         tokens = len(rows[0])
-        size = math.ceil(tokens / math.ceil(tokens / CHUNK_TOKENS))
+        size = ceil_div(tokens, ceil_div(tokens, CHUNK_TOKENS))
         chunks = list(zip(*(each.split(size) for each in rows), strict=True))
         results = _checkpoint_each(call, chunks) if torch.is_grad_enabled() else map(call, chunks)
         return _from_rows(torch.cat([*results]), dim, len(tensors[0])).contiguous()

@@ -121,7 +121,7 @@ class LazyLogits(Tensor):
         return dispatch.call_as_tensor(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and args[0]._value.call.inputs:
             lazy = _record(func, args[0], args[1:], kwargs)

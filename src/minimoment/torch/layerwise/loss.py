@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from minimoment.core.errors import InputError
+from minimoment.core.integers import ceil_div
 
 #: The tokens in one product with the head's weight. No more than these run as the model has it.
 CHUNK_TOKENS = 512
+#: Each chunk rounds the weight's gradient once more. So a very long input takes larger chunks.
+MAX_CHUNKS = 32
 #: The logits in one softmax, which needs about three fp32 copies of them.
 SOFTMAX_ELEMENTS = 2**24
 
@@ -115,16 +118,15 @@ def _run(
     at_least_fp32 = torch.promote_types(weight.dtype, torch.float32)
     grad_bias = weight.new_zeros(len(weight), dtype=at_least_fp32) if needed[2] else None
     grad_losses = grad_losses.expand(len(hidden))
+    tokens = max(CHUNK_TOKENS, ceil_div(len(hidden), MAX_CHUNKS) if needed[1] else 0)
+    softmax_tokens = max(1, SOFTMAX_ELEMENTS // len(weight))
     losses = []
     with autocast_to(hidden.device, None):
-        for start in range(0, len(hidden), CHUNK_TOKENS):
-            rows = slice(start, start + CHUNK_TOKENS)
+        for start in range(0, len(hidden), tokens):
+            rows = slice(start, start + tokens)
             chunk = functional.linear(hidden[rows], weight, bias)
-            size = max(1, SOFTMAX_ELEMENTS // len(weight))
-            for part in zip(
-                *(each.split(size) for each in (chunk, target[rows], grad_losses[rows])),
-                strict=True,
-            ):
+            parts = [x.split(softmax_tokens) for x in (chunk, target[rows], grad_losses[rows])]
+            for part in zip(*parts, strict=True):
                 if any(needed):
                     losses.append(_replace_by_gradient(token_loss, *part))
                 else:
@@ -135,7 +137,7 @@ def _run(
                 grad_weight.addmm_(chunk.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += chunk.sum(0)
-            del chunk, part  # The next chunk takes their memory.
+            del chunk, parts, part  # The next chunk takes their memory.
     return torch.cat(losses), [grad_hidden, grad_weight, grad_bias]
 
 
@@ -147,5 +149,5 @@ def _replace_by_gradient(
     # These hooks hide the small graph from the caller's, which may be those of a checkpoint.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         losses = token_loss(leaf, target)
-    logits.copy_(*torch.autograd.grad(losses, leaf, grad_losses.to(losses.dtype)))
+    logits.copy_(torch.autograd.grad(losses, leaf, grad_losses.to(losses.dtype))[0])
     return losses.detach()
