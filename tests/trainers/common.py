@@ -26,6 +26,12 @@ def dataset(length=12, vocabulary=257, size=64):
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
+def ragged_dataset(size):
+    """Sequences of unequal lengths, for batches of one."""
+    rows = enumerate(dataset(5 + 3 * size, size=size))
+    return [{key: tokens[: 5 + 3 * index] for key, tokens in row.items()} for index, row in rows]
+
+
 def arguments(folder, world=1, **overrides):
     """Accumulation, a clip that always bites, and no default left in AdamW's numbers."""
     settings = {

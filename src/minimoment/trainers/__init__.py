@@ -18,9 +18,16 @@ Read the patching first:
     request.py        the options that override the program's own
     first_step.py     checks before the first step that those options took effect
 
-`step_in_backward=true` is in backward.py (the shared part), trainer_backward.py (Hugging Face),
-paddle_backward.py and lightning.py. deepspeed_config.py checks a DeepSpeed config. Each of the
-other files patches the framework that it is named after.
+`layerwise=true` and `step_in_backward=true` are the two *modes* that keep no gradients:
+
+    modes.py                    what both have in common
+    layerwise.py, backward.py   what each does in every framework
+    trainer_modes.py            both in Hugging Face's Trainer, with late_norm.py for its log
+    lightning.py                both in Lightning
+    paddle_backward.py          `step_in_backward` in Paddle's Trainers
+
+deepspeed_config.py checks a DeepSpeed config. Each of the other files patches the framework that it
+is named after.
 """
 
 from minimoment.trainers.trainer import use_optimizer

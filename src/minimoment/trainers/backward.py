@@ -1,26 +1,20 @@
 """The part of `step_in_backward=true` that is the same in every training framework.
 
-`trainer_backward.py`, `paddle_backward.py` and `lightning.py` use it to turn the mode on, and to
+`trainer_modes.py`, `paddle_backward.py` and `lightning.py` use it to turn the mode on, and to
 tell the user how the training differs.
 """
 
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe
-
-# This is not a child of a trainer's logger, since some of those are silent by default. The user
-# must always learn that the algorithm has changed.
-_logger = logging.getLogger("minimoment")
-
-USE_ONE_GPU = "Run one process on one GPU (CUDA_VISIBLE_DEVICES=0)"
+from minimoment.trainers import modes
 
 
 def unsupported_error(cause: str, fix: str) -> InputError:
-    return InputError(f"step_in_backward does not work with {cause}. {fix}.")
+    return modes.unsupported_error(modes.IN_BACKWARD, cause, fix)
 
 
 @contextmanager
@@ -47,8 +41,7 @@ def announce(
 ) -> None:
     """Log how the training differs from the ordinary step.
 
-    `clip_setting` is the trainer's name for `max_norm`. Each of `costs` is logged too, and
-    describes a setting that undoes some of the memory saving.
+    `clip_setting` is the trainer's name for `max_norm`. `costs` are as for `modes.announce`.
     """
     if passes > 1:
         steps = (
@@ -66,26 +59,5 @@ def announce(
         clip = f"{clip_setting}={max_norm:g} became max_grad_ratio={ratio:g}, for each tensor"
     else:
         clip = f"clipping is max_grad_ratio={ratio:g}, for each tensor"
-    _logger.warning(
-        "minimoment steps in the backward pass: %s; %s; grad_norm is the last batch's.", steps, clip
-    )
-    for cost in costs:
-        _logger.warning("minimoment: this undoes some of step_in_backward's saving: %s.", cost)
-
-
-class WeightSize(NamedTuple):
-    numel: int
-    trained_in_fp32: bool
-
-
-def fp32_costs(weights: Iterable[WeightSize], fix: str) -> Iterator[str]:
-    """Yield one cost for `announce` if most of a model is trained in fp32, and otherwise none."""
-    weights = list(weights)
-    in_fp32 = sum(weight.numel for weight in weights if weight.trained_in_fp32)
-    if 2 * in_fp32 > sum(weight.numel for weight in weights):
-        yield f"the weights are fp32, at 4 bytes each where bf16 takes 2. {fix}"
-
-
-def torch_sizes(model: Any) -> Iterator[WeightSize]:
-    for weight in model.parameters():
-        yield WeightSize(weight.numel(), weight.requires_grad and weight.element_size() > 2)
+    line = f"minimoment steps in the backward pass: {steps}; {clip}; grad_norm is the last batch's."
+    modes.announce(modes.IN_BACKWARD, line, costs)

@@ -11,7 +11,7 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIMIZERS
 from minimoment.step.recipes import Recipe
-from minimoment.trainers import backward
+from minimoment.trainers import backward, modes
 from minimoment.trainers.identify import is_ours
 from minimoment.trainers.patching import temporary_attribute
 
@@ -79,7 +79,7 @@ class StepInBackward(_Callback):
         self._undo.enter_context(temporary_attribute(trainer, "gradient_clip_val", None))
         self._undo.enter_context(temporary_attribute(self, "_passes", passes))
         if trainer.is_global_zero:
-            costs = backward.fp32_costs(backward.torch_sizes(module), 'Set precision="bf16-true"')
+            costs = modes.fp32_costs(modes.torch_sizes(module), 'Set precision="bf16-true"')
             backward.announce(
                 optimizer,
                 passes=passes,

@@ -12,7 +12,7 @@ from typing import Any
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import parse_recipe
-from minimoment.trainers import backward, request, trainer
+from minimoment.trainers import modes, request, trainer
 from minimoment.trainers.patching import wrap
 
 Original = Callable[..., Any]
@@ -50,8 +50,9 @@ def _choose_optimizer(finetuning: Any, args: Any) -> None:
     for switch in _OTHER_OPTIMIZERS:
         if getattr(finetuning, switch, False):
             raise InputError(f"{switch} would replace minimoment's {recipe.class_name}. Keep one.")
-    if recipe.in_backward and getattr(finetuning, "use_badam", False):
-        raise backward.unsupported_error("use_badam, which steps copies of the weights", "Keep one")
+    if (mode := modes.mode_of(recipe)) and getattr(finetuning, "use_badam", False):
+        cause = "use_badam, which steps copies of the weights"
+        raise modes.unsupported_error(mode, cause, "Keep one")
     trainer.prepare_arguments(args, recipe)
 
 

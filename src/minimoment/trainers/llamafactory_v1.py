@@ -10,7 +10,7 @@ from typing import Any
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_options, parse_recipe
-from minimoment.trainers import backward, first_step, request
+from minimoment.trainers import first_step, modes, request
 from minimoment.trainers.patching import require_attribute, wrap
 
 _ADAM_KEYS = ("lr", "betas", "eps", "weight_decay")
@@ -62,8 +62,8 @@ def _optim_args(config: Mapping[str, Any]) -> str:
 
 def _recipe(config: Mapping[str, Any]) -> Recipe:
     recipe = parse_recipe(config["name"], _optim_args(config))
-    if recipe.in_backward:
-        raise backward.unsupported_error("LLaMA-Factory's v1 trainer", "Run without USE_V1")
+    if mode := modes.mode_of(recipe):
+        raise modes.unsupported_error(mode, "LLaMA-Factory's v1 trainer", "Run without USE_V1")
     return recipe
 
 

@@ -14,7 +14,7 @@ from typing import Any, Optional
 from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
-from minimoment.trainers import first_step, paddle_backward, request
+from minimoment.trainers import first_step, layerwise, paddle_backward, request
 from minimoment.trainers.identify import describe, unwrap_paddle_optimizer
 from minimoment.trainers.patching import extend_enum, require_attribute, temporary_attribute, wrap
 
@@ -148,6 +148,9 @@ def _class_and_options(original: Callable[[Any], Any], args: Any) -> Any:
     recipe = parse_recipe(name, optim_args)
     if OPTIMIZERS[recipe.algorithm].muon:
         raise InputError(f"{name} is for PyTorch alone. In Paddle, use adamw_factored.")
+    if recipe.layerwise:
+        fix = "It is for PyTorch. In Paddle, use step_in_backward=true"
+        raise layerwise.unsupported_error("Paddle's Trainers", fix)
     if "max_grad_norm" in recipe.options:
         raise InputError("Leave max_grad_norm out of optim_args: the Trainer's own is used.")
     for setting, fix in _conflicts(args):

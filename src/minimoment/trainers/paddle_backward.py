@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from minimoment.step.recipes import Recipe
-from minimoment.trainers import backward
+from minimoment.trainers import backward, modes
 from minimoment.trainers.identify import unwrap_paddle_optimizer
 from minimoment.trainers.patching import temporary_attribute
 
@@ -20,7 +20,7 @@ def train(
 ) -> Any:
     """Run `Trainer.train`, with a subclass of `callback_class` that turns the mode on."""
     if trainer.args.world_size > 1:
-        fix = f"{backward.USE_ONE_GPU}, or take step_in_backward out of optim_args"
+        fix = f"{modes.USE_ONE_GPU}, or take step_in_backward out of optim_args"
         raise backward.unsupported_error("several ranks of Paddle", fix)
     if getattr(trainer.args, "freeze_training", False):
         raise backward.unsupported_error("freeze_training", "Turn off either of them")
@@ -104,10 +104,10 @@ def _with_divided_gradient(compute_loss: Callable[..., Any], passes: int) -> Cal
 def _costs(trainer: Any) -> Iterator[str]:
     """The settings that undo some of the memory saving, each with its fix."""
     sizes = [
-        backward.WeightSize(int(p.size), not p.stop_gradient and p.element_size() > 2)
+        modes.WeightSize(int(p.size), not p.stop_gradient and p.element_size() > 2)
         for p in trainer.model.parameters()
     ]
-    yield from backward.fp32_costs(sizes, "Set bf16 or fp16, with fp16_opt_level O2")
+    yield from modes.fp32_costs(sizes, "Set bf16 or fp16, with fp16_opt_level O2")
     if trainer.args.amp_master_grad:
         yield "amp_master_grad copies each gradient to fp32, though none are summed. Turn it off"
     if getattr(trainer, "ref_model", None) is not None:

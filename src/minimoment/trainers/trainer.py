@@ -1,7 +1,7 @@
 """Builds our optimizers for Hugging Face's Trainer, and checks that they are the ones that step.
 
 `use_optimizer` and the patches in `transformers.py` share this code. It uses only the Trainer's
-public API. Stepping in the backward pass needs more, which is in `trainer_backward.py`.
+public API. The modes that keep no gradients need more, which is in `trainer_modes.py`.
 """
 
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
-from minimoment.trainers import first_step, request, trainer_backward
+from minimoment.trainers import first_step, modes, request, trainer_modes
 from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
 from minimoment.trainers.identify import describe, is_ours, unwrap_optimizer
 
@@ -64,11 +64,11 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
 
     def train(*args: Any, **kwargs: Any) -> Any:
         current: Any = trainer_ref()
-        return trainer_backward.train(recipe, type(current).train, current, *args, **kwargs)
+        return trainer_modes.train(recipe, type(current).train, current, *args, **kwargs)
 
     trainer.optimizer_cls_and_kwargs = _as_class(recipe, build), {}
     trainer.add_callback(CheckOptimizer())
-    if recipe.in_backward:
+    if modes.mode_of(recipe):
         # Our hooks must be removed if training fails, and no callback is called then.
         trainer.train = train
 
@@ -85,8 +85,7 @@ def optim_name(args: Any) -> str:
 
 def prepare_arguments(args: Any, recipe: Recipe) -> None:
     """Refuse training arguments that conflict with the recipe, and adjust the DeepSpeed config."""
-    if recipe.in_backward:
-        trainer_backward.check_arguments(args, recipe)
+    trainer_modes.check_arguments(args, recipe)
     plugin = getattr(args, "deepspeed_plugin", None)
     if plugin is None:
         return
@@ -116,9 +115,29 @@ def class_and_options(recipe: Recipe, args: Any, model: Any) -> tuple[type, dict
     model_ref = weakref.ref(model)
 
     def build(groups: Any, **kwargs: Any) -> Any:
-        return cls(groups, model=model_ref(), **kwargs)
+        optimizer = cls(groups, model=model_ref(), **kwargs)
+        if recipe.layerwise:
+            _require_layerwise(optimizer)
+        return optimizer
 
     return _as_class(recipe, build), options
+
+
+def _require_layerwise(optimizer: Any) -> None:
+    """Refuse the first step if the mode is off: a loop of a script's own may call no callback."""
+    from minimoment.torch.engines import is_start_up_step
+
+    has_stepped = False
+
+    def check(optimizer: Any, *_: Any) -> None:
+        nonlocal has_stepped
+        if has_stepped or is_start_up_step():
+            return
+        if not optimizer._layerwise:
+            raise trainer_modes.own_loop_error(modes.LAYERWISE)
+        has_stepped = True
+
+    optimizer.register_step_pre_hook(check)
 
 
 def _as_class(recipe: Recipe, build: Callable[..., Any]) -> type:

@@ -14,7 +14,9 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError, choices_hint
-from minimoment.trainers import backward, first_step, request, trainer, trainer_backward
+from minimoment.step.recipes import Recipe
+from minimoment.trainers import first_step, layerwise, modes, request, trainer, trainer_modes
+from minimoment.trainers.identify import is_ours, unwrap_optimizer
 from minimoment.trainers.patching import extend_enum, require_attribute, wrap
 
 Original = Callable[..., Any]
@@ -98,13 +100,26 @@ def patch_trainer(module: ModuleType) -> None:
 
     def train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
         _apply_request(self.args)
-        recipe = trainer.recipe_of(self.args)
-        if recipe and recipe.in_backward and not trainer_backward.is_on(self.callback_handler):
-            return trainer_backward.train(recipe, original, self, *args, **kwargs)
+        recipe = _layerwise_by_hand(self) or trainer.recipe_of(self.args)
+        if recipe and modes.mode_of(recipe) and not trainer_modes.is_on(self.callback_handler):
+            return trainer_modes.train(recipe, original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     wrap(require_attribute(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
     wrap(module.Trainer, "train", train)
+
+
+def _layerwise_by_hand(self: Any) -> Recipe | None:
+    """A recipe for the mode, if the script has called `layerwise()` on the Trainer's optimizer."""
+    optimizer = unwrap_optimizer(self.optimizer)
+    if not (is_ours(optimizer) and optimizer._layerwise):
+        return None
+    if self.is_fsdp_enabled:
+        raise layerwise.unsupported_error(
+            "a call of layerwise() before the Trainer shards the model",
+            "Delete that call and optimizers=, and use --optim with --optim_args layerwise=true",
+        )
+    return Recipe(optimizer._algorithm, {"layerwise": True})
 
 
 def _apply_request(args: Any) -> None:
@@ -122,10 +137,20 @@ def patch_callbacks(module: ModuleType) -> None:
         # TRL's trainers with a loop of their own may not tell the handler of their optimizer.
         if handler.optimizer is not None:
             trainer.check_optimizer(handler.optimizer, args, handler.model)
-        recipe = trainer.recipe_of(args)
-        if recipe and recipe.in_backward and not trainer_backward.is_on(handler):
-            fix = "Take it out of optim_args, and call optimizer.step_in_backward() there"
-            raise backward.unsupported_error("a Trainer that has a train() loop of its own", fix)
+        if not trainer_modes.is_on(handler):
+            _check_no_mode_is_asked(args)
         return original(handler, args, *rest, **kwargs)
 
     wrap(require_attribute(module, "CallbackHandler"), "on_train_begin", on_train_begin)
+
+
+def _check_no_mode_is_asked(args: Any) -> None:
+    """Training is about to begin with the ordinary step."""
+    if mode := modes.mode_of(trainer.recipe_of(args)):
+        raise trainer_modes.own_loop_error(mode)
+    # transformers ignores the options that it does not know. `minimoment run --optim` may have
+    # replaced the script's optimizer on purpose.
+    options = (args.optim_args or "").replace(" ", "").lower().split(",")
+    if "layerwise=true" in options and not (request.current() or request.Request()).optim:
+        fix = "Set optim to one of minimoment's, such as adamw_factored, or take layerwise out"
+        raise layerwise.unsupported_error(f"optim={trainer.optim_name(args)}", fix)
