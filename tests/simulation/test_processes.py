@@ -20,7 +20,7 @@ FIRST_STEP = "simulation/test_gpu.py::test_the_first_steps_check_passes_in_any_o
 SUBSETS = {
     "device": [
         "simulation/test_device.py",
-        "torch/layerwise/test_device.py",
+        "torch/layerwise",
         "torch/test_contract.py",
         "kernels/test_oracle.py",
     ],

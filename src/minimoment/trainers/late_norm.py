@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minimoment.torch.callers import autograd
+from minimoment.torch.layerwise import dispatch
 from minimoment.trainers.layerwise import unsupported_error
 
 
@@ -26,12 +26,11 @@ class LateNorm(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = args, kwargs or {}
-        late = [each for each in autograd.leaves_of(arguments) if isinstance(each, cls)]
-        norms = {id(each): each.optimizer.grad_norm for each in late}
-        if any(norm is None for norm in norms.values()):
+        late = [each for each in dispatch.leaves_of(arguments) if isinstance(each, cls)]
+        if any(each.optimizer.grad_norm is None for each in late):
             raise unsupported_error(
                 "code that reads the gradient norm before optimizer.step(), which computes it",
                 "Read optimizer.grad_norm after the step",
             )
-        args, kwargs = autograd.replace_tensors(arguments, norms)
+        args, kwargs = dispatch.map_tensors(cls, lambda each: each.optimizer.grad_norm, arguments)
         return func(*args, **kwargs)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import minimoment as mm
 from minimoment.core.errors import InputError
+from minimoment.torch.layerwise import chunks, loss
 from minimoment.torch.layerwise.blocks import find_blocks
 from tests.torch.engines.harness import assert_same_on_all_ranks, case, place
 from tests.torch.layerwise import subjects
@@ -23,6 +24,8 @@ def micro_batches(name, step, rank):
     return list(subjects.window(name, 10 * step + rank))
 
 
+@mock.patch.object(loss, "CHUNK_TOKENS", 16)
+@mock.patch.object(chunks, "CHUNK_TOKENS", 20)
 def train(model, optimizer, name, ranks, steps=range(STEPS), no_sync=None):
     norms = []
     for step in steps:

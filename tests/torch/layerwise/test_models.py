@@ -6,14 +6,17 @@ import pytest
 import torch
 
 import minimoment as mm
+from minimoment.torch.layerwise import chunks, loss
 from minimoment.torch.layerwise.blocks import find_blocks
 from tests.torch.layerwise import subjects
 from tests.torch.layerwise.subjects import MODELS, trained
 
 
-@pytest.mark.parametrize("max_grad_norm", [0.05, None])
+@pytest.mark.parametrize(("max_grad_norm", "chunk"), [(0.05, 8), (None, 512)])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_weights_are_those_of_the_ordinary_step(name, max_grad_norm):
+def test_the_weights_are_those_of_the_ordinary_step(monkeypatch, name, max_grad_norm, chunk):
+    monkeypatch.setattr(loss, "CHUNK_TOKENS", chunk)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 2 * chunk)
     expected, expected_norms = trained(name, max_grad_norm=max_grad_norm)
     found, norms = trained(name, {}, max_grad_norm=max_grad_norm)
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-6)

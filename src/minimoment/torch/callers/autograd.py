@@ -8,15 +8,12 @@ https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L331
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from minimoment.core.introspection import calling_objects
-
-_T = TypeVar("_T", bound=torch.Tensor)
 
 
 class BackwardPass:
@@ -93,26 +90,6 @@ def unpack_saved(node: torch.autograd.graph.Node) -> None:
     for name in dir(node):
         if name.startswith("_saved_") or name == "saved_tensors":
             getattr(node, name)
-
-
-def tensor_without_memory(cls: type[_T], like: torch.Tensor) -> _T:
-    """An instance of a subclass whose `__torch_dispatch__` answers for all operators.
-
-    https://docs.pytorch.org/docs/2.13/notes/extending.html#extending-torch-native-api
-    """
-    return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, dtype=like.dtype, device=like.device
-    )
-
-
-def leaves_of(values: Any) -> list[Any]:
-    """What lies in nested tuples, lists, dicts and transformers' outputs."""
-    return tree_leaves(values)
-
-
-def replace_tensors(values: Any, replacements: Mapping[int, torch.Tensor]) -> Any:
-    """A copy of such a nest, with other tensors in the place of those with these ids."""
-    return tree_map(lambda value: replacements.get(id(value), value), values)
 
 
 def _queue_last(callback: Callable[[], None]) -> None:

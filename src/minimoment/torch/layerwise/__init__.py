@@ -7,7 +7,10 @@ turns the mode on. The other files follow a window in order:
                          recompute.py      checkpoints each block
                          host.py           moves the checkpointed inputs off the GPU
                          tape.py           cuts autograd's graph after each block
-                         chunks.py, logits.py, loss.py   keep a long sequence small
+    At long lengths      chunks.py         runs in chunks of tokens what tokenwise.py finds
+                         logits.py         makes the head return a tensor of lazy_tensor.py, which
+                                           follows the operators of lazy_ops.py
+                         loss.py           takes that tensor's cross-entropy in chunks
     In loss.backward()   tape.py           keeps the gradient that arrives at the top cut
                          placeholders.py   stands in for each `.grad`, and refuses to be read
     In optimizer.step()  schedule.py       orders the rest of the window's backward passes by block
@@ -16,5 +19,6 @@ turns the mode on. The other files follow a window in order:
                          ranks.py          sums a bucket's gradients under DDP or FSDP2
                          clipping.py       the global norm, exact or predicted
 
-`errors.py` has the refusals, and `patching.py` changes the model in a way that can be undone.
+`errors.py` has the refusals, `patching.py` changes the model in a way that can be undone, and
+`dispatch.py` has torch's private API for tensor subclasses.
 """

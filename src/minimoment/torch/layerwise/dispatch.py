@@ -1,4 +1,4 @@
-"""torch's private API for tensor subclasses and dispatch modes. Lazy logits and chunks need it."""
+"""torch's private API for tensor subclasses, dispatch modes and nests of tensors."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -45,6 +45,11 @@ def without_modes() -> AbstractContextManager[Any]:
 
 def map_tensors(cls: type[Subclass], function: Callable[[Subclass], Any], nest: Any) -> Any:
     return _pytree.tree_map_only(cls, function, nest)
+
+
+def leaves_of(nest: Any) -> list[Any]:
+    """What lies in nested tuples, lists, dicts and transformers' outputs."""
+    return _pytree.tree_leaves(nest)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -23,8 +23,10 @@ from minimoment.torch.groups import same_objects, snapshot
 from minimoment.torch.layerwise import errors, recompute
 from minimoment.torch.layerwise.blocks import find_blocks, inherits, modules_around
 from minimoment.torch.layerwise.buckets import make_buckets
+from minimoment.torch.layerwise.chunks import in_chunks
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import WaitingRoom
+from minimoment.torch.layerwise.logits import LazyHead
 from minimoment.torch.layerwise.patching import as_hook, wrapped_forward
 from minimoment.torch.layerwise.placeholders import Placeholders, hide_gradients
 from minimoment.torch.layerwise.ranks import Ranks
@@ -122,6 +124,8 @@ class Layerwise:
             for name, block in self._blocks.items()
         ]
         self._ranks = Ranks(model, [*self._blocks.values()])
+        self._head = LazyHead(model)
+        self._head.weight_may_be_freed = bool(self._ranks.units)
         self._current_pass: Callable[[], autograd.BackwardPass | None] = lambda: None
         self._current_step: WindowStep | None = None
         self._undo = ExitStack()
@@ -147,6 +151,8 @@ class Layerwise:
         optimizer._layerwise = self
         undo.callback(setattr, optimizer, "_layerwise", None)
         undo.enter_context(fsdp2.reductions_held(self._ranks.units))
+        undo.enter_context(self._head)
+        undo.enter_context(in_chunks(blocks))
         for index, (block, checkpointer) in enumerate(
             zip(blocks, self._checkpointers, strict=True)
         ):
@@ -283,6 +289,7 @@ class Layerwise:
             has_scaler=self._scaler is not None,
             loss_scale=None if unscaled or not self._scaler else scalers.loss_scale(self._scaler),
         )
+        self._head.before_update()
         self._placeholders.lift()
         self._tape.replaying = True
         try:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.errors import layerwise_error
 
 #: We fill no more than this share of the memory that is free, on the GPU or on the host.
@@ -34,7 +35,7 @@ class Waiting:
     """One tensor, which `get` returns on the device that it came from."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.device, self.version = tensor.device, tensor._version
+        self.device, self.version = tensor.device, dispatch.version(tensor)
         self._tensor, self._moved = tensor.detach(), False
 
     def move_to_host(self) -> "Waiting":
@@ -43,7 +44,7 @@ class Waiting:
         return self
 
     def get(self) -> Tensor:
-        if not self._moved and self._tensor._version != self.version:
+        if not self._moved and dispatch.version(self._tensor) != self.version:
             raise layerwise_error(
                 "an input of a block that was changed in place before optimizer.step()",
                 "Give each micro-batch its own tensors",
@@ -77,7 +78,7 @@ class WaitingRoom:
         if tensor.is_cpu:
             return Waiting(tensor)
         waiting = self._known.get(tensor, lambda: None)()
-        if waiting is None or waiting.version != tensor._version:
+        if waiting is None or waiting.version != dispatch.version(tensor):
             waiting = Waiting(tensor)
             self._known[tensor] = weakref.ref(waiting)
             self._on_gpu.add(waiting)

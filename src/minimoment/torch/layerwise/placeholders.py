@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from minimoment.torch.callers import autograd
+from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.errors import gradient_access_error
 
 aten = torch.ops.aten
@@ -30,11 +31,11 @@ class Placeholder(Tensor):
     zeroed: bool
 
     def __new__(cls, tensor: Tensor, label: str) -> "Placeholder":
-        self = autograd.tensor_without_memory(cls, tensor)
+        self = dispatch.without_storage(cls, tensor, tensor.device)
         self.label, self.summed, self.zeroed = label, None, False
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the gradient of {self.label}, which layerwise computes in optimizer.step()>"
 
     def data_ptr(self) -> int:
@@ -57,7 +58,7 @@ class Placeholder(Tensor):
             return None
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return None  # A `GradScaler` asks. The step unscales, and tells it of an overflow.
-        found = (each for each in autograd.leaves_of((args, kwargs)) if isinstance(each, cls))
+        found = (each for each in dispatch.leaves_of((args, kwargs)) if isinstance(each, cls))
         raise gradient_access_error(next(found).label, func.overloadpacket.__name__)
 
 

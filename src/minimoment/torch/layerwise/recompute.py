@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from minimoment.torch.callers import autograd
+from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.blocks import inherits
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import Waiting, WaitingRoom
@@ -74,7 +74,7 @@ class Checkpointer:
             return checkpoint(run, *values, use_reentrant=False)
 
     def _state(self) -> tuple[bool, int]:
-        return self._block.training, sum(weight._version for weight in self._parameters)
+        return self._block.training, sum(map(dispatch.version, self._parameters))
 
     def _check_recomputation(self, first: "_FirstRun") -> None:
         if not self._tape.replaying:
@@ -120,7 +120,7 @@ class _FirstRun:
     @torch.no_grad()
     def agrees_with(self, output: Any) -> bool:
         """Compare each token's sum with that of the first call."""
-        tensors = (each for each in autograd.leaves_of(output) if isinstance(each, Tensor))
+        tensors = (each for each in dispatch.leaves_of(output) if isinstance(each, Tensor))
         hidden = next((each for each in tensors if each.is_floating_point()), None)
         if hidden is None:
             return True

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from minimoment.torch.callers import autograd
+from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import Waiting, WaitingRoom
 
@@ -144,7 +145,7 @@ class Tape:
             return output
         before_block = _walk(_differentiable(inputs)).nodes
         cut = self._cut(tensors, _walk(tensors), next(self._calls), block, before_block)
-        return autograd.replace_tensors(output, cut)
+        return _replaced(output, cut)
 
     def cut_side_outputs(self, output: Any) -> Any:
         """Return an outer module's output, with each tensor cut whose graph enters a segment."""
@@ -154,7 +155,7 @@ class Tape:
             if entered := self._entered(graph):
                 last = max(entered, key=lambda segment: segment.call)
                 cut |= self._cut([tensor], graph, last.call, last.block, [])
-        return autograd.replace_tensors(output, cut) if cut else output
+        return _replaced(output, cut) if cut else output
 
     def _entered(self, graph: _Graph) -> set[Segment]:
         owners = self._owners or {}
@@ -221,6 +222,10 @@ def all_below(segments: Iterable[Segment]) -> list[Segment]:
     return list(found)
 
 
+def _replaced(values: Any, by_id: dict[int, Tensor]) -> Any:
+    return dispatch.map_tensors(Tensor, lambda tensor: by_id.get(id(tensor), tensor), values)
+
+
 def _differentiable(values: Any) -> list[Tensor]:
-    tensors = (each for each in autograd.leaves_of(values) if isinstance(each, Tensor))
+    tensors = (each for each in dispatch.leaves_of(values) if isinstance(each, Tensor))
     return list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
