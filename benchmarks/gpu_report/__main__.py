@@ -43,7 +43,10 @@ SETUPS = (
     "--optim adamw_mini --lora_rank 16",
 )
 #: The flags of `benchmarks.one_card.large`, which trains Llama-3-8B's shape.
-LARGE = tuple(f"--master_bits {bits} --tokens 2048 --accumulation 8" for bits in (20, 16))
+LARGE = (
+    "--mode layerwise --master_bits 20 --tokens 4096 --accumulation 8",
+    "--mode step_in_backward --master_bits 20 --tokens 2048 --accumulation 8",
+)
 #: Each part's deadline, as a share of the whole time. The next part gets any time left over.
 _ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.45, "peaks": 0.58, "one_card": 0.8}
 _ENDS |= {"tests": 1, "peers": 1}

@@ -1,7 +1,7 @@
 """Train Llama-3-8B's shape for two steps, and print its measured peak beside the plan's, as JSON.
 
-It runs `minimoment run train.py ...` in this process, under a meter. With no option it takes the
-CPU and about 18 GiB, and saves published/large.json. Where it cannot run, the exit status is 75.
+It runs `minimoment run train.py ...` in this process, under a meter. By default it takes the CPU
+and about 20 GiB. `--save` publishes the figures. Where it cannot run, the exit status is 75.
 """
 
 import argparse
@@ -32,7 +32,10 @@ from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.profiling.memory import PeakMeter
 from minimoment.tools.runconfig import read_setup
 
-PUBLISHED = Path(__file__).with_name("published") / "large.json"
+PUBLISHED = {
+    "layerwise": Path(__file__).with_name("published") / "layerwise.json",
+    "step_in_backward": Path(__file__).with_name("published") / "large.json",
+}
 #: The shape of Llama-3-8B, and a tiny one.
 _SIZES = {
     "hidden_size": (4096, 128),
@@ -54,7 +57,7 @@ def flags_of(options: argparse.Namespace) -> list[str]:
     """The flags that the script and `minimoment plan` both get, other than their folders."""
     return (
         "--optim adamw_factored "
-        f"--optim_args step_in_backward=true,momentum=false,master_bits={options.master_bits} "
+        f"--optim_args {options.mode}=true,momentum=false,master_bits={options.master_bits} "
         f"--gradient_accumulation_steps {options.accumulation} --gradient_checkpointing "
         f"--per_device_train_batch_size 1 --max_length {options.tokens} --max_steps 2 "
         f"--use_cpu {str(options.device == 'cpu').lower()} --save_strategy no --report_to none "
@@ -92,7 +95,7 @@ def check_training(trainer: Any) -> dict[str, Any]:
     losses, norms = ([float(entry[key]) for entry in logs] for key in ("loss", "grad_norm"))
     if len(losses) != 2 or not all(0 < each < math.inf for each in (*losses, *norms)):
         raise ArithmeticError(f"The losses are {losses}, and the gradients' norms {norms}.")
-    # A norm's weights are near 1, where two small steps seldom reach the next bf16 value.
+    # A norm's weights are near 1, where two steps seldom reach the next bf16 value.
     weights = enumerate(trainer.model.named_parameters())
     moved = {name: has_moved(number, w) for number, (name, w) in weights if w.dim() > 1}
     if still := [name for name in moved if not moved[name]]:
@@ -137,10 +140,12 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
 def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.one_card.large", description=__doc__)
     parser.add_argument("--device", choices=list(_ROOM), default="cpu")
+    parser.add_argument("--mode", choices=list(PUBLISHED), default="layerwise")
     parser.add_argument("--master_bits", type=int, choices=(16, 20, 24, 32), default=16)
     parser.add_argument("--tokens", type=int, default=32, help="in a micro-batch")
     parser.add_argument("--accumulation", type=int, default=2, help="micro-batches in a step")
     parser.add_argument("--tiny", action="store_true", help="try the script on a tiny model")
+    parser.add_argument("--save", action="store_true")
     options = parser.parse_args(words)
     if options.tokens < 2 or not 1 <= options.accumulation <= 64:
         parser.error("--tokens must be 2 or more, and --accumulation from 1 to 64.")
@@ -151,9 +156,8 @@ def main(words: Sequence[str]) -> int:
         print(f"Nothing was run. {cause}", file=sys.stderr)
         return os.EX_TEMPFAIL
     print_json(figures)
-    if not words:
-        PUBLISHED.parent.mkdir(exist_ok=True)
-        PUBLISHED.write_text(json.dumps(figures, indent=2) + "\n")
+    if options.save:
+        PUBLISHED[options.mode].write_text(json.dumps(figures, indent=2) + "\n")
     return 0
 
 

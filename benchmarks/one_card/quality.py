@@ -1,4 +1,4 @@
-"""Held-out loss with small steps, against torch's AdamW with accumulation and clipping.
+"""Held-out loss with a predicted clip and with small steps, against the exact clip.
 
 `python -m benchmarks.one_card.quality FILE` fine-tunes on that text. It trains the runs that the
 results lack, and prints the tables.
@@ -12,6 +12,7 @@ from statistics import mean, stdev
 
 from benchmarks.markdown import table
 from benchmarks.one_card.runs import Run, measure
+from minimoment.step.recipes import CLIPS
 
 Losses = dict[Run, float]
 
@@ -20,6 +21,8 @@ RATES = {"smollm": (1e-5, 3e-5, 1e-4), "small": (1e-4, 1e-3, 3e-3)}
 #: Rounding matters most where the updates are smallest.
 LOW_RATE = RATES["small"][0]
 FORMATS = ("bfloat16 32", "bfloat16 24", OURS, "bfloat16 16", "float16 16")
+#: The weights of the runs that compare the clips. In fp32, no rounding hides a difference.
+CLIP_WEIGHTS = "float32 32"
 
 
 def read(path: Path) -> Losses:
@@ -40,6 +43,13 @@ def runs(losses: Losses) -> Iterator[Run]:
         yield from (Run("small", weights, rate, SEEDS[0]) for rate in RATES["small"])
     yield from (Run("small", THEIRS, LOW_RATE, seed) for seed in SEEDS)
     yield from (Run("small", weights, LOW_RATE, SEEDS[0]) for weights in (UNCLIPPED, *FORMATS))
+    for task, rate in _clip_rates(losses).items():
+        for clip in CLIPS:
+            yield from (Run(task, f"{CLIP_WEIGHTS} {clip}", rate, seed) for seed in SEEDS)
+
+
+def _clip_rates(losses: Losses) -> dict[str, float]:
+    return {"smollm": best_rate(losses), "small": LOW_RATE}
 
 
 def _label(weights: str) -> str:
@@ -58,7 +68,17 @@ def _sweep(losses: Losses, task: str, weights: str) -> list[str]:
     return [_label(weights), *("not run" if loss is None else f"{loss:.4f}" for loss in found)]
 
 
+def _clip_row(losses: Losses, label: str, weights: str) -> list[str]:
+    rates = _clip_rates(losses).items()
+    return [label, *(_spread(losses, task, weights, rate) for task, rate in rates)]
+
+
 def tables(losses: Losses) -> Iterator[str]:
+    rows = {_label(THEIRS): THEIRS} | {f"`clip={clip}`": f"{CLIP_WEIGHTS} {clip}" for clip in CLIPS}
+    yield table(
+        ["Held-out loss, 3 seeds", "SmolLM2-135M, 300 steps", "A small Llama, 3,000 steps"],
+        [_clip_row(losses, label, weights) for label, weights in rows.items()],
+    )
     rate, both = best_rate(losses), (THEIRS, OURS)
     rates = {task: [f"{each:.0e}" for each in RATES[task]] for task in RATES}
     yield table(

@@ -1,4 +1,4 @@
-"""One fine-tuning run, with accumulation, a predicted clip, or a small step in each backward pass."""
+"""One fine-tuning run, with the exact clip, a predicted one, or a small step for each sequence."""
 
 import copy
 import time
@@ -19,7 +19,7 @@ from minimoment.tools.bench.training import TrainingConfig, train
 ACCUMULATION, TOKENS = 8, 32
 STEPS = {"smollm": 300, "small": 3000}
 #: The exact clip has the weights of the ordinary step, which is quicker on a CPU.
-MODES = {"exact": "", "predicted": "layerwise=true,clip=predicted,", "unclipped": ""}
+MODES = {"exact": "", "predicted": "layerwise=true,clip=predicted,"}
 
 
 class Run(NamedTuple):
@@ -66,7 +66,7 @@ def measure(run: Run, data: Path) -> dict[str, Any]:
             weight.data = weight.data.to(getattr(torch, dtype))
     settings = TrainingConfig(
         run.rate,
-        max_grad_norm=None if run.weights.endswith("unclipped") else 1.0,
+        max_grad_norm=None if run.weights == "mixed unclipped" else 1.0,
         seed=run.seed,
         evaluations=1,
         upcast=run.task == "small",

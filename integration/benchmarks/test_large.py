@@ -12,8 +12,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.usefixtures("children_without_onednn_bf16")
-def test_the_command_trains_and_meets_its_plan():
-    command = [sys.executable, "-m", "benchmarks.one_card.large", "--tiny"]
+@pytest.mark.parametrize("mode", ["layerwise", "step_in_backward"])
+def test_the_command_trains_and_meets_its_plan(mode):
+    command = [sys.executable, "-m", "benchmarks.one_card.large", "--tiny", "--mode", mode]
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     figures = json.loads(ended.stdout)
