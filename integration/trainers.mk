@@ -9,6 +9,7 @@ $(TRAINERS:%=test-trainers-%): test-trainers-%: .venv-%/.ready
 	.venv-$*/bin/pytest -p no:cacheprovider $(or $(TRAINER_TESTS_$*),integration/trainers/test_$*.py)
 
 TRAINER_TESTS_llamafactory := $(wildcard integration/trainers/test_llamafactory*.py)
+TRAINER_TESTS_lightning := $(wildcard integration/trainers/test_lightning*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
 TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py \

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.trainers.common import free_port
 
@@ -16,9 +18,10 @@ STEPS = 6
 
 def run(folder, program, *arguments, succeeds=True, **environment):
     """The output of one of this environment's commands."""
+    paths = [str(Path(__file__).with_name("on_a_cpu")), os.environ.get("PYTHONPATH")]
     shared = {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(Path(__file__).with_name("on_a_cpu")),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -79,6 +82,31 @@ def assert_ours_trained(checkpoint, momentum, ranks=1):
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
     losses = [line["loss"] for line in history if "loss" in line]
     assert losses[-1] < losses[0]
+
+
+#: A clip that always binds, and an eps under which rounding in a tiny gradient stays tiny.
+COMPARED = {"max_grad_norm": 0.05, "adam_epsilon": 1e-5}
+#: The `optim_args` of the two runs that `assert_same_run` compares, by their folders' names.
+BOTH_MODES = {"ordinary": "moments=fp32", "layerwise": "moments=fp32,layerwise=true"}
+
+
+def assert_same_run(folder):
+    """The last checkpoints of `BOTH_MODES` have the same weights, losses and gradient norms."""
+    weights, logs = [], []
+    for name in BOTH_MODES:
+        checkpoint = folder / name / f"checkpoint-{STEPS}"
+        (file,) = checkpoint.glob("*model.safetensors")
+        weights.append(load_file(file))
+        history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
+        logs.append([line for line in history if "grad_norm" in line])
+    theirs, ours = weights
+    print("largest difference:", max(float((ours[k] - theirs[k]).abs().max()) for k in ours))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    for key in "loss", "grad_norm":
+        theirs, ours = ([line[key] for line in log] for log in logs)
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+    assert len(ours) == STEPS
+    assert min(ours) > COMPARED["max_grad_norm"]
 
 
 #: These override the optimizer of any framework's files.

@@ -28,3 +28,12 @@ def sums():
     return [
         {"instruction": f"{i} + {i}?", "input": "", "output": f"It is {2 * i}."} for i in range(32)
     ]
+
+
+@pytest.fixture
+def ragged_sums():
+    """Five batches of two, of unequal lengths. So an epoch's last window of two is short."""
+    return [
+        {"instruction": f"{i} + {i}?", "input": "", "output": f"It is {2 * i}." + " Yes." * i}
+        for i in range(10)
+    ]

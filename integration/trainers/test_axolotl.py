@@ -8,10 +8,13 @@ import yaml
 from safetensors.torch import load_file
 
 from integration.trainers.commands import (
+    BOTH_MODES,
+    COMPARED,
     RUN,
     STEPS,
     assert_ours_trained,
     assert_overridden,
+    assert_same_run,
     assert_stepped_in_backward,
     run,
 )
@@ -60,6 +63,15 @@ def test_a_full_fine_tune_in_the_backward_pass_without_the_plugin(train, tmp_pat
     assert_stepped_in_backward(checkpoint := tmp_path / f"out/checkpoint-{STEPS}")
     for name, weight in load_file(checkpoint / "model.safetensors").items():  # As `plan` counts.
         assert (weight.dtype == torch.float32) == ("_proj" not in name)
+
+
+def test_layerwise_equals_the_ordinary_run(train, tmp_path, ragged_sums):
+    (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
+    settings = {**COMPARED, "gradient_checkpointing": True, "num_epochs": 3, "seed": 1}
+    for name, options in BOTH_MODES.items():
+        output = train({**settings, "optim_args": options, "output_dir": name})
+    assert "minimoment steps layerwise" in output
+    assert_same_run(tmp_path)
 
 
 def test_relora_is_refused(train):

@@ -10,10 +10,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from integration.trainers.commands import (
+    BOTH_MODES,
+    COMPARED,
     RUN,
     STEPS,
     assert_ours_trained,
     assert_overridden,
+    assert_same_run,
     assert_stepped_in_backward,
     run,
 )
@@ -88,6 +91,16 @@ def test_it_steps_in_backward(train, in_backward, tmp_path):
     assert output.count("minimoment steps in the backward pass") == 1
     assert "undoes" not in output
     assert_stepped_in_backward(tmp_path / f"out/checkpoint-{STEPS}")
+
+
+@pytest.mark.parametrize("settings", [{}, {"finetuning_type": "lora"}], ids=["full", "lora"])
+def test_layerwise_equals_the_ordinary_run(train, tmp_path, ragged_sums, settings):
+    (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
+    settings = {**COMPARED, **settings, "optim": "adamw_factored"}
+    for name, options in BOTH_MODES.items():
+        output = train({**settings, "optim_args": options, "output_dir": name})
+    assert output.count("minimoment steps layerwise") == 1
+    assert_same_run(tmp_path)
 
 
 def test_its_cast_to_fp32_gets_a_warning(train, in_backward):

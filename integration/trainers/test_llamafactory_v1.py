@@ -63,7 +63,11 @@ def test_our_adamw_follows_the_trainers_own(train, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"step_in_backward": True}, "Run without USE_V1"), ({"moment": "fp8"}, "mean moments?")],
+    [
+        ({"step_in_backward": True}, "Run without USE_V1"),
+        ({"layerwise": True}, "layerwise does not work with LLaMA-Factory's v1"),
+        ({"moment": "fp8"}, "mean moments?"),
+    ],
 )
 def test_a_bad_option_is_refused(train, options, message):
     assert message in train({"name": "adamw_factored", **options}, succeeds=False)

@@ -7,10 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from integration.trainers.commands import (
+    BOTH_MODES,
+    COMPARED,
     RUN,
     STEPS,
     assert_ours_trained,
     assert_overridden,
+    assert_same_run,
     assert_stepped_in_backward,
     run,
 )
@@ -52,6 +55,17 @@ def test_it_steps_in_backward(sft, tmp_path):
     assert output.count("minimoment steps in the backward pass") == 1
     assert "undoes" not in output
     assert_stepped_in_backward(tmp_path / f"out/checkpoint-{STEPS}")
+
+
+def test_layerwise_equals_the_ordinary_run(sft, tmp_path, ragged_sums):
+    (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
+    flags = [word for key, value in COMPARED.items() for word in (f"--{key}", value)]
+    flags += ["--tuner_type", "full", "--optim", "adamw_factored"]
+    for name, options in BOTH_MODES.items():
+        own = ["--optim_args", options, "--output_dir", name]
+        output = run(tmp_path, "minimoment", "run", *sft, *flags, *own)
+    assert output.count("minimoment steps layerwise") == 1
+    assert_same_run(tmp_path)
 
 
 def test_runs_options_override_its_flags(sft, tmp_path):

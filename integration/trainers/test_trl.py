@@ -1,18 +1,21 @@
-"""TRL's `SFTTrainer` and `DPOTrainer`."""
+"""TRL's `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`."""
 
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from safetensors.torch import load_file
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import minimoment as mm
 from integration.trainers.commands import (
+    BOTH_MODES,
+    COMPARED,
     RUN,
     STEPS,
     assert_ours_trained,
     assert_overridden,
+    assert_same_run,
     assert_stepped_in_backward,
     run,
 )
@@ -82,6 +85,72 @@ def test_dpo_steps_in_backward(tmp_path, model_folder, sums, caplog, precompute)
     assert_stepped_in_backward(tmp_path / f"checkpoint-{STEPS}")
     _, *costs = said(caplog)
     assert ["precompute_ref_log_probs" in cost for cost in costs] == [True] * (not precompute)
+
+
+def compare_modes(folder, model_folder, cls, config, rows, more=None, **settings):
+    mm.register()
+    for name, optim_args in BOTH_MODES.items():
+        args = config(
+            output_dir=str(folder / name),
+            optim="adamw_factored",
+            optim_args=optim_args,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": "float32"},
+            max_steps=STEPS,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=0.002,
+            logging_steps=1,
+            report_to="none",
+            **{**COMPARED, **settings},
+        )
+        torch.manual_seed(0)
+        data = Dataset.from_list(rows)
+        trainer = cls(str(model_folder), args=args, train_dataset=data, **(more or {}))
+        trainer.train()
+    assert_same_run(folder)
+
+
+def lora():
+    return {"peft_config": LoraConfig(target_modules="all-linear", lora_dropout=0.1)}
+
+
+@pytest.mark.parametrize(
+    ("more", "settings"),
+    [
+        (dict, {}),
+        (lora, {}),
+        (dict, {"loss_type": "nll", "gradient_checkpointing": False, "neftune_noise_alpha": 5}),
+    ],
+    ids=["defaults", "lora", "nll"],
+)
+def test_layerwise_sft(tmp_path, model_folder, ragged_sums, caplog, more, settings):
+    rows = [{"text": row["output"]} for row in ragged_sums]
+    compare_modes(tmp_path, model_folder, SFTTrainer, SFTConfig, rows, more(), **settings)
+    assert "minimoment steps layerwise" in said(caplog)[0]
+
+
+@pytest.mark.parametrize("more", [dict, lora])
+def test_layerwise_dpo(tmp_path, model_folder, ragged_sums, more):
+    rows = [
+        {"prompt": row["instruction"], "chosen": row["output"], "rejected": "No."}
+        for row in ragged_sums
+    ]
+    compare_modes(tmp_path, model_folder, DPOTrainer, DPOConfig, rows, more())
+
+
+@pytest.mark.parametrize(("more", "settings"), [(dict, {}), (lora, {"steps_per_generation": 1})])
+def test_layerwise_grpo(tmp_path, model_folder, ragged_sums, more, settings):
+    """With one step for each generation, it generates in the middle of a window."""
+
+    def reward(completion_ids, **_):
+        return [sum(ids) / 1000 for ids in completion_ids]
+
+    rows = [{"prompt": row["output"]} for row in ragged_sums]
+    settings = {**settings, "num_generations": 2, "max_completion_length": 8, "beta": 0.1}
+    more = {**more(), "reward_funcs": reward}
+    compare_modes(tmp_path, model_folder, GRPOTrainer, GRPOConfig, rows, more, **settings)
 
 
 def test_runs_options_override_its_command(tmp_path, model_folder, sums):

@@ -11,6 +11,7 @@ from minimoment.core.errors import InputError
 from minimoment.trainers import use_optimizer
 from tests.logs import said
 from tests.models import tiny_qwen2
+from tests.tools.watch import kit
 from tests.trainers.common import (
     arguments,
     bytes_a_parameter,
@@ -184,6 +185,23 @@ def test_a_script_may_call_layerwise_itself(tmp_path):
         return trainer
 
     assert_same_run(by_hand(True), by_hand(False))
+
+
+def test_watch_records_the_ordinary_run(tmp_path):
+    class Watch(TrainerCallback):
+        def on_train_begin(self, args, *_, model, optimizer, **__):
+            mm.watch(model, optimizer, f"{args.output_dir}/watch", every=2)
+
+    for name, options in [("ours", LAYERWISE), ("theirs", ORDINARY)]:
+        trainer = build(tmp_path / name, options)
+        trainer.add_callback(Watch)
+        trainer.train()
+    folders = tmp_path / "ours/watch", tmp_path / "theirs/watch"
+    assert kit.findings(*folders, notes=True) == []
+    for figure in "loss", "backward_norm", "optimizer_norm":
+        ours, theirs = (kit.recorded(folder, figure) for folder in folders)
+        assert ours == pytest.approx(theirs, rel=1e-4)
+        assert list(ours) == [1, 2, 3, 4]
 
 
 def test_what_cannot_work_is_refused_before_a_step(tmp_path):

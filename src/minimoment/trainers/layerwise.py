@@ -1,11 +1,23 @@
 """The part of `layerwise=true` that is the same in Hugging Face's Trainer and in Lightning."""
 
+import math
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from minimoment.core.errors import InputError
 from minimoment.trainers import modes
+
+
+class _Limits(NamedTuple):
+    """The norms at which an optimizer and its trainer would each clip in the ordinary step."""
+
+    own: float | None
+    trainers: float | None
+
+
+_limits = weakref.WeakKeyDictionary[Any, _Limits]()
 
 
 def unsupported_error(cause: str, fix: str) -> InputError:
@@ -23,25 +35,32 @@ def stepping(
     from minimoment.torch.layerwise.handle import layerwise
 
     handle = None if optimizer._layerwise else layerwise(model, optimizer, clip=clip, scaler=scaler)
-    own_limit = optimizer.max_grad_norm
-    optimizer.max_grad_norm = lower_limit(own_limit, max_norm)
+    _limits[optimizer] = _Limits(optimizer.max_grad_norm, None)
     try:
+        set_trainers_limit(optimizer, max_norm)
         yield
     finally:
-        optimizer.max_grad_norm = own_limit
+        optimizer.max_grad_norm = _limits.pop(optimizer).own
         if handle:
             handle.remove()
 
 
-def lower_limit(own_limit: float | None, max_norm: float | None) -> float | None:
-    """To clip at a trainer's norm and then at the optimizer's own is to clip at the lower one."""
-    return min((limit for limit in (own_limit, max_norm) if limit and limit > 0), default=None)
+def set_trainers_limit(optimizer: Any, max_norm: float | None) -> None:
+    """To clip at the trainer's norm and then at the optimizer's own is to clip at the lower one."""
+    limits = _limits[optimizer]._replace(trainers=max_norm if max_norm and max_norm > 0 else None)
+    _limits[optimizer] = limits
+    optimizer.max_grad_norm = min(filter(None, limits), default=None)
+
+
+def trainers_limit(optimizer: Any) -> float | None:
+    """The norm at which this optimizer clips in its trainer's place, if it does."""
+    return _limits[optimizer].trainers if optimizer in _limits else None
 
 
 def announce(optimizer: Any, *, costs: Iterable[str]) -> None:
     """Log that the mode is on, and how it clips. `costs` are as for `modes.announce`."""
     limit = optimizer.max_grad_norm
-    if limit in (None, float("inf")):
+    if limit in (None, math.inf):
         clip = "nothing is clipped"
     elif optimizer._layerwise._clip == "predicted":
         clip = f"the clip at {limit:g} uses a predicted norm"

@@ -136,18 +136,18 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
     """Turn the mode on. Closing `undo` turns it off again."""
     from minimoment.trainers.late_norm import LateNorm
 
-    args, accelerator, own_limit = trainer.args, trainer.accelerator, optimizer.max_grad_norm
-    # ms-swift skips a step whose norm is a NaN, even without a clip. So does an infinite limit:
-    # https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/mixin.py#L781
-    if own_limit is None and "swift" in _packages(trainer):
-        own_limit = math.inf
+    args, accelerator = trainer.args, trainer.accelerator
+
+    def limit() -> float | None:
+        if args.max_grad_norm and args.max_grad_norm > 0:
+            return args.max_grad_norm
+        # ms-swift skips a step whose norm is a NaN, even without a clip. So does an infinite limit:
+        # https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/mixin.py#L781
+        return math.inf if "swift" in _packages(trainer) else None
+
     undo.enter_context(
         layerwise.stepping(
-            trainer.model,
-            optimizer,
-            clip=recipe.clip,
-            max_norm=layerwise.lower_limit(own_limit, args.max_grad_norm),
-            scaler=accelerator.scaler,
+            trainer.model, optimizer, clip=recipe.clip, max_norm=limit(), scaler=accelerator.scaler
         )
     )
 
@@ -156,13 +156,13 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
         if not (is_the_trainers and accelerator.sync_gradients):
             fix = "Delete that call, and set the Trainer's max_grad_norm"
             raise unsupported_error(LAYERWISE, "a clip_grad_norm_ besides the Trainer's own", fix)
-        # A callback may have changed it.
-        optimizer.max_grad_norm = layerwise.lower_limit(own_limit, args.max_grad_norm)
+        layerwise.set_trainers_limit(optimizer, limit())  # A callback may have changed it.
         return LateNorm(optimizer)
 
     # The Trainer both clips and takes the norm for its log through this method:
     # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py#L2829-L2844
     undo.enter_context(temporary_attribute(accelerator, "clip_grad_norm_", clip_grad_norm_))
+    # It has another way for gradients on several meshes, which would read them.
     undo.enter_context(temporary_attribute(trainer, "_mixed_mesh_grads", False))
     if trainer.is_world_process_zero():
         layerwise.announce(optimizer, costs=_costs(trainer))

@@ -11,6 +11,8 @@ A watched step runs through the methods of `Watch` in this order:
 3. `optimizer.step()` calls
    - `_before_optimizer_step`, and through it `_measure_optimizer_input`, which measures the
      gradients that reached the optimizer;
+   - under `layerwise`, `_on_gradient` for each gradient that 1 has left out: those of the blocks
+     and below;
    - `_on_update`, if the optimizer is one of ours, which hands over the norms that it has summed
      anyway. Under `step_in_backward()`, this is called during 1;
    - `_after_optimizer_step`.
@@ -156,13 +158,17 @@ class Watch:
             # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/utils/checkpoint.py#L331
             yield
             return
-        self._before_backward()
+        # A pass that `layerwise` runs inside the step only continues one of the user's.
+        is_users = not (self._session and self._session.is_resuming_passes)
+        if is_users:
+            self._before_backward()
         self._state.enter_backward()
         try:
             yield
         finally:
             self._state.exit_backward()
-        self._after_backward(tensors)
+        if is_users:
+            self._after_backward(tensors)
 
     @_while_measuring
     def _before_backward(self) -> None:
@@ -175,7 +181,7 @@ class Watch:
     @_while_measuring
     def _on_gradient(self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None) -> None:
         if self._state.backward is BackwardPhase.RUNNING and self._session:
-            self._session.current_meter().add_backward_grad(rows, grad, accumulated)
+            self._session.add_gradient(rows, grad, accumulated)
 
     @_while_measuring
     def _after_backward(self, roots: Any) -> None:

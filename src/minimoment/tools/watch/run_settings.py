@@ -63,6 +63,8 @@ def _optimizer_settings(optimizer: Any) -> dict[str, Any]:
     for name in _OUR_OPTIONS:
         if hasattr(optimizer, name):
             settings[name] = getattr(optimizer, name)
+    if layerwise := getattr(optimizer, "_layerwise", None):
+        settings["layerwise"] = f"clip={layerwise._clip}"
     settings["groups"] = {}
     for index, group in enumerate(optimizer.param_groups[:_MAX_GROUPS]):
         base_lr = group.get("initial_lr", group.get("lr"))

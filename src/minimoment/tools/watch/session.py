@@ -4,7 +4,7 @@ Every rank has a session and measures. Only that of rank 0 has a `Judge`, which 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from minimoment.tools.watch.records import RecordWriter
 from minimoment.tools.watch.run_settings import collect_settings, loaded_releases
 from minimoment.torch.engines.deepspeed import RunningEngine
 from minimoment.trainers.identify import is_ours
+from minimoment.trainers.layerwise import trainers_limit
 
 #: An optimizer with an option or a state of such a name makes up for the rounding of its weights.
 _COMPENSATION_NAMES = re.compile("kahan|compensat|stochastic|master|error|remainder")
@@ -70,6 +71,7 @@ class Session:
         self._parameters = model.describe()
         self._device = model.gradient_device()
         self._exchange = Exchange()
+        self._passes_before = 0  # `layerwise`'s count, when the current backward pass began.
         rank, self._ranks = rank_and_world_size()
         if rank == 0:
             header = {
@@ -100,13 +102,33 @@ class Session:
         info = StepInfo(step, self._ranks, is_check=step % self._every == 0)
         return Buffers(len(self._parameters.names), self._device, is_check=info.is_check), info
 
+    @property
+    def _layerwise(self) -> Any:
+        """The handle of `layerwise`, or None."""
+        return self._optimizer._layerwise if is_ours(self._optimizer) else None
+
+    @property
+    def is_resuming_passes(self) -> bool:
+        """Whether `layerwise` has begun its step, which runs the rest of the backward passes."""
+        return bool(self._layerwise and self.meter and self.meter.info.optimizer_called)
+
     def begin_backward(self) -> None:
+        if self._layerwise:
+            self._passes_before = self._layerwise.backward_passes
         if is_ours(self._optimizer) and self._optimizer.steps_in_backward:
             # The weights will change during this pass, before `step()` is called.
             self.current_meter().before_update(optimizer_params(self._optimizer))
 
+    def add_gradient(self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None) -> None:
+        if not self.is_resuming_passes:
+            self.current_meter().add_backward_grad(rows, grad, accumulated)
+        elif not self._layerwise.repeating:
+            self.current_meter().add_deferred_grad(rows, grad)
+
     def end_backward(self, roots: Any) -> None:
         """`roots` is the first argument of `torch.autograd.backward`. One scalar is the loss."""
+        if self._layerwise and self._layerwise.backward_passes > self._passes_before:
+            self.current_meter().pass_has_gradients = True  # With a frozen head, all come later.
         if self.meter is None:
             return
         root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
@@ -137,6 +159,8 @@ class Session:
         grad_scale = getattr(optimizer, "grad_scale", None)
         if grad_scale is not None:
             meter.grad_multiplier = 1 / grad_scale
+        elif self._layerwise and meter.info.has_loss_scale:  # `unscale_` has changed nothing.
+            meter.grad_multiplier = 1 / meter.buffers.summed["loss_scale"]
         elif self._deepspeed:
             factor = self._deepspeed.grad_scale_argument(step_kwargs)
             if factor is not None:
@@ -155,6 +179,8 @@ class Session:
         lr = self._optimizer.param_groups[0].get("lr")
         if lr is not None:
             meter.add_scalar("lr", lr)
+        if self._layerwise and (limit := trainers_limit(self._optimizer)):
+            meter.apply_trainers_clip(limit, self._optimizer.grad_norm)
         meter.finish()
 
     def send(self, *, failed: bool) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from minimoment.core.errors import InputError
+from minimoment.torch.callers.trainers import calling_trainer
 
 
 def layerwise_error(cause: str, fix: str) -> InputError:
@@ -13,6 +14,12 @@ def layerwise_error(cause: str, fix: str) -> InputError:
 
 
 def gradient_access_error(name: str, action: str) -> InputError:
+    trainer = calling_trainer()
+    if trainer and "clip_grad_norm_" not in vars(trainer.accelerator):  # `register()` replaces it.
+        return layerwise_error(
+            "the Trainer's own clipping and norm, which read the gradients",
+            "Call minimoment.register() before train(), so that the optimizer takes them over",
+        )
     return layerwise_error(
         f"code that reads or edits gradients ({action} on that of {name}), because they exist only "
         "inside optimizer.step()",

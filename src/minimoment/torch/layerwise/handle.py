@@ -102,7 +102,11 @@ def _check_engine(model: nn.Module) -> None:
 
 
 class Layerwise:
-    """The handle that `layerwise()` returns."""
+    """The handle that `layerwise()` returns.
+
+    Attributes:
+        backward_passes: How many of the user's backward passes have reached the blocks so far.
+    """
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, clip: str, scaler: Any, gpu_memory: int | None
@@ -116,6 +120,7 @@ class Layerwise:
             )
         if any(map(handle_of, model.parameters())):
             raise layerwise_error("step_in_backward() as well", "Call remove() on its handle")
+        self.backward_passes = 0
         self._room = WaitingRoom(gpu_memory)
         self._tape = Tape(self._room, self._on_backward, lambda: self._names)
         self._placeholders = Placeholders()
@@ -246,6 +251,7 @@ class Layerwise:
         hide_gradients(others)
 
     def _after_backward(self) -> None:
+        self.backward_passes += 1
         self._placeholders.place(self._names)
 
     def _follow_zero_grad(self) -> None:

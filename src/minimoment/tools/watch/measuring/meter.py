@@ -3,7 +3,9 @@
 Nothing here reads a tensor's value on the host, so nothing waits for the device.
 """
 
+import math
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
@@ -62,6 +64,7 @@ class Meter:
     Attributes:
         grad_multiplier: The factor that the optimizer itself applies to the gradients, such as the
             inverse of the loss scale. A float or a tensor.
+        pass_has_gradients: The backward pass that is running is one of the watched model's.
     """
 
     def __init__(self, model: WatchedModel, buffers: Buffers, info: StepInfo) -> None:
@@ -75,10 +78,12 @@ class Meter:
         self._samples_per_row = max(8, min(_MAX_SAMPLES_PER_ROW, _MAX_SAMPLES // self._rows))
 
         # From the backward passes.
-        self._pass_has_gradients = False
+        self.pass_has_gradients = False
         self._backward_norms = RowQueue()
         self._backward_projections = RowQueue()
         self._leftover_projections = RowQueue()
+        self._deferred_counts = Counter[int]()  # by row
+        self._deferred_projections: dict[int, RowQueue] = defaultdict(RowQueue)  # by pass
 
         # From the optimizer. The keys are ids of its tensors.
         self._stepped: dict[int, LocalTensor] = {}
@@ -104,19 +109,30 @@ class Meter:
         self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None
     ) -> None:
         """Measure a leaf's new gradient, which autograd is about to add to `accumulated`."""
-        self._pass_has_gradients = True
+        self.pass_has_gradients = True
+        if self.info.is_check:
+            self._project_leaf_grad(self._backward_projections, rows, grad)
+            is_first_of_step = self.info.passes == 0 and rows[0] not in self.info.backward_order
+            if is_first_of_step and accumulated is not None and accumulated.shape == grad.shape:
+                self._project_leaf_grad(self._leftover_projections, rows, accumulated)
+        self._add_backward_norms(rows, grad)
+
+    def add_deferred_grad(self, rows: Sequence[int], grad: Tensor) -> None:
+        """Measure a gradient that `layerwise` computes in the step: a leaf's nth is from pass n."""
+        if self.info.is_check:
+            index, last = self._deferred_counts[rows[0]], max(self.info.passes - 1, 0)
+            self._deferred_counts[rows[0]] += 1
+            entry = min(last, MAX_PASSES - 1) if index >= last else min(index, MAX_PASSES - 2)
+            self._project_leaf_grad(self._deferred_projections[entry], rows, grad)
+        self._add_backward_norms(rows, grad)
+
+    def _add_backward_norms(self, rows: Sequence[int], grad: Tensor) -> None:
         self.info.in_fp16 |= grad.dtype == torch.float16
         # `to_reading` takes the mean over the ranks, but the parts of a DTensor must be summed.
         parts = dtensor.num_parts(grad)
         norms = reductions.norms([values for _, values in self._split_by_row(rows, grad)])
         for row, norm in zip(rows, norms, strict=True):
             self._backward_norms.add(row, norm if parts == 1 else norm * parts**0.5)
-
-        if self.info.is_check:
-            self._project_leaf_grad(self._backward_projections, rows, grad)
-            is_first_of_step = self.info.passes == 0 and rows[0] not in self.info.backward_order
-            if is_first_of_step and accumulated is not None and accumulated.shape == grad.shape:
-                self._project_leaf_grad(self._leftover_projections, rows, accumulated)
         self.info.backward_order.update(dict.fromkeys(reversed(rows)))
 
     def _split_by_row(self, rows: Sequence[int], grad: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -139,7 +155,7 @@ class Meter:
             queue.add(row, projections * dtensor.num_parts(grad))
 
     def end_pass(self, loss: Tensor | None) -> None:
-        if not self._pass_has_gradients:  # It was another model's pass.
+        if not self.pass_has_gradients:  # It was another model's pass.
             return
         self._backward_norms.flush_into(self._summed["backward_grad_squares"], squared=True)
         self.add_scalar("loss", np.nan if loss is None else loss)
@@ -152,7 +168,7 @@ class Meter:
             self._backward_projections.flush_into(by_pass[min(self.info.passes, MAX_PASSES - 1)])
             self._leftover_projections.flush_into(self._summed["leftover_grad"])
         self.info.passes += 1
-        self._pass_has_gradients = False
+        self.pass_has_gradients = False
         self._measured_since_backward.clear()
 
     # The optimizer's step. ZeRO calls it once for each partition, so these may run several times.
@@ -236,9 +252,24 @@ class Meter:
 
     # The end of the step.
 
+    def apply_trainers_clip(self, limit: float, norm: Tensor) -> None:
+        """Record what a trainer's clip would have left for the optimizer, which clips in its place.
+
+        So a run under `layerwise` has the records of the ordinary one.
+        """
+        norm = _like(norm, self._update_hook_squares)
+        factor = torch.where(norm < math.inf, (limit / (norm + 1e-6)).clamp(max=1), 1)
+        self._update_hook_squares *= factor**2
+        if isinstance(self.grad_multiplier, Tensor):
+            self.grad_multiplier = _like(self.grad_multiplier, factor)
+        self.grad_multiplier = self.grad_multiplier * factor
+
     def finish(self) -> None:
         """Complete the buffers, once the weights have been updated."""
         summed, multiplier = self._summed, self.grad_multiplier
+        self._backward_norms.flush_into(summed["backward_grad_squares"], squared=True)
+        for entry, projections in self._deferred_projections.items():
+            projections.flush_into(summed["backward_grad"][entry])
         squares = summed["optimizer_grad_squares"]
         if isinstance(multiplier, Tensor):
             multiplier = _like(multiplier.reshape(()), squares)
