@@ -36,6 +36,7 @@ FILES = {
 }
 _IN_BACKWARD = "output_dir: out\noptim: adamw_factored\noptim_args: step_in_backward=true"
 FILES["small.yaml"] = f"{_IN_BACKWARD},momentum=false,master_bits=20\n"
+FILES["layerwise.yaml"] = "output_dir: out\noptim: adamw_mini\noptim_args: layerwise=true\n"
 FILES["clipped.yaml"] = f"{_IN_BACKWARD},max_grad_norm=1\n"
 FILES["gptq.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "gptq"}})
 FILES["mxfp4.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "mxfp4"}})
@@ -318,6 +319,7 @@ CASES = {
             "--tuner_type full": "error",
             "--optim adamw_mini": "error",
             "small.yaml": None,
+            "layerwise.yaml": None,
             "full.yaml": None,
             "--lora_rank 8": None,
             "ds.json": None,
@@ -516,6 +518,19 @@ CASES = {
             "factory.yaml --additional_target norm": None,
         },
     ),
+    "layerwise-refused": (
+        "layerwise.yaml",
+        {
+            "ds.json": "error",
+            "--fsdp_version 1": "error",
+            "--framework paddlenlp": "error",
+            "--optim adamw_torch": "error",
+            "--step_in_backward": "error",
+            "": None,
+            "--gpus 2": None,
+            "--gpus 2 --fsdp_version 2": None,
+        },
+    ),
     "step-in-backward-refused": (
         "small.yaml",
         {
@@ -536,6 +551,7 @@ CASES = {
             "full.yaml": "warning",
             "--fsdp_version 2 --gpus 2 --bf16": "warning",
             "--dtype float32": "warning",
+            "layerwise.yaml --dtype float32": "warning",
             "full.yaml --pure_bf16": None,
             "--fp16 --dtype float16": None,
             "--lora_rank 8": None,

@@ -116,9 +116,10 @@ def test_a_broken_optimizer_section_is_refused(job, section):
         job({"optimizer": section})
 
 
-def test_stepping_in_backward_is_refused_by_name(job):
-    flags = "--optim adamw_factored --optim_args momentum=false,step_in_backward="
-    with pytest.raises(InputError, match=r"step_in_backward.*FSDP2"):
+@pytest.mark.parametrize("mode", ["layerwise", "step_in_backward"])
+def test_a_mode_without_gradients_is_refused_by_name(job, mode):
+    flags = f"--optim adamw_factored --optim_args momentum=false,{mode}="
+    with pytest.raises(InputError, match=f"{mode}.*FSDP2"):
         job({}, f"{flags}true")
     options = job({}, f"{flags}false").options
-    assert (options["momentum"], "step_in_backward" in options) == (False, False)
+    assert (options["momentum"], mode in options) == (False, False)

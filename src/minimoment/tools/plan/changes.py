@@ -22,7 +22,7 @@ from minimoment.tools.plan.candidates import (
 from minimoment.tools.plan.job import TrainingJob, build_job
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import Setup
-from minimoment.tools.runconfig.backward import find_obstacle, sixteen_bit_flags
+from minimoment.tools.runconfig.backward import in_backward_obstacle, sixteen_bit_flags
 from minimoment.tools.runconfig.config_edits import has_keys_for
 from minimoment.tools.runconfig.hardware import missing_features
 
@@ -134,7 +134,7 @@ class ChangeSearch:
         if job.lora_rank or _fits(self._add_milder_than(self._baseline, CostLevel.HOST_MEMORY)):
             return None
         flags = _STEP_IN_BACKWARD_FLAGS
-        if find_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
+        if in_backward_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
             # Move to an engine that supports the mode: FSDP2, or one plain process.
             if job.paddle:
                 return None

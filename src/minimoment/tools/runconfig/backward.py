@@ -1,4 +1,4 @@
-"""Whether a run can use `step_in_backward`, and which flags keep its weights in 16 bits.
+"""Whether a run can use `layerwise` or `step_in_backward`, and which flags give it 16-bit weights.
 
 `plan` and `doctor` both call these functions.
 """
@@ -13,14 +13,33 @@ from minimoment.tools.runconfig.settings import RunSettings
 
 
 class Obstacle(NamedTuple):
-    """A setting that makes our optimizers refuse `step_in_backward`, with texts for a message."""
+    """A setting that makes our optimizers refuse a mode, with texts for a message."""
 
     setting: str
     cause: str
     fix: str
 
 
-def find_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
+def layerwise_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
+    """The first reason why the run cannot use `layerwise`, if it asks for that mode."""
+    if not settings.layerwise:
+        return None
+    if framework == "llamafactory_v1":
+        return Obstacle("optim_args", "LLaMA-Factory's v1 trainer", "Run without USE_V1")
+    if FRAMEWORKS[framework].paddle:
+        return Obstacle("optim_args", "Paddle", "Put step_in_backward=true in its place")
+    if settings.engine not in ("single", "ddp") and settings.fsdp_version != 2:
+        name = {"deepspeed": "DeepSpeed", "megatron": "Megatron"}.get(settings.engine, "FSDP1")
+        return Obstacle("engine", name, f"Run without {name}: in one process, DDP or FSDP2")
+    if settings.optim not in OPTIM_NAMES:
+        cause = f"the optimizer {settings.optim}"
+        return Obstacle("optim", cause, "Use one of minimoment's, such as adamw_16bit_moment")
+    if settings.step_in_backward:
+        return Obstacle("step_in_backward", "step_in_backward as well", "Keep one of them")
+    return None
+
+
+def in_backward_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
     """The first reason why the run cannot use `step_in_backward`, if it asks for that mode."""
     if not settings.step_in_backward:
         return None

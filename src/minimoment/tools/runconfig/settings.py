@@ -137,6 +137,16 @@ class RunSettings:
     expandable_segments: bool
 
     @property
+    def layerwise(self) -> bool:
+        """Whether `optim_args` asks for `layerwise`, even of an optimizer that does not have it."""
+        return "layerwise=true" in self.optim_args.lower().replace(" ", "").split(",")
+
+    @property
+    def keeps_no_gradients(self) -> bool:
+        """Whether the optimizer steps a part of the model as soon as that has its gradients."""
+        return self.layerwise or self.step_in_backward
+
+    @property
     def replicas(self) -> int:
         """The degree of data parallelism: how many batches are processed at the same time."""
         ranks_per_batch = self.tensor_parallel * self.pipeline_parallel * self.context_parallel

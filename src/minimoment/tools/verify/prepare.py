@@ -65,10 +65,11 @@ _ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_state
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
     settings, optim = setup.settings, setup.settings.requested_optim
     recipe = parse_recipe(optim, settings.optim_args) if optim in OPTIM_NAMES else None
-    if settings.step_in_backward or (recipe and recipe.in_backward):
+    if settings.keeps_no_gradients:
+        mode = "layerwise" if settings.layerwise else "step_in_backward"
         raise InputError(
-            "verify tests DeepSpeed, under which step_in_backward does not work. Run that mode in "
-            "one process or under FSDP2, or take it out to verify the ordinary step."
+            f"verify tests DeepSpeed, under which {mode} does not work. Run that mode in one "
+            "process or under FSDP2, or take it out to verify the ordinary step."
         )
     if setup.deepspeed is None:
         raise InputError(

@@ -9,7 +9,7 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
 from minimoment.tools.runconfig import DeepSpeedConfig, Sourced, values
-from minimoment.tools.runconfig.backward import find_obstacle
+from minimoment.tools.runconfig.backward import in_backward_obstacle, layerwise_obstacle
 from minimoment.tools.runconfig.origins import default
 from minimoment.tools.runconfig.translate.deepspeed import (
     TRAINER_CHECKED_KEYS,
@@ -27,7 +27,7 @@ _ONLY_IN_THE_JSON = (
 )
 _WITHOUT_BF16 = (
     "Load the weights in float32, use DeepSpeed, or use --optim adamw_factored with "
-    "step_in_backward=true, which unscales by itself."
+    "layerwise=true, which unscales by itself."
 )
 
 
@@ -212,7 +212,7 @@ def two_checkpointings(case: RunCase) -> Problems:
 )
 def fp16_gradients_unscaled(case: RunCase) -> Problems:
     settings = case.settings
-    unscales_itself = settings.step_in_backward and settings.optim in OPTIM_NAMES
+    unscales_itself = settings.keeps_no_gradients and settings.optim in OPTIM_NAMES
     if settings.master_weights or settings.engine == "fsdp" or unscales_itself:
         return
     setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
@@ -298,6 +298,23 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
 
 
 @rule(
+    "`layerwise` runs the backward pass inside the optimizer's step. It is refused with DeepSpeed, "
+    "FSDP1, Paddle, LLaMA-Factory's v1 trainer and any optimizer that is not minimoment's.",
+    "Run one of minimoment's optimizers in one process, under DDP or under FSDP2, or use the "
+    "ordinary step.",
+    source("deepspeed", "zero/stage_1_and_2.py"),
+)
+def layerwise_refused(case: RunCase) -> Problems:
+    if obstacle := layerwise_obstacle(case.settings, case.setup.framework):
+        yield Problem(
+            "error",
+            case.origin("optim_args"),
+            f"layerwise cannot run with {obstacle.cause} ({case.origin(obstacle.setting)}).",
+            f"{obstacle.fix}, or use the ordinary step.",
+        )
+
+
+@rule(
     "`step_in_backward` uses each gradient as soon as it exists. It is refused with DDP, FSDP1, "
     "DeepSpeed and several Paddle ranks, which reduce gradients later, and with `max_grad_norm` "
     "in `optim_args`.",
@@ -305,7 +322,7 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
     source("deepspeed", "zero/stage_1_and_2.py"),
 )
 def step_in_backward_refused(case: RunCase) -> Problems:
-    if obstacle := find_obstacle(case.settings, case.setup.framework):
+    if obstacle := in_backward_obstacle(case.settings, case.setup.framework):
         yield Problem(
             "error",
             case.origin("step_in_backward"),

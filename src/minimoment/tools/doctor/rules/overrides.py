@@ -116,7 +116,7 @@ def clipping_key_missing(case: RunCase) -> Problems:
     clips = case.deepspeed.within("0.19.3")
     if not config or "gradient_clipping" in config.written or (clips is False and not norm):
         return
-    if case.settings.step_in_backward:  # That mode refuses DeepSpeed, so the key would not help.
+    if case.settings.keeps_no_gradients:  # DeepSpeed is refused, so the key would not help.
         return
     effect = {
         True: f"{case.deepspeed} clips at 1.0 whatever it says",

@@ -165,8 +165,8 @@ def saving_has_no_effect(case: RunCase) -> Problems:
 
 
 @rule(
-    "With `step_in_backward`, the weights are most of the memory, and they are cast to fp32: by "
-    "LLaMA-Factory without `pure_bf16`, or by Accelerate under FSDP's mixed precision.",
+    "With `layerwise` or `step_in_backward`, the weights are most of the memory, and they are cast "
+    "to fp32: by LLaMA-Factory without `pure_bf16`, or by Accelerate under FSDP's mixed precision.",
     "Keep the weights in 16 bits, and set master_bits=20 in optim_args.",
     source("llamafactory", "model/adapter.py"),
     source("accelerate", "utils/fsdp_utils.py"),
@@ -174,12 +174,14 @@ def saving_has_no_effect(case: RunCase) -> Problems:
 def fp32_weights_undo_saving(case: RunCase) -> Problems:
     settings = case.settings
     setting = "trainable_dtype" if settings.trainable_dtype else "dtype"
-    if not settings.step_in_backward or settings.lora_rank or case.setup.deepspeed:
+    if not settings.keeps_no_gradients or settings.lora_rank or case.setup.deepspeed:
         return
     if getattr(settings, setting) == "float32" and case.knows(setting):
+        mode = "layerwise" if settings.layerwise else "step_in_backward"
+        asked = case.origin("optim_args" if settings.layerwise else mode)
         yield Problem(
             "warning",
-            case.origin(setting if case.origin(setting).stated else "step_in_backward"),
-            "The weights will train in fp32, which undoes much of step_in_backward's saving.",
+            case.origin(setting) if case.origin(setting).stated else asked,
+            f"The weights will train in fp32, which undoes much of {mode}'s saving.",
             f"Add {sixteen_bit_flags(settings, case.setup.framework)}.",
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
-from minimoment.step.recipes import parse_options
+from minimoment.step.recipes import parse_recipe
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, short_repr
@@ -52,7 +52,7 @@ def resolve_optimizer(run: Resolution) -> None:
     run.decide("optim", _deepspeed_replacement(run), run.decided["requested_optim"])
     run.decide_from_arguments("optim_args")
     try:
-        options = parse_options(run["optim_args"]) if asked in OPTIM_NAMES else {}
+        options = parse_recipe(asked, run["optim_args"]).options if asked in OPTIM_NAMES else {}
     except InputError as error:
         raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
     _resolve_step_in_backward(run, options.get("step_in_backward"))
