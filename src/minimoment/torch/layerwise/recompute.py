@@ -68,7 +68,7 @@ class Checkpointer:
             return self._room.add(tensor) if is_hidden else Waiting(tensor)
 
         with (
-            torch.autograd.graph.saved_tensors_hooks(pack, Waiting.get),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda waiting: waiting.get()),
             set_checkpoint_early_stop(not first.verify),
         ):
             return checkpoint(run, *values, use_reentrant=False)
