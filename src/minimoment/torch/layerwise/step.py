@@ -184,14 +184,14 @@ class WindowStep:
         for unit in units:
             unit.unshard()
         for segments in stage.passes:
-            _run_segments(segments, last)
+            run_segments(segments, last)
             for bucket in known:
                 bucket.drop_gradients()
             for unit in units:
                 unit.accumulate()
 
 
-def _run_segments(segments: Sequence[Segment], last: bool) -> None:
+def run_segments(segments: Sequence[Segment], last: bool) -> None:
     """One backward pass, from the cuts of one call of a block down to the next cuts."""
     edges = [each.edges[index] for each in segments for index in each.gradients]
     gradients = [waiting.get() for each in segments for waiting in each.gradients.values()]
