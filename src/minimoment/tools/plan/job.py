@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from minimoment.core.errors import InputError
 from minimoment.core.integers import ceil_div
+from minimoment.step.recipes import parse_recipe
 from minimoment.tools.cards import Card
 from minimoment.tools.hf.models import nearest_config, weight_dtype
 from minimoment.tools.runconfig import NotUnderstood, Setup, values
@@ -55,6 +56,7 @@ class PassSpec:
     modules_to_save: tuple[str, ...]
     quantization_bit: int
     gradient_checkpointing: bool
+    layerwise: bool
     attn_implementation: str
     logits_dtype: str | None
     logits: LogitsMode
@@ -102,6 +104,19 @@ class TrainingJob(RunSettings):
     @property
     def card(self) -> Card | None:
         return card_of(self)
+
+    @property
+    def clip(self) -> str:
+        """Under `layerwise`, how the global norm is known: "exact" or "predicted"."""
+        return parse_recipe(self.optim, self.optim_args).clip
+
+    @property
+    def waits_for_norm(self) -> bool:
+        """Under `layerwise`, whether a clip or a loss scaler needs the global norm."""
+        own_limit = parse_recipe(self.optim, self.optim_args).options.get("max_grad_norm")
+        # ms-swift skips a step whose norm is a NaN, even without a clip.
+        skips_steps = self.mixed_precision == "float16" or self.framework == "swift"
+        return bool(self.max_grad_norm or own_limit or skips_steps)
 
     @property
     def fp32_embeddings(self) -> bool:

@@ -41,6 +41,7 @@ class EngineSimulator:
         host_timeline: The timeline of what is offloaded.
         optimizer_timeline: One of those two: where the optimizer keeps its state and steps.
         groups: The optimizer's parameter groups.
+        trainable: The weights in those groups, by name.
         ours_steps_in_backward: Whether a minimoment optimizer steps in each backward pass, so that
             no gradient outlives the pass.
         new_gradient_category: The category in which the backward pass allocates a gradient.
@@ -62,6 +63,7 @@ class EngineSimulator:
         uses_muon = job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon
         self._muon = MuonMemory(job) if uses_muon else None
         self.groups = parameter_groups(trace.weights)
+        self.trainable = {weight.name: weight for weight in trace.weights if weight.trainable}
         is_minimoment = isinstance(self.optimizer, MinimomentMemory)
         self.ours_steps_in_backward = job.step_in_backward and is_minimoment
         self.new_gradient_category = "buffers"
@@ -78,6 +80,10 @@ class EngineSimulator:
         self.device_timeline.reset_largest()
 
         self.device_timeline.section = "passes"
+        self.train_step()
+        self.between_steps = self.device_timeline.total
+
+    def train_step(self) -> None:
         # A third micro-batch allocates the same as the second.
         passes = 1 if self.ours_steps_in_backward else min(self.job.gradient_accumulation_steps, 2)
         for index in range(passes):
@@ -89,7 +95,6 @@ class EngineSimulator:
         self.device_timeline.section = "step"
         if not self.ours_steps_in_backward:
             self.step()
-        self.between_steps = self.device_timeline.total
 
     def _load_reference_model(self) -> None:
         timeline = self.device_timeline if self.job.offload_param == "none" else self.host_timeline
@@ -100,18 +105,31 @@ class EngineSimulator:
                 timeline.allocate("reference_model", self.shard_bytes(size))
 
     def _replay_pass(self) -> None:
-        """Write the trace's allocations to the device, and call the engine's hooks between them."""
-        device = self.device_timeline
-        trainable = {weight.name: weight for weight in self.trace.weights if weight.trainable}
-        without_gradient = dict(trainable)
-        auxiliary_weights = 0
-        device.begin_phase("forward")
+        self.device_timeline.begin_phase("forward")
         self.begin_pass()
-        events = iter(self.trace.events)
+        self.replay(self.trace.events)
+        traced = {event.name for event in self.trace.events if event.kind == "gradient"}
+        for name, weight in self.trainable.items():
+            if name not in traced:
+                self.replay(self.untraced_gradient(weight))
+        self.end_pass()
+
+    def untraced_gradient(self, weight: Weight) -> list[Event]:
+        """The trace is of text alone. In a real run, a vision tower gets gradients too."""
+        size = weight.numel * ITEM_BYTES[weight.dtype]
+        return [Event("memory", "gradients", size), Event("gradient", weight.name, size)]
+
+    def replay(self, traced: Iterable[Event]) -> None:
+        """Write these allocations to the timelines, and call the engine's hooks between them."""
+        device = self.device_timeline
+        auxiliary_weights = 0
+        events = iter(traced)
         for kind, name, size, block_id in events:
             if kind == "memory":
                 category = self.new_gradient_category if name == "gradients" else name
                 device.record(category, size, block_id)
+            elif kind == "host":
+                self.host_timeline.record(name, size)
             elif kind == "pre_forward":
                 self.pre_forward(name)
             elif kind == "post_forward":
@@ -119,8 +137,7 @@ class EngineSimulator:
             elif kind == "pre_backward":
                 self.pre_backward(name)
             elif kind == "gradient":
-                without_gradient.pop(name, None)
-                self.gradient_ready(trainable[name], size)
+                self.gradient_ready(self.trainable[name], size)
             elif kind == "generate" and not self.first_pass:
                 _skip_auxiliary_forward(events)  # The first pass generated for the whole step.
             elif kind in ("generate", "reference"):
@@ -128,16 +145,10 @@ class EngineSimulator:
                 device.begin_phase("generate" if generating else "forward")
                 auxiliary_weights = self.gathered_for_auxiliary_forward(generating=generating)
                 device.allocate("buffers", auxiliary_weights)
-            else:  # An auxiliary forward pass ends, or the backward pass begins.
+            elif kind in ("forward", "backward"):  # Any auxiliary forward pass has ended.
                 device.free("buffers", auxiliary_weights)
                 auxiliary_weights = 0
                 device.begin_phase(kind)
-        # The trace is of text alone. In a real run, a vision tower gets gradients too.
-        for weight in without_gradient.values():
-            size = weight.numel * ITEM_BYTES[weight.dtype]
-            device.allocate(self.new_gradient_category, size)
-            self.gradient_ready(weight, size)
-        self.end_pass()
 
     # The hooks that an engine overrides.
 
@@ -202,22 +213,23 @@ class EngineSimulator:
         self.device_timeline.phase = "step"
         self.device_timeline.section = "state"
         timeline = self.optimizer_timeline
+        in_buckets = self.ours_steps_in_backward or self.job.layerwise
         timeline.allocate("optimizer_state", self.optimizer.shared_state_bytes)
         for group in groups:
             for tensor in group:
                 timeline.allocate("optimizer_state", *self.optimizer.state(tensor))
                 timeline.allocate("master_weights", self.optimizer.remainders(tensor))
-            if self.ours_steps_in_backward:
+            if in_buckets:
                 self._allocate_kernel_memory(group)
         if self._muon:
             weights = list(chain.from_iterable(self.groups))
             stepped_together = [weights]
-            if self.ours_steps_in_backward:  # About one layer's matrices step together.
+            if in_buckets:  # About one layer's matrices step together.
                 stepped_together = [list(run) for _, run in groupby(weights, lambda w: w.layer)]
             timeline.allocate("buffers", max(self._muon.scratch(run) for run in stepped_together))
 
     def _allocate_kernel_memory(self, group: Sequence[SteppedTensor]) -> None:
-        """With `step_in_backward`, each bucket has its own kernels, whose memory is never freed."""
+        """Each bucket of weights that step together has its own kernels, which keep their memory."""
         assert isinstance(self.optimizer, MinimomentMemory)
         timeline = self.optimizer_timeline
         timeline.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))

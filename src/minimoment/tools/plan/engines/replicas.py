@@ -22,6 +22,8 @@ class ReplicaSimulator(EngineSimulator):
         self._trainable = [weight for group in self.groups for weight in group]
         if job.engine == "ddp":  # DDP's buckets are a second copy of the gradients.
             self.device_timeline.allocate("buffers", self.total_bytes(self._trainable))
+            if job.layerwise:  # It frees them in the first forward pass.
+                self.device_timeline.free_all("buffers")
 
         # Under Paddle, minimoment's optimizers step the 16-bit weights and keep remainders.
         uses_remainders = job.paddle and isinstance(self.optimizer, MinimomentMemory)

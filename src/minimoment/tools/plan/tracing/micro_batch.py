@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing import gpu_ops, losses
+from minimoment.tools.plan.tracing.layerwise import LayerwisePass
 from minimoment.tools.plan.tracing.meta_model import MetaModel
 from minimoment.tools.plan.tracing.recorder import LayerSegment, Recorder
 from minimoment.tools.runconfig.settings import PAIRED_OBJECTIVES
@@ -61,9 +62,17 @@ class MicroBatch:
             "reward": self._reward_loss,
             "grpo": self._grpo_loss,
         }[self._spec.objective]
+        layerwise = None
+        if self._spec.layerwise:
+            on_gpu = self._spec.device == "gpu"
+            layerwise = LayerwisePass(
+                self._model, self._recorder, on_gpu=on_gpu, device_mode=self._device_mode
+            )
         with self._recorder as recorder:
             # As in the Trainer, the model's output is dropped before the backward pass.
             recorder.backward(compute_loss())
+            if layerwise:
+                layerwise.backward_through_blocks()
         recorder.free_remaining()
         return recorder.segments
 

@@ -21,6 +21,7 @@ from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing import gpu_ops
 from minimoment.tools.plan.tracing.losses import TILE_VOCABULARY
 from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer
+from minimoment.torch.layerwise.lazy_tensor import LazyLogits
 
 aten = torch.ops.aten
 
@@ -34,6 +35,10 @@ EventKind = Literal[
     "generate",  # An auxiliary forward pass begins, in which the model generates completions.
     "reference",  # An auxiliary forward pass begins, in which the reference model runs.
     "forward",  # The auxiliary forward pass ends. Its modules logged no events.
+    # Under `layerwise`:
+    "block",  # The deferred backward pass of the block `name` begins.
+    "release",  # That pass has ended, and its checkpointed inputs are released.
+    "host",  # The category `name` changes by `size` bytes on the host.
 ]
 #: A position in the model is the index of a layer, or this value for what precedes the layers, or
 #: the number of layers for what follows them.
@@ -139,24 +144,31 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def auxiliary_forward(self, kind: Literal["generate", "reference"]) -> Iterator[None]:
         """Mark a forward pass for which the trained model's engine gets no module events."""
-        self._log(Event(kind))
+        self.log(Event(kind))
         self._auxiliary = kind
         yield
         self._auxiliary = None
-        self._log(Event("forward"))
+        self.log(Event("forward"))
 
     def backward(self, loss: Tensor) -> None:
         self._in_backward = True
-        self._log(Event("backward"))
+        self.log(Event("backward"))
         loss.backward()
         self.segments.append(LayerSegment(layer=None))
 
+    def begin_block(self, name: str) -> None:
+        """Under `layerwise`, the deferred backward pass of this block begins."""
+        self._in_head_or_loss = False
+        self.segments.append(LayerSegment(self._meta.layer_index(name)))
+        self.log(Event("block", name))
+
     def free_remaining(self) -> None:
         """Log the release of what the model still holds, such as a cached table of positions."""
+        self.segments.append(LayerSegment(layer=None))
         for storage_id in list(self._live):
             self._free(storage_id)
 
-    def _log(self, entry: Event | MemoryChange) -> None:
+    def log(self, entry: Event | MemoryChange) -> None:
         # The last layer's input is freed after that layer has returned, and still belongs to its
         # segment. So the next segment starts with the first entry that is not a release.
         is_release = isinstance(entry, MemoryChange) and entry.freed
@@ -171,7 +183,7 @@ class Recorder(TorchDispatchMode):
         if self._auxiliary == "generate":
             category = "generation"
         allocation = Allocation(size, category, position)
-        self._log(MemoryChange(allocation, freed=False))
+        self.log(MemoryChange(allocation, freed=False))
         return allocation
 
     def _free(self, storage_id: int) -> None:
@@ -179,9 +191,11 @@ class Recorder(TorchDispatchMode):
         current_layer = self.segments[-1].layer
         allocation.freed_by_another_layer = current_layer not in (None, allocation.position)
         if not allocation.is_weight_gradient:
-            self._log(MemoryChange(allocation, freed=True))
+            self.log(MemoryChange(allocation, freed=True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if LazyLogits in types:
+            return NotImplemented  # They handle it, and we see the operators that they run.
         if func is aten._local_scalar_dense.default:
             # The model reads a value, for instance to drop a layer or to extend a rotary table.
             # A fake tensor has none, so the answer is False or 0.
@@ -202,7 +216,7 @@ class Recorder(TorchDispatchMode):
             sizes = gpu_ops.attention_workspace(self._spec, args, backward="backward" in operator)
             workspace = [self._allocate(size, "activations") for size in sizes]
             for allocation in workspace:
-                self._log(MemoryChange(allocation, freed=True))
+                self.log(MemoryChange(allocation, freed=True))
         return result
 
     def _accumulates_in_place(self, func: Any, args: Any) -> bool:
@@ -258,15 +272,16 @@ class Recorder(TorchDispatchMode):
         if layer is not None and not self._in_backward:
             self.segments.append(LayerSegment(layer))
         if not self._auxiliary:
-            self._log(Event("pre_forward", name))
+            self.log(Event("pre_forward", name))
 
     def _post_forward(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
         if not self._auxiliary:
-            self._log(Event("post_forward", name))
+            self.log(Event("post_forward", name))
         if self._in_backward:
             return
         outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.requires_grad]
-        if outputs and torch.is_grad_enabled():
+        # A hook on lazy logits would make them real.
+        if outputs and torch.is_grad_enabled() and not isinstance(outputs[0], LazyLogits):
             outputs[0].register_hook(partial(self._pre_backward, name))
         layer_count = len(self._meta.representatives)
         if self._meta.layer_index(name) == layer_count - 1:
@@ -276,9 +291,11 @@ class Recorder(TorchDispatchMode):
     def _pre_backward(self, name: str, gradient: Tensor) -> None:
         layer = self._meta.layer_index(name)
         if layer is not None:
+            if self._spec.layerwise:  # The gradient has only reached the cut above this layer.
+                return
             self._in_head_or_loss = False
             self.segments.append(LayerSegment(layer))
-        self._log(Event("pre_backward", name))
+        self.log(Event("pre_backward", name))
 
     def _gradient_ready(self, name: str, weight: Tensor) -> None:
         assert weight.grad is not None
@@ -291,7 +308,7 @@ class Recorder(TorchDispatchMode):
             allocation.is_weight_gradient = True
         else:  # The gradient shares its storage, so it is counted as a copy.
             self._allocate(size, "gradients")
-        self._log(Event("gradient", name, size))
+        self.log(Event("gradient", name, size))
         weight.grad = None
 
 
