@@ -50,6 +50,13 @@ def print_mildest(setup: "Setup", change: "Change | None") -> None:
     _print_change(setup, change)
 
 
+def print_layerwise(setup: "Setup", change: "Change") -> None:
+    say()
+    needed = format_bytes(change.plan.needed)
+    say_wrapped(f"Or, to keep the weights and their state on the GPU, at {needed}:", "bold")
+    _print_change(setup, change)
+
+
 def print_step_in_backward(setup: "Setup", change: "Change") -> None:
     say()
     needed = format_bytes(change.plan.needed)
@@ -86,6 +93,8 @@ def _print_change(setup: "Setup", change: "Change") -> None:
         cost = f"Cost: {change.cost}."
         if change.plan.host_peak:
             cost += f" It takes {format_bytes(change.plan.host_peak * job.gpus)} on the host."
+        if job.layerwise and not setup.settings.layerwise:
+            cost += " Accumulation and clipping stay exact: see docs/one-card.md."
         say_wrapped(cost)
 
 

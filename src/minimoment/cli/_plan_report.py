@@ -83,7 +83,7 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         "assumed": {
             name: {"value": getattr(plan.job, name), "why": entry.origin.why}
             for name, entry in setup.assumed.items()
-            if name in SETTINGS and name != "gpu_memory"
+            if name in SETTINGS and name not in ("gpu_memory", "max_grad_norm")
         },
         "notes": [*setup.notes, *plan.notes],
     }

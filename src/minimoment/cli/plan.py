@@ -11,6 +11,7 @@ from rich.text import Text
 
 from minimoment.cli._advice import (
     config_edits_for,
+    print_layerwise,
     print_mildest,
     print_step_in_backward,
     print_verdict,
@@ -106,9 +107,12 @@ def _print_text(
 
     with stdout_to_stderr():
         mildest = search.mildest
+        layerwise = search.layerwise_change
         step_in_backward = search.in_backward_change
     if search.must_change:
         print_mildest(setup, mildest)
+    if layerwise:
+        print_layerwise(setup, layerwise)
     if step_in_backward and not (mildest and mildest.flags == step_in_backward.flags):
         print_step_in_backward(setup, step_in_backward)
 
@@ -126,9 +130,8 @@ def _print_text(
 
 def _changes_json(setup: "Setup", search: "ChangeSearch") -> dict[str, Any]:
     mildest = search.mildest
-    listed = search.ranked()
-    if search.in_backward_change:
-        listed = sorted([*listed, search.in_backward_change], key=lambda change: -change.saves)
+    offers = filter(None, (search.layerwise_change, search.in_backward_change))
+    listed = sorted([*search.ranked(), *offers], key=lambda change: -change.saves)
     mildest_json = _change_json(setup, mildest) if mildest else None
     is_listed = mildest and any(change.flags == mildest.flags for change in listed)
     return {
@@ -184,13 +187,14 @@ def _describe_training(plan: "MemoryPlan") -> list[str]:
         precision = job.dtype if job.lora_rank else job.trained_dtype
     sequences = f"{job.batch_size} x 2" if job.objective in PAIRED_OBJECTIVES else job.batch_size
     tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
+    checkpointing = "checkpointing" if job.gradient_checkpointing else "no checkpointing"
     return [
         method,
         f"{precision} weights",
         job.optim,
         f"{sequences} x {tokens} tokens",
         f"{job.attn_implementation} attention",
-        "checkpointing" if job.gradient_checkpointing else "no checkpointing",
+        "layerwise" if job.layerwise else checkpointing,
     ]
 
 

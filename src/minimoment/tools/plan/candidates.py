@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.runconfig.hardware import missing_features
 
 SMALLEST_OPTIMIZER = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
+#: The least state with which `adamw_factored` still trains well.
+NO_MOMENTUM = "momentum=false,master_bits=20"
 
 
 class CostLevel(IntEnum):
@@ -50,13 +53,45 @@ def candidates_for(job: TrainingJob, *, deepspeed_sizes: bool) -> list[Candidate
     return sorted(candidates, key=lambda candidate: candidate.level)
 
 
+def layerwise_candidates(job: TrainingJob) -> list[Candidate]:
+    """`layerwise` with the job's own optimizer or our AdamW, and then with ever smaller state.
+
+    Each comes before the other candidates of its level.
+    """
+    if job.paddle or job.tensor_parallel > 1 or job.context_parallel > 1:
+        return []
+    options = job.optim_args.replace(" ", "").split(",") if job.optim in OPTIM_NAMES else []
+
+    def candidate(optim: str, options: list[str], cost: str, level: CostLevel) -> Candidate:
+        kept = [x for x in options if x and not x.startswith(("layerwise=", "step_in_backward="))]
+        flags = f"--optim {optim} --optim_args {','.join(['layerwise=true', *kept])}"
+        return Candidate(flags, cost, level)
+
+    waits = "" if job.layerwise else "tensors wait on the host"
+    candidates = []
+    if job.optim in OPTIM_NAMES and not job.layerwise:
+        candidates.append(candidate(job.optim, options, waits, CostLevel.ANOTHER_OPTIMIZER))
+    elif "adam" in job.optim and not job.layerwise:
+        cost = f"{waits}; AdamW with 16-bit moments"
+        candidates.append(candidate("adamw_16bit_moment", [], cost, CostLevel.ANOTHER_OPTIMIZER))
+    clipping = [x for x in options if x.startswith(("clip=", "max_grad_norm="))]
+    for state, cost, level in (
+        ("", "another optimizer", CostLevel.HOST_MEMORY),
+        ("moments=fp8,master_bits=24", "another optimizer", CostLevel.HOST_MEMORY),
+        (NO_MOMENTUM, "another optimizer, with no momentum", CostLevel.ANOTHER_ALGORITHM),
+    ):
+        cost = f"{waits}; {cost}" if waits else cost
+        candidates.append(candidate("adamw_factored", [state, *clipping], cost, level))
+    return candidates
+
+
 def required_by_card(job: TrainingJob) -> Candidate | None:
     """The flags that replace bf16 and FlashAttention, if the job uses one that its card lacks."""
     flags = []
     missing = missing_features(job)
     if "bf16" in missing:
         # Loss scaling refuses fp16 gradients, unless something else unscales them.
-        fp16_weights = job.lora_rank or job.master_weights or job.step_in_backward or job.paddle
+        fp16_weights = job.lora_rank or job.master_weights or job.keeps_no_gradients or job.paddle
         if job.framework == "llamafactory":  # It loads the weights as they were saved.
             flags.append("--bf16 false --fp16 true --pure_bf16 false")
         elif job.framework == "axolotl" and not fp16_weights:  # Its fp16 casts the weights too.
@@ -93,7 +128,7 @@ def _pass_candidates(job: TrainingJob) -> Iterator[Candidate]:
         elif not job.vllm_sleeps:
             yield Candidate("--vllm_sleeps true", "vLLM reloads for each step", CostLevel.SLOWER)
     yield from smaller_batches(job)[:1]
-    if not job.gradient_checkpointing:
+    if not job.gradient_checkpointing and not job.layerwise:
         yield Candidate("--gradient_checkpointing true", "a second forward pass", CostLevel.SLOWER)
     if not job.chunked_loss and not job.paddle and not (job.card and job.card.capability < 7):
         yield Candidate("--use_liger_kernel true", "needs liger-kernel", CostLevel.SLOWER)
@@ -118,7 +153,7 @@ def _precision_candidates(job: TrainingJob) -> Iterator[Candidate]:
 
 
 def _optimizer_candidates(job: TrainingJob) -> Iterator[Candidate]:
-    if job.step_in_backward:
+    if job.keeps_no_gradients:
         return
     for flags in ("--optim adamw_factored", SMALLEST_OPTIMIZER, "--optim adamw_mini"):
         yield Candidate(flags, "another optimizer", CostLevel.ANOTHER_OPTIMIZER)
@@ -145,7 +180,7 @@ def _sharding_candidates(job: TrainingJob) -> Iterator[Candidate]:
         return
     offload_cost = "host memory and a slower step"
     if job.engine == "fsdp":
-        if job.gradient_accumulation_steps > 1 and not job.step_in_backward:
+        if job.gradient_accumulation_steps > 1 and not job.keeps_no_gradients:
             yield Candidate(
                 "--gradient_accumulation_steps 1", "a smaller batch", CostLevel.ANOTHER_BATCH
             )

@@ -12,10 +12,12 @@ from typing import NamedTuple
 from minimoment.core.algorithms import DROP_IN_NAMES, OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.candidates import (
+    NO_MOMENTUM,
     SMALLEST_OPTIMIZER,
     Candidate,
     CostLevel,
     candidates_for,
+    layerwise_candidates,
     required_by_card,
     smaller_batches,
 )
@@ -26,9 +28,9 @@ from minimoment.tools.runconfig.backward import in_backward_obstacle, sixteen_bi
 from minimoment.tools.runconfig.config_edits import has_keys_for
 from minimoment.tools.runconfig.hardware import missing_features
 
-_STEP_IN_BACKWARD_FLAGS = (
-    "--optim adamw_factored --optim_args step_in_backward=true,momentum=false,master_bits=20"
-)
+_STEP_IN_BACKWARD_FLAGS = f"--optim adamw_factored --optim_args step_in_backward=true,{NO_MOMENTUM}"
+_TO_FSDP2 = " --fsdp_version 2 --zero_stage 3"
+_WITHOUT_DEEPSPEED = " --deepspeed None --zero_stage None"
 #: The Trainer's flags for which minimoment has a name of its own.
 _OWN_FLAG_NAMES = {
     "--per_device_train_batch_size": "batch_size",
@@ -87,7 +89,10 @@ class ChangeSearch:
             return []
         baseline = self._baseline.plan
         changes = []
-        for candidate in self._candidates(baseline.job):
+        layerwise = layerwise_candidates(baseline.job)
+        if not baseline.job.layerwise:  # With another optimizer too, it is not one change.
+            layerwise = [each for each in layerwise if each.level < CostLevel.HOST_MEMORY]
+        for candidate in layerwise + self._candidates(baseline.job):
             change = self._try([candidate])
             if change and _saves_memory(change, baseline):
                 changes.append(change)
@@ -97,8 +102,8 @@ class ChangeSearch:
     def mildest(self) -> Change | None:
         """The cheapest change that fits, or None if none does.
 
-        The search goes through the cost levels in order. At each, it tries the level's candidates
-        alone, and then combines them greedily with those of the earlier levels.
+        The search goes through the cost levels in order. At each, it tries `layerwise`, then the
+        level's candidates alone, and then combines them greedily with those of the earlier levels.
         """
         if not self.must_change:
             return None
@@ -107,6 +112,8 @@ class ChangeSearch:
         for level in CostLevel:
             if _fits(best):
                 break
+            if change := self._layerwise_at(level):
+                return change
             if level == CostLevel.ANOTHER_ALGORITHM and self.in_backward_change:
                 return self.in_backward_change
             at_level = [candidate for candidate in candidates if candidate.level == level]
@@ -117,10 +124,48 @@ class ChangeSearch:
             if level == CostLevel.ADAPTERS:
                 # Start again, since LoRA may make earlier candidates needless or invalid.
                 best = self._baseline
+                candidates += layerwise_candidates(best.plan.job)[:1]
             # A candidate that saved nothing before may do so once another has moved the peak.
             up_to_level = [candidate for candidate in candidates if candidate.level <= level]
             best = self._add_until_it_fits(best, at_level + up_to_level)
         return self._minimise(best) if _fits(best) else None
+
+    @cached_property
+    def layerwise_change(self) -> Change | None:
+        """The change to `layerwise` without momentum, where the mildest change offloads instead."""
+        mildest = self.mildest
+        if not mildest or not mildest.plan.host_peak or mildest.plan.job.layerwise:
+            return None
+        offloads = any(each.level == CostLevel.HOST_MEMORY for each in mildest.candidates)
+        if not offloads or mildest.plan.job.lora_rank:
+            return None
+        return self._layerwise_at(CostLevel.ANOTHER_ALGORITHM)
+
+    def _layerwise_at(self, level: CostLevel) -> Change | None:
+        """The first of a level's changes to `layerwise` that fits, with whatever else it needs."""
+        job = self._baseline.plan.job
+        if job.lora_rank and level > CostLevel.ANOTHER_OPTIMIZER:
+            return None  # The adapters' state is too small to matter.
+        for candidate in layerwise_candidates(job):
+            for engine in _engines_for_layerwise(job) if candidate.level == level else ():
+                change = self._try([candidate._replace(flags=candidate.flags + engine)])
+                if change is None:
+                    continue
+                change = self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
+                if not (_fits(change) or job.lora_rank):
+                    change = self._with_16_bit_weights(change)
+                if _fits(change) and change.plan.host_peak <= _HOST_BYTES_PER_GPU:
+                    return self._minimise(change, keep_first=1)
+        return None
+
+    def _with_16_bit_weights(self, change: Change) -> Change:
+        job = change.plan.job
+        if job.trained_dtype != "float32":
+            return change
+        flags = sixteen_bit_flags(job, job.framework)
+        candidate = Candidate(flags, "16-bit weights with remainders", CostLevel.ANOTHER_OPTIMIZER)
+        change = self._try([*change.candidates, candidate]) or change
+        return self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
 
     @cached_property
     def in_backward_change(self) -> Change | None:
@@ -139,9 +184,9 @@ class ChangeSearch:
             if job.paddle:
                 return None
             if job.gpus > 1 or job.engine == "fsdp":
-                flags += " --fsdp_version 2 --zero_stage 3"
+                flags += _TO_FSDP2
             elif job.engine == "deepspeed":
-                flags += " --deepspeed None --zero_stage None"
+                flags += _WITHOUT_DEEPSPEED
         candidate = Candidate(flags, "another algorithm", CostLevel.ANOTHER_ALGORITHM)
         change = self._try([candidate])
         if change and change.plan.job.trained_dtype == "float32":
@@ -160,6 +205,9 @@ class ChangeSearch:
         optimizer_flags = [f"--optim {name}" for name in (*others, *DROP_IN_NAMES)]
         by_optimizer: dict[tuple[str, str], Change] = {}
         for flags in (*optimizer_flags, SMALLEST_OPTIMIZER):
+            if job.layerwise and flags.split()[1] in OPTIM_NAMES:  # Ours keep the mode.
+                flags += "," if "--optim_args" in flags else " --optim_args "
+                flags += "layerwise=true"
             change = self._try([Candidate(no_lora + flags, "", CostLevel.ANOTHER_OPTIMIZER)])
             if change:
                 # DeepSpeed may replace several optimizers by the same one, which is listed once.
@@ -262,6 +310,15 @@ class ChangeSearch:
                 if change and _fits(change):
                     best = change
         return best
+
+
+def _engines_for_layerwise(job: TrainingJob) -> list[str]:
+    """The flags for each engine to try, with the job's own first if `layerwise` supports it."""
+    if job.engine == "single" or job.fsdp_version == 2:
+        return [""]
+    if job.engine == "ddp":
+        return ["", _TO_FSDP2]
+    return [_TO_FSDP2 if job.gpus > 1 or job.engine == "fsdp" else _WITHOUT_DEEPSPEED]
 
 
 def _fits(change: Change) -> bool:

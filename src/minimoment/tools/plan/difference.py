@@ -31,7 +31,7 @@ _CHANGED_FIRST = (
 )
 _NO_EFFECT_ON_MEMORY = (
     *("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
-    *("max_grad_norm", "requested_optim", "allgather_bucket_size", "not_understood"),
+    *("requested_optim", "allgather_bucket_size", "not_understood"),
 )
 #: The settings that a plan depends on, in the order that they are changed.
 SETTINGS = (
@@ -103,6 +103,8 @@ def _differing_settings(a: MemoryPlan, b: MemoryPlan) -> list[list[str]]:
         together.insert(0, ("lora_rank", "lora_target", "lora_dropout", "modules_to_save"))
     bundles: dict[object, list[str]] = {}
     for name in SETTINGS:
+        if name == "max_grad_norm" and not (a.job.layerwise or b.job.layerwise):
+            continue  # It changes no other run's memory.
         if getattr(a.job, name) != getattr(b.job, name):
             key = next((group for group in together if name in group), name)
             bundles.setdefault(key, []).append(name)

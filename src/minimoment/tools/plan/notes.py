@@ -39,6 +39,8 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
         )
     if job.tensor_parallel > 1 and job.optim == "muon":
         yield setting("optim", "is planned without the matrices that Muon gathers")
+    if job.layerwise and job.tensor_parallel * job.context_parallel > 1:
+        yield setting("optim_args", "has layerwise, which is not known to run with a split model")
     vllm_weights = sum(weight.numel for weight in trace.weights) * 2 / job.vllm_ranks
     if job.gpu_memory and 0 < job.vllm_share * job.gpu_memory < vllm_weights:
         why = f"is too small for vLLM's {_gib(vllm_weights)} of 16-bit weights"
@@ -113,7 +115,7 @@ def _loss_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
 
 
 def _engine_notes(job: TrainingJob) -> Iterator[str]:
-    accumulates = job.gradient_accumulation_steps > 1 and not job.step_in_backward
+    accumulates = job.gradient_accumulation_steps > 1 and not job.keeps_no_gradients
     if job.engine == "fsdp" and accumulates and job.zero_stage:
         yield "While gradients accumulate, the Trainer has FSDP keep them whole on every device."
     if job.zero_stage == 3 and job.engine == "deepspeed" and not job.sharded_loading:
@@ -135,12 +137,41 @@ def _optimizer_notes(job: TrainingJob) -> Iterator[str]:
         )
     if job.optim.startswith("paged_"):
         yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
-    if job.step_in_backward and job.optim in OPTIM_NAMES:
+    if job.layerwise:
+        yield from _layerwise_notes(job)
+    elif job.step_in_backward and job.optim in OPTIM_NAMES:
         yield from _step_in_backward_notes(job)
     elif job.step_in_backward:
         yield f"{job.optim} has no step_in_backward(): each weight is given its own optimizer."
         if job.max_grad_norm:
             yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."
+
+
+def _layerwise_notes(job: TrainingJob) -> Iterator[str]:
+    exact_clip = job.waits_for_norm and job.clip == "exact"
+    if job.device == "gpu":
+        yield (
+            "With layerwise this is the least that the GPU needs. After the first two steps, the "
+            "checkpointed inputs that it has room for no longer wait on the host."
+        )
+        if exact_clip:
+            yield (
+                "Finished gradients wait on the host for the global norm. If it lacks that room, a "
+                "second pass costs about 1.75 times the arithmetic. clip=predicted needs neither."
+            )
+    elif exact_clip:
+        yield "On a CPU the exact clip takes a second pass, for about 1.75 times the arithmetic."
+    if job.engine == "ddp":
+        yield "DDP's buckets are counted while loading. layerwise frees them in the first pass."
+    yield from _float32_weights_note(job, "layerwise")
+
+
+def _float32_weights_note(job: TrainingJob, mode: str) -> Iterator[str]:
+    if job.trained_dtype == "float32" and not job.lora_rank:
+        yield (
+            f"The weights train in float32, which undoes much of {mode}'s saving. "
+            f"Add {sixteen_bit_flags(job, job.framework)}."
+        )
 
 
 def _step_in_backward_notes(job: TrainingJob) -> Iterator[str]:
@@ -150,11 +181,7 @@ def _step_in_backward_notes(job: TrainingJob) -> Iterator[str]:
     state_format = parse_recipe(job.optim, job.optim_args).format_of(job.trained_dtype)
     noise_matters = job.gradient_accumulation_steps > 1 or not state_format.has_momentum
     if state_format.weight == "float32":
-        if not job.lora_rank:
-            yield (
-                "The weights train in float32, which undoes much of step_in_backward's saving. "
-                f"Add {sixteen_bit_flags(job, job.framework)}."
-            )
+        yield from _float32_weights_note(job, "step_in_backward")
     elif state_format.master_bits == 16 and noise_matters:
         yield (
             "With step_in_backward, master_bits=16 adds rounding noise that costs loss over a "
