@@ -64,9 +64,10 @@ class Ranks:
         if self.replicas is None:
             return
         alike: dict[object, list[Tensor]] = defaultdict(list)
-        for tensor in (tensor for bucket in buckets for tensor in bucket.params.tensors):
-            if tensor.requires_grad and id(tensor) in self.replicas.ids:
-                alike[tensor.dtype, tensor.device].append(tensor)
+        for bucket in buckets:
+            for tensor in bucket.params.tensors:
+                if tensor.requires_grad and id(tensor) in self.replicas.ids:
+                    alike[bucket, tensor.dtype, tensor.device].append(tensor)
         for tensors in alike.values():
             _average_gradients(tensors, self.replicas.group)
 
