@@ -40,11 +40,15 @@ MODELS = {
 
 
 class Case(NamedTuple):
-    """A model, the flags of its plan, and the `zero_optimization` section if it has one."""
+    """A model, the flags of its plan, and the `zero_optimization` section if it has one.
+
+    `chunk` replaces the tokens in each of `layerwise`'s chunks, so that a short run has several.
+    """
 
     model: str
     flags: str
     zero: dict | None = None
+    chunk: int | None = None
 
     @property
     def label(self):
@@ -52,6 +56,7 @@ class Case(NamedTuple):
         words = [f"ZeRO-{zero['stage']}"] if zero else []
         words += [key for key in ("overlap_comm", "offload_optimizer") if key in zero]
         words += ["few live parameters"] * ("stage3_max_live_parameters" in zero)
+        words += [f"chunks of {self.chunk}"] if self.chunk else []
         return ", ".join([*words, f"`{self.flags.replace(' true', '')}`"])
 
     def __str__(self):
@@ -86,6 +91,29 @@ ONE_PROCESS = [
     Case("phi3", f"{_MUON} --dtype bfloat16"),
     Case("mixtral", _MUON),
     Case("llama", f"{_MUON} --optim_args step_in_backward=true"),
+]
+LAYERWISE = "--optim adamw_factored --optim_args layerwise=true"
+_ONE_CARD = f"--dtype bfloat16 {LAYERWISE},momentum=false,master_bits=20"
+_FIVE = "--gradient_accumulation_steps 5"
+_NO_CLIP = "--max_grad_norm 0"
+ALONE_LAYERWISE = [
+    Case("llama", f"--seq_len 96 {_FIVE} {_ONE_CARD}", chunk=32),
+    Case("qwen2", f"--seq_len 16 {_TWICE} {_NO_CLIP} {_ONE_CARD}"),
+    Case("llama", f"--seq_len 128 {LAYERWISE}"),
+    Case("llama", f"--seq_len 640 {_TWICE} {_NO_CLIP} {LAYERWISE}"),
+    Case("llama", f"--seq_len 16 {_FIVE} {LAYERWISE},clip=predicted"),
+    Case("llama", f"--seq_len 64 --bf16 true {_TWICE} {_CHECKPOINTS} {LAYERWISE}", chunk=16),
+    Case("llama", f"--seq_len 256 --lora_rank 8 {_FIVE} {_CHECKPOINTS} {LAYERWISE}", chunk=64),
+    Case("large-head", f"--seq_len 16 {_TWICE} {_ONE_CARD}"),
+    Case("large-head", f"--seq_len 128 {_NO_CLIP} {_ONE_CARD}", chunk=32),
+    Case("qwen2", f"--seq_len 16 {_ONE_CARD}"),
+    Case("qwen2", f"--seq_len 256 {_FIVE} {_ONE_CARD},clip=predicted", chunk=64),
+    Case("wide", f"--seq_len 16 {_TWICE} {_NO_CLIP} {LAYERWISE} --optim adamw_16bit_moment"),
+    Case("wide", f"--seq_len 8 {_TWICE} {LAYERWISE} --optim muon_factored"),
+    Case("gpt2", f"--seq_len 128 --batch_size 2 {_TWICE} {LAYERWISE} --optim adamw_mini", chunk=64),
+    Case("gemma3", f"--seq_len 256 {_FIVE} {LAYERWISE}", chunk=64),
+    Case("mixtral", f"--seq_len 32 {_TWICE} {_NO_CLIP} {LAYERWISE}"),
+    Case("mixtral", f"--seq_len 256 {_FIVE} {LAYERWISE}", chunk=64),
 ]
 _STAGE_2 = {"stage": 2, "reduce_bucket_size": 200_000}
 _STAGE_3 = {
@@ -123,6 +151,28 @@ RANKS = [
     Case("llama", _MUON, _STAGE_2),
     Case("llama", _MUON, _STAGE_3 | _NARROW),
     Case("llama", f"{_MUON} --tensor_parallel 2"),
+]
+RANKS_LAYERWISE = [
+    Case("wide", f"--seq_len 16 {_FIVE} {_ONE_CARD}"),
+    Case("large-head", f"--seq_len 64 {_TWICE} {_NO_CLIP} {_ONE_CARD}", chunk=16),
+    Case("qwen2", f"--seq_len 256 {_TWICE} {LAYERWISE}", chunk=64),
+    Case("wide", f"--seq_len 16 {_FSDP} 3 {_FIVE} {_ONE_CARD}"),
+    Case("large-head", f"--seq_len 128 {_FSDP} 3 {_TWICE} {_NO_CLIP} {_ONE_CARD}", chunk=16),
+    Case("qwen2", f"--seq_len 16 {_FSDP} 3 {LAYERWISE},clip=predicted"),
+    Case("wide", f"--seq_len 128 {_FSDP} 2 {_TWICE} --bf16 true {LAYERWISE}", chunk=32),
+]
+RANKS += RANKS_LAYERWISE
+#: For the simulated GPU, which has neither autocast nor a fused attention.
+SIMULATED = [
+    Case("llama", f"--seq_len 96 {_FIVE} {_ONE_CARD}", chunk=32),
+    Case("qwen2", f"--seq_len 16 {_TWICE} {_NO_CLIP} {_ONE_CARD}"),
+    Case("llama", f"--seq_len 128 {LAYERWISE}"),
+    Case("llama", f"--seq_len 640 {_TWICE} {_NO_CLIP} {LAYERWISE}"),
+    Case("llama", f"--seq_len 16 {_FIVE} {_ONE_CARD},clip=predicted"),
+    Case("llama", f"--seq_len 128 --lora_rank 8 {_FIVE} {_CHECKPOINTS} {LAYERWISE}", chunk=32),
+    Case("large-head", f"--seq_len 128 {_TWICE} {_ONE_CARD}", chunk=32),
+    Case("qwen2", f"--seq_len 128 {_TWICE} {_ONE_CARD},clip=predicted", chunk=32),
+    Case("mixtral", f"--seq_len 128 {_TWICE} {LAYERWISE}", chunk=32),
 ]
 _GRPO = "--objective grpo --num_generations 2"
 TRL_ONE_PROCESS = [

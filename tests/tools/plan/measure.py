@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import tempfile
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -26,7 +26,9 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.step.recipes import parse_recipe
 from minimoment.tools.plan.live import memory_breakdown
 from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.plan.tracing.trace import trace_pass
 from minimoment.tools.profiling.memory import PeakMeter
+from minimoment.torch.layerwise import chunks, loss
 from minimoment.torch.muon.newton_schulz import working_dtype
 from tests.ranks import launch
 from tests.tools.plan.cases import RANKS, job_for
@@ -152,13 +154,16 @@ def train_sharded(job):
     batch, passes = tokens(job, job.batch_size), job.gradient_accumulation_steps
     if job.step_in_backward:
         optimizer.step_in_backward(accumulate=passes)
+    if job.layerwise:
+        optimizer.max_grad_norm = job.max_grad_norm or None
+        mm.layerwise(model, optimizer, clip=job.clip)
     for _ in range(STEPS):
         for index in range(passes):
-            if passes > 1 and job.engine == "fsdp" and not job.step_in_backward:
+            if passes > 1 and job.engine == "fsdp" and not job.keeps_no_gradients:
                 model.set_requires_gradient_sync(index == passes - 1)
             with torch.autocast("cpu") if job.mixed_precision else nullcontext():
-                loss = model(input_ids=batch, labels=batch).loss
-            loss.backward()
+                result = model(input_ids=batch, labels=batch).loss
+            result.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model, optimizer
@@ -187,9 +192,24 @@ def no_emulated_bf16():
     return nullcontext() if native else torch.backends.mkldnn.flags(False, allow_tf32=None)
 
 
+@contextmanager
+def chunks_of(tokens):
+    """Give `layerwise` smaller chunks, if any are named. The cache of traces does not know them."""
+    if tokens is None:
+        yield
+        return
+    trace_pass.cache_clear()
+    with (
+        mock.patch.object(loss, "CHUNK_TOKENS", tokens),
+        mock.patch.object(chunks, "CHUNK_TOKENS", tokens),
+    ):
+        yield
+    trace_pass.cache_clear()
+
+
 def measure(case, ranks=1, train=train):
     """The plan's figures and the measured ones, on the fullest rank."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, chunks_of(case.chunk):
         job, deepspeed = job_for(case, folder, ranks)
         plan = make_plan(job)
         if job.tensor_parallel > 1:

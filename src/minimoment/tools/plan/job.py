@@ -57,6 +57,8 @@ class PassSpec:
     quantization_bit: int
     gradient_checkpointing: bool
     layerwise: bool
+    #: Whether `layerwise`'s loss keeps a copy of the head's weight, which FSDP2 may free.
+    copies_head: bool
     attn_implementation: str
     logits_dtype: str | None
     logits: LogitsMode
@@ -158,6 +160,7 @@ class TrainingJob(RunSettings):
             "trained_dtype": gathered_dtype or self.trained_dtype,
             "autocast": None if self.engine == "deepspeed" else self.mixed_precision,
             "sums_in_place": self.engine == "deepspeed" and self.sharded_loading,
+            "copies_head": self.layerwise and self.engine == "fsdp",
         }
         if not self.lora_rank:
             derived |= {"lora_target": (), "lora_dropout": 0.0, "modules_to_save": ()}

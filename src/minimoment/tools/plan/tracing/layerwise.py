@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing.recorder import Event, Recorder
 from minimoment.torch.layerwise.blocks import find_blocks, modules_around
 from minimoment.torch.layerwise.chunks import in_chunks
@@ -27,25 +28,24 @@ class LayerwisePass:
     """Patches a model for good, so that `loss.backward()` stops at its top block.
 
     Args:
-        on_gpu: If so, all that may wait on the host does, as when the GPU has no room to spare.
         device_mode: The context in which operators allocate as they do on the run's device.
     """
 
     def __init__(
         self,
         model: nn.Module,
+        spec: PassSpec,
         recorder: Recorder,
-        *,
-        on_gpu: bool,
         device_mode: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         blocks = find_blocks(model)
         if not blocks:
             cause = f"{type(model).__name__}, which has no blocks to checkpoint"
             raise layerwise_error(cause, "Use step_in_backward")
-        room: Any = _Host(recorder) if on_gpu else WaitingRoom(None)
+        room: Any = _Host(recorder) if spec.device == "gpu" else WaitingRoom(None)
         self._recorder, self._names = recorder, list(blocks)
-        self._tape = Tape(room, on_backward=lambda _: None)
+        self._tape = Tape(room, on_backward=lambda _: None, parameters=list)
+        self._tape.first_window = False
         self._patches = ExitStack()
         patch = self._patches.enter_context
 
@@ -57,12 +57,10 @@ class LayerwisePass:
         for block in blocks.values():
             for module in (block, *find_candidates(block)):
                 patch(wrapped_forward(module, on_device))
-        patch(LazyHead(model))
+        patch(LazyHead(model)).weight_may_be_freed = spec.copies_head
         patch(in_chunks(blocks.values()))
         for index, (name, block) in enumerate(blocks.items()):
-            checkpointer = Checkpointer(name, block, self._tape, room)
-            checkpointer.verify = False
-            patch(wrapped_forward(block, checkpointer))
+            patch(wrapped_forward(block, Checkpointer(name, block, self._tape, room)))
             patch(wrapped_forward(block, partial(self._cut_block, index)))
         for module in modules_around(model, blocks.values()):
             patch(wrapped_forward(module, partial(self._around_blocks, module)))
@@ -93,7 +91,7 @@ class LayerwisePass:
 
 
 class _Host:
-    """Stands in for the `WaitingRoom` of a full GPU."""
+    """Stands in for the `WaitingRoom` of a full GPU, which moves every tensor to the host."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

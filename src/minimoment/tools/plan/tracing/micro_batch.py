@@ -64,10 +64,7 @@ class MicroBatch:
         }[self._spec.objective]
         layerwise = None
         if self._spec.layerwise:
-            on_gpu = self._spec.device == "gpu"
-            layerwise = LayerwisePass(
-                self._model, self._recorder, on_gpu=on_gpu, device_mode=self._device_mode
-            )
+            layerwise = LayerwisePass(self._model, self._spec, self._recorder, self._device_mode)
         with self._recorder as recorder:
             # As in the Trainer, the model's output is dropped before the backward pass.
             recorder.backward(compute_loss())

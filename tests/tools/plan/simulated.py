@@ -1,0 +1,67 @@
+"""Train a case on the simulated GPU, and count the bytes on the device and those that left it.
+
+The device must be installed first: see `tests/simulation/gpu.py`.
+"""
+
+import gc
+import tempfile
+import weakref
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import minimoment as mm
+from minimoment.tools.plan.planner import make_plan
+from minimoment.tools.plan.timeline import MemoryTimeline
+from minimoment.torch.layerwise.host import Waiting
+from tests.simulation.device import DEVICE, counters
+from tests.tools.plan.cases import job_for
+from tests.tools.plan.measure import STEPS, build_model, build_optimizer, chunks_of, tokens
+
+
+@contextmanager
+def counting_the_host():
+    host, move_to_host = MemoryTimeline(), Waiting.move_to_host
+
+    def counted(waiting):
+        size = waiting._tensor.nbytes
+        host.allocate("activations", size)
+        weakref.finalize(waiting, host.free, "activations", size)
+        return move_to_host(waiting)
+
+    with mock.patch.object(Waiting, "move_to_host", counted):
+        yield host
+
+
+def train(job):
+    model = build_model(job).to(DEVICE)
+    if job.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    optimizer = build_optimizer(job, model)
+    optimizer.max_grad_norm = job.max_grad_norm or None
+    mm.layerwise(model, optimizer, clip=job.clip)
+    batch = tokens(job, job.batch_size).to(DEVICE)
+    for _ in range(STEPS):
+        for _ in range(job.gradient_accumulation_steps):
+            result = model(input_ids=batch, labels=batch).loss
+            result.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def measure_simulated(case):
+    """The planned and the counted peak, on the device and on the host."""
+    with tempfile.TemporaryDirectory() as folder, chunks_of(case.chunk):
+        job = replace(job_for(case, folder, 1)[0], device="gpu", attn_implementation="eager")
+        plan = make_plan(job)
+        gc.collect()
+        counters.reset()
+        before = counters.allocated
+        with counting_the_host() as host:
+            train(job)
+    return {
+        "ranks": 1,
+        "phase": plan.peak_phase,
+        "planned": {"peak": plan.peak, "host": plan.host_peak},
+        "measured": {"peak": counters.peak - before, "host": host.peak},
+    }
