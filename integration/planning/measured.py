@@ -3,16 +3,16 @@
 import sys
 from contextlib import redirect_stdout
 
-from tests.tools.plan.cases import ONE_PROCESS, RANKS
+from tests.tools.plan.cases import ALONE_LAYERWISE, ONE_PROCESS, RANKS
 from tests.tools.plan.measure import measure, measure_on_ranks
 
 
-def print_table(cases, results):
+def print_table(cases, results, figure="peak"):
     print("| Model | Ranks | Set-up | Peak in | Measured, MiB | Error |")
     print("|---|--:|---|---|--:|--:|")
     worst = 0
     for case, result in zip(cases, results, strict=True):
-        planned, measured = result["planned"]["peak"], result["measured"]["peak"]
+        planned, measured = result["planned"][figure], result["measured"][figure]
         worst = max(worst, abs(planned / measured - 1))
         print(
             f"| {case.model} | {result['ranks']} | {case.label} | {result['phase']} "
@@ -23,9 +23,10 @@ def print_table(cases, results):
 
 
 def main():
+    alone = ONE_PROCESS + ALONE_LAYERWISE
     with redirect_stdout(sys.stderr):
-        results = [measure(case) for case in ONE_PROCESS] + measure_on_ranks(RANKS)
-    print_table(ONE_PROCESS + RANKS, results)
+        results = [measure(case) for case in alone] + measure_on_ranks(RANKS)
+    print_table(alone + RANKS, results)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,11 @@ SUBSETS = {
         "kernels/test_oracle.py",
     ],
     "sm_75": [FIRST_STEP, f"kernels/{THROUGH_PTX['sm_75']}"],
-    "sm_90": ["simulation/test_gpu.py", f"kernels/{THROUGH_PTX['sm_90']}"],
+    "sm_90": [
+        "simulation/test_gpu.py",
+        f"kernels/{THROUGH_PTX['sm_90']}",
+        "tools/plan/test_layerwise.py",
+    ],
 }
 
 

@@ -172,7 +172,6 @@ SIMULATED = [
     Case("llama", f"--seq_len 128 --lora_rank 8 {_FIVE} {_CHECKPOINTS} {LAYERWISE}", chunk=32),
     Case("large-head", f"--seq_len 128 {_TWICE} {_ONE_CARD}", chunk=32),
     Case("qwen2", f"--seq_len 128 {_TWICE} {_ONE_CARD},clip=predicted", chunk=32),
-    Case("mixtral", f"--seq_len 128 {_TWICE} {LAYERWISE}", chunk=32),
 ]
 _GRPO = "--objective grpo --num_generations 2"
 TRL_ONE_PROCESS = [

@@ -1,6 +1,6 @@
 """Train a case on the simulated GPU, and count the bytes on the device and those that left it.
 
-The device must be installed first: see `tests/simulation/gpu.py`.
+A GPU such as "sm_90" must be installed first: see `tests/simulation/gpu.py`.
 """
 
 import gc
@@ -9,6 +9,8 @@ import weakref
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
+
+import torch
 
 import minimoment as mm
 from minimoment.tools.plan.planner import make_plan
@@ -33,6 +35,13 @@ def counting_the_host():
         yield host
 
 
+def check_the_kernels(job):
+    """The first step of a process checks them on a few MiB, which is much beside a tiny model."""
+    layer = torch.nn.Linear(8, 8, dtype=getattr(torch, job.trained_dtype)).to(DEVICE)
+    layer.weight.sum().backward()
+    build_optimizer(job, layer).step()
+
+
 def train(job):
     model = build_model(job).to(DEVICE)
     if job.gradient_checkpointing:
@@ -54,6 +63,7 @@ def measure_simulated(case):
     with tempfile.TemporaryDirectory() as folder, chunks_of(case.chunk):
         job = replace(job_for(case, folder, 1)[0], device="gpu", attn_implementation="eager")
         plan = make_plan(job)
+        check_the_kernels(job)
         gc.collect()
         counters.reset()
         before = counters.allocated

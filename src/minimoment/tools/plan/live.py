@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 
 from minimoment.core.errors import InputError
 from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.torch.base import Optimizer as OurOptimizer
+from minimoment.torch.layerwise.lazy_tensor import LazyLogits
+from minimoment.torch.layerwise.placeholders import Placeholder
 
 
 class Breakdown(dict[str, int]):
@@ -84,7 +87,8 @@ class StepMeter:
         return [*self._optimizer.state, *(tensor for g in groups for tensor in g["params"])]
 
     def _current_gradients(self) -> list[Tensor | None]:
-        return [tensor.grad for tensor in (*self._model.parameters(), *self._optimizer_tensors())]
+        grads = [tensor.grad for tensor in (*self._model.parameters(), *self._optimizer_tensors())]
+        return [grad.summed if isinstance(grad, Placeholder) else grad for grad in grads]
 
     def resident(self) -> Breakdown:
         """The categories that can be measured without running a step."""
@@ -120,12 +124,16 @@ class StepMeter:
         mark, model = self._meter.mark, self._model
 
         def after_head(module: nn.Module, args: Any, logits: Any) -> None:
-            if isinstance(logits, Tensor) and logits.requires_grad:
+            is_lazy = isinstance(logits, LazyLogits)  # A hook would make them real.
+            if isinstance(logits, Tensor) and not is_lazy and logits.requires_grad:
                 logits.register_hook(lambda _: mark("layers"))
 
-        def before_step(*_: Any) -> None:
-            size = self._bytes(self._current_gradients())
+        def count_gradients(*taken: object) -> None:
+            size = self._bytes(self._current_gradients(), taken)
             self._gradient_bytes_at_step = max(self._gradient_bytes_at_step, size)
+
+        def before_step(*_: Any) -> None:
+            count_gradients()
             mark("step")
 
         yield model.register_forward_pre_hook(lambda *_: mark("forward"))
@@ -138,6 +146,10 @@ class StepMeter:
         if self._optimizer is not None:
             yield self._optimizer.register_step_pre_hook(before_step)
             yield self._optimizer.register_step_post_hook(lambda *_: mark("after"))
+        if isinstance(self._optimizer, OurOptimizer):  # It may step a few gradients at a time.
+            yield self._optimizer.register_update_hook(
+                lambda inputs, _: count_gradients(inputs.gradients)
+            )
 
     def result(self) -> Breakdown:
         """The breakdown, once the `with` block has ended."""

@@ -64,7 +64,6 @@ _ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_state
 
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
     settings, optim = setup.settings, setup.settings.requested_optim
-    recipe = parse_recipe(optim, settings.optim_args) if optim in OPTIM_NAMES else None
     if settings.keeps_no_gradients:
         mode = "layerwise" if settings.layerwise else "step_in_backward"
         raise InputError(

@@ -12,7 +12,10 @@ from dataclasses import replace
 from minimoment.tools.plan.engines.base import EngineSimulator
 from minimoment.tools.plan.engines.device_map import auto_device_map, traces_by_gpu
 from minimoment.tools.plan.engines.fsdp import FsdpSimulator
-from minimoment.tools.plan.engines.layerwise import LayerwiseFsdpSimulator, LayerwiseReplicaSimulator
+from minimoment.tools.plan.engines.layerwise import (
+    LayerwiseFsdpSimulator,
+    LayerwiseReplicaSimulator,
+)
 from minimoment.tools.plan.engines.replicas import ReplicaSimulator
 from minimoment.tools.plan.engines.zero import ZeroSimulator, ranks_to_simulate
 from minimoment.tools.plan.engines.zero3 import Zero3Simulator

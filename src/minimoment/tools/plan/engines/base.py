@@ -229,7 +229,7 @@ class EngineSimulator:
             timeline.allocate("buffers", max(self._muon.scratch(run) for run in stepped_together))
 
     def _allocate_kernel_memory(self, group: Sequence[SteppedTensor]) -> None:
-        """Each bucket of weights that step together has its own kernels, which keep their memory."""
+        """Each bucket of weights has its own kernels, whose memory is never freed."""
         assert isinstance(self.optimizer, MinimomentMemory)
         timeline = self.optimizer_timeline
         timeline.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))
