@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import minimoment as mm
 from minimoment.core.errors import InputError
-from minimoment.torch.layerwise import chunks, loss
+from minimoment.torch.layerwise import chunks, lazy_tensor, loss
 from minimoment.torch.layerwise.blocks import find_blocks
 from tests.torch.engines.harness import assert_same_on_all_ranks, case, place
 from tests.torch.layerwise import subjects
@@ -59,9 +59,21 @@ def assert_as_alone(model, norms, name, clip=None, **options):
 def sharded(name, mesh=None, outer=(), **options):
     model = subjects.build(name)
     mesh = mesh or init_device_mesh("cpu", (place()[1],))
-    for module in (*find_blocks(model).values(), *map(model.get_submodule, outer), model):
+    units = [[*map(model.get_submodule, names.split())] for names in outer]
+    for module in (*find_blocks(model).values(), *units, model):
         fully_shard(module, mesh=mesh, **options)
     return model
+
+
+@contextlib.contextmanager
+def no_whole_logits(name):
+    linear = lazy_tensor._LazyLinear
+    with (
+        mock.patch.object(linear, "forward", wraps=linear.forward) as forward,
+        mock.patch.object(linear, "backward", side_effect=AssertionError("whole logits")),
+    ):
+        yield
+    assert forward.called or name == "plain"
 
 
 @contextlib.contextmanager
@@ -86,11 +98,12 @@ def counting(collective, larger_than=0):
     muon=("plain", "exact", mm.Muon),
 )
 def layerwise_under_ddp(name, clip, cls):
-    model = DistributedDataParallel(subjects.build(name), find_unused_parameters=name == "whisper")
+    model = DistributedDataParallel(subjects.build(name), find_unused_parameters=name != "plain")
     optimizer = subjects.optimizer_for(model.module, cls)
     mm.layerwise(model, optimizer, clip=clip)
     no_sync = model.no_sync if clip == "exact" else None
-    norms = train(model, optimizer, name, [place()[0]], no_sync=no_sync)
+    with no_whole_logits(name):
+        norms = train(model, optimizer, name, [place()[0]], no_sync=no_sync)
     assert_same_on_all_ranks(torch.cat([p.detach().flatten() for p in model.parameters()]))
     assert_as_alone(model, norms, name, clip, cls=cls)
 
@@ -104,9 +117,11 @@ def ddp_reduces_each_block_once_and_gets_its_reducer_back():
     norms = train(model, optimizer, "plain", ranks, [0])
     with counting("all_reduce", larger_than=100) as sizes:
         norms += train(model, optimizer, "plain", ranks, [1])
-    assert len(sizes) == len(inner.blocks)
+    assert len(sizes) == len([inner.embed, *inner.blocks, inner.head])
     assert sum(sizes) == sum(p.numel() + 1 for p in inner.parameters())
-    handle.remove()
+    with mock.patch.object(dist, "Reducer", side_effect=MemoryError), torch.no_grad():
+        handle.remove()
+        model(**micro_batches("plain", 0, 0)[0])
     norms += train(model, optimizer, "plain", ranks, [2])
     assert_as_alone(model, norms, "plain", max_grad_norm=1e9)
 
@@ -115,6 +130,7 @@ def ddp_reduces_each_block_once_and_gets_its_reducer_back():
     2,
     tied=("llama-tied", "exact", mm.AdamFactored),
     head_apart=("llama", "exact", mm.AdamW, ("lm_head", "model.embed_tokens")),
+    as_accelerate=("llama", "exact", mm.AdamW, ("model.embed_tokens", "model.norm lm_head")),
     router=("mixtral-router-loss", "predicted", mm.AdamMini),
     encoder=("bart", "exact", mm.AdamFactored),
     lora=("lora", "exact", mm.AdamFactored),
@@ -124,7 +140,8 @@ def layerwise_under_fsdp2(name, clip, cls, outer=()):
     model = sharded(name, outer=outer)
     optimizer = subjects.optimizer_for(model, cls)
     mm.layerwise(model, optimizer, clip=clip)
-    norms = train(model, optimizer, name, [place()[0]])
+    with no_whole_logits(name):
+        norms = train(model, optimizer, name, [place()[0]])
     assert_as_alone(model, norms, name, clip, cls=cls)
 
 

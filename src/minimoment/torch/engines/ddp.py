@@ -7,6 +7,7 @@ Muon asks which process group replicates each parameter, to divide its matrices 
 import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ class Replicas:
 
 @contextmanager
 def without_reducer(module: Any, refuse: Callable[[str, str], Exception]) -> Iterator[Replicas]:
-    """Free the reducer, whose buckets are as large as all the gradients, and build it anew later.
+    """Free the reducer, whose buckets are as large as all the gradients, until DDP next uses it.
 
     https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/parallel/distributed.py#L1374
     """
@@ -107,13 +108,30 @@ def without_reducer(module: Any, refuse: Callable[[str, str], Exception]) -> Ite
         older_name = getattr(module, "_build_parameters_for_reducer", None)
         list_parameters = older_name or module._build_params_for_reducer
         module.reducer = module.logger = replicas = Replicas(module)
-    try:
-        yield replicas
-    finally:
+        # That option would send a gradient of zeros back through the whole logits.
+        find_unused, module.find_unused_parameters = module.find_unused_parameters, False
+
+    def rebuilt(attribute: str) -> Any:
         parameters, sparse = list_parameters()
         names = module._build_debug_param_to_name_mapping(parameters)
         module._ddp_init_helper(parameters, sparse, names, module.static_graph)
-        module.require_backward_grad_sync = True
+        return getattr(module, attribute)
+
+    try:
+        yield replicas
+    finally:
+        module.find_unused_parameters, module.require_backward_grad_sync = find_unused, True
+        # Not now: at the end of a run the buckets may not fit, and the model is yet to be saved.
+        module.reducer = _BuiltOnUse(partial(rebuilt, "reducer"))
+        module.logger = _BuiltOnUse(partial(rebuilt, "logger"))
+
+
+class _BuiltOnUse:
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self._build = build
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._build(), name)
 
 
 @contextmanager

@@ -223,6 +223,14 @@ def units_in(model: nn.Module) -> list[Unit]:
         return list(dict.fromkeys(map(_unit, _param_groups(model.modules()))))
 
 
+def is_pre_backward_hook(hook: Any) -> bool:
+    """Whether this is the hook that FSDP2 puts on a unit's outputs. It does not read the gradient.
+
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_state.py#L381
+    """
+    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
+
+
 def _unit(group: Any) -> Unit:
     return group.post_backward if isinstance(group.post_backward, Unit) else Unit(group)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from minimoment.core.errors import InputError
+from minimoment.torch.engines import fsdp2
 from minimoment.torch.layerwise import dispatch, lazy_ops, loss
 
 #: These read a tensor's memory without an operator.
@@ -112,8 +113,13 @@ class LazyLogits(Tensor):
         if args and isinstance(args[0], cls):
             if func in _READERS:
                 return func(_real_leaf(args[0]), *args[1:], **kwargs)
+            call = args[0]._value.call
+            if func is Tensor.register_hook and call.inputs and fsdp2.is_pre_backward_hook(args[1]):
+                # A loss in chunks passes the logits by. The head's inputs are just as early.
+                trained = [each for each in call.inputs if each is not None and each.requires_grad]
+                return [each.register_hook(args[1]) for each in trained]
             if func in _GRADIENT_READERS:
-                args[0]._value.call.can_chunk = False
+                call.can_chunk = False
             if func in (functional.cross_entropy, functional.nll_loss):
                 result = _loss_in_chunks(func, *args, **kwargs)
                 if result is not None:
