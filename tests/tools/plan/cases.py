@@ -43,6 +43,7 @@ class Case(NamedTuple):
     """A model, the flags of its plan, and the `zero_optimization` section if it has one.
 
     `chunk` replaces the tokens in each of `layerwise`'s chunks, so that a short run has several.
+    Each keeps 5 KB of random state, which no plan counts, so tiny chunks distort the comparison.
     """
 
     model: str
@@ -97,21 +98,21 @@ _ONE_CARD = f"--dtype bfloat16 {LAYERWISE},momentum=false,master_bits=20"
 _FIVE = "--gradient_accumulation_steps 5"
 _NO_CLIP = "--max_grad_norm 0"
 ALONE_LAYERWISE = [
-    Case("llama", f"--seq_len 96 {_FIVE} {_ONE_CARD}", chunk=32),
+    Case("llama", f"--seq_len 4200 {_TWICE} {LAYERWISE}"),
     Case("qwen2", f"--seq_len 16 {_TWICE} {_NO_CLIP} {_ONE_CARD}"),
     Case("llama", f"--seq_len 128 {LAYERWISE}"),
     Case("llama", f"--seq_len 640 {_TWICE} {_NO_CLIP} {LAYERWISE}"),
     Case("llama", f"--seq_len 16 {_FIVE} {LAYERWISE},clip=predicted"),
     Case("llama", f"--seq_len 64 --bf16 true {_TWICE} {_CHECKPOINTS} {LAYERWISE}", chunk=16),
-    Case("llama", f"--seq_len 256 --lora_rank 8 {_FIVE} {_CHECKPOINTS} {LAYERWISE}", chunk=64),
+    Case("llama", f"--seq_len 512 --lora_rank 8 {_FIVE} {_CHECKPOINTS} {LAYERWISE}", chunk=256),
     Case("large-head", f"--seq_len 16 {_TWICE} {_ONE_CARD}"),
     Case("large-head", f"--seq_len 128 {_NO_CLIP} {_ONE_CARD}", chunk=32),
     Case("qwen2", f"--seq_len 16 {_ONE_CARD}"),
-    Case("qwen2", f"--seq_len 256 {_FIVE} {_ONE_CARD},clip=predicted", chunk=64),
+    Case("qwen2", f"--seq_len 512 {_FIVE} {_ONE_CARD},clip=predicted", chunk=256),
     Case("wide", f"--seq_len 16 {_TWICE} {_NO_CLIP} {LAYERWISE} --optim adamw_16bit_moment"),
     Case("wide", f"--seq_len 8 {_TWICE} {LAYERWISE} --optim muon_factored"),
     Case("gpt2", f"--seq_len 128 --batch_size 2 {_TWICE} {LAYERWISE} --optim adamw_mini", chunk=64),
-    Case("gemma3", f"--seq_len 256 {_FIVE} {LAYERWISE}", chunk=64),
+    Case("gemma3", f"--seq_len 1024 {_FIVE} {LAYERWISE}", chunk=512),
     Case("mixtral", f"--seq_len 32 {_TWICE} {_NO_CLIP} {LAYERWISE}"),
     Case("mixtral", f"--seq_len 256 {_FIVE} {LAYERWISE}", chunk=64),
 ]

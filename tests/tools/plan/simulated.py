@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-import torch
-
 import minimoment as mm
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.plan.timeline import MemoryTimeline
@@ -35,14 +33,7 @@ def counting_the_host():
         yield host
 
 
-def check_the_kernels(job):
-    """The first step of a process checks them on a few MiB, which is much beside a tiny model."""
-    layer = torch.nn.Linear(8, 8, dtype=getattr(torch, job.trained_dtype)).to(DEVICE)
-    layer.weight.sum().backward()
-    build_optimizer(job, layer).step()
-
-
-def train(job):
+def train(job, steps=STEPS):
     model = build_model(job).to(DEVICE)
     if job.gradient_checkpointing:
         model.gradient_checkpointing_enable()
@@ -50,7 +41,7 @@ def train(job):
     optimizer.max_grad_norm = job.max_grad_norm or None
     mm.layerwise(model, optimizer, clip=job.clip)
     batch = tokens(job, job.batch_size).to(DEVICE)
-    for _ in range(STEPS):
+    for _ in range(steps):
         for _ in range(job.gradient_accumulation_steps):
             result = model(input_ids=batch, labels=batch).loss
             result.backward()
@@ -63,7 +54,8 @@ def measure_simulated(case):
     with tempfile.TemporaryDirectory() as folder, chunks_of(case.chunk):
         job = replace(job_for(case, folder, 1)[0], device="gpu", attn_implementation="eager")
         plan = make_plan(job)
-        check_the_kernels(job)
+        # A process's first step checks the kernels on a few MiB, which is much for a tiny model.
+        train(replace(job, seq_len=2, gradient_accumulation_steps=1), steps=1)
         gc.collect()
         counters.reset()
         before = counters.allocated

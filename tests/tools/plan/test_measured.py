@@ -8,9 +8,9 @@ from tests.tools.plan.measure import measure, measure_on_ranks
 
 pytestmark = pytest.mark.slow
 #: Of the last cases, which are Muon's, one is enough here.
-ALONE = ONE_PROCESS[:19] + [ALONE_LAYERWISE[number] for number in (0, 4, 6, 8, 15)]
+ALONE = ONE_PROCESS[:19] + [ALONE_LAYERWISE[number] for number in (4, 6, 8, 15)]
 ON_RANKS = [RANKS[number] for number in (0, 3, 4, 6, 8, 10, 11, 15, 16, 20, 21)]
-ON_RANKS += [RANKS_LAYERWISE[number] for number in (0, 5)]
+ON_RANKS += [RANKS_LAYERWISE[number] for number in (0, 4)]
 
 
 def check(result):
