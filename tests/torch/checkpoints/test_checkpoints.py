@@ -9,7 +9,14 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import minimoment as mm
 from minimoment.torch.checkpoints import LATEST_VERSION
-from tests.released import FOLDER, with_a_rise, with_objects, with_small_steps, with_torch
+from tests.released import (
+    FOLDER,
+    with_a_predicted_clip,
+    with_a_rise,
+    with_objects,
+    with_small_steps,
+    with_torch,
+)
 from tests.zoo import (
     CLASSES,
     SOME_FORMATS,
@@ -280,6 +287,16 @@ def test_a_file_of_version_3_resumes_in_the_middle_of_a_rise():
     assert raw(optimizer.state_dict()) == raw(run["state"])
     assert optimizer.skipped_steps == 1
     with_objects.assert_goes_on(model, optimizer, run)
+
+
+def test_a_file_of_version_4_resumes_with_its_predicted_clip():
+    run, (model, optimizer) = torch.load(FOLDER / "torch-4.pt"), with_a_predicted_clip.build()
+    model.load_state_dict(run["weights"])
+    optimizer.load_state_dict(run["state"])
+    assert raw(optimizer.state_dict()) == raw(run["state"])
+    assert run["state"]["param_groups"][0]["minimoment_version"][0] == 4
+    with_a_predicted_clip.one_step(model, optimizer, run["batch"])
+    torch.testing.assert_close(model.state_dict(), run["next"])
 
 
 @pytest.mark.parametrize("cls", CLASSES)
