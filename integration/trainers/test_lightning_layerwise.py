@@ -162,6 +162,25 @@ def test_a_module_may_call_layerwise_itself():
         fit(None, ByHand)
 
 
+def test_a_loop_under_fabric():
+    def train(is_on):
+        fabric, module = lightning.Fabric(accelerator="cpu"), Counter()
+        module.forward = module.loss
+        optimizer = module.configure_optimizers()
+        optimizer.max_grad_norm = 0.25
+        model, optimizer = fabric.setup(module, optimizer)
+        if is_on:
+            mm.layerwise(model, optimizer)
+        for window in BATCHES[:3], BATCHES[3:]:
+            for tokens in window:
+                fabric.backward(model(tokens))
+            optimizer.step()
+            optimizer.zero_grad()
+        return module.state_dict()
+
+    torch.testing.assert_close(train(True), train(False))
+
+
 def test_watch_records_the_ordinary_run(tmp_path):
     from minimoment.tools.watch.reporting.reader import read_run
 

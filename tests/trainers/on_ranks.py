@@ -9,6 +9,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import torch
@@ -28,6 +29,7 @@ from minimoment.compat import Adam_mini
 from minimoment.core.errors import InputError
 from minimoment.tools.convert.folder import convert_checkpoint
 from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.torch.layerwise import lazy_tensor, loss
 from minimoment.torch.roles import clean_name
 from minimoment.trainers import use_optimizer
 from tests.models import tiny_qwen2
@@ -96,6 +98,13 @@ def resumed(name, **settings):
     whole = straight(name, save_strategy="steps", **settings)
     again = finish(build(f"{name}-again", **settings), FOLDER / name / "checkpoint-2")
     return {**whole, "resumed": again["weights"]}
+
+
+@mock.patch.object(loss, "CHUNK_TOKENS", 8)
+def layerwise(name, **settings):
+    """No gradient may pass through whole logits."""
+    with mock.patch.object(lazy_tensor._LazyLinear, "backward", side_effect=AssertionError):
+        return resumed(name, optim_args="moments=fp32,layerwise=true", **settings)
 
 
 def converted(name, **settings):
@@ -257,6 +266,8 @@ CASES = {
     "muon-fsdp2": partial(resumed, **fsdp(2), **common.MUON),
     "exported": exported,
     "fsdp2-in-backward": partial(resumed, **fsdp(2), **common.IN_BACKWARD),
+    "ddp-layerwise": layerwise,
+    "fsdp2-layerwise": partial(layerwise, **fsdp(2)),
     "refused-in-backward": refused,
     "upcast": upcast,
 }

@@ -1,6 +1,8 @@
 """`layerwise=true` in the real Trainer. `make test-trainers` runs it on release 4 too."""
 
 import math
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from minimoment.core.errors import InputError
 from minimoment.trainers import use_optimizer
 from tests.logs import said
 from tests.models import tiny_qwen2
+from tests.tools.plan.measure import no_emulated_bf16
 from tests.tools.watch import kit
 from tests.trainers.common import (
     arguments,
@@ -30,6 +33,8 @@ LAYERWISE = f"{ORDINARY},layerwise=true"
 @pytest.fixture(autouse=True)
 def registered():
     mm.register()
+    with mock.patch.dict(os.environ):  # transformers 4 leaves its mixed precision there.
+        yield
 
 
 def build(folder, optim_args=LAYERWISE, model=None, cls=Trainer, optimizer=None, **settings):
@@ -249,4 +254,5 @@ def test_what_cannot_work_is_refused_before_a_step(tmp_path):
 def test_a_run_holds_little_more_than_its_weights(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8}
     options = "layerwise=true,momentum=false,master_bits=20"
-    assert 2.5 < bytes_a_parameter(tmp_path, options, tokens=4, **sizes) < 3.1
+    with no_emulated_bf16():
+        assert 2.5 < bytes_a_parameter(tmp_path, options, tokens=4, **sizes) < 3.0

@@ -10,6 +10,7 @@ from tests.models import tiny_qwen2
 from tests.trainers import common
 
 MINI = "minimoment.torch.optimizers.AdamMini"
+LAYERWISE = ["ddp-layerwise", "fsdp2-layerwise"]
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +41,18 @@ def assert_same_run(found, trainer, reports_norms=True):
 
 
 @pytest.mark.parametrize(
-    "case", ["zero0", "zero1", "zero2", "zero3", "zero3-offload", "fsdp1", "fsdp2", "unregistered"]
+    "case",
+    [
+        "zero0",
+        "zero1",
+        "zero2",
+        "zero3",
+        "zero3-offload",
+        "fsdp1",
+        "fsdp2",
+        "unregistered",
+        *LAYERWISE,
+    ],
 )
 def test_two_ranks_step_our_optimizer_and_agree_with_one_process(results, alone, case):
     assert (results[case]["stepped"], results[case]["backends"]) == (MINI, ("numba",))
@@ -85,7 +97,7 @@ def test_stepping_in_backward_is_refused_under_the_other_engines(results, engine
 
 
 @pytest.mark.parametrize(
-    "case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2", "fsdp2-in-backward"]
+    "case", ["zero2", "zero3", "zero2-fp8", "fsdp1", "fsdp2", "fsdp2-in-backward", *LAYERWISE]
 )
 def test_resuming_is_exact(results, case):
     torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)

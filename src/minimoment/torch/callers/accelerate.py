@@ -16,6 +16,9 @@ def _get_defaults(optimizer: Any) -> dict[str, Any]:
             '"zero_force_ds_cpu_optimizer": false in the DeepSpeed config, or call '
             "minimoment.register() first."
         )
+    if "defaults" not in vars(optimizer):
+        # Lightning's wrappers inherit from the optimizer's class, and forward what they lack.
+        raise AttributeError("defaults")
     return vars(optimizer)["defaults"]
 
 

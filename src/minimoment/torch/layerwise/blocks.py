@@ -46,6 +46,15 @@ def _is_transformers_layer(module: nn.Module) -> bool:
     return inherits(module, "GradientCheckpointingLayer")
 
 
+def transformers_layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The checkpointing layers of transformers that this module itself calls."""
+    for child in module.children():
+        if isinstance(child, _CONTAINERS):
+            yield from transformers_layers_of(child)
+        elif _is_transformers_layer(child):
+            yield child
+
+
 def inherits(value: object, class_name: str) -> bool:
     """`isinstance`, for a class of a library that need not be installed."""
     return any(cls.__name__ == class_name for cls in type(value).__mro__)

@@ -79,13 +79,13 @@ def layerwise(
     if not isinstance(model, nn.Module):
         raise TypeError(f"layerwise takes a torch.nn.Module first, not a {type(model).__name__}.")
     _check_engine(model)
-    while not isinstance(optimizer, Optimizer):
-        if not hasattr(optimizer, "optimizer"):  # Accelerate and Lightning wrap it.
-            raise layerwise_error(
-                f"{type(optimizer).__module__}.{type(optimizer).__name__}",
-                "Give it one of minimoment's optimizers, such as minimoment.AdamW",
-            )
+    while hasattr(optimizer, "optimizer"):  # Accelerate and Lightning wrap it.
         optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise layerwise_error(
+            f"{type(optimizer).__module__}.{type(optimizer).__name__}",
+            "Give it one of minimoment's optimizers, such as minimoment.AdamW",
+        )
     handle = Layerwise(model, optimizer, clip, scalers.active_scaler(scaler), gpu_memory)
     handle._install()
     return handle
@@ -122,7 +122,7 @@ class Layerwise:
             raise layerwise_error("step_in_backward() as well", "Call remove() on its handle")
         self.backward_passes = 0
         self._room = WaitingRoom(gpu_memory)
-        self._tape = Tape(self._room, self._on_backward, lambda: self._names)
+        self._tape = Tape(self._room, self._on_backward)
         self._placeholders = Placeholders()
         self._checkpointers = [
             recompute.Checkpointer(name, block, self._tape, self._room)

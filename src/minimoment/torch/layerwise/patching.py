@@ -45,16 +45,17 @@ def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[
     replacement = Uncopied(functools.partial(wrapper, forward), forward)
     # Trainers read the signature, to choose the columns of a data set that the model gets.
     vars(replacement)["__wrapped__"] = module.forward
-    module.forward = replacement
+    # A wrapper such as Fabric's would pass `setattr` on to the module inside it.
+    vars(module)["forward"] = replacement
     try:
         yield
     finally:
         if vars(module).get("forward") is not replacement:
             replacement._function = forward  # Someone else has wrapped ours since.
         elif own:
-            module.forward = own
+            vars(module)["forward"] = own
         else:
-            del module.forward
+            del vars(module)["forward"]
 
 
 def _class_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

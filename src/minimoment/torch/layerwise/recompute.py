@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from minimoment.torch.layerwise import dispatch
-from minimoment.torch.layerwise.blocks import inherits
+from minimoment.torch.layerwise.blocks import inherits, transformers_layers_of
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import Waiting, WaitingRoom
 from minimoment.torch.layerwise.tape import Tape
@@ -138,7 +138,19 @@ class _FirstRun:
 def own_checkpointing_off(module: nn.Module) -> Iterator[None]:
     """Make a module of transformers or diffusers call its layers directly, since we checkpoint.
 
-    In transformers it is also told that checkpointing is on, so that it keeps no cache:
+    In older releases of transformers, a layer checkpoints itself before its `forward` is reached:
+    https://github.com/huggingface/transformers/blob/v4.57.6/src/transformers/modeling_layers.py#L60
+    """
+    with ExitStack() as stack:
+        for each in (module, *transformers_layers_of(module)):
+            stack.enter_context(_calling_directly(each))
+        yield
+
+
+@contextmanager
+def _calling_directly(module: nn.Module) -> Iterator[None]:
+    """A module of transformers is also told that checkpointing is on, so that it keeps no cache.
+
     https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/modeling_layers.py#L92
     """
     attributes, changes = vars(module), dict[str, Any]()

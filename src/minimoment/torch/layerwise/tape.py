@@ -106,7 +106,6 @@ class Tape:
 
     Args:
         on_backward: Called with a segment when the user's backward pass reaches its cut.
-        parameters: Gives the optimizer's parameters.
 
     Attributes:
         reached: Those segments. Any other is freed with its graph, as after an evaluation.
@@ -114,15 +113,10 @@ class Tape:
         first_window: No step has run any yet. The checks that cost time are made only then.
     """
 
-    def __init__(
-        self,
-        room: WaitingRoom,
-        on_backward: Callable[[Segment], None],
-        parameters: Callable[[], Iterable[Tensor]],
-    ) -> None:
+    def __init__(self, room: WaitingRoom, on_backward: Callable[[Segment], None]) -> None:
         self.reached: dict[Segment, None] = {}
         self.replaying, self.first_window = False, True
-        self._room, self._on_backward, self._parameters = room, on_backward, parameters
+        self._room, self._on_backward = room, on_backward
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._calls = itertools.count()
         #: During a forward pass: the first segment that each node belongs to.
@@ -179,16 +173,17 @@ class Tape:
         if self._owners is not None:
             for node in graph.nodes:
                 self._owners.setdefault(node, segment)
-        replacements = _Cut.apply(segment, tensors, *self._anchors())
+        replacements = _Cut.apply(segment, tensors, *self._anchors(segment))
         return dict(zip(map(id, tensors), replacements, strict=True))
 
-    def _anchors(self) -> list[Tensor]:
-        """With edges to the parameters, `torch.autograd.grad` reaches a cut, and can be refused.
+    def _anchors(self, segment: Segment) -> list[Tensor]:
+        """With edges to the leaves below, `torch.autograd.grad` reaches a cut, and can be refused.
 
-        A user's hook on a parameter would be called without a gradient.
+        A user's hook on a leaf would be called without a gradient.
         """
-        parameters = self._parameters() if self.first_window else ()
-        return [self._anchor, *(each for each in parameters if not autograd.has_hooks(each))]
+        below = all_below([segment]) if self.first_window else ()
+        leaves = {id(leaf): leaf for each in below for leaf in each.leaves}.values()
+        return [self._anchor, *(leaf for leaf in leaves if not autograd.has_hooks(leaf))]
 
     def _on_gradient(self, segment: Segment, gradients: Sequence[Tensor | None]) -> None:
         if segment.in_backward:

@@ -44,7 +44,7 @@ class LayerwisePass:
             raise layerwise_error(cause, "Use step_in_backward")
         room: Any = _Host(recorder) if spec.device == "gpu" else WaitingRoom(None)
         self._recorder, self._names = recorder, list(blocks)
-        self._tape = Tape(room, on_backward=lambda _: None, parameters=list)
+        self._tape = Tape(room, on_backward=lambda _: None)
         self._tape.first_window = False
         self._patches = ExitStack()
         patch = self._patches.enter_context
