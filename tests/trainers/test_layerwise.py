@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from transformers import Trainer, TrainerCallback
 
 import minimoment as mm
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.slow
 
 ORDINARY = "moments=fp32"
 LAYERWISE = f"{ORDINARY},layerwise=true"
+#: With any optimizer, 4.51 resumes at the wrong batch if an epoch ends in a short window.
+EPOCH = 6 if transformers.__version__.startswith("4.51.") else 5
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +51,7 @@ def build(folder, optim_args=LAYERWISE, model=None, cls=Trainer, optimizer=None,
     return cls(
         model=model or tiny_qwen2(attention_dropout=0.1),
         args=arguments(folder, optim_args=optim_args, **settings),
-        train_dataset=ragged_dataset(5),
+        train_dataset=ragged_dataset(EPOCH),
         eval_dataset=ragged_dataset(1),
         optimizers=(optimizer, None),
     )
