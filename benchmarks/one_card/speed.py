@@ -64,12 +64,16 @@ def speed_table(figures: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.one_card.speed", description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    # Most CPUs emulate bf16, and such slow products would hide our own costs.
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
-    model = find_model(SMOLLM).build(dtype=torch.bfloat16, device=options.device).train()
+    dtype = getattr(torch, options.dtype)
+    model = find_model(SMOLLM).build(dtype=dtype, device=options.device).train()
     seconds = {"{} x {:,}".format(*each): measure(model, each, options.rounds) for each in SHAPES}
-    figures = {"machine": describe_machine(options.device), "seconds": seconds}
+    machine = describe_machine(options.device)
+    figures = {"machine": machine, "dtype": options.dtype, "seconds": seconds}
     print(speed_table(figures))
     if options.save:
         PUBLISHED.write_text(json.dumps(figures, indent=2) + "\n")
