@@ -44,6 +44,7 @@ nav:
       - docs/troubleshooting.md
   - Library:
       - docs/optimizers.md
+      - docs/layerwise.md
       - docs/muon.md
       - docs/formats.md
       - docs/blocks.md

@@ -51,14 +51,27 @@ def test_the_readmes_first_table(column, dtype):
         assert round(sum(plan.largest[category] for category in KEPT) / GIB) == int(row[column])
 
 
+def one_card_command(name):
+    (command,) = (x for x in blocks(name, "sh") if re.match(r"(?s)minimoment run.*layerwise", x))
+    return command
+
+
 @pytest.mark.parametrize("name", ["README.md", "docs/one-card.md"])
 def test_the_one_card_command(name):
-    (command,) = (x for x in blocks(name, "sh") if re.match(r"(?s)minimoment run.*backward", x))
-    ours, theirs = re.findall(r"\*\*([\d.]+) GiB\*\*", page(name))
-    plan = planned(command, "--torch_dtype float32 --max_length 1024")
-    assert (f"{plan.needed / GIB:.1f}", plan.host_peak) == (ours, 0)
-    without = planned(f"python {command[command.index('train.py') :]}", "--max_length 1024")
-    assert f"{without.needed / GIB:.1f}" == theirs
+    command = one_card_command(name)
+    plan = planned(command, "--torch_dtype float32 --max_length 4096")
+    without = planned(f"python {command[command.index('train.py') :]}", "--max_length 4096")
+    figures = [f"{size / GIB:.1f}" for size in (plan.needed, without.needed, plan.host_peak)]
+    assert figures == re.findall(r"\*\*([\d.]+) GiB\*\*", page(name))
+
+
+def test_the_one_card_guides_other_modes():
+    command, text = one_card_command("docs/one-card.md"), page("docs/one-card.md")
+    plan = planned(command.replace("=true", "=true,clip=predicted"), "--max_length 4096")
+    assert f"so far. | {plan.host_peak / GIB:.1f} GiB" in text
+    plan = planned(command.replace("layerwise", "step_in_backward"), "--max_length 1024")
+    assert f"{plan.needed / GIB:.1f} GiB of the card and nothing" in text
+    assert plan.host_peak == 0
 
 
 @pytest.mark.parametrize("name", ["docs/one-card.md", "docs/fitting.md"])

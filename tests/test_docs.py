@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.one_card import quality
+from benchmarks.one_card import quality, speed
 from benchmarks.performance.__main__ import PARTS
 from benchmarks.quality import muon
 from benchmarks.quality.__main__ import tables
@@ -60,8 +60,15 @@ def test_the_quality_page_shows_the_published_results():
 def test_the_one_card_page_shows_the_published_losses():
     losses = quality.read(ROOT / "benchmarks/one_card/published/quality.jsonl")
     assert set(quality.runs(losses)) <= set(losses)
-    for table in quality.tables(losses):
-        assert table in (ROOT / "docs/one-card.md").read_text("utf-8")
+    clips, *small_steps = quality.tables(losses)
+    assert clips in (ROOT / "docs/one-card.md").read_text("utf-8")
+    for table in small_steps:
+        assert table in (ROOT / "docs/quality.md").read_text("utf-8")
+
+
+def test_the_layerwise_page_shows_the_published_times():
+    table = speed.speed_table(json.loads(speed.PUBLISHED.read_text("utf-8")))
+    assert table in (ROOT / "docs/layerwise.md").read_text("utf-8")
 
 
 def test_the_muon_page_shows_the_published_losses():

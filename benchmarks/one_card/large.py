@@ -1,7 +1,7 @@
 """Train Llama-3-8B's shape for two steps, and print its measured peak beside the plan's, as JSON.
 
 It runs `minimoment run train.py ...` in this process, under a meter. By default it takes the CPU
-and about 20 GiB. `--save` publishes the figures. Where it cannot run, the exit status is 75.
+and about 22 GiB. `--save` publishes the figures. Where it cannot run, the exit status is 75.
 """
 
 import argparse
@@ -46,7 +46,7 @@ _SIZES = {
     "vocab_size": (128256, 4008),
 }
 #: What must be free beyond the planned tensors, for the libraries and the allocator's slack.
-_ROOM = {"cpu": 3 << 29, "cuda": 1 << 29}
+_ROOM = {"cpu": 4 << 30, "cuda": 1 << 29}
 
 
 class CannotRun(Exception):
