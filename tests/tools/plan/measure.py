@@ -16,6 +16,7 @@ from unittest import mock
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
@@ -265,7 +266,20 @@ def make_gloo_let_go():
 
         return call
 
+    def functional_followed(collective):
+        """DTensor's collectives reach gloo without the methods that `followed` wraps."""
+
+        def call(*args, **kwargs):
+            result = collective(*args, **kwargs)
+            for group in dist.distributed_c10d._world.pg_map:
+                allreduce(group, [token]).wait()
+            return result
+
+        return call
+
     dist.distributed_c10d.ProcessGroupGloo = OneThread
+    for name in ("all_gather_single", "reduce_scatter_single", "all_reduce"):
+        setattr(funcol, name, functional_followed(getattr(funcol, name)))
     for name in ("all_gather_single", "reduce_scatter_single", "allreduce", "broadcast", "reduce"):
         setattr(dist.ProcessGroup, name, followed(getattr(dist.ProcessGroup, name)))
 
