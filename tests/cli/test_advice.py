@@ -57,9 +57,16 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("framework", RUNS)
-def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, monkeypatch):
+@pytest.mark.parametrize(
+    ("framework", "layerwise"),
+    [*((name, False) for name in RUNS), ("llamafactory", True), ("trl", True), ("trainer", True)],
+)
+def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, layerwise, monkeypatch):
     name, content, flags, part = RUNS[framework]
+    if layerwise:
+        part = "layerwise=true"
+    else:  # It would come first, and hide the other kinds of edit.
+        monkeypatch.setattr("minimoment.tools.plan.changes.layerwise_candidates", lambda job: [])
     for table in ("ranked", "full_training") if "--gpu" not in flags else ():  # They are slow.
         monkeypatch.setattr(f"minimoment.tools.plan.changes.ChangeSearch.{table}", lambda _: [])
     Path(name).write_text(content)

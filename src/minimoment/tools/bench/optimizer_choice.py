@@ -12,7 +12,6 @@ from minimoment.step.recipes import Recipe, parse_options
 from minimoment.tools.bench.flags import check_ranges, split_names
 from minimoment.tools.bench.torch_muon import TorchMuon
 from minimoment.torch.catalog import decay_groups
-from minimoment.torch.layerwise.handle import layerwise
 from minimoment.torch.optimizers import optimizer_class
 
 _TORCH_ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused")
@@ -64,6 +63,8 @@ class OptimizerChoice:
         if self.recipe.in_backward:
             optimizer.step_in_backward(accumulate=accumulation)
         if self.recipe.layerwise:
+            from minimoment.torch.layerwise.handle import layerwise
+
             layerwise(model, optimizer, clip=self.recipe.clip)
         return optimizer, optimizer.step
 
