@@ -79,6 +79,8 @@ def no_whole_logits(name):
 @contextlib.contextmanager
 def counting(collective, larger_than=0):
     """The sizes of what this collective of `torch.distributed` is given."""
+    if not hasattr(dist, collective):
+        pytest.skip(f"this release of torch has no {collective}")
     sizes, original = [], getattr(dist, collective)
 
     def counted(*args, **kwargs):
