@@ -115,6 +115,11 @@ def parse_recipe(optim: str, optim_args: str | None = None) -> Recipe:
     return Recipe(OPTIM_NAMES[optim], parse_options(optim_args))
 
 
+def asks_for_layerwise(optim_args: str | None) -> bool:
+    """Unlike `parse_options`, this also reads the options of another library's optimizer."""
+    return "layerwise=true" in (optim_args or "").lower().replace(" ", "").split(",")
+
+
 def parse_options(optim_args: str | None) -> dict[str, Any]:
     """Read `key=value` pairs, separated by commas, into keyword arguments."""
     options: dict[str, Any] = {}

@@ -69,9 +69,6 @@ UpdateHook = Callable[[StepInputs, Sequence[SquaredNorms]], None]
 class DeferredSteps(Protocol):
     """The handle of `minimoment.layerwise`, which takes the steps while it is on."""
 
-    @property
-    def repeating(self) -> bool: ...
-
     def remove(self) -> None: ...
 
     def _step(self, scaled: bool) -> None: ...

@@ -14,7 +14,7 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError, choices_hint
-from minimoment.step.recipes import Recipe
+from minimoment.step.recipes import Recipe, asks_for_layerwise
 from minimoment.trainers import first_step, layerwise, modes, request, trainer, trainer_modes
 from minimoment.trainers.identify import is_ours, unwrap_optimizer
 from minimoment.trainers.patching import extend_enum, require_attribute, wrap
@@ -150,7 +150,6 @@ def _check_no_mode_is_asked(args: Any) -> None:
         raise trainer_modes.own_loop_error(mode)
     # transformers ignores the options that it does not know. `minimoment run --optim` may have
     # replaced the script's optimizer on purpose.
-    options = (args.optim_args or "").replace(" ", "").lower().split(",")
-    if "layerwise=true" in options and not (request.current() or request.Request()).optim:
+    if asks_for_layerwise(args.optim_args) and not (request.current() or request.Request()).optim:
         fix = "Set optim to one of minimoment's, such as adamw_factored, or take layerwise out"
         raise layerwise.unsupported_error(f"optim={trainer.optim_name(args)}", fix)

@@ -8,7 +8,8 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.runconfig.hardware import missing_features
 
-SMALLEST_OPTIMIZER = "--optim adamw_factored --optim_args moments=fp8,master_bits=24"
+_SMALL_FORMATS = "moments=fp8,master_bits=24"
+SMALLEST_OPTIMIZER = f"--optim adamw_factored --optim_args {_SMALL_FORMATS}"
 #: The least state with which `adamw_factored` still trains well.
 NO_MOMENTUM = "momentum=false,master_bits=20"
 
@@ -77,7 +78,7 @@ def layerwise_candidates(job: TrainingJob) -> list[Candidate]:
     clipping = [x for x in options if x.startswith(("clip=", "max_grad_norm="))]
     for state, cost, level in (
         ("", "another optimizer", CostLevel.HOST_MEMORY),
-        ("moments=fp8,master_bits=24", "another optimizer", CostLevel.HOST_MEMORY),
+        (_SMALL_FORMATS, "another optimizer", CostLevel.HOST_MEMORY),
         (NO_MOMENTUM, "another optimizer, with no momentum", CostLevel.ANOTHER_ALGORITHM),
     ):
         cost = f"{waits}; {cost}" if waits else cost

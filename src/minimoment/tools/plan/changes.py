@@ -6,7 +6,7 @@ Each attempt adds the flags of some `candidates` to the set-up, and makes a new 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from minimoment.core.algorithms import DROP_IN_NAMES, OPTIM_NAMES
@@ -30,7 +30,6 @@ from minimoment.tools.runconfig.hardware import missing_features
 
 _STEP_IN_BACKWARD_FLAGS = f"--optim adamw_factored --optim_args step_in_backward=true,{NO_MOMENTUM}"
 _TO_FSDP2 = " --fsdp_version 2 --zero_stage 3"
-_WITHOUT_DEEPSPEED = " --deepspeed None --zero_stage None"
 #: The Trainer's flags for which minimoment has a name of its own.
 _OWN_FLAG_NAMES = {
     "--per_device_train_batch_size": "batch_size",
@@ -146,16 +145,16 @@ class ChangeSearch:
         job = self._baseline.plan.job
         if job.lora_rank and level > CostLevel.ANOTHER_OPTIMIZER:
             return None  # The adapters' state is too small to matter.
-        for candidate in layerwise_candidates(job):
-            for engine in _engines_for_layerwise(job) if candidate.level == level else ():
-                change = self._try([candidate._replace(flags=candidate.flags + engine)])
-                if change is None:
-                    continue
-                change = self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
-                if not (_fits(change) or job.lora_rank):
-                    change = self._with_16_bit_weights(change)
-                if _fits(change) and change.plan.host_peak <= _HOST_BYTES_PER_GPU:
-                    return self._minimise(change, keep_first=1)
+        at_level = [each for each in layerwise_candidates(job) if each.level == level]
+        for candidate, engine in product(at_level, _engines_for_layerwise(job)):
+            change = self._try([candidate._replace(flags=candidate.flags + engine)])
+            if change is None:
+                continue
+            change = self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
+            if not (_fits(change) or job.lora_rank):
+                change = self._with_16_bit_weights(change)
+            if _fits(change) and change.plan.host_peak <= _HOST_BYTES_PER_GPU:
+                return self._minimise(change, keep_first=1)
         return None
 
     def _with_16_bit_weights(self, change: Change) -> Change:
@@ -180,13 +179,9 @@ class ChangeSearch:
             return None
         flags = _STEP_IN_BACKWARD_FLAGS
         if in_backward_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
-            # Move to an engine that supports the mode: FSDP2, or one plain process.
             if job.paddle:
                 return None
-            if job.gpus > 1 or job.engine == "fsdp":
-                flags += _TO_FSDP2
-            elif job.engine == "deepspeed":
-                flags += _WITHOUT_DEEPSPEED
+            flags += _to_fsdp2_or_one_process(job)
         candidate = Candidate(flags, "another algorithm", CostLevel.ANOTHER_ALGORITHM)
         change = self._try([candidate])
         if change and change.plan.job.trained_dtype == "float32":
@@ -318,7 +313,14 @@ def _engines_for_layerwise(job: TrainingJob) -> list[str]:
         return [""]
     if job.engine == "ddp":
         return ["", _TO_FSDP2]
-    return [_TO_FSDP2 if job.gpus > 1 or job.engine == "fsdp" else _WITHOUT_DEEPSPEED]
+    return [_to_fsdp2_or_one_process(job)]
+
+
+def _to_fsdp2_or_one_process(job: TrainingJob) -> str:
+    """The flags for an engine that supports both of the modes that keep no gradients."""
+    if job.gpus > 1 or job.engine == "fsdp":
+        return _TO_FSDP2
+    return " --deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
 
 
 def _fits(change: Change) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from minimoment.step.recipes import asks_for_layerwise
+
 EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "megatron"]
 Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
 
@@ -139,7 +141,7 @@ class RunSettings:
     @property
     def layerwise(self) -> bool:
         """Whether `optim_args` asks for `layerwise`, even of an optimizer that does not have it."""
-        return "layerwise=true" in self.optim_args.lower().replace(" ", "").split(",")
+        return asks_for_layerwise(self.optim_args)
 
     @property
     def keeps_no_gradients(self) -> bool:

@@ -171,6 +171,10 @@ class Layerwise:
                 undo.enter_context(wrapped_forward(module, partial(self._around_blocks, module)))
         undo.callback(self._drop_window)
 
+    def _follow_groups(self) -> None:
+        if not same_objects(snapshot(self._optimizer.param_groups), self._groups):
+            self._read_groups()
+
     def _read_groups(self) -> None:
         """Look at the optimizer's groups anew."""
         optimizer = self._optimizer
@@ -228,8 +232,7 @@ class Layerwise:
             )
         if not ((current := self._current_pass()) and current.running):
             self._follow_zero_grad()
-            if not same_objects(snapshot(self._optimizer.param_groups), self._groups):
-                self._read_groups()
+            self._follow_groups()
             if fsdp2.units_in(self._model) != self._ranks.units:
                 raise layerwise_error(
                     "a model that was sharded after it was called", "Call it last"
@@ -278,8 +281,7 @@ class Layerwise:
             raise capture_error("layerwise is on", "Call remove() on its handle")
         if scaled and self._scaler is None:
             raise layerwise_error("a loss scaler that it was not given", "Pass it as scaler=")
-        if not same_objects(snapshot(optimizer.param_groups), self._groups):
-            self._read_groups()
+        self._follow_groups()
         self._follow_zero_grad()
         optimizer._check_options(optimizer.param_groups)
         self._check_saved_tensors()
