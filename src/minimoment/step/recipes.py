@@ -17,7 +17,7 @@ RATIO_IN_BACKWARD = 2.0
 #: The values of `layerwise`'s `clip`. The first is the default.
 CLIPS = ("exact", "predicted")
 #: The options that say when a trainer steps. The optimizer's constructor does not take them.
-_MODES = ("step_in_backward", "layerwise", "clip")
+_MODES = ("step_in_backward", "layerwise", "clip", "offload")
 
 
 def _parse_bool(text: str) -> bool:
@@ -39,6 +39,7 @@ OPTIONS: dict[str, tuple[Callable[[str], Any], Collection[Any] | None]] = {
     "step_in_backward": (_parse_bool, None),
     "layerwise": (_parse_bool, None),
     "clip": (str, CLIPS),
+    "offload": (_parse_bool, None),
     "backend": (str, BACKENDS),
     "seed": (int, None),
     "max_grad_norm": (float, None),
@@ -60,9 +61,12 @@ class Recipe:
             if not OPTIMIZERS[self.algorithm].muon:
                 raise InputError(f"muon_beta is for muon_factored, not for {self.class_name}.")
             check_muon_beta(self.options["muon_beta"])
+        if self.offload and not self.layerwise:
+            raise InputError("optim_args: offload is built on layerwise. Remove layerwise=false.")
         if self.layerwise and self.in_backward:
+            mode = "offload" if self.offload else "layerwise"
             raise InputError(
-                "optim_args has both layerwise and step_in_backward. Keep layerwise, which trains "
+                f"optim_args has both {mode} and step_in_backward. Keep {mode}, which trains "
                 "as the ordinary step does, or step_in_backward, which needs nothing on the host."
             )
         if "clip" in self.options and not self.layerwise:
@@ -84,7 +88,12 @@ class Recipe:
     @property
     def layerwise(self) -> bool:
         """Whether the trainer must call `minimoment.layerwise()`."""
-        return self.options.get("layerwise", False)
+        return self.options.get("layerwise", self.offload)
+
+    @property
+    def offload(self) -> bool:
+        """Whether the blocks' weights and state stay on the host."""
+        return self.options.get("offload", False)
 
     @property
     def clip(self) -> str:
@@ -116,8 +125,16 @@ def parse_recipe(optim: str, optim_args: str | None = None) -> Recipe:
 
 
 def asks_for_layerwise(optim_args: str | None) -> bool:
+    return _asks_for("layerwise", optim_args) or asks_for_offload(optim_args)
+
+
+def asks_for_offload(optim_args: str | None) -> bool:
+    return _asks_for("offload", optim_args)
+
+
+def _asks_for(option: str, optim_args: str | None) -> bool:
     """Unlike `parse_options`, this also reads the options of another library's optimizer."""
-    return "layerwise=true" in (optim_args or "").lower().replace(" ", "").split(",")
+    return f"{option}=true" in (optim_args or "").lower().replace(" ", "").split(",")
 
 
 def parse_options(optim_args: str | None) -> dict[str, Any]:
