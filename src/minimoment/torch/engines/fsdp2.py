@@ -66,6 +66,11 @@ class Unit:
     def modules(self) -> Sequence[Any]:
         return self._group.modules
 
+    @property
+    def offloads(self) -> bool:
+        """Whether the unit has a `CPUOffloadPolicy`, which keeps its shards on the host."""
+        return all(each.offload_to_cpu for each in self._group.fsdp_params)
+
     def unsharded(self, ids: Container[int]) -> list[Tensor]:
         """The whole tensors of the parameters with these ids. It is they that get the gradients."""
         return [each._unsharded_param for each in self._used(ids)]
