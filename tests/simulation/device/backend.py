@@ -43,6 +43,7 @@ def install():
         aten._copy_from.default: lambda source, target, *more: operations.copy(
             target, source, *more
         ),
+        aten.histc.default: operations.histc,
         aten.record_stream.default: operations.record_stream,
     }
     # On a device that torch does not know, convolutions raise, norms round more often in bf16, and
@@ -83,6 +84,7 @@ def _module():
         device=lambda device: nullcontext(),
         empty_cache=lambda: None,
         memory_allocated=lambda device=None: counters.allocated,
+        memory_reserved=lambda device=None: counters.allocated,
         max_memory_allocated=lambda device=None: counters.peak,
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         # Its random numbers are the CPU's.
@@ -90,8 +92,16 @@ def _module():
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         manual_seed_all=lambda seed: None,
         _is_in_bad_fork=lambda: False,
+        __getattr__=_only_with_a_limit,
     )
     return module
+
+
+def _only_with_a_limit(name):
+    """Without a limit the device does not tell its size, and so nothing stays on it for speed."""
+    if name != "mem_get_info" or counters.limit == float("inf"):
+        raise AttributeError(name)
+    return lambda device=None: (counters.limit - counters.allocated, counters.limit)
 
 
 def _serve_storages():

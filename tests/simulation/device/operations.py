@@ -121,12 +121,21 @@ def _needs_values(operation, arguments):
 
 def empty(operation):
     def allocate(*arguments, **options):
-        with _work():
+        with _work() as (stream, time):
             host = operation(*arguments, **{**options, "device": "cpu", "pin_memory": False})
             host.untyped_storage().fill_(0xFF)
-            return to_device(host)
+            tensor = to_device(host)
+            # The stream's earlier work may still use this memory, under another tensor's name.
+            if block := block_of(tensor):
+                block.use(stream, time, tensor, writes=True)
+            return tensor
 
     return allocate
+
+
+def histc(tensor, *arguments, **options):
+    """A GPU also counts integers, as a mixture of experts has it do."""
+    return run(aten.histc.default, tensor.double(), *arguments, **options).to(tensor.dtype)
 
 
 def resize(tensor, size, memory_format=None):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import minimoment as mm
-from minimoment.torch.layerwise import host
+from minimoment.torch.layerwise import free_memory
 from tests.torch.layerwise import subjects
 
 DEPTH, WIDTH, TOKENS = 8, 32, 64
@@ -16,7 +16,7 @@ HIDDEN_BYTES = 4 * TOKENS * WIDTH
 @pytest.mark.parametrize("has_room", [True, False])
 @pytest.mark.parametrize("name", ["llama-tied", "bart", "plain-skip"])
 def test_the_weights_are_those_of_the_ordinary_step(second_device, monkeypatch, name, has_room):
-    monkeypatch.setattr(host, "host_has_room", lambda size: has_room)
+    monkeypatch.setattr(free_memory, "host_has_room", lambda size: has_room)
     model = subjects.build(name).to("sim")
     optimizer = subjects.optimizer_for(model)
     mm.layerwise(model, optimizer)
@@ -74,7 +74,7 @@ def test_inputs_stay_in_the_room_that_is_left_and_make_way_for_a_longer_batch(se
 def test_a_second_pass_is_taken_only_without_room_on_the_host(
     second_device, monkeypatch, clip, has_room, passes
 ):
-    monkeypatch.setattr(host, "host_has_room", lambda size: has_room)
+    monkeypatch.setattr(free_memory, "host_has_room", lambda size: has_room)
     run = Run(second_device, 1.0, clip=clip, gpu_memory=1 << 30)
     copied, gradients = run.step(1), sum(each.nbytes for each in run.model.parameters())
     assert len(run.calls) == 1 + passes

@@ -18,6 +18,11 @@ turns the mode on. The other files follow a window in order:
                          buckets.py        which parameters are updated together
                          ranks.py          sums a bucket's gradients under DDP or FSDP2
                          clipping.py       the global norm, exact or predicted
+    With offload=True    offloading.py     sets it up, and is what the files above call
+                         offload.py        keeps the blocks on the host, and has each visit the GPU
+                         host_steps.py     sends gradients to the host, and steps there in a thread
+                         bus.py            the copies, through pinned buffers on their own streams
+                         needs.py          refuses a run that cannot fit, by free_memory.py
 
 `errors.py` has the refusals, `patching.py` changes the model in a way that can be undone, and
 `dispatch.py` has torch's private API for tensor subclasses.

@@ -1,4 +1,4 @@
-"""torch's private API for tensor subclasses, dispatch modes and nests of tensors."""
+"""torch's private API for tensor subclasses, dispatch modes, modules and nests of tensors."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,6 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _python_dispatch, _pytree
 
 Subclass = TypeVar("Subclass", bound=Tensor)
+
+#: `Module.to`, `.cuda()` and `.half()` call this method of every module, with a conversion:
+#: https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py#L930
+CONVERT_METHOD = nn.Module._apply.__name__
 
 
 def without_storage(cls: type[Subclass], meta: Tensor, device: torch.device) -> Subclass:

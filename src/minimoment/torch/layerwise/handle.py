@@ -27,6 +27,8 @@ from minimoment.torch.layerwise.chunks import in_chunks
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import WaitingRoom
 from minimoment.torch.layerwise.logits import LazyHead
+from minimoment.torch.layerwise.offload import offload_of
+from minimoment.torch.layerwise.offloading import Offloading, ddp_error
 from minimoment.torch.layerwise.patching import as_hook, wrapped_forward
 from minimoment.torch.layerwise.placeholders import Placeholders, hide_gradients
 from minimoment.torch.layerwise.ranks import Ranks
@@ -44,6 +46,8 @@ def layerwise(
     *,
     clip: str = "exact",
     scaler: Any = None,
+    offload: bool = False,
+    device: torch.device | str | int | None = None,
     gpu_memory: int | None = None,
 ) -> "Layerwise":
     """Train with the gradients of only one block alive, to the weights of the ordinary step.
@@ -70,14 +74,22 @@ def layerwise(
             gradients wait on the host if it has room, and else a first pass takes only the norm.
             "predicted" scales up the norm of the gradients so far, and needs neither.
         scaler: The `GradScaler` that scales the loss.
+        offload: Keep the blocks' weights and state on the host, and step them there. Each block is
+            copied to `device` just before it runs, and the rest of the model moves there. Give it a
+            model that is on the CPU. `remove()` leaves all of it there.
+        device: The GPU for `offload`. By default, torch's current accelerator, or else the CPU.
         gpu_memory: The bytes that the run's tensors may take on the GPU. By default, what is free.
-            Checkpointed inputs that do not fit wait on the host.
+            Blocks and checkpointed inputs stay there as far as they fit. With 0, none do.
     """
     check_choice("clip", clip, CLIPS)
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and gpu_memory >= 0):
         raise InputError(f"gpu_memory must be a number of bytes, not {gpu_memory!r}.")
     if not isinstance(model, nn.Module):
         raise TypeError(f"layerwise takes a torch.nn.Module first, not a {type(model).__name__}.")
+    if not isinstance(offload, bool):
+        raise InputError(f"offload must be True or False, not {offload!r}.")
+    if device is not None and not offload:
+        raise InputError("device= is for offload=True. Without it, move the model yourself.")
     _check_engine(model)
     while hasattr(optimizer, "optimizer"):  # Accelerate and Lightning wrap it.
         optimizer = optimizer.optimizer
@@ -87,6 +99,9 @@ def layerwise(
             "Give it one of minimoment's optimizers, such as minimoment.AdamW",
         )
     handle = Layerwise(model, optimizer, clip, scalers.active_scaler(scaler), gpu_memory)
+    if offload:
+        blocks, units = handle._blocks.values(), handle._ranks.units
+        handle._offloading = Offloading(model, optimizer, blocks, units, device, gpu_memory)
     handle._install()
     return handle
 
@@ -114,10 +129,7 @@ class Layerwise:
         self._model, self._optimizer, self._clip, self._scaler = model, optimizer, clip, scaler
         self._blocks = find_blocks(model)
         if not self._blocks:
-            raise layerwise_error(
-                f"{type(model).__name__}, which has no blocks to checkpoint",
-                "Put its repeated layers into an nn.ModuleList",
-            )
+            raise errors.no_blocks_error(model)
         if any(map(handle_of, model.parameters())):
             raise layerwise_error("step_in_backward() as well", "Call remove() on its handle")
         self.backward_passes = 0
@@ -125,14 +137,14 @@ class Layerwise:
         self._tape = Tape(self._room, self._on_backward)
         self._placeholders = Placeholders()
         self._checkpointers = [
-            recompute.Checkpointer(name, block, self._tape, self._room)
-            for name, block in self._blocks.items()
+            recompute.Checkpointer(name, block, self._tape) for name, block in self._blocks.items()
         ]
         self._ranks = Ranks(model, [*self._blocks.values()])
         self._head = LazyHead(model)
         self._head.weight_may_be_freed = bool(self._ranks.units)
         self._current_pass: Callable[[], autograd.BackwardPass | None] = lambda: None
         self._current_step: WindowStep | None = None
+        self._offloading: Offloading | None = None
         self._undo = ExitStack()
         self._read_groups()
         for name, tensor in model.named_parameters():
@@ -153,6 +165,10 @@ class Layerwise:
         for earlier in (optimizer._layerwise, *(_handles[b]() for b in blocks if b in _handles)):
             if earlier:
                 earlier.remove()
+        if self._offloading:
+            self._offloading.install(self._tape, undo)
+        elif offload_of(self._model):
+            raise layerwise_error("a model that is offloaded", "Pass offload=True")
         optimizer._layerwise = self
         undo.callback(setattr, optimizer, "_layerwise", None)
         undo.enter_context(fsdp2.reductions_held(self._ranks.units))
@@ -212,6 +228,8 @@ class Layerwise:
             return output
         ranks = self._ranks
         if ranks.replicas is None and (wrapper := ddp.running_wrapper()):
+            if self._offloading:
+                raise ddp_error()
             ranks.replicas = self._undo.enter_context(ddp.without_reducer(wrapper, layerwise_error))
         if ranks.replicas:
             ranks.replicas.skip_sync()
@@ -270,6 +288,8 @@ class Layerwise:
             self._tape.clear()
             for bucket in self._buckets:
                 bucket.drop_gradients()
+        if self._offloading:
+            self._offloading.end_window()
 
     # The step.
 
@@ -288,6 +308,9 @@ class Layerwise:
         has_blocks = bool(self._tape.reached)
         # With every block frozen there are no placeholders, so `unscale_` has had its usual effect.
         unscaled = scaled and not (has_blocks or self._ranks.units) and optimizer.grad_scale is None
+        loss_scale = None if unscaled or not self._scaler else scalers.loss_scale(self._scaler)
+        if loss_scale is not None and self._offloading:
+            loss_scale = loss_scale.cpu()  # Otherwise each block's step would wait for the GPU.
         step = self._current_step = WindowStep(
             optimizer,
             self._tape,
@@ -295,7 +318,8 @@ class Layerwise:
             self._ranks,
             predict=self._clip == "predicted",
             has_scaler=self._scaler is not None,
-            loss_scale=None if unscaled or not self._scaler else scalers.loss_scale(self._scaler),
+            loss_scale=loss_scale,
+            offloading=self._offloading,
         )
         self._head.before_update()
         self._placeholders.lift()

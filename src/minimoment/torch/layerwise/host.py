@@ -1,34 +1,15 @@
 """Tensors that wait for the deferred backward pass: on the GPU if it has room, else on the host."""
 
-import math
-import os
 import weakref
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch.layerwise import dispatch, free_memory
+from minimoment.torch.layerwise.bus import Bus, Lane, Transfer
 from minimoment.torch.layerwise.errors import layerwise_error
-
-#: We fill no more than this share of the memory that is free, on the GPU or on the host.
-USABLE = 0.85
-#: A container's limit and its use, under versions 2 and 1 of Linux's control groups.
-_CONTAINER_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.current"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.usage_in_bytes"),
-)
-
-
-def host_has_room(size: int) -> bool:
-    """Whether each rank on this machine can take this many more bytes."""
-    free = psutil.virtual_memory().available
-    for limit, used in (map(Path, pair) for pair in _CONTAINER_FILES):
-        if limit.exists() and (text := limit.read_text().strip()).isdigit():
-            free = min(free, int(text) - int(used.read_text()))
-    return size * int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= USABLE * free
 
 
 class Waiting:
@@ -37,19 +18,44 @@ class Waiting:
     def __init__(self, tensor: Tensor) -> None:
         self.device, self.version = tensor.device, dispatch.version(tensor)
         self._tensor, self._moved = tensor.detach(), False
+        self._leaving: Transfer | None = None
+        self._returning: Transfer | None = None
 
     def move_to_host(self) -> "Waiting":
-        if self.device.type != "cpu" and type(self._tensor) is Tensor:  # A DTensor must stay.
+        if self._can_move():
             self._tensor, self._moved = self.get().cpu(), True
         return self
 
+    def begin_move(self, lane: Lane) -> None:
+        """Copy it in the background. It stays on the GPU as well until `end_move`."""
+        if self._can_move():
+            self._leaving = lane.send([self._tensor])
+
+    def end_move(self) -> None:
+        if self._leaving:
+            (copy,), self._leaving = self._leaving.wait(), None
+            if not self._has_changed():
+                self._tensor, self._moved = copy, True
+
+    def prefetch(self, lane: Lane) -> None:
+        """Have it on the GPU in time for the next `get`."""
+        if not self._returning:
+            self._returning = lane.send([self._tensor]) if self._moved else Transfer([self._tensor])
+
     def get(self) -> Tensor:
-        if not self._moved and dispatch.version(self._tensor) != self.version:
+        if self._has_changed():
             raise layerwise_error(
                 "an input of a block that was changed in place before optimizer.step()",
                 "Give each micro-batch its own tensors",
             )
-        return self._tensor.to(self.device)
+        returning, self._returning = self._returning, None
+        return returning.wait()[0] if returning else self._tensor.to(self.device)
+
+    def _can_move(self) -> bool:
+        return self.device.type != "cpu" and type(self._tensor) is Tensor  # A DTensor must stay.
+
+    def _has_changed(self) -> bool:
+        return not self._moved and dispatch.version(self._tensor) != self.version
 
 
 class WaitingRoom:
@@ -60,15 +66,23 @@ class WaitingRoom:
 
     Args:
         gpu_memory: The bytes that the run's tensors may take on a GPU. By default, what is free.
+
+    Attributes:
+        bus: With one, the copies run in the background. Otherwise they block.
+        before_move: Called with the size of each tensor that is about to go to the host.
     """
 
     def __init__(self, gpu_memory: int | None) -> None:
+        self.bus: Bus | None = None
+        self.before_move: Callable[[int], None] = lambda size: None
         self._gpu_memory = gpu_memory
         self._known = WeakIdKeyDictionary()
-        self._on_gpu = weakref.WeakSet[Waiting]()
-        #: By device: the largest tensor of this window, and the memory that the run may take.
+        self._on_gpu = weakref.WeakKeyDictionary[Waiting, int]()  # with their sizes
+        self._leaving: Waiting | None = None
+        #: By device: the largest tensor of this window.
         self._largest: dict[torch.device, int] = {}
-        self._limits: dict[torch.device, float] = {}
+        #: By device: the memory that the run may take, and what it holds between windows.
+        self._limits: dict[torch.device, tuple[float, int]] = {}
         #: By device: what the passes took beyond the weights and state, and that window's largest.
         self._measured: dict[torch.device, tuple[int, int]] = {}
         self._windows, self._all_moved = 0, True
@@ -81,43 +95,68 @@ class WaitingRoom:
         if waiting is None or waiting.version != dispatch.version(tensor):
             waiting = Waiting(tensor)
             self._known[tensor] = weakref.ref(waiting)
-            self._on_gpu.add(waiting)
+            self._on_gpu[waiting] = tensor.nbytes
             self._largest[tensor.device] = max(tensor.nbytes, self._largest.get(tensor.device, 1))
             while self._on_gpu and not self._has_room(tensor.device):
-                self._on_gpu.pop().move_to_host()
+                self._move(*self._on_gpu.popitem())
             self._all_moved &= not self._on_gpu
         return waiting
+
+    def _move(self, waiting: Waiting, size: int) -> None:
+        self.before_move(size)
+        if self.bus:
+            self._end_move()  # So no more than one is on the GPU only to be copied.
+            waiting.begin_move(self.bus.down)
+            self._leaving = waiting
+        else:
+            waiting.move_to_host()
+
+    def _end_move(self) -> None:
+        leaving, self._leaving = self._leaving, None
+        if leaving:
+            leaving.end_move()
+
+    def prefetch(self, needed_next: Iterable[Waiting]) -> None:
+        if self.bus:
+            for waiting in needed_next:
+                waiting.prefetch(self.bus.up)
+
+    def spare(self, device: torch.device) -> float:
+        """The bytes of a GPU that this window's passes leave unused, or 0 until that is known."""
+        if device not in self._measured:
+            return 0
+        limit, between_windows = self._limits[device]
+        return max(limit - between_windows - self._needed(device), 0)
 
     def _has_room(self, device: torch.device) -> bool:
         if device not in self._measured:
             return False
+        limit, _ = self._limits[device]
+        allocated = torch.get_device_module(device).memory_allocated(device)
+        return allocated + self._needed(device) <= limit
+
+    def _needed(self, device: torch.device) -> float:
         working, largest = self._measured[device]
         # Attention may grow with the square of a longer batch.
-        needed = working * max(1.0, self._largest[device] / largest) ** 2
-        return (
-            torch.get_device_module(device).memory_allocated(device) + needed
-            <= self._limits[device]
-        )
+        return working * max(1.0, self._largest.get(device, 0) / largest) ** 2
 
     def end_window(self) -> None:
+        self._end_move()
         self._windows += 1
         for device, largest in self._largest.items():
             module = torch.get_device_module(device)
             if not hasattr(module, "max_memory_allocated"):
                 continue
-            self._limits[device] = self._limit(device)
+            allocated = module.memory_allocated(device)
             # The first window does not count, because the optimizer's state did not exist yet.
             _, measured_largest = self._measured.get(device, (0, 0))
-            if self._windows > 1 and self._all_moved and largest > measured_largest:
-                working = module.max_memory_allocated(device) - module.memory_allocated(device)
-                self._measured[device] = working, largest
+            nothing_stayed = self._all_moved and not self.spare(device)
+            if self._windows > 1 and nothing_stayed and largest > measured_largest:
+                self._measured[device] = module.max_memory_allocated(device) - allocated, largest
+            self._limits[device] = self._limit(device), allocated
         self._largest, self._all_moved = {}, True
 
     def _limit(self, device: torch.device) -> float:
-        module = torch.get_device_module(device)
         if self._gpu_memory is not None:
             return self._gpu_memory
-        if not hasattr(module, "mem_get_info"):
-            return -math.inf
-        free, _ = module.mem_get_info(device)
-        return USABLE * (free + module.memory_reserved(device))
+        return free_memory.USABLE * (free_memory.for_tensors(device) or 0)

@@ -6,7 +6,7 @@ ordinary model.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -34,30 +34,32 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-@contextmanager
-def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Make this one module call `wrapper(forward, *args, **kwargs)` in place of its `forward`.
+def wrapped_forward(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """The module's hooks stay outside the wrapper."""
+    return wrapped_method(module, "forward", wrapper)
 
-    The module's hooks stay outside the wrapper.
-    """
-    own = vars(module).get("forward")
-    forward = own or functools.partial(_class_forward, module)
-    replacement = Uncopied(functools.partial(wrapper, forward), forward)
+
+@contextmanager
+def wrapped_method(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make this one module call `wrapper(method, *args, **kwargs)` in place of a method."""
+    own = vars(module).get(name)
+    method = own or functools.partial(_class_method, module, name)
+    replacement = Uncopied(functools.partial(wrapper, method), method)
     # Trainers read the signature, to choose the columns of a data set that the model gets.
-    vars(replacement)["__wrapped__"] = module.forward
+    vars(replacement)["__wrapped__"] = getattr(module, name)
     # A wrapper such as Fabric's would pass `setattr` on to the module inside it.
-    vars(module)["forward"] = replacement
+    vars(module)[name] = replacement
     try:
         yield
     finally:
-        if vars(module).get("forward") is not replacement:
-            replacement._function = forward  # Someone else has wrapped ours since.
+        if vars(module).get(name) is not replacement:
+            replacement._function = method  # Someone else has wrapped ours since.
         elif own:
-            vars(module)["forward"] = own
+            vars(module)[name] = own
         else:
-            del vars(module)["forward"]
+            del vars(module)[name]
 
 
-def _class_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _class_method(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """The class is looked up at each call, because FSDP2 and parametrizations replace it."""
-    return type(module).forward(module, *args, **kwargs)
+    return getattr(type(module), name)(module, *args, **kwargs)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.blocks import inherits, transformers_layers_of
 from minimoment.torch.layerwise.errors import layerwise_error
-from minimoment.torch.layerwise.host import Waiting, WaitingRoom
+from minimoment.torch.layerwise.host import Waiting
 from minimoment.torch.layerwise.tape import Tape
 
 _ABSENT = object()
@@ -25,8 +25,8 @@ class Checkpointer:
     the block, which is otherwise not recomputed.
     """
 
-    def __init__(self, name: str, block: nn.Module, tape: Tape, room: WaitingRoom) -> None:
-        self._name, self._block, self._tape, self._room = name, block, tape, room
+    def __init__(self, name: str, block: nn.Module, tape: Tape) -> None:
+        self._name, self._block, self._tape = name, block, tape
         self._parameters = list(block.parameters())
         self._with_buffers = [m for m in block.modules() if list(m.buffers(recurse=False))]
 
@@ -65,7 +65,7 @@ class Checkpointer:
 
         def pack(tensor: Tensor) -> Waiting:
             is_hidden = tensor.requires_grad or id(tensor) == first_tensor
-            return self._room.add(tensor) if is_hidden else Waiting(tensor)
+            return self._tape.keep_input(tensor) if is_hidden else Waiting(tensor)
 
         with (
             torch.autograd.graph.saved_tensors_hooks(pack, lambda waiting: waiting.get()),

@@ -11,9 +11,9 @@ three ways:
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 import torch
@@ -23,14 +23,14 @@ from minimoment.step.kernel_cache import CachedKernel
 from minimoment.step.signals import deferred_signals
 from minimoment.step.update import own_norm
 from minimoment.torch.engines import dtensor, fsdp2
-from minimoment.torch.layerwise import host
+from minimoment.torch.layerwise import free_memory, host
 from minimoment.torch.layerwise.buckets import Bucket
 from minimoment.torch.layerwise.clipping import GradientNorms, NormPredictor
+from minimoment.torch.layerwise.host_steps import Gradients, Steps
+from minimoment.torch.layerwise.offloading import Offloading
 from minimoment.torch.layerwise.ranks import Ranks
-from minimoment.torch.layerwise.schedule import Stage, schedule
+from minimoment.torch.layerwise.schedule import schedule
 from minimoment.torch.layerwise.tape import Segment, Tape
-
-_Gradients = Sequence[Tensor | None]
 
 
 class WindowStep:
@@ -51,10 +51,13 @@ class WindowStep:
         predict: bool,
         has_scaler: bool,
         loss_scale: Tensor | None,
+        offloading: Offloading | None,
     ) -> None:
         self.repeating = self.half_done = False
         self._optimizer, self._tape, self._buckets, self._ranks = optimizer, tape, buckets, ranks
         self._predict, self._has_scaler, self._loss_scale = predict, has_scaler, loss_scale
+        self._offloading = offloading
+        self._steps = offloading.steps if offloading else Steps()
         self._stages = schedule(tape.reached)
         uses = ranks.maximum([bucket.last_use(self._stages) for bucket in buckets], buckets)
         self._last_uses = dict(zip(buckets, uses, strict=True))
@@ -95,19 +98,21 @@ class WindowStep:
         """The first pass. It returns the norm, and puts into `_waiting` what is not repeated."""
         waiting, norms = self._buckets_that_wait(), GradientNorms()
         from_loss = {segment: dict(segment.gradients) for segment in self._tape.reached}
-        for bucket in self._backward(last=len(waiting) == len(self._buckets)):
-            gradients = bucket.take_gradients()
-            norms.add(
-                self._optimizer._measure(
-                    groups=bucket.groups,
-                    params=bucket.params,
-                    gradients=gradients,
-                    loss_scale=self._loss_scale,
-                )
+
+        def measure(bucket: Bucket, gradients: Gradients) -> None:
+            kernels = self._optimizer._measure(
+                groups=bucket.groups,
+                params=bucket.params,
+                gradients=gradients,
+                loss_scale=self._loss_scale,
             )
+            norms.add(kernels)
             if bucket in waiting:
                 self._waiting[bucket] = _to_host(bucket, gradients)
-            del gradients
+
+        with self._steps.running():
+            for bucket in self._backward(last=len(waiting) == len(self._buckets)):
+                self._steps.run(measure, bucket, bucket.take_gradients(), keep=bucket in waiting)
         self.repeating = len(waiting) < len(self._buckets)
         for segment, saved in from_loss.items():
             segment.gradients = saved
@@ -121,9 +126,10 @@ class WindowStep:
         """
         tensors = [tensor for bucket in self._buckets for tensor in bucket.params.tensors]
         size = sum(dtensor.local(tensor).nbytes for tensor in tensors if tensor.requires_grad)
+        size += self._offloading.host.missing_state() if self._offloading else 0
         arrived = (each for segment in self._tape.reached for each in segment.gradients.values())
         on_cpu = all(each.device.type == "cpu" for each in arrived)
-        no_room = on_cpu or self._predict or not host.host_has_room(size)
+        no_room = on_cpu or self._predict or not free_memory.host_has_room(size)
         must_wait = [not bucket.blocks or bucket.has_gradients() for bucket in self._buckets]
         any_lacks_room, *waits = self._ranks.maximum([no_room, *must_wait], self._buckets)
         return set(compress(self._buckets, waits) if any_lacks_room else self._buckets)
@@ -134,25 +140,30 @@ class WindowStep:
         """`norm_of(bucket, kernels)` gives the norm that a bucket is clipped by."""
         all_wait = len(self._waiting) == len(self._buckets)
         buckets = self._buckets if all_wait else self._backward(last=True, known=set(self._waiting))
+
+        def update(bucket: Bucket, gradients: Gradients) -> None:
+            kernels = self._optimizer._update(
+                groups=bucket.groups,
+                params=bucket.params,
+                gradients=gradients,
+                max_grad_norm=max_norm,
+                norm_of=partial(norm_of, bucket) if norm_of else own_norm,
+                loss_scale=self._loss_scale,
+                partial=True,
+            )
+            self._norms.add(kernels)
+
         with ExitStack() as stack:
-            for bucket in buckets:
-                if not self.half_done:
-                    stack.enter_context(deferred_signals())  # Ctrl-C waits for the whole step.
-                    self.half_done = True
-                kernels = self._optimizer._update(
-                    groups=bucket.groups,
-                    params=bucket.params,
-                    gradients=self._gradients_of(bucket),
-                    max_grad_norm=max_norm,
-                    norm_of=partial(norm_of, bucket) if norm_of else own_norm,
-                    loss_scale=self._loss_scale,
-                    partial=True,
-                )
-                self._norms.add(kernels)
+            with self._steps.running():
+                for bucket in buckets:
+                    if not self.half_done:
+                        stack.enter_context(deferred_signals())  # Ctrl-C waits for the whole step.
+                        self.half_done = True
+                    self._steps.run(update, bucket, self._gradients_of(bucket))
             self._optimizer._skips.end_step()
             self.half_done = False
 
-    def _gradients_of(self, bucket: Bucket) -> _Gradients:
+    def _gradients_of(self, bucket: Bucket) -> Gradients:
         if bucket in self._waiting:
             return [each.get() if each else None for each in self._waiting.pop(bucket)]
         return bucket.take_gradients()
@@ -173,22 +184,27 @@ class WindowStep:
         with fsdp2.one_backward_pass(ranks.units):
             for index in range(max(len(stages), max(complete_after) + 1)):
                 if index < len(stages):  # Another rank may have more stages.
-                    self._run_stage(stages[index], last, known)
+                    self._run_stage(index, last, known)
                 for unit in (unit for unit, end in unit_ends.items() if end == index):
                     unit.reduce()
                 ranks.average([each for each in complete_after[index] if each not in known])
                 yield from complete_after[index]
 
-    def _run_stage(self, stage: Stage, last: bool, known: Collection[Bucket]) -> None:
+    def _run_stage(self, index: int, last: bool, known: Collection[Bucket]) -> None:
+        stage, *later = self._stages[index:]
         units = self._ranks.units_for(stage)
         for unit in units:
             unit.unshard()
-        for segments in stage.passes:
-            run_segments(segments, last)
-            for bucket in known:
-                bucket.drop_gradients()
-            for unit in units:
-                unit.accumulate()
+        passes = pairwise([*stage.passes, later[0].passes[0] if later else []])
+        with self._offloading.visit(stage, later) if self._offloading else nullcontext():
+            for segments, next_segments in passes:
+                for segment in next_segments:
+                    self._tape.room.prefetch([*segment.inputs, *segment.gradients.values()])
+                run_segments(segments, last)
+                for bucket in known:
+                    bucket.drop_gradients()
+                for unit in units:
+                    unit.accumulate()
 
 
 def run_segments(segments: Sequence[Segment], last: bool) -> None:
@@ -204,7 +220,7 @@ def run_segments(segments: Sequence[Segment], last: bool) -> None:
             segment.release()
 
 
-def _to_host(bucket: Bucket, gradients: _Gradients) -> list[host.Waiting | None]:
+def _to_host(bucket: Bucket, gradients: Gradients) -> list[host.Waiting | None]:
     return [
         None if each is None else host.Waiting(dtensor.local_part(tensor, each)).move_to_host()
         for tensor, each in zip(bucket.params.tensors, gradients, strict=True)

@@ -9,6 +9,7 @@ when a module around the blocks returns it, or anything that was computed from i
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ class Segment:
         block: The index of that block.
         blocks: The indices of all the blocks that it may recompute.
         edges: Where its backward pass begins: one edge for each tensor that was cut.
+        inputs: The block's checkpointed inputs that may be on the host.
         gradients: What has arrived at the cut so far, by the index of the edge.
         below: The segments to whose cuts it passes gradients.
         leaves: The parameters and inputs to which it passes gradients.
@@ -50,12 +52,13 @@ class Segment:
     before_block: list[Node]
     in_backward: bool
     on_gradient: Callable[["Segment", Sequence[Tensor | None]], None]
+    inputs: list[Waiting]
     gradients: dict[int, Waiting] = field(default_factory=dict)
 
     def release(self) -> None:
         """Free the graph and the checkpointed inputs. A loss may still refer to the cut."""
         self.edges, self.below, self.leaves, self.before_block = [], [], [], []
-        self.gradients = {}
+        self.inputs, self.gradients = [], {}
 
 
 class _Cut(torch.autograd.Function):
@@ -116,7 +119,9 @@ class Tape:
     def __init__(self, room: WaitingRoom, on_backward: Callable[[Segment], None]) -> None:
         self.reached: dict[Segment, None] = {}
         self.replaying, self.first_window = False, True
-        self._room, self._on_backward = room, on_backward
+        self.room, self._on_backward = room, on_backward
+        #: What the running block has checkpointed. Its graph keeps them alive.
+        self._inputs: list[weakref.ref[Waiting]] = []
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._calls = itertools.count()
         #: During a forward pass: the first segment that each node belongs to.
@@ -131,6 +136,12 @@ class Tape:
             yield
         finally:
             self._owners = outer
+
+    def keep_input(self, tensor: Tensor) -> Waiting:
+        """Checkpoint a hidden state for the block that is running."""
+        waiting = self.room.add(tensor)
+        self._inputs.append(weakref.ref(waiting))
+        return waiting
 
     def cut_block(self, block: int, inputs: Any, output: Any) -> Any:
         """Return a block's output, with its tensors cut from the graph."""
@@ -169,7 +180,9 @@ class Tape:
             before_block=before_block,
             in_backward=autograd.in_backward_pass(),
             on_gradient=self._on_gradient,
+            inputs=[waiting for each in self._inputs if (waiting := each())],
         )
+        self._inputs = []
         if self._owners is not None:
             for node in graph.nodes:
                 self._owners.setdefault(node, segment)
@@ -198,7 +211,7 @@ class Tape:
             if gradient is not None:
                 if earlier := segment.gradients.get(index):
                     gradient = earlier.get() + gradient
-                segment.gradients[index] = self._room.add(gradient)
+                segment.gradients[index] = self.room.add(gradient)
 
     def clear(self) -> None:
         """Drop the window."""

@@ -60,7 +60,7 @@ class LayerwisePass:
         patch(LazyHead(model)).weight_may_be_freed = spec.copies_head
         patch(in_chunks(blocks.values()))
         for index, (name, block) in enumerate(blocks.items()):
-            patch(wrapped_forward(block, Checkpointer(name, block, self._tape, room)))
+            patch(wrapped_forward(block, Checkpointer(name, block, self._tape)))
             patch(wrapped_forward(block, partial(self._cut_block, index)))
         for module in modules_around(model, blocks.values()):
             patch(wrapped_forward(module, partial(self._around_blocks, module)))

@@ -1,0 +1,78 @@
+"""What `offload=True` adds to `layerwise`: its checks, the blocks' visits and the host's steps."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from minimoment.core.errors import InputError
+from minimoment.torch.engines import fsdp2
+from minimoment.torch.layerwise import needs
+from minimoment.torch.layerwise.blocks import inherits
+from minimoment.torch.layerwise.bus import Bus
+from minimoment.torch.layerwise.errors import offload_error
+from minimoment.torch.layerwise.host_steps import HostSteps, Steps
+from minimoment.torch.layerwise.offload import Offload, choose_device, offload, offload_of
+from minimoment.torch.layerwise.schedule import Stage
+from minimoment.torch.layerwise.tape import Tape
+
+_SHARD = "fully_shard(..., offload_policy=CPUOffloadPolicy(pin_memory=False))"
+
+
+def ddp_error() -> InputError:
+    return offload_error("DDP", f"On several GPUs, shard each block and the model with {_SHARD}")
+
+
+class Offloading:
+    """The constructor checks the set-up, and changes nothing. Under FSDP2, that does the copying.
+
+    Attributes:
+        steps: Runs the work on each bucket.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        blocks: Iterable[nn.Module],
+        units: Sequence[fsdp2.Unit],
+        device: torch.device | str | int | None,
+        gpu_memory: int | None,
+    ) -> None:
+        if any(inherits(module, "DistributedDataParallel") for module in model.modules()):
+            raise ddp_error()
+        if not all(unit.offloads for unit in units):
+            raise offload_error("FSDP2 with its shards on the GPU", f"Call {_SHARD}")
+        self._model, blocks, states = model, list(blocks), needs.state_sizes(optimizer)
+        self._device = None if units else choose_device(model, device)
+        if self._device:
+            needs.check_gpu(model, blocks, self._device, states, gpu_memory)
+        self.host = needs.HostCheck(optimizer, blocks, states)
+        self.host.before_training()
+        self.steps = Steps()
+        self._offload: Offload | None = None
+
+    def install(self, tape: Tape, undo: ExitStack) -> None:
+        """A model that was offloaded before, as by a trainer, stays so when `undo` is closed."""
+        if self._device:
+            was_offloaded = offload_of(self._model)
+            self._offload = offload(self._model, self._device)
+            if not was_offloaded:
+                undo.callback(self._offload.remove)
+            undo.enter_context(self._offload.training(tape))
+            self.steps = HostSteps(self._offload.bus.down)
+            tape.room.bus = Bus(self._device)  # Its copies must not queue behind a block's.
+        tape.room.before_move = self.host.before_move
+        self.host.claim_weights()
+
+    def visit(self, stage: Stage, later: Iterable[Stage]) -> AbstractContextManager[None]:
+        """Have a stage's blocks on the GPU, and fetch those of the next."""
+        if self._offload is None:
+            return nullcontext()
+        return self._offload.for_backward(stage.blocks, (each.blocks for each in later))
+
+    def end_window(self) -> None:
+        if self._offload:
+            self._offload.drop_copies()
