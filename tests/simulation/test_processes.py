@@ -21,6 +21,7 @@ SUBSETS = {
     "device": [
         "simulation/test_device.py",
         "torch/layerwise",
+        "trainers/test_offload.py",
         "torch/test_contract.py",
         "kernels/test_oracle.py",
     ],

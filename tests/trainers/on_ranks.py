@@ -7,6 +7,7 @@ import gc
 import logging.handlers
 import os
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,13 +16,15 @@ import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
     FullOptimStateDictConfig,
     FullStateDictConfig,
     FullyShardedDataParallel,
     StateDictType,
 )
-from transformers import AutoModelForCausalLM, Trainer
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import minimoment as mm
@@ -32,7 +35,7 @@ from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
 from minimoment.torch.layerwise import lazy_tensor, loss
 from minimoment.torch.roles import clean_name
 from minimoment.trainers import use_optimizer
-from tests.models import tiny_qwen2
+from tests.models import seeded, tiny_qwen2
 from tests.trainers import common
 from tests.trainers.common import zero
 
@@ -55,7 +58,7 @@ def forget():
     gc.collect()
 
 
-def build(name, cls=Trainer, **settings):
+def build(name, cls=Trainer, adapt=lambda model: model, **settings):
     """A Trainer whose model is loaded after its arguments, so that ZeRO-3 loads it in shards."""
     forget()
     args = common.arguments(FOLDER / name, world=2, **settings)
@@ -63,9 +66,10 @@ def build(name, cls=Trainer, **settings):
         # Accelerate turns FSDP on only for ranks with GPUs, but it then runs on any device.
         as_on_gpus = {"distributed_type": DistributedType.MULTI_GPU, "device": torch.device("cpu")}
         PartialState._shared_state.update(as_on_gpus)
-    trainer = common.trainer_for(args, AutoModelForCausalLM.from_pretrained(FOLDER / "model"), cls)
+    model = adapt(AutoModelForCausalLM.from_pretrained(FOLDER / "model"))
+    trainer = common.trainer_for(args, model, cls)
     assert trainer.is_deepspeed_enabled == ("deepspeed" in settings)
-    assert trainer.is_fsdp_enabled == ("fsdp" in settings)
+    assert trainer.is_fsdp_enabled == ("fsdp" in settings or "offload" in (args.optim_args or ""))
     return trainer
 
 
@@ -101,10 +105,49 @@ def resumed(name, **settings):
 
 
 @mock.patch.object(loss, "CHUNK_TOKENS", 8)
-def layerwise(name, **settings):
+def layerwise(name, mode="layerwise", **settings):
     """No gradient may pass through whole logits."""
     with mock.patch.object(lazy_tensor._LazyLinear, "backward", side_effect=AssertionError):
-        return resumed(name, optim_args="moments=fp32,layerwise=true", **settings)
+        return resumed(name, optim_args=f"moments=fp32,{mode}=true", **settings)
+
+
+def offloaded(name):
+    """With no engine in the script: LoRA, and then bf16 weights that are tied, under `--bf16`."""
+
+    def lora(model):
+        return seeded(get_peft_model, model, LoraConfig(target_modules=["q_proj"]))
+
+    def tied(_):
+        return tiny_qwen2(tie_word_embeddings=True).bfloat16()
+
+    class ChooseBest(TrainerCallback):
+        def on_step_end(self, args, state, *_, **__):
+            args.load_best_model_at_end = True
+            state.best_model_checkpoint = str(FOLDER / name / "checkpoint-4")
+            trainer.evaluate(common.dataset(size=2))  # It leaves the head's weights whole.
+
+    found = {"lora": resumed(f"{name}-lora", adapt=lora, optim_args="offload=true")}
+    settings = {"adapt": tied, "bf16": True, "optim_args": "offload=true,master_bits=20"}
+    found["bf16"] = resumed(name, **settings)
+
+    logging.getLogger("minimoment").addHandler(log := logging.handlers.BufferingHandler(100))
+    trainer = build(name, max_steps=1, **settings)
+    unsharded, alive = [weakref.ref(p) for p in trainer.model.model.layers[0].parameters()], []
+
+    def shard(module, original=torch.distributed.fsdp.fully_shard, **options):
+        alive.append(any(each() is not None for each in unsharded))
+        assert options["offload_policy"] == CPUOffloadPolicy(pin_memory=False)
+        return original(module, **options)
+
+    with mock.patch.object(torch.distributed.fsdp, "fully_shard", shard):
+        trainer.train()
+    logging.getLogger("minimoment").removeHandler(log)
+    trainer.add_callback(ChooseBest)
+    trainer.train()
+    trainer.save_model(FOLDER / name / "final")
+    torch.distributed.barrier()
+    found["best"] = common.weights(AutoModelForCausalLM.from_pretrained(FOLDER / name / "final"))
+    return {**found, "first_block_alive": alive, "log": [x.getMessage() for x in log.buffer]}
 
 
 def converted(name, **settings):
@@ -268,6 +311,9 @@ CASES = {
     "fsdp2-in-backward": partial(resumed, **fsdp(2), **common.IN_BACKWARD),
     "ddp-layerwise": layerwise,
     "fsdp2-layerwise": partial(layerwise, **fsdp(2)),
+    "offload": partial(layerwise, mode="offload"),
+    "fsdp2-offload": partial(layerwise, mode="offload", **fsdp(2)),
+    "offloaded": offloaded,
     "refused-in-backward": refused,
     "upcast": upcast,
 }

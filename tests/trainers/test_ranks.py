@@ -10,14 +10,18 @@ from tests.models import tiny_qwen2
 from tests.trainers import common
 
 MINI = "minimoment.torch.optimizers.AdamMini"
-LAYERWISE = ["ddp-layerwise", "fsdp2-layerwise"]
+LAYERWISE = ["ddp-layerwise", "fsdp2-layerwise", "offload", "fsdp2-offload"]
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
     tiny_qwen2().save_pretrained(folder / "model")
     ranks.launch(2, ranks.ROOT / "tests/trainers/on_ranks.py", folder)
     return torch.load(folder / "results.pt")
@@ -80,6 +84,24 @@ def test_muon_agrees_with_one_process_and_resumes(results, case, tmp_path):
     # A gradient's last place may change how Newton-Schulz rounds in bf16.
     assert (found - expected).norm() < 0.05 * expected.norm()
     torch.testing.assert_close(results[case]["resumed"], results[case]["weights"], rtol=0, atol=0)
+
+
+def test_one_process_resumes_from_offloaded_ranks(results, folder, alone, tmp_path):
+    trainer = common.trainer_for(common.arguments(tmp_path, optim_args="moments=fp32"))
+    common.train(trainer, folder / "offload/checkpoint-2")
+    assert_same_run(results["offload"], trainer)
+
+
+def test_offload_turns_on_fsdp2_and_keeps_no_other_copy_of_the_weights(results):
+    found = results["offloaded"]
+    assert found["log"][0] == "minimoment turns on FSDP2, to offload the model on 2 ranks."
+    assert "offloads the blocks to the host" in found["log"][1]
+    assert len(found["log"]) == 2
+    assert found["first_block_alive"][:2] == [True, False]
+    assert {weight.dtype for weight in found["bf16"]["weights"].values()} == {torch.bfloat16}
+    for run in found["lora"], found["bf16"]:
+        torch.testing.assert_close(run["resumed"], run["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(found["best"], found["bf16"]["weights"], rtol=0, atol=0)
 
 
 def test_accelerates_upcast_under_fsdp2_gets_a_warning(results):

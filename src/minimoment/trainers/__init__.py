@@ -25,6 +25,7 @@ Read the patching first:
     trainer_modes.py            both in Hugging Face's Trainer, with late_norm.py for its log
     lightning.py                both in Lightning
     paddle_backward.py          `step_in_backward` in Paddle's Trainers
+    offload/                    `offload=true`, which is `layerwise` with the model on the host
 
 deepspeed_config.py checks a DeepSpeed config. Each of the other files patches the framework that it
 is named after.

@@ -26,15 +26,16 @@ def unsupported_error(cause: str, fix: str) -> InputError:
 
 @contextmanager
 def stepping(
-    model: Any, optimizer: Any, *, clip: str, max_norm: float | None, scaler: Any
+    model: Any, optimizer: Any, *, max_norm: float | None, **options: Any
 ) -> Iterator[None]:
     """Turn on `layerwise` for the body, and make the optimizer clip at the trainer's `max_norm`.
 
-    If the user has called `layerwise()` already, that handle is used, and is left on.
+    `options` are those of `layerwise()`. If the user has called that already, that handle is used,
+    and is left on.
     """
     from minimoment.torch.layerwise.handle import layerwise
 
-    handle = None if optimizer._layerwise else layerwise(model, optimizer, clip=clip, scaler=scaler)
+    handle = None if optimizer._layerwise else layerwise(model, optimizer, **options)
     _limits[optimizer] = _Limits(optimizer.max_grad_norm, None)
     try:
         set_trainers_limit(optimizer, max_norm)
@@ -57,8 +58,11 @@ def trainers_limit(optimizer: Any) -> float | None:
     return _limits[optimizer].trainers if optimizer in _limits else None
 
 
-def announce(optimizer: Any, *, costs: Iterable[str]) -> None:
-    """Log that the mode is on, and how it clips. `costs` are as for `modes.announce`."""
+def announce(optimizer: Any, *, device: Any, costs: Iterable[str]) -> None:
+    """Log that the mode is on, and how it clips.
+
+    `device` is where the blocks run. `costs` are as for `modes.announce`.
+    """
     limit = optimizer.max_grad_norm
     if limit in (None, math.inf):
         clip = "nothing is clipped"
@@ -66,5 +70,8 @@ def announce(optimizer: Any, *, costs: Iterable[str]) -> None:
         clip = f"the clip at {limit:g} uses a predicted norm"
     else:
         clip = f"the clip at {limit:g} is exact"
-    line = f"minimoment steps layerwise, with one block's gradients alive: {clip}."
+    how = "with one block's gradients alive"
+    if optimizer._layerwise._offloading:
+        how = f"and offloads the blocks to the host, from where each visits {device}"
+    line = f"minimoment steps layerwise, {how}: {clip}."
     modes.announce(modes.LAYERWISE, line, costs)

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from minimoment.core.algorithms import OPTIMIZERS
-from minimoment.core.errors import check_choice
+from minimoment.core.errors import InputError, check_choice
 from minimoment.step.recipes import CLIPS, Recipe
 from minimoment.trainers import backward, layerwise, modes
 from minimoment.trainers.identify import is_ours
@@ -52,17 +52,31 @@ class Layerwise(_Mode):
         lightning.Trainer(accumulate_grad_batches=8, gradient_clip_val=1.0, callbacks=[Layerwise()])
 
     The accumulation, the clip and the loss scaler are the Trainer's. Each step's gradient norm is
-    logged as `grad_norm`. `clip` is as for `minimoment.layerwise`.
+    logged as `grad_norm`. `clip` and `offload` are as for `minimoment.layerwise`.
     """
 
-    def __init__(self, clip: str = CLIPS[0]) -> None:
+    def __init__(self, clip: str = CLIPS[0], *, offload: bool = False) -> None:
         super().__init__()
         check_choice("clip", clip, CLIPS)
-        self._clip = clip
+        if not isinstance(offload, bool):
+            raise InputError(f"offload must be True or False, not {offload!r}.")
+        self._clip, self._offload = clip, offload
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        if stage != "fit":
-            return
+        if stage == "fit":
+            self._check(trainer, module)
+        if self._offload:
+            from minimoment.trainers.offload.lightning import placement, stream_checkpoints
+
+            if "SingleDeviceStrategy" not in (strategies := _strategies(trainer)):
+                raise modes.unsupported_error(modes.OFFLOAD, strategies[0], "Use devices=1")
+            stream_checkpoints(trainer.strategy)
+            self._undo.enter_context(placement(trainer.strategy))
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._undo.close()  # `validate`, `test` and `predict` do not reach `on_train_end`.
+
+    def _check(self, trainer: Any, module: Any) -> None:
         for strategy, engine in [("DeepSpeedStrategy", "DeepSpeed"), ("FSDPStrategy", "FSDP1")]:
             if strategy in _strategies(trainer):
                 fix = 'Use devices=1, strategy="ddp", or FSDP2 through ModelParallelStrategy'
@@ -78,16 +92,17 @@ class Layerwise(_Mode):
             raise layerwise.unsupported_error("several optimizers", fix)
         optimizer, undo = _our_optimizer(modes.LAYERWISE, trainer), self._undo
         max_norm, scaler = trainer.gradient_clip_val, _scaler(trainer)
-        undo.enter_context(
-            layerwise.stepping(module, optimizer, clip=self._clip, max_norm=max_norm, scaler=scaler)
-        )
+        options, device = {"clip": self._clip, "scaler": scaler}, trainer.strategy.root_device
+        if self._offload:
+            options |= {"offload": True, "device": device}
+        undo.enter_context(layerwise.stepping(module, optimizer, max_norm=max_norm, **options))
         undo.enter_context(temporary_attribute(trainer, "gradient_clip_val", None))
         if scaler:
             # The step unscales. Lightning would try first, which fails for weights in fp16:
             # https://github.com/Lightning-AI/pytorch-lightning/blob/2.6.6/src/lightning/pytorch/plugins/precision/amp.py#L88
             undo.enter_context(temporary_attribute(scaler, "unscale_", lambda optimizer: None))
         if trainer.is_global_zero:
-            layerwise.announce(optimizer, costs=_costs(module))
+            layerwise.announce(optimizer, device=device, costs=_costs(module))
 
 
 class StepInBackward(_Mode):

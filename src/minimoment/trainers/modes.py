@@ -12,6 +12,8 @@ from minimoment.step.recipes import Recipe
 _logger = logging.getLogger("minimoment")
 
 LAYERWISE, IN_BACKWARD = "layerwise", "step_in_backward"
+#: This is `layerwise` with the model on the host. It has its own name only in messages.
+OFFLOAD = "offload"
 USE_ONE_GPU = "Run one process on one GPU (CUDA_VISIBLE_DEVICES=0)"
 
 

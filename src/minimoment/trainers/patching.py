@@ -11,7 +11,7 @@ from minimoment.core.errors import InputError
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function of a module or class by `wrapper(original, *args, **kwargs)`."""
+    """Replace a function of a module, class or object by `wrapper(original, *args, **kwargs)`."""
     original = require_attribute(owner, name)
     kind = type(vars(owner).get(name))
     if kind is classmethod:
@@ -37,9 +37,19 @@ def temporary_attribute(instance: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
+@contextmanager
+def temporarily_wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrap` a function of a module or a method of one object, for the body of a `with`."""
+    with temporary_attribute(
+        owner, name, functools.partial(wrapper, require_attribute(owner, name))
+    ):
+        yield
+
+
 def require_attribute(owner: Any, name: str) -> Any:
-    """Get an attribute of a framework's module or class, or raise that its release lacks it."""
+    """Get an attribute of a framework's module, class or object, or raise that it is missing."""
     if not hasattr(owner, name):
+        owner = owner if hasattr(owner, "__name__") else type(owner)
         package = getattr(owner, "__module__", owner.__name__).partition(".")[0]
         version = getattr(sys.modules.get(package), "__version__", "of this release")
         raise InputError(

@@ -43,6 +43,8 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
         # The options of `minimoment run` override this choice, as they do any other.
         trainer.args.optim, trainer.args.optim_args = optim, optim_args
         request.override(trainer.args)
+        if (chosen := recipe_of(trainer.args)) and chosen.offload:
+            trainer_modes.offload_models(trainer, chosen)
         return
     if trainer.optimizer is not None:
         raise InputError(
@@ -50,6 +52,8 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
             "out optimizers=, and call use_optimizer before train()."
         )
     prepare_arguments(trainer.args, recipe)
+    if recipe.offload:
+        trainer_modes.offload_models(trainer, recipe)
     trainer_ref = weakref.ref(trainer)
 
     # Read the model and the arguments late: a hyperparameter search changes them for each train().

@@ -13,7 +13,8 @@ from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe
 from minimoment.trainers import backward, layerwise, modes
 from minimoment.trainers.identify import unwrap_optimizer
-from minimoment.trainers.modes import IN_BACKWARD, LAYERWISE, unsupported_error
+from minimoment.trainers.modes import IN_BACKWARD, LAYERWISE, OFFLOAD, unsupported_error
+from minimoment.trainers.offload import early
 from minimoment.trainers.patching import temporary_attribute
 
 _FSDP2 = "shard with FSDP2 (--fsdp with version 2 in --fsdp_config)"
@@ -21,6 +22,7 @@ _FSDP2 = "shard with FSDP2 (--fsdp with version 2 in --fsdp_config)"
 _OTHER_ENGINES = {
     LAYERWISE: f"{modes.USE_ONE_GPU}, or use DDP (torchrun), or {_FSDP2}, or take layerwise out of "
     "optim_args",
+    OFFLOAD: f"{modes.USE_ONE_GPU}, or use torchrun with no engine, and offload turns on FSDP2",
     IN_BACKWARD: f"{modes.USE_ONE_GPU}, or {_FSDP2}, or take step_in_backward out of optim_args",
 }
 
@@ -53,7 +55,7 @@ _FIXES = {
 
 def check_arguments(args: Any, recipe: Recipe) -> None:
     """Refuse the conflicts that the arguments show, so that no model is loaded in vain."""
-    mode = modes.mode_of(recipe)
+    mode = OFFLOAD if recipe.offload else modes.mode_of(recipe)
     if mode is None:
         return
     if recipe.in_backward and "max_grad_norm" in recipe.options:
@@ -68,10 +70,11 @@ def check_arguments(args: Any, recipe: Recipe) -> None:
         raise _engine_error(mode, "FSDP1")
 
 
-def _check_engine(trainer: Any, mode: str) -> None:
+def _check_engine(trainer: Any, recipe: Recipe) -> None:
     """Refuse the conflicts that depend on the model, which may be sharded or spread over GPUs."""
     from minimoment.torch.engines.dtensor import is_dtensor
 
+    mode = OFFLOAD if recipe.offload else LAYERWISE if recipe.layerwise else IN_BACKWARD
     if trainer.is_deepspeed_enabled:
         raise _engine_error(mode, "DeepSpeed")
     if trainer.is_fsdp_enabled:
@@ -89,6 +92,14 @@ def _check_engine(trainer: Any, mode: str) -> None:
 
 def _engine_error(mode: str, engine: str) -> InputError:
     return unsupported_error(mode, engine, _OTHER_ENGINES[mode])
+
+
+def offload_models(trainer: Any, recipe: Recipe) -> None:
+    """Do this as soon as the Trainer exists, since it may evaluate before it trains."""
+    from minimoment.trainers.offload.trainer import take_over
+
+    _check_engine(trainer, recipe)
+    take_over(trainer)
 
 
 def own_loop_error(mode: str) -> InputError:
@@ -113,7 +124,7 @@ def train(
     from transformers import TrainerCallback
 
     check_arguments(trainer.args, recipe)
-    _check_engine(trainer, LAYERWISE if recipe.layerwise else IN_BACKWARD)
+    _check_engine(trainer, recipe)
     begin = _begin_layerwise if recipe.layerwise else _begin_in_backward
 
     class TurnOnMode(TrainerCallback):
@@ -127,6 +138,10 @@ def train(
             ExitStack() as undo,
             temporary_attribute(trainer.callback_handler, "_minimoment_steps", True),
         ):
+            if recipe.offload:
+                from minimoment.trainers.offload.trainer import training
+
+                undo.enter_context(training(trainer))
             return original(trainer, *args, **kwargs)
     finally:
         trainer.remove_callback(TurnOnMode)
@@ -145,11 +160,11 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
         # https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/mixin.py#L781
         return math.inf if "swift" in _packages(trainer) else None
 
-    undo.enter_context(
-        layerwise.stepping(
-            trainer.model, optimizer, clip=recipe.clip, max_norm=limit(), scaler=accelerator.scaler
-        )
-    )
+    options = {"clip": recipe.clip, "scaler": accelerator.scaler}
+    if recipe.offload:
+        undo.enter_context(early.others_released())
+        options |= {"offload": True, "device": args.device}
+    undo.enter_context(layerwise.stepping(trainer.model, optimizer, max_norm=limit(), **options))
 
     def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         is_the_trainers = max_norm in (args.max_grad_norm, math.inf) and norm_type == 2
@@ -165,7 +180,7 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
     # It has another way for gradients on several meshes, which would read them.
     undo.enter_context(temporary_attribute(trainer, "_mixed_mesh_grads", False))
     if trainer.is_world_process_zero():
-        layerwise.announce(optimizer, costs=_costs(trainer))
+        layerwise.announce(optimizer, device=args.device, costs=_costs(trainer, recipe))
 
 
 def _begin_in_backward(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitStack) -> None:
@@ -189,7 +204,7 @@ def _begin_in_backward(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitS
     synced = {**accelerator.gradient_state.plugin_kwargs, "sync_each_batch": True}
     undo.enter_context(temporary_attribute(accelerator.gradient_state, "plugin_kwargs", synced))
     if trainer.is_world_process_zero():
-        costs = list(_costs(trainer))
+        costs = list(_costs(trainer, recipe))
         if args.torch_compile:
             costs.append(
                 "a compiled graph hands over all its gradients at once. Turn off torch_compile"
@@ -203,11 +218,15 @@ def _begin_in_backward(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitS
         )
 
 
-def _costs(trainer: Any) -> Iterator[str]:
+def _costs(trainer: Any, recipe: Recipe) -> Iterator[str]:
     """The settings that undo some of the memory saving, each with its fix."""
     fixes = next(fixes for package, fixes in _FIXES.items() if package in _packages(trainer))
     fp32_fix = fixes.fp32_weights
-    if trainer.is_fsdp_enabled and trainer.accelerator.mixed_precision != "no":
+    if (
+        trainer.is_fsdp_enabled
+        and trainer.accelerator.mixed_precision != "no"
+        and not recipe.offload
+    ):
         fp32_fix = (
             "Under FSDP2, Accelerate casts them up for --bf16 or --fp16, so turn that off. "
             "Load the model in bf16"
@@ -215,6 +234,14 @@ def _costs(trainer: Any) -> Iterator[str]:
     yield from modes.fp32_costs(modes.torch_sizes(trainer.model), fp32_fix)
     if getattr(trainer, "ref_model", None) not in (None, trainer.model):
         yield f"the reference model is a second copy of the weights. {fixes.reference_model}"
+    if recipe.offload and trainer.is_fsdp_enabled:
+        from minimoment.trainers.offload import sharding
+
+        if not sharding.is_ours(trainer):
+            yield (
+                "Accelerate's FSDP checkpoints take a second copy in host memory. Take FSDP out of "
+                "the settings, and offload turns on its own"
+            )
 
 
 def _packages(trainer: Any) -> set[str]:

@@ -14,9 +14,10 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError, choices_hint
-from minimoment.step.recipes import Recipe, asks_for_layerwise
+from minimoment.step.recipes import Recipe, asks_for_layerwise, asks_for_offload
 from minimoment.trainers import first_step, layerwise, modes, request, trainer, trainer_modes
 from minimoment.trainers.identify import is_ours, unwrap_optimizer
+from minimoment.trainers.offload import early
 from minimoment.trainers.patching import extend_enum, require_attribute, wrap
 
 Original = Callable[..., Any]
@@ -39,11 +40,17 @@ def patch_arguments(module: ModuleType) -> None:
         original(args, *rest, **kwargs)
         if recipe:
             trainer.prepare_arguments(args, recipe)
+        early.expect(trainer.optim_name(args), args.optim_args)
 
     wrap(require_attribute(module, "TrainingArguments"), "__post_init__", post_init)
 
 
 def patch_models(module: ModuleType) -> None:
+    early.patch_models(module)
+    _patch_dtype(module)
+
+
+def _patch_dtype(module: ModuleType) -> None:
     """Make `from_pretrained` use the `--dtype` of `minimoment run`. Auto classes call it too."""
     requested = request.current()
     if requested is None or not requested.dtype:
@@ -88,6 +95,25 @@ def patch_parser(module: ModuleType) -> None:
 def patch_trainer(module: ModuleType) -> None:
     """Build our optimizers. LLaMA-Factory and ms-swift call this method for their own groups."""
 
+    def init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+        # Other libraries wrap this method too, so its signature may not name the arguments.
+        given = (each for each in (*args, *kwargs.values()) if hasattr(each, "optim_args"))
+        if (training_args := next(given, None)) is not None:
+            request.override(training_args)
+        recipe = training_args and trainer.recipe_of(training_args)
+        if recipe and recipe.offload:
+            from minimoment.trainers.offload.trainer import placement_off
+
+            early.expectation.offload = True
+            with placement_off(self):
+                original(self, *args, **kwargs)
+            trainer_modes.offload_models(self, recipe)
+        else:
+            early.expectation.offload = False
+            with early.others_released():
+                original(self, *args, **kwargs)
+            early.release(self.model)  # An earlier Trainer may have offloaded it.
+
     def choose(original: Original, args: Any, model: Any = None) -> Any:
         _apply_request(args)
         recipe = trainer.recipe_of(args)
@@ -106,6 +132,7 @@ def patch_trainer(module: ModuleType) -> None:
         return original(self, *args, **kwargs)
 
     wrap(require_attribute(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
+    wrap(module.Trainer, "__init__", init)
     wrap(module.Trainer, "train", train)
 
 
@@ -119,7 +146,8 @@ def _layerwise_by_hand(self: Any) -> Recipe | None:
             "a call of layerwise() before the Trainer shards the model",
             "Delete that call and optimizers=, and use --optim with --optim_args layerwise=true",
         )
-    return Recipe(optimizer._algorithm, {"layerwise": True})
+    offloads = optimizer._layerwise._offloading is not None
+    return Recipe(optimizer._algorithm, {"layerwise": True, "offload": offloads})
 
 
 def _apply_request(args: Any) -> None:
@@ -151,5 +179,6 @@ def _check_no_mode_is_asked(args: Any) -> None:
     # transformers ignores the options that it does not know. `minimoment run --optim` may have
     # replaced the script's optimizer on purpose.
     if asks_for_layerwise(args.optim_args) and not (request.current() or request.Request()).optim:
-        fix = "Set optim to one of minimoment's, such as adamw_factored, or take layerwise out"
-        raise layerwise.unsupported_error(f"optim={trainer.optim_name(args)}", fix)
+        mode = modes.OFFLOAD if asks_for_offload(args.optim_args) else modes.LAYERWISE
+        fix = f"Set optim to one of minimoment's, such as adamw_factored, or take {mode} out"
+        raise modes.unsupported_error(mode, f"optim={trainer.optim_name(args)}", fix)

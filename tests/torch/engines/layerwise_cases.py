@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import minimoment as mm
@@ -145,6 +145,26 @@ def layerwise_under_fsdp2(name, clip, cls, outer=()):
     with no_whole_logits(name):
         norms = train(model, optimizer, name, [place()[0]])
     assert_as_alone(model, norms, name, clip, cls=cls)
+
+
+@case(
+    2,
+    tied=("llama-tied", "exact", mm.AdamFactored),
+    router=("mixtral-router-loss", "predicted", mm.AdamMini),
+    lora=("lora", "exact", mm.AdamW),
+)
+def offload_under_fsdp2(name, clip, cls):
+    model = sharded(name, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    optimizer = subjects.optimizer_for(model, cls)
+    mm.layerwise(model, optimizer, clip=clip, offload=True)
+    assert_as_alone(model, train(model, optimizer, name, [place()[0]]), name, clip, cls=cls)
+
+
+@case(2)
+def offload_refuses_ddp_and_shards_on_the_gpu():
+    for model in (DistributedDataParallel(subjects.build("plain")), sharded("plain")):
+        with pytest.raises(InputError, match="CPUOffloadPolicy"):
+            mm.layerwise(model, mm.AdamW(model), offload=True)
 
 
 @case(4)

@@ -61,12 +61,14 @@ def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
     )
     parameter_keys = {key for group in saved_groups for key in group["params"]}
     extra_state = copy.deepcopy({k: v for k, v in saved_state.items() if k not in parameter_keys})
-    new_states = [
-        (tensor, layout, _new_state(optimizer, (tensor, layout), {**group, **options}, own))
-        for group, pairs, (options, sources) in zip(groups, layouts, loaded, strict=True)
-        for (tensor, layout), own in zip(pairs, sources, strict=True)
-        if any(own)
-    ]
+    # If the caller has let go of the saved tensors too, each is freed once it is converted.
+    del state_dict, saved_state
+    new_states = []
+    for group, pairs, (options, sources) in zip(groups, layouts, loaded, strict=True):
+        for pair, own in zip(pairs, sources, strict=True):
+            if any(own):
+                new_states.append((*pair, _new_state(optimizer, pair, {**group, **options}, own)))
+                own.clear()
 
     # Replace the old state.
     optimizer._drop_kernels()

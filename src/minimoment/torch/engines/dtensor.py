@@ -55,6 +55,16 @@ def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int] | None = None)
     return constructor(shard, spec, requires_grad=False)
 
 
+def cut_like(tensor: Any, whole: Tensor) -> Tensor:
+    """`whole`, which every rank has, with the placements and the device of `tensor`."""
+    if not is_dtensor(tensor):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    cut = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return sharded_like(tensor, local(cut).to(local(tensor).device), whole.shape)
+
+
 def local_part(tensor: Any, value: Any) -> Tensor:
     """This rank's part of `value`, after it is given the placements of the parameter `tensor`.
 

@@ -228,6 +228,13 @@ def units_in(model: nn.Module) -> list[Unit]:
         return list(dict.fromkeys(map(_unit, _param_groups(model.modules()))))
 
 
+def reshard(model: nn.Module) -> None:
+    """Put every shard back in its module. After a forward pass, some units keep whole weights."""
+    with _reading_internals("offload", "Use a release named in docs/sharding.md"):
+        for group in _param_groups(model.modules()):
+            group.reshard()
+
+
 def is_pre_backward_hook(hook: Any) -> bool:
     """Whether this is the hook that FSDP2 puts on a unit's outputs. It does not read the gradient.
 
