@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,14 @@ LARGE = (
     "--mode layerwise --master_bits 20 --tokens 4096 --accumulation 8",
     "--mode step_in_backward --master_bits 20 --tokens 2048 --accumulation 8",
 )
-#: Each part's deadline, as a share of the whole time. The next part gets any time left over.
-_ENDS = {"machine": 0.1, "first_steps": 0.25, "steps": 0.45, "peaks": 0.58, "one_card": 0.8}
-_ENDS |= {"tests": 1, "peers": 1}
+#: The same under offload, each with the GPU's memory limited to that of a small card.
+OFFLOADED = (
+    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 8",
+    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 16 --shape 32b",
+)
+#: Each part's share of the time, in their order. The next part gets any time left over.
+_SHARES = {"machine": 5, "first_steps": 14, "steps": 16, "peaks": 10, "one_card": 15}
+_SHARES |= {"gradients": 4, "offload": 24, "tests": 12, "peers": 0}
 #: The share for one timed run, so that one which hangs does not take the others' time.
 _ONE_TIMING = 0.1
 #: The GPU memory that is allowed for a small process, and for a Trainer.
@@ -62,9 +68,12 @@ _LIVES = 20
 class Report:
     """The parts of a report, and the files that are rewritten whenever a process ends."""
 
-    def __init__(self, folder: Path, device: str, seconds: float) -> None:
+    def __init__(self, folder: Path, device: str, seconds: float, parts: Sequence[str]) -> None:
+        shares = {part: share for part, share in _SHARES.items() if part in ("machine", *parts)}
+        #: The share of the time by which each part that runs must end.
+        self._ends = dict(zip(shares, accumulate(shares.values()), strict=True))
         self.folder, self.device, self.seconds = folder, device, seconds
-        self.figures: dict[str, Any] = {part: {} for part in _ENDS}
+        self.figures: dict[str, Any] = {part: {} for part in _SHARES}
         self.tasks: list[Task] = []
         self._began = time.monotonic()
         self._outcomes = folder / "tests.jsonl"
@@ -99,14 +108,15 @@ class Report:
         tasks = {each: self._task("peaks", each, [*module, *each.split()]) for each in setups}
         self._measure("peaks", tasks, self._width(_TRAINER_BYTES))
 
-    def train_large(self, runs: Sequence[str]) -> None:
+    def train_large(self, part: str, script: str, runs: Sequence[str]) -> None:
         """Run these one at a time, since each may fill the GPU. One that cannot fit is skipped."""
-        module = ["benchmarks.one_card.large", "--device", self.device]
+        module = [f"benchmarks.one_card.{script}", "--device", self.device]
         tiny = ["--tiny", "--tokens", "32"] if self.device == "cpu" else []
-        tasks = {
-            each: self._task("one_card", each, [*module, *each.split(), *tiny]) for each in runs
-        }
-        self._measure("one_card", tasks, 1)
+        tasks = {each: self._task(part, each, [*module, *each.split(), *tiny]) for each in runs}
+        for task in tasks.values():  # Under offload, the host copies and steps.
+            cores = str(self.figures["machine"]["cores"])
+            task.environment = task.environment | {"OMP_NUM_THREADS": cores}
+        self._measure(part, tasks, 1)
 
     def test(self, files: Sequence[str]) -> None:
         width = self._width(_SMALL_BYTES)
@@ -171,7 +181,7 @@ class Report:
         return max(1, min(machine["cores"], machine.get("free_bytes", 0) // each, _MOST_PROCESSES))
 
     def _deadline(self, part: str) -> float:
-        return self._began + _ENDS[part] * self.seconds
+        return self._began + self._ends[part] / max(self._ends.values()) * self.seconds
 
     def _measure(self, part: str, tasks: dict[str, Task], width: int) -> None:
         """Run tasks that print JSON, and keep it under their keys."""
@@ -201,6 +211,7 @@ def main(
     formats: Sequence[str] = FORMATS,
     setups: Sequence[str] = SETUPS,
     large: Sequence[str] = LARGE,
+    offloaded: Sequence[str] = OFFLOADED,
 ) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
     parser.add_argument("tests", nargs="+", metavar="FILE", help="the test files")
@@ -208,14 +219,16 @@ def main(
     parser.add_argument("--results", type=Path, default=default, metavar="FOLDER")
     parser.add_argument("--seconds", type=int, default=570, help="the deadline of the whole")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--only", choices=list(_SHARES)[1:-1], action="append", metavar="PART")
     args = parser.parse_args(words)
+    parts = args.only or list(_SHARES)
     if args.seconds < 1:
         parser.error("--seconds must be 1 or more.")
     folder = args.results.resolve()
     if any((folder / name).exists() for name in ("report.json", "tests.jsonl")):
         parser.error(f"{folder} holds a report already. Name another folder.")
     try:
-        report = Report(folder, args.device, args.seconds)
+        report = Report(folder, args.device, args.seconds, parts)
     except OSError as error:
         parser.error(f"{folder} cannot be written: {error.strerror}.")
     report.describe_machine()
@@ -224,13 +237,19 @@ def main(
         cause = task.log.read_text(errors="replace").strip().rpartition("\n")[2] or task.status
         parser.exit(2, f"error: the device could not be used: {cause}\n")
     report.write()
+    work = {
+        "first_steps": lambda: report.take_first_steps(formats),
+        "steps": lambda: report.time_steps(formats),
+        "peaks": lambda: report.train(setups),
+        "one_card": lambda: report.train_large("one_card", "large", large),
+        "gradients": lambda: report.train_large("gradients", "gradients", [""]),
+        "offload": lambda: report.train_large("offload", "large", offloaded),
+        "tests": lambda: report.test(args.tests),
+        "peers": report.time_peers,
+    }
     try:
-        report.take_first_steps(formats)
-        report.time_steps(formats)
-        report.train(setups)
-        report.train_large(large)
-        report.test(args.tests)
-        report.time_peers()
+        for part in (part for part in work if part in parts):
+            work[part]()
     finally:
         report.write()
         print(f"The report is in {folder}. Send us the whole folder.")

@@ -69,6 +69,25 @@ def _peaks(runs: Record) -> str:
     return table([*header, "Error"], rows, 3)
 
 
+def _gradients(runs: Record) -> str:
+    errors = next(iter(runs.values()))["errors"]
+    rows = ([mode, ", ".join(f"{each:.1e}" for each in steps)] for mode, steps in errors.items())
+    return table(["Mode", "The largest relative error in each step"], rows, 2)
+
+
+def _offload(runs: Record) -> str:
+    rows = (
+        [
+            f"`{flags}`",
+            *(f"{run[key] / 2**30:.2f}" for key in ("planned_host_bytes", "peak_rss_bytes")),
+            f"{run['tokens_per_second']:,.0f}",
+        ]
+        for flags, run in runs.items()
+    )
+    columns = ["Run", "Host planned, GiB", "Peak RSS, GiB", "Tokens a second, in the second step"]
+    return f"{_peaks(runs)}\n\n{table(columns, rows)}"
+
+
 def _tests(outcomes: dict[str, str]) -> str:
     files: dict[str, Counter[str]] = defaultdict(Counter)
     for test, outcome in outcomes.items():
@@ -86,6 +105,8 @@ _SECTIONS = {
     "steps": ("The step", _steps),
     "peaks": ("Trainer runs against their plans", _peaks),
     "one_card": ("Llama-3-8B's shape on one card", _peaks),
+    "gradients": ("Offload's gradients against the ordinary step's", _gradients),
+    "offload": ("Offload", _offload),
     "tests": ("Tests", _tests),
     "peers": ("Other optimizers", speed.peers_table),
 }

@@ -1,7 +1,8 @@
-"""Train Llama-3-8B's shape for two steps, and print its measured peak beside the plan's, as JSON.
+"""Train a large model's shape for two steps, and print its peak beside the plan's, as JSON.
 
-It runs `minimoment run train.py ...` in this process, under a meter. By default it takes the CPU
-and about 22 GiB. `--save` publishes the figures. Where it cannot run, the exit status is 75.
+It runs `minimoment run train.py ...` in this process, under a meter. By default it takes the CPU,
+Llama-3-8B's shape and about 22 GiB. `--save` publishes the figures. Where it cannot run, the exit
+status is 75.
 """
 
 import argparse
@@ -35,15 +36,15 @@ from minimoment.tools.runconfig import read_setup
 PUBLISHED = {
     "layerwise": Path(__file__).with_name("published") / "layerwise.json",
     "step_in_backward": Path(__file__).with_name("published") / "large.json",
+    "offload": Path(__file__).with_name("published") / "offload.json",
 }
-#: The shape of Llama-3-8B, and a tiny one.
-_SIZES = {
-    "hidden_size": (4096, 128),
-    "intermediate_size": (14336, 448),
-    "num_hidden_layers": (32, 4),
-    "num_attention_heads": (32, 4),
-    "num_key_value_heads": (8, 1),
-    "vocab_size": (128256, 4008),
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers")
+_SIZES += ("num_attention_heads", "num_key_value_heads", "vocab_size")
+#: The model type and the `_SIZES` of Llama-3-8B, of Qwen2.5-32B, and of a tiny model.
+_SHAPES = {
+    "8b": ("llama", 4096, 14336, 32, 32, 8, 128256),
+    "32b": ("qwen2", 5120, 27648, 64, 40, 8, 152064),
+    "tiny": ("llama", 128, 448, 4, 4, 1, 4008),
 }
 #: What must be free beyond the planned tensors, for the libraries and the allocator's slack.
 _ROOM = {"cpu": 4 << 30, "cuda": 1 << 29}
@@ -55,9 +56,10 @@ class CannotRun(Exception):
 
 def flags_of(options: argparse.Namespace) -> list[str]:
     """The flags that the script and `minimoment plan` both get, other than their folders."""
+    clip = ",clip=predicted" if options.mode == "offload" else ""
     return (
         "--optim adamw_factored "
-        f"--optim_args {options.mode}=true,momentum=false,master_bits={options.master_bits} "
+        f"--optim_args {options.mode}=true,momentum=false,master_bits={options.master_bits}{clip} "
         f"--gradient_accumulation_steps {options.accumulation} --gradient_checkpointing "
         f"--per_device_train_batch_size 1 --max_length {options.tokens} --max_steps 2 "
         f"--use_cpu {str(options.device == 'cpu').lower()} --save_strategy no --report_to none "
@@ -85,6 +87,14 @@ def check_machine(device: str, planned: int) -> None:
         raise CannotRun(f"It needs {format_bytes(needed)}, and {format_bytes(free)} are free.")
 
 
+def limit_gpu(card_gib: float) -> None:
+    """Leave torch what a card of this size would, beside this process's CUDA context."""
+    free, total = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(
+        min((card_gib * 2**30 - (total - free)) / total, 1.0)
+    )
+
+
 def has_moved(number: int, weight: torch.Tensor) -> bool:
     first, parts = train.first_values(number, weight), weight.data.view(-1).split(train.PERIOD)
     return any(not torch.equal(part, first[: len(part)]) for part in parts)
@@ -106,12 +116,17 @@ def check_training(trainer: Any) -> dict[str, Any]:
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     device, flags = options.device, flags_of(options)
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {key: pair[options.tiny] for key, pair in _SIZES.items()}
-        config = {"model_type": "llama", "dtype": "bfloat16", **sizes}
+        kind, *sizes = _SHAPES["tiny" if options.tiny else options.shape]
+        config = {"model_type": kind, "dtype": "bfloat16", **dict(zip(_SIZES, sizes, strict=True))}
         Path(folder, "config.json").write_text(json.dumps(config))
         words = [*flags, "--model_name_or_path", folder, "--output_dir", folder]
         plan = make_plan(build_job(read_setup([], words)))
         check_machine(device, plan.peak)
+        if options.mode == "offload":
+            check_machine("cpu", plan.host_peak)
+            words.append("--build_on_cpu")
+        if options.card and device == "cuda":
+            limit_gpu(options.card)
         if not find_spec("wrapt"):
             stand_in_for_wrapt()
         began, ours = time.monotonic(), sys.modules["__main__"]
@@ -128,9 +143,11 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "backend": "+".join(script.trainer.optimizer.optimizer.backends),
         **check_training(script.trainer),
         "seconds": round(seconds),
+        "tokens_per_second": options.tokens * options.accumulation / script.timer.last_step_seconds,
         "phase": plan.peak_phase,
         "planned_bytes": plan.peak,
         "planned_at_peak": plan.at_peak,
+        "planned_host_bytes": plan.host_peak,
         "measured_bytes": meter.added_bytes,
         "reserved_bytes": reserved,
         "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
@@ -141,6 +158,8 @@ def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.one_card.large", description=__doc__)
     parser.add_argument("--device", choices=list(_ROOM), default="cpu")
     parser.add_argument("--mode", choices=list(PUBLISHED), default="layerwise")
+    parser.add_argument("--shape", choices=("8b", "32b"), default="8b")
+    parser.add_argument("--card", type=float, metavar="GIB", help="use no more of the GPU")
     parser.add_argument("--master_bits", type=int, choices=(16, 20, 24, 32), default=16)
     parser.add_argument("--tokens", type=int, default=32, help="in a micro-batch")
     parser.add_argument("--accumulation", type=int, default=2, help="micro-batches in a step")

@@ -1,6 +1,8 @@
 """An ordinary Trainer script, on random weights and tokens. It knows nothing of minimoment."""
 
+import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import transformers
@@ -14,6 +16,18 @@ PERIOD = 16_411
 class ScriptArguments:
     model_name_or_path: str
     max_length: int
+    build_on_cpu: bool = False
+
+
+class Timer(transformers.TrainerCallback):
+    """The Trainer reads the loss before it logs, and so the GPU has finished by then."""
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.monotonic()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self.last_step_seconds = time.monotonic() - self._began
 
 
 def first_values(number: int, weight: torch.Tensor) -> torch.Tensor:
@@ -38,8 +52,9 @@ if __name__ == "__main__":
     parser = transformers.HfArgumentParser([ScriptArguments, transformers.TrainingArguments])
     own, arguments = parser.parse_args_into_dataclasses()
     transformers.set_seed(arguments.seed)
-    model = random_model(own.model_name_or_path, arguments.device)
+    device = torch.device("cpu") if own.build_on_cpu else arguments.device
+    model, timer = random_model(own.model_name_or_path, device), Timer()
     rows = torch.randint(model.config.vocab_size, (64, own.max_length))
     data = [{"input_ids": row, "labels": row} for row in rows]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[timer])
     trainer.train()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_report.__main__ import LARGE, SETUPS, main
+from benchmarks.gpu_report.__main__ import LARGE, OFFLOADED, SETUPS, main
 from benchmarks.gpu_report.processes import Task, run
 
 ROOT = Path(__file__).parents[2]
@@ -59,12 +59,13 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     monkeypatch.setenv("OUT", str(out := tmp_path / "out"))
     monkeypatch.chdir(tmp_path)
     words = ["--device", "cpu", "test_broken.py", "test_four.py"]
-    assert main(words, ["--dtype fp32"], [SETUPS[-1]], LARGE[:1]) == 1
+    assert main(words, ["--dtype fp32"], [SETUPS[-1]], LARGE[:1], OFFLOADED[:1]) == 1
 
     report = json.loads((out / "report.json").read_text())
     logs = "".join(log.read_text() for log in (out / "logs").iterdir())
     assert [(task["name"].split()[0], task["status"]) for task in report["tasks"]] == [
         *((part, "ok") for part in ("machine", "first_steps", "steps", "peaks", "one_card")),
+        *(("gradients", "ok"), ("offload", "ok")),
         *(("tests", "crashed (signal 9)"), ("tests", "ok"), ("peers", "ok")),
     ], logs
     assert {test.rpartition("_")[2]: outcome for test, outcome in report["tests"].items()} == {
@@ -80,4 +81,6 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     page = (out / "report.md").read_text()
     assert "| Over torch | torch, ms | `AdamW` | `AdamMini` | `AdamFactored` |" in page
     assert "| `test_four.py` | 1 | 1 | 1 | 1 | 0 |" in page
+    assert "| blocks stay | " in page
+    assert "Tokens a second" in page
     assert "| `tests` | crashed (signal 9) |" in page

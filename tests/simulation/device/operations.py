@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from tests.simulation.device import memory, streams
+from tests.simulation.device import memory, streams, timing
 from tests.simulation.device.memory import block_of, counters, on_host, spoil, to_device
 
 aten = torch.ops.aten
@@ -27,6 +27,7 @@ def _work(stream=None):
         memory.spoil_freed()
         stream = stream or streams.current_stream()
         yield stream, stream.tick()
+    timing.sleep()
 
 
 def launch(stream_id, kernel):
@@ -99,6 +100,7 @@ def run(operation, *arguments, **options):
         arguments = [on_cpu(*pair) for pair in enumerate(arguments)]
         options = {key: on_cpu(key, value) for key, value in options.items()}
         stream.catch_up()
+        timing.add_operation(stream)
         result = operation(*arguments, **options)
         for host in results:
             if host.shape != given[id(host)].shape:  # an `out=` that the kernel has sized
@@ -109,7 +111,7 @@ def run(operation, *arguments, **options):
             for host in results:
                 spoil(host)
         if _WAITING & set(operation.tags) and _needs_values(operation, arguments):
-            stream.synchronize(str(operation))
+            stream.record_event().finish(str(operation))
         return result
 
 
@@ -183,10 +185,11 @@ def copy(target, source, non_blocking=False):
         counters.races += ["copy"] if races else []
         counters.to_host += there.nbytes if downloads else 0
         counters.to_device += 0 if downloads else there.nbytes
+        timing.add_copy(stream, "to_host" if downloads else "to_device", there.nbytes)
         block.queued += 1
         stream.defer(transfer)
         if not non_blocking:
-            stream.synchronize("blocking copy")
+            stream.record_event().finish("blocking copy")
         return target
 
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import torch
 
+from tests.simulation.device import timing
+
 #: The host and autograd's thread both use the device.
 lock = threading.RLock()
 streams = []
@@ -25,7 +27,7 @@ class Stream(torch.Stream):
         return super().__new__(cls, stream_id=len(streams), device_index=0, device_type=kind)
 
     def __init__(self, device=None, priority=0):
-        self.clock, self._queue = Counter(), deque()
+        self.clock, self._queue, self.ends_at = Counter(), deque(), 0.0
         streams.append(self)
 
     def tick(self):
@@ -63,8 +65,8 @@ class Stream(torch.Stream):
     def query(self):
         return self.record_event().query()
 
-    def synchronize(self, reason="synchronize"):
-        self.record_event().synchronize(reason)
+    def synchronize(self):
+        self.record_event().synchronize()
 
     def __enter__(self):
         self._context = stream(self)
@@ -79,18 +81,19 @@ class Event:
     """Until it is recorded, nothing waits for it."""
 
     def __init__(self, enable_timing=False, blocking=False):
-        self._stream, self._clock = streams[0], Counter()
+        self._stream, self._clock, self._ends_at = streams[0], Counter(), 0.0
 
     def record(self, stream=None):
         with lock:
             self._stream = current_stream() if stream is None else stream
-            self._clock = self._stream.clock.copy()
+            self._clock, self._ends_at = self._stream.clock.copy(), self._stream.ends_at
 
     def wait(self, stream=None):
         with lock:
             waiting, recorded, time = stream or current_stream(), self._stream, self._time
             waiting.tick()
             waiting.clock |= self._clock
+            waiting.ends_at = max(waiting.ends_at, self._ends_at)
             waiting.defer(lambda: recorded.catch_up(time))
 
     def query(self):
@@ -102,10 +105,16 @@ class Event:
             _host_clock.update(self._clock - _host_clock)
             return True
 
-    def synchronize(self, reason="synchronize"):
+    def synchronize(self):
+        self.finish("synchronize")
+        timing.sleep()
+
+    def finish(self, reason):
+        """Wait as `synchronize` does, but leave the sleep to a caller that holds the lock."""
         waits.append(reason)
         while not self.query():
             pass
+        timing.wait_later(self._ends_at)
 
     @property
     def _time(self):

@@ -6,7 +6,6 @@ each pinned block up to a power of two. So every copy goes in pieces through a f
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from itertools import cycle
 from typing import Any
 
@@ -45,8 +44,11 @@ class Lane:
     def __init__(self, device: torch.device, *, to_host: bool) -> None:
         self._device, self._to_host = device, to_host
         self._module = torch.get_device_module(device)
-        has_streams = device.type != "cpu" and hasattr(self._module, "Stream")
-        self._stream: Any = self._module.Stream(device) if has_streams else None
+        self._stream: Any = None
+        if device.type != "cpu" and hasattr(self._module, "Stream"):
+            self._stream = self._module.Stream(device)
+            with self._module.stream(self._stream), torch.inference_mode(False):
+                self._buffers = [_PinnedBuffer(to_host) for _ in range(BUFFERS_IN_A_LANE)]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minimoment-copy")
 
     @torch.inference_mode(False)
@@ -79,10 +81,6 @@ class Lane:
                     buffer.finish()
         finally:
             pairs.clear()  # The caller may free them as soon as its wait ends.
-
-    @cached_property
-    def _buffers(self) -> list["_PinnedBuffer"]:
-        return [_PinnedBuffer(self._to_host) for _ in range(BUFFERS_IN_A_LANE)]
 
 
 class Bus:

@@ -71,5 +71,6 @@ def for_tensors(device: torch.device) -> int | None:
     module = torch.get_device_module(device)
     if not hasattr(module, "mem_get_info"):
         return None
-    free, _ = module.mem_get_info(device)
-    return free + module.memory_reserved(device)
+    free, total = module.mem_get_info(device)
+    allowed = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device) * total
+    return min(free + module.memory_reserved(device), int(allowed))

@@ -33,7 +33,8 @@ class Waiting:
 
     def end_move(self) -> None:
         if self._leaving:
-            (copy,), self._leaving = self._leaving.wait(), None
+            leaving, self._leaving = self._leaving, None
+            (copy,) = leaving.wait()
             if not self._has_changed():
                 self._tensor, self._moved = copy, True
 

@@ -106,8 +106,9 @@ class HostCheck:
                 f"{available / least:.0%} of these"
             )
             raise InputError(
-                f"offload needs at least {format_bytes(needed)} of host memory before any activations "
-                f"({_listed(sizes)}), and this process can have {format_bytes(available)}. {fix}."
+                f"offload needs at least {format_bytes(needed)} of host memory before any "
+                f"activations ({_listed(sizes)}), and this process can have "
+                f"{format_bytes(available)}. {fix}."
             )
 
     @torch.no_grad()
@@ -123,8 +124,9 @@ class HostCheck:
             return
         self._unchecked = 0
         free, missing = free_memory.free_on_host(), self.missing_state()
+        missing += 0 if self._optimizer.state else self._buffers
         if size + missing + _CHECK_EVERY > free:
-            state = f", and the state has yet to take {format_bytes(missing)}" if missing else ""
+            state = f", and the step has yet to take {format_bytes(missing)}" if missing else ""
             raise InputError(
                 f"The checkpointed inputs of one step do not fit the host: {format_bytes(free)} is "
                 f"left{state}. Take fewer tokens in a step. minimoment plan --host_memory tells "

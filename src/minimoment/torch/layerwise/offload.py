@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from minimoment.core.errors import InputError
 from minimoment.torch.layerwise import dispatch, needs
 from minimoment.torch.layerwise.blocks import find_blocks, modules_around
 from minimoment.torch.layerwise.bus import Bus, Transfer
@@ -31,39 +32,42 @@ def offload_of(model: nn.Module) -> "Offload | None":
 
 def offload(model: nn.Module, device: torch.device | str | int | None = None) -> "Offload":
     """Make a model run on `device` a block at a time. A second call returns the same handle."""
-    device = choose_device(model, device)
+    blocks, device = checked_blocks(model), choose_device(model, device)
+    handle = offload_of(model)
+    if handle and (handle.device != device or handle.blocks != blocks):
+        cause = f"a model of which all or a part is already offloaded to {handle.device}"
+        raise offload_error(cause, "Offload the whole model once, to one device")
+    needs.check_gpu(model, blocks, device)
+    handle = handle or Offload(model, blocks, device)
+    nn.Module.to(model, device)
+    return handle
+
+
+def checked_blocks(model: nn.Module) -> list[nn.Module]:
+    """The model's blocks, if their weights can be copied."""
+    if any(each.is_meta for each in model.parameters()):
+        cause = "weights on the meta device, where a device_map leaves those that it offloads"
+        raise offload_error(cause, "Load the model on the CPU, with no device_map")
     blocks = find_blocks(model)
     if not blocks:
         raise no_blocks_error(model)
     for name, block in blocks.items():
-        if not all(
-            each.is_floating_point() and dispatch.is_plain(each) for each in block.parameters()
-        ):
+        if not all(map(dispatch.is_plain, block.parameters())):
             cause = f"the quantised or sharded weights of {name}"
             raise offload_error(cause, "Load the model in 16 bits, which the host holds")
-    if any(each.is_meta for each in model.parameters()):
-        cause = "weights on the meta device, where a device_map leaves those that it offloads"
-        raise offload_error(cause, "Load the model on the CPU, with no device_map")
-    handle = offload_of(model)
-    if handle and (handle.device != device or handle.blocks != list(blocks.values())):
-        cause = f"a model of which all or a part is already offloaded to {handle.device}"
-        raise offload_error(cause, "Offload the whole model once, to one device")
-    needs.check_gpu(model, blocks.values(), device)
-    handle = handle or Offload(model, list(blocks.values()), device)
-    nn.Module.to(model, device)
-    return handle
+    return list(blocks.values())
 
 
 def choose_device(model: nn.Module, device: torch.device | str | int | None) -> torch.device:
     """By default, a GPU that the model is on, or else torch's accelerator, or else the CPU."""
     if device is None:
         device = next((each.device for each in model.parameters() if not each.is_cpu), None)
-    if device is None:
-        accelerator = (
-            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-        )
-        device = accelerator or "cpu"
-    return torch.empty(0, device=device).device  # This fills in the index.
+    if device is None and torch.accelerator.is_available():
+        device = torch.accelerator.current_accelerator()
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device  # with its index
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"offload cannot use device={device!r}: {error}") from error
 
 
 class _Copy(NamedTuple):

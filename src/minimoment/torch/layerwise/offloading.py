@@ -14,7 +14,13 @@ from minimoment.torch.layerwise.blocks import inherits
 from minimoment.torch.layerwise.bus import Bus
 from minimoment.torch.layerwise.errors import offload_error
 from minimoment.torch.layerwise.host_steps import HostSteps, Steps
-from minimoment.torch.layerwise.offload import Offload, choose_device, offload, offload_of
+from minimoment.torch.layerwise.offload import (
+    Offload,
+    checked_blocks,
+    choose_device,
+    offload,
+    offload_of,
+)
 from minimoment.torch.layerwise.schedule import Stage
 from minimoment.torch.layerwise.tape import Tape
 
@@ -46,8 +52,9 @@ class Offloading:
         if not all(unit.offloads for unit in units):
             raise offload_error("FSDP2 with its shards on the GPU", f"Call {_SHARD}")
         self._model, blocks, states = model, list(blocks), needs.state_sizes(optimizer)
-        self._device = None if units else choose_device(model, device)
-        if self._device:
+        self._device = None
+        if not units:
+            blocks, self._device = checked_blocks(model), choose_device(model, device)
             needs.check_gpu(model, blocks, self._device, states, gpu_memory)
         self.host = needs.HostCheck(optimizer, blocks, states)
         self.host.before_training()

@@ -198,7 +198,7 @@ class WindowStep:
         passes = pairwise([*stage.passes, later[0].passes[0] if later else []])
         with self._offloading.visit(stage, later) if self._offloading else nullcontext():
             for segments, next_segments in passes:
-                for segment in next_segments:
+                for segment in (*segments, *next_segments):
                     self._tape.room.prefetch([*segment.inputs, *segment.gradients.values()])
                 run_segments(segments, last)
                 for bucket in known:
