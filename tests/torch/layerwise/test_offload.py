@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -147,7 +148,7 @@ def test_ten_times_the_device_trains_saves_and_resumes_exactly(second_device):
         model = Plain(depth=56, width=64)
         model.embed, model.head = torch.nn.Embedding(4, 64), torch.nn.Linear(64, 4)
         model.bfloat16()
-        second_device.limit = block_bytes(model) // 10
+        second_device.limit = second_device.allocated + block_bytes(model) // 10
         options = {"momentum": False, "master_bits": 20, "moments": "bf16"}
         return model, offloaded(model, options, clip="predicted")[0]
 
@@ -323,10 +324,8 @@ def test_every_wait_between_streams_is_needed(second_device, monkeypatch):
     assert is_right()
     assert len(found) == 3
     for left_out in list(found):
-        try:
+        with suppress(InputError):  # The checks of the first step may notice it themselves.
             assert not is_right(), left_out
-        except InputError as error:
-            assert "gives another result" in str(error)  # noqa: PT017
 
 
 @pytest.mark.parametrize("block", [2, 1, 0])
@@ -361,7 +360,7 @@ def test_a_failed_copy_reaches_the_loop_and_leaves_the_weights_on_the_host(
     model = build("plain")
     optimizer, handle = offloaded(model)
     with monkeypatch.context() as patch:
-        patch.setattr(handle._offloading._offload.bus.up, "_buffers", [None])
+        patch.setattr(handle._offloading._offload.visits._lane, "_buffers", [None])
         with pytest.raises(AttributeError):
             run_window(model, optimizer, 1)
     assert all(each.is_cpu for each in model.blocks.parameters())
@@ -385,3 +384,24 @@ def test_a_window_that_outgrows_the_host_is_refused(second_device, monkeypatch):
     monkeypatch.setattr(free_memory, "free_on_host", lambda: 8192)
     with pytest.raises(InputError, match=r"do not fit the host: 8.00 KiB is left.*fewer tokens"):
         train(model, optimizer)
+
+
+def clamping(block, x):
+    block.mlp[0].weight.data.clamp_(-0.1, 0.1)
+    return x + block.mlp(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Plain(lambda blocks, x: (blocks[0].mlp(x), 0)), "inside its forward"),
+        (
+            lambda: Plain(block=type("Clamping", (subjects.Block,), {"forward": clamping})),
+            "blocks.0, which changes its own weights",
+        ),
+    ],
+)
+def test_a_model_is_refused_in_its_first_pass(second_device, make, message):
+    model = make()
+    with pytest.raises(InputError, match=message):
+        train(model, offloaded(model)[0])

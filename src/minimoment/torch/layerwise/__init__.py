@@ -19,7 +19,8 @@ turns the mode on. The other files follow a window in order:
                          ranks.py          sums a bucket's gradients under DDP or FSDP2
                          clipping.py       the global norm, exact or predicted
     With offload=True    offloading.py     sets it up, and is what the files above call
-                         offload.py        keeps the blocks on the host, and has each visit the GPU
+                         offload.py        keeps the blocks on the host, and the rest on the GPU
+                         visits.py         copies each block there, one block ahead of its use
                          host_steps.py     sends gradients to the host, and steps there in a thread
                          bus.py            the copies, through pinned buffers on their own streams
                          needs.py          refuses a run that cannot fit, by free_memory.py

@@ -11,7 +11,7 @@ from minimoment.core.errors import InputError
 from minimoment.torch.engines import fsdp2
 from minimoment.torch.layerwise import needs
 from minimoment.torch.layerwise.blocks import inherits
-from minimoment.torch.layerwise.bus import Bus
+from minimoment.torch.layerwise.bus import Bus, Lane
 from minimoment.torch.layerwise.errors import offload_error
 from minimoment.torch.layerwise.host_steps import HostSteps, Steps
 from minimoment.torch.layerwise.offload import (
@@ -54,7 +54,8 @@ class Offloading:
         self._model, blocks, states = model, list(blocks), needs.state_sizes(optimizer)
         self._device = None
         if not units:
-            blocks, self._device = checked_blocks(model), choose_device(model, device)
+            checked_blocks(model)
+            self._device = choose_device(model, device)
             needs.check_gpu(model, blocks, self._device, states, gpu_memory)
         self.host = needs.HostCheck(optimizer, blocks, states)
         self.host.before_training()
@@ -69,7 +70,7 @@ class Offloading:
             if not was_offloaded:
                 undo.callback(self._offload.remove)
             undo.enter_context(self._offload.training(tape))
-            self.steps = HostSteps(self._offload.bus.down)
+            self.steps = HostSteps(Lane(self._device, to_host=True))
             tape.room.bus = Bus(self._device)  # Its copies must not queue behind a block's.
         tape.room.before_move = self.host.before_move
         self.host.claim_weights()
@@ -82,4 +83,4 @@ class Offloading:
 
     def end_window(self) -> None:
         if self._offload:
-            self._offload.drop_copies()
+            self._offload.visits.drop_copies()
