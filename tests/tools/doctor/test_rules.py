@@ -37,6 +37,7 @@ FILES = {
 _IN_BACKWARD = "output_dir: out\noptim: adamw_factored\noptim_args: step_in_backward=true"
 FILES["small.yaml"] = f"{_IN_BACKWARD},momentum=false,master_bits=20\n"
 FILES["layerwise.yaml"] = "output_dir: out\noptim: adamw_mini\noptim_args: layerwise=true\n"
+FILES["offload.yaml"] = FILES["layerwise.yaml"].replace("layerwise", "offload")
 FILES["clipped.yaml"] = f"{_IN_BACKWARD},max_grad_norm=1\n"
 FILES["gptq.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "gptq"}})
 FILES["mxfp4.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method": "mxfp4"}})
@@ -526,6 +527,11 @@ CASES = {
             "--framework paddlenlp": "error",
             "--optim adamw_torch": "error",
             "--step_in_backward": "error",
+            "offload.yaml --lora_rank 8 --quantization_bit 4": "error",
+            "offload.yaml --gpus 2 --device_map auto": "error",
+            "offload.yaml --gpus 2 --tensor_parallel 2": "error",
+            "offload.yaml --gpus 2": None,
+            "--lora_rank 8 --quantization_bit 4": None,
             "": None,
             "--gpus 2": None,
             "--gpus 2 --fsdp_version 2": None,
@@ -552,6 +558,7 @@ CASES = {
             "--fsdp_version 2 --gpus 2 --bf16": "warning",
             "--dtype float32": "warning",
             "layerwise.yaml --dtype float32": "warning",
+            "offload.yaml --fsdp_version 2 --gpus 2 --bf16": None,
             "full.yaml --pure_bf16": None,
             "--fp16 --dtype float16": None,
             "--lora_rank 8": None,

@@ -116,7 +116,7 @@ def test_a_broken_optimizer_section_is_refused(job, section):
         job({"optimizer": section})
 
 
-@pytest.mark.parametrize("mode", ["layerwise", "step_in_backward"])
+@pytest.mark.parametrize("mode", ["layerwise", "offload", "step_in_backward"])
 def test_a_mode_without_gradients_is_refused_by_name(job, mode):
     flags = f"--optim adamw_factored --optim_args momentum=false,{mode}="
     with pytest.raises(InputError, match=f"{mode}.*FSDP2"):

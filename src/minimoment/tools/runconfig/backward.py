@@ -21,7 +21,7 @@ class Obstacle(NamedTuple):
 
 
 def layerwise_obstacle(settings: RunSettings, framework: str) -> Obstacle | None:
-    """The first reason why the run cannot use `layerwise`, if it asks for that mode."""
+    """The first reason why the run cannot use `layerwise` or its offload, if it asks for that."""
     if not settings.layerwise:
         return None
     if framework == "llamafactory_v1":
@@ -36,6 +36,17 @@ def layerwise_obstacle(settings: RunSettings, framework: str) -> Obstacle | None
         return Obstacle("optim", cause, "Use one of minimoment's, such as adamw_16bit_moment")
     if settings.step_in_backward:
         return Obstacle("step_in_backward", "step_in_backward as well", "Keep one of them")
+    return _offload_obstacle(settings) if settings.offload else None
+
+
+def _offload_obstacle(settings: RunSettings) -> Obstacle | None:
+    instead = "Put layerwise=true in the place of offload=true"
+    if settings.quantization_bit:
+        return Obstacle("quantization_bit", "a quantised base", instead)
+    if settings.device_map:
+        return Obstacle("device_map", "a device_map", "Start one process for each GPU")
+    if settings.engine == "ddp":  # A split model keeps the Trainer from turning FSDP2 on.
+        return Obstacle("engine", "tensor or context parallelism without FSDP2", instead)
     return None
 
 
@@ -64,7 +75,7 @@ def sixteen_bit_flags(settings: RunSettings, framework: str) -> str:
     template = FRAMEWORKS[framework].sixteen_bit_weights
     uses_fp16 = settings.mixed_precision == "float16"
     switch = "fp16" if uses_fp16 else "bf16"
-    if settings.engine == "fsdp" and settings.mixed_precision:
+    if settings.fsdp_upcasts:
         # Under mixed precision, Accelerate casts FSDP's weights to float32, so it is turned off.
         return f"{template.format(dtype='bfloat16')} --{switch} false --mixed_precision no"
     flags = template.format(dtype="float16" if uses_fp16 else "bfloat16", switch=switch)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from minimoment.step.recipes import asks_for_layerwise
+from minimoment.step.recipes import asks_for_layerwise, asks_for_offload
 
 EngineName = Literal["single", "ddp", "deepspeed", "fsdp", "paddle_sharding", "megatron"]
 Objective = Literal["sft", "dpo", "kto", "orpo", "reward", "grpo"]
@@ -133,6 +133,8 @@ class RunSettings:
     gpus: int
     #: The bytes of one GPU, if they were given.
     gpu_memory: int | None
+    #: The bytes of the host's memory on all nodes together, if they were given.
+    host_memory: int | None
     #: The card's name as it was typed, such as "V100-32GB".
     gpu: str | None
     #: Whether torch's allocator runs with `expandable_segments:True`.
@@ -142,6 +144,22 @@ class RunSettings:
     def layerwise(self) -> bool:
         """Whether `optim_args` asks for `layerwise`, even of an optimizer that does not have it."""
         return asks_for_layerwise(self.optim_args)
+
+    @property
+    def offload(self) -> bool:
+        """Whether `optim_args` asks for our own offload, which implies `layerwise`."""
+        return asks_for_offload(self.optim_args)
+
+    @property
+    def mode(self) -> str:
+        """The option by which the run `keeps_no_gradients`, or else the empty string."""
+        modes = ("offload", "layerwise", "step_in_backward")
+        return next((name for name in modes if getattr(self, name)), "")
+
+    @property
+    def fsdp_upcasts(self) -> bool:
+        """Whether Accelerate casts FSDP's weights to float32, which our offload prevents."""
+        return self.engine == "fsdp" and bool(self.mixed_precision) and not self.offload
 
     @property
     def keeps_no_gradients(self) -> bool:

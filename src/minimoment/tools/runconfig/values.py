@@ -168,16 +168,24 @@ def attention(value: Any) -> str:
     return "sdpa" if name in ("sdpa", "auto") else "eager"
 
 
-def memory(value: Any) -> int:
+def _memory(value: Any, *, limit: int, expected: str) -> int:
     """A size in bytes. "80GB", "80GiB" and 80 all mean 80 GiB, as they do in a GPU's name."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([mgt])i?b?)?", str(value).lower())
     size = 0
     if match:
         count, unit = match.groups()
         size = int(float(count) * {"m": 2**20, "t": 2**40}.get(unit, 2**30))
-    if not 0 < size <= 2**44:
-        raise ValueError("the memory of one GPU, such as 80, 80GiB or 81920MiB")
+    if not 0 < size <= limit:
+        raise ValueError(f"{expected}, such as 80, 80GiB or 81920MiB")
     return size
+
+
+def gpu_memory(value: Any) -> int:
+    return _memory(value, limit=2**44, expected="the memory of one GPU")
+
+
+def host_memory(value: Any) -> int:
+    return _memory(value, limit=2**54, expected="the host's memory")
 
 
 stage = one_of({str(level): level for level in range(4)})

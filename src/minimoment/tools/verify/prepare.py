@@ -65,7 +65,7 @@ _ADAM_KEYS = {*ADAM_DEFAULTS, "adam_w_mode", "torch_adam", "fp32_optimizer_state
 def prepare(setup: Setup, *, compile_ops: bool = False) -> VerifyJob:
     settings, optim = setup.settings, setup.settings.requested_optim
     if settings.keeps_no_gradients:
-        mode = "layerwise" if settings.layerwise else "step_in_backward"
+        mode = settings.mode
         raise InputError(
             f"verify tests DeepSpeed, under which {mode} does not work. Run that mode in one "
             "process or under FSDP2, or take it out to verify the ordinary step."

@@ -11,6 +11,8 @@ from minimoment.core.errors import InputError
 from minimoment.tools.runconfig.settings import RunSettings
 from tests.tools.runconfig.reading import assert_settings, read
 
+OFFLOAD = "--optim adamw_mini --optim_args offload=true"
+
 
 def test_a_factory_yaml_leads_to_its_deepspeed_json():
     setup = read("factory.yaml")
@@ -139,6 +141,9 @@ def test_an_accelerate_yaml_with_deepspeed():
         ("--finetuning_type full --pure_bf16", {"dtype": "bfloat16", "trainable_dtype": None}),
         ("--load_in_4bit --use_peft", {"quantization_bit": 4, "lora_rank": 16}),
         ("--use_liger_kernel --logging_steps 5 --report_to none", {"chunked_loss": True}),
+        ("--host_memory 2TB", {"host_memory": 2**41, "gpu_memory": None}),
+        (f"{OFFLOAD} --gpus 2", {"engine": "fsdp", "fsdp_version": 2, "zero_stage": 3}),
+        (f"{OFFLOAD} --fsdp shard_grad_op --bf16", {"zero_stage": 3, "trainable_dtype": None}),
         ("--gpu_memory 80GB", {"gpu_memory": 80 * 2**30}),
         ("--gpu_memory 24576MiB --max_grad_norm -1", {"gpu_memory": 24 << 30, "max_grad_norm": 0}),
     ],
@@ -163,6 +168,7 @@ def test_flags(words, expected):
         ("--seq_len 2.5", "whole number"),
         ("--dtype int8", "float32, bfloat16 or float16"),
         ("--gpu_memory 85899345920", "the memory of one GPU"),
+        ("--host_memory 0", "the host's memory"),
         ("--offload_param cpu", "needs DeepSpeed"),
         ("—bf16", "two hyphens"),
         ("zero2.json zero3.json", "both DeepSpeed configs"),

@@ -299,7 +299,8 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
 
 @rule(
     "`layerwise` runs the backward pass inside the optimizer's step. It is refused with DeepSpeed, "
-    "FSDP1, Paddle, LLaMA-Factory's v1 trainer and any optimizer that is not minimoment's.",
+    "FSDP1, Paddle, LLaMA-Factory's v1 trainer and any optimizer that is not minimoment's. Its "
+    "`offload` is also refused with a quantised base and a `device_map`.",
     "Run one of minimoment's optimizers in one process, under DDP or under FSDP2, or use the "
     "ordinary step.",
     source("deepspeed", "zero/stage_1_and_2.py"),
@@ -309,7 +310,8 @@ def layerwise_refused(case: RunCase) -> Problems:
         yield Problem(
             "error",
             case.origin("optim_args"),
-            f"layerwise cannot run with {obstacle.cause} ({case.origin(obstacle.setting)}).",
+            f"{case.settings.mode} cannot run with {obstacle.cause} "
+            f"({case.origin(obstacle.setting)}).",
             f"{obstacle.fix}, or use the ordinary step.",
         )
 

@@ -177,7 +177,7 @@ def fp32_weights_undo_saving(case: RunCase) -> Problems:
     if not settings.keeps_no_gradients or settings.lora_rank or case.setup.deepspeed:
         return
     if getattr(settings, setting) == "float32" and case.knows(setting):
-        mode = "layerwise" if settings.layerwise else "step_in_backward"
+        mode = settings.mode
         asked = case.origin("optim_args" if settings.layerwise else mode)
         yield Problem(
             "warning",

@@ -33,7 +33,7 @@ _SETTING_OF_FLAG |= {
     key: "lora_rank" for key, setting in _SETTING_OF_FLAG.items() if setting == "tuner"
 }
 #: Flags that only inform minimoment, so no file has to change.
-_NOT_PART_OF_THE_RUN = ("gpu", "gpu_memory", "framework")
+_NOT_PART_OF_THE_RUN = ("gpu", "gpu_memory", "host_memory", "framework")
 
 
 def edits_for_flags(setup: Setup, flags: Sequence[str]) -> list[Edit]:

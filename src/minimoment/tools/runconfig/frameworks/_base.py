@@ -37,7 +37,8 @@ CONVERTERS: dict[str, Converter] = {
     "quantization_bit": values.one_of({"0": 0, "4": 4, "8": 8, "16": 0, "32": 0}),
     "attn_implementation": values.attention,
     "max_grad_norm": lambda value: max(values.number(value), 0.0),
-    "gpu_memory": values.memory,
+    "gpu_memory": values.gpu_memory,
+    "host_memory": values.host_memory,
 }
 #: The converters of values that are not in `RunSettings`, but from which a setting is derived.
 INTERMEDIATE_CONVERTERS: dict[str, Converter] = {

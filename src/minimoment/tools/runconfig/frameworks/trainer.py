@@ -87,7 +87,7 @@ FRAMEWORK = TrainingFramework(
         "block_size": "seq_len",
     },
     defaults={
-        **dict.fromkeys(("model", "gpu_memory", "gpu"), default(None, "not given")),
+        **dict.fromkeys(("model", "gpu_memory", "host_memory", "gpu"), default(None, "not given")),
         **dict.fromkeys(("mixed_precision", "grad_dtype", "logits_dtype"), None),
         **dict.fromkeys(("double_quantization", "gradient_checkpointing"), False),
         **dict.fromkeys(("chunked_loss", "step_in_backward"), False),

@@ -28,6 +28,7 @@ def resolve_devices(run: Resolution) -> None:
     )
     _resolve_count(run)
     _resolve_card(run)
+    run.decide_from_arguments("host_memory")
     run.decide_from_arguments("expandable_segments")
 
 

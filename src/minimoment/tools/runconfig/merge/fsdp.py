@@ -46,6 +46,7 @@ def resolve_fsdp(run: Resolution, cause: Sourced) -> None:
     )
     run.decide(
         "zero_stage",
+        Sourced(3, run.offload) if run.offload else None,  # It reshards, whatever is set.
         arguments.find(values.one_of({"0": 0, "2": 2, "3": 3}), "zero_stage"),
         options.find(values.one_of(_STRATEGIES), "reshard_after_forward", "sharding_strategy"),
         default(3, "FSDP's default"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from minimoment.step.recipes import asks_for_offload
 from minimoment.tools.runconfig.arguments import Arguments
 from minimoment.tools.runconfig.frameworks import KEYS_OF_SETTING, TRAINER
 from minimoment.tools.runconfig.frameworks._base import RunSoFar
@@ -117,6 +118,12 @@ class Resolution:
     def ranks_per_batch(self) -> int:
         """How many ranks split one batch's tensors, layers and sequences among them."""
         return self["tensor_parallel"] * self["pipeline_parallel"] * self["context_parallel"]
+
+    @property
+    def offload(self) -> Origin | None:
+        """Where our own offload is asked for, if it is. The engine and the dtype depend on that."""
+        options = self.stated("optim_args")
+        return options.origin if options and asks_for_offload(options.value) else None
 
     @property
     def no_trainer(self) -> bool:

@@ -35,6 +35,7 @@ def resolve_sharding(run: Resolution) -> None:
     if run.framework.paddle:
         run.deepspeed = None
         sharding = arguments.find(values.stage, "zero_stage") or sharding
+    is_ddp = run["gpus"] > 1 and not run["device_map"]
     if megatron := _megatron_cause(run):
         run.deepspeed = None
         run.decide("engine", Sourced("megatron", megatron.origin))
@@ -49,8 +50,11 @@ def resolve_sharding(run: Resolution) -> None:
         offload = "offload" in arguments.value(values.words, "sharding", otherwise=())
         if offload and sharding.value > 1:
             run.decide("offload_optimizer", Sourced("cpu", arguments["sharding"].origin))
+    elif is_ddp and run.offload and run.ranks_per_batch == 1:
+        # Our patch of the Trainer turns FSDP2 on in the place of DDP.
+        for name, value in {"engine": "fsdp", "fsdp_version": 2, "zero_stage": 3}.items():
+            run.decide(name, Sourced(value, run.offload))
     else:
-        is_ddp = run["gpus"] > 1 and not run["device_map"]
         run.decide("engine", run.derived_from("gpus", "ddp" if is_ddp else "single"))
         run.decide("zero_stage", sharding, default(0, "no sharding was asked for"))
     if not run.deepspeed and run.fsdp is None:
@@ -62,7 +66,7 @@ def resolve_sharding(run: Resolution) -> None:
 def _check_no_zero_arguments(run: Resolution) -> None:
     """Report an argument such as `--offload_optimizer` in a run that has no engine to take it."""
     for name in ZERO_SETTINGS:
-        if name not in run.arguments:
+        if name not in run.arguments or str(run.arguments[name].value).lower() == "none":
             continue
         origin = run.arguments[name].origin
         if origin.kind == "flag":

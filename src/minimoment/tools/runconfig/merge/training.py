@@ -144,7 +144,7 @@ def _resolve_trainable_dtype(
     is_upcast = (
         run["lora_rank"]
         or run.framework.upcasts
-        or (run.fsdp is not None and mixed)
+        or (run.fsdp is not None and mixed and not run.offload)
         # Loss scaling refuses fp16 gradients, so with --fp16 only float32 weights can train.
         or (mixed == "float16" and not stated_dtype)
     )
