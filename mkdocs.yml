@@ -39,6 +39,7 @@ nav:
       - docs/choosing.md
       - docs/fitting.md
       - docs/one-card.md
+      - docs/offload.md
       - docs/switching.md
       - docs/several-gpus.md
       - docs/troubleshooting.md

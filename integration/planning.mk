@@ -1,14 +1,20 @@
 .PHONY: planning planning-measured planning-objectives planning-published planning-simulated
-.PHONY: test-planning-torchao
+.PHONY: planning-resident offload-table test-planning-torchao
 
 # The tables of docs/planning.md. Each target fails if its plans are too far off.
-planning: planning-measured planning-simulated planning-objectives planning-published
+planning: planning-measured planning-simulated planning-resident planning-objectives planning-published
 
 planning-measured: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m integration.planning.measured
 
 planning-simulated: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m integration.planning.simulated
+
+planning-resident: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m integration.planning.resident
+
+offload-table: $(READY)
+	$(BIN)/python -m tests.tools.plan.offload_table
 
 # TRL 1.15 began to make logits in tiles, so a release on each side of it is run. A folder with
 # another name than site-packages would make `datasets` try to pickle pyarrow itself.

@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from minimoment.cli import app
+from minimoment.tools.plan.changes import ChangeSearch
 from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import read_setup
@@ -74,8 +75,10 @@ def test_the_one_card_guides_other_modes():
     assert plan.host_peak == 0
 
 
-@pytest.mark.parametrize("name", ["docs/one-card.md", "docs/fitting.md"])
-def test_a_guide_shows_what_its_commands_print(name):
+@pytest.mark.parametrize("name", ["docs/one-card.md", "docs/fitting.md", "docs/offload.md"])
+def test_a_guide_shows_what_its_commands_print(name, monkeypatch):
+    if "offload" in name:  # It leaves out the table of optimizers, which takes six plans more.
+        monkeypatch.setattr(ChangeSearch, "full_training", lambda _: [])
     for block in blocks(name, "(?:sh|yaml)"):
         if file := re.match(r"# (train\.\w+)\n", block):
             Path(file[1]).write_text(block)

@@ -1,4 +1,4 @@
-"""Print each plan's peaks beside those of a run on the simulated GPU, as two Markdown tables."""
+"""Print each plan's figures beside those of a run on the simulated GPU, as Markdown tables."""
 
 from tests.simulation import gpu
 
@@ -6,13 +6,14 @@ from tests.simulation import gpu
 def main():
     gpu.install("sm_90")
     from integration.planning.measured import print_table
-    from tests.tools.plan.cases import SIMULATED
+    from tests.tools.plan.cases import SIMULATED, SIMULATED_OFFLOAD
     from tests.tools.plan.simulated import measure_simulated
 
-    results = [measure_simulated(case) for case in SIMULATED]
-    for figure in "peak", "host":
-        print(f"\n{figure}:")
-        print_table(SIMULATED, results, figure)
+    for mode, cases in {"layerwise": SIMULATED, "offload": SIMULATED_OFFLOAD}.items():
+        results = [measure_simulated(case) for case in cases]
+        for figure in results[0]["measured"]:
+            print(f"\n{mode}, {figure}:")
+            print_table(cases, results, figure)
 
 
 if __name__ == "__main__":

@@ -65,8 +65,9 @@ def test_the_mildest_change_gives_the_promised_plan(run, folder, framework, laye
     name, content, flags, part = RUNS[framework]
     if layerwise:
         part = "layerwise=true"
-    else:  # It would come first, and hide the other kinds of edit.
-        monkeypatch.setattr("minimoment.tools.plan.changes.layerwise_candidates", lambda job: [])
+    else:  # They would come first, and hide the other kinds of edit.
+        for mode in ("layerwise", "offload"):
+            monkeypatch.setattr(f"minimoment.tools.plan.changes.{mode}_candidates", lambda job: [])
     for table in ("ranked", "full_training") if "--gpu" not in flags else ():  # They are slow.
         monkeypatch.setattr(f"minimoment.tools.plan.changes.ChangeSearch.{table}", lambda _: [])
     Path(name).write_text(content)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.tools.plan.cases import OFFLOAD, write_model
 from tests.tools.plan.known import known_model
 
 GIB = 2**30
@@ -160,3 +161,18 @@ def test_small_steps_are_offered_and_explained(run, folder, no_other_optimizers,
     (cause,) = report["causes"]
     assert list(cause["settings"]) == ["optim", "optim_args", "step_in_backward"]
     assert report["b"]["per_device"]["peak"] == offer["peak"]
+
+
+@pytest.mark.slow
+def test_the_hosts_memory_is_part_of_the_verdict(run, folder, no_other_optimizers):
+    words = ["plan", "--model", write_model(folder, "llama"), "--seq_len", 8, *OFFLOAD.split()]
+    report = run(*words, "--gpu_memory", 8, "--host_memory", 8, "--json")
+    allowances = sum(item["size"] for item in report["host_room"].values())
+    assert report["host_needed"] == report["host"]["peak"] + allowances
+    assert (report["fits"], report["fits_host"], report["second_pass"]) == (True, True, False)
+    assert report["bus"]["to_gpu"] > report["bus"]["to_host"] > report["host"]["weights"]
+
+    text = " ".join(run(*words, "--host_memory", 1).split())
+    assert text.startswith("It does not fit in the host's 1.00 GiB")
+    for part in ("On the GPU it needs", "an allowance for Python", "None of it was measured"):
+        assert part in text

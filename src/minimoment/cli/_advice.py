@@ -1,7 +1,7 @@
 """Prints the start of `minimoment plan`'s output: the verdict, and edits that make the run fit."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from minimoment.cli._output import format_bytes, say, say_wrapped, wrap_lines
 from minimoment.core.algorithms import OPTIM_NAMES
@@ -18,32 +18,74 @@ def print_verdict(plan: "MemoryPlan") -> None:
     job = plan.job
     doubts = [entry for entry in plan.not_understood if entry.could_change_memory]
     lacking = missing_features(job)
-    memory = job.gpu_memory or 0
-    needed = format_bytes(plan.needed)
-    gpu = format_bytes(memory)
-    gap = format_bytes(abs(memory - plan.needed))
+    deciding, *others = _places(plan)
+    memory, needed, gap = deciding.memory_text, format_bytes(deciding.needed), deciding.gap_text
     if job.card and lacking:
         features = " and no ".join(lacking)
         say_wrapped(f"It must change: the {job.card.name} has no {features}.", "bold red")
     if plan.fits and not lacking:
-        say_wrapped(f"It fits in {gpu}: it needs {needed}, with {gap} to spare.", "bold green")
+        say_wrapped(f"It fits in {memory}: it needs {needed}, with {gap} to spare.", "bold green")
     elif plan.fits is False:
-        say_wrapped(f"It does not fit in {gpu}: it needs {needed}, {gap} too much.", "bold red")
+        say_wrapped(f"It does not fit in {memory}: it needs {needed}, {gap} too much.", "bold red")
     elif plan.fits is None and doubts:
         say_wrapped("No verdict: this was not understood, and could change memory.", "bold yellow")
         for entry in doubts:
             say_wrapped(f"- {entry}", indent="  ", hanging="  ")
-        direction = "less" if plan.fits_as_understood else "more"
-        comparison = f", {gap} {direction} than {gpu}" if memory else ""
+        direction = "more" if deciding.is_too_small else "less"
+        comparison = f", {gap} {direction} than {memory}" if deciding.memory else ""
         say_wrapped(f"Without that, the run needs {needed}{comparison}.")
-    elif not memory:
-        say_wrapped(f"It needs {needed}. For a verdict, add --gpu or --gpu_memory.", "bold")
+    elif not deciding.memory:
+        say_wrapped(f"It needs {needed}. For a verdict, add {deciding.flags}.", "bold")
+    for place in others:
+        say_wrapped(place.summary, "bold red" if place.is_too_small else "")
+
+
+class _Place(NamedTuple):
+    """The GPU or the host: the bytes that the run needs there, and those that it has if known."""
+
+    name: str
+    flags: str
+    needed: int
+    memory: int | None
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.memory is not None and self.needed > self.memory
+
+    @property
+    def memory_text(self) -> str:
+        size = format_bytes(self.memory or 0)
+        return f"the host's {size}" if self.name == "host" else size
+
+    @property
+    def gap_text(self) -> str:
+        return format_bytes(abs((self.memory or 0) - self.needed))
+
+    @property
+    def summary(self) -> str:
+        needs = f"On the {self.name} it needs {format_bytes(self.needed)}"
+        if self.memory is None:
+            return f"{needs}. To check that, add {self.flags}."
+        outcome = "too much" if self.is_too_small else "to spare"
+        return f"{needs} of {format_bytes(self.memory)}: {self.gap_text} {outcome}."
+
+
+def _places(plan: "MemoryPlan") -> list[_Place]:
+    """The places that the run uses. The first decides the verdict."""
+    job = plan.job
+    gpu = _Place("GPU", "--gpu or --gpu_memory", plan.needed, job.gpu_memory)
+    host = _Place("host", "--host_memory", plan.host_needed, job.host_memory)
+    if job.device == "cpu" and not job.gpu_memory:
+        return [host]
+    places = [gpu, host] if host.needed else [gpu]
+    return sorted(places, key=lambda place: not place.is_too_small)
 
 
 def print_mildest(setup: "Setup", change: "Change | None") -> None:
     say()
     if change is None:
-        say_wrapped("No change that was tried is enough. It needs larger GPUs or a smaller model.")
+        more = "larger GPUs, more host memory" if setup.settings.host_memory else "larger GPUs"
+        say_wrapped(f"No change that was tried is enough. It needs {more} or a smaller model.")
         return
     fits = "fits" if change.plan.fits else "is enough for what was understood"
     say_wrapped(f"The mildest change that {fits}, at {format_bytes(change.plan.needed)}:", "bold")
@@ -92,9 +134,12 @@ def _print_change(setup: "Setup", change: "Change") -> None:
     elif change.cost:
         cost = f"Cost: {change.cost}."
         if change.plan.host_peak:
-            cost += f" It takes {format_bytes(change.plan.host_peak * job.gpus)} on the host."
+            cost += f" It takes {format_bytes(change.plan.host_needed)} on the host."
+        if change.plan.second_pass:
+            cost += " With no room there for the gradients, each step takes a second pass."
         if job.layerwise and not setup.settings.layerwise:
-            cost += " Accumulation and clipping stay exact: see docs/one-card.md."
+            page = "offload" if job.offload else "one-card"
+            cost += f" Accumulation and clipping stay exact: see docs/{page}.md."
         say_wrapped(cost)
 
 

@@ -1,5 +1,6 @@
 """The JSON form of a plan, and the labels and notes that both `plan` and `diff` print."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from minimoment.cli._output import say, say_wrapped
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 _LABELS = {
     "cuda_context": "CUDA context",
+    "cuda_libraries": "CUDA's libraries",
     "allocator_slack": "allocator's slack",
     "nccl": "NCCL",
     "vllm": "vLLM",
@@ -58,6 +60,7 @@ def print_plan_notes(
 def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
     """A plan as `--json` prints it. `tools/plan/saved.py` reads it back."""
     from minimoment.tools.plan.difference import SETTINGS
+    from minimoment.tools.plan.overhead import host_overhead
     from minimoment.tools.runconfig.hardware import missing_features
 
     card_lacks = list(missing_features(plan.job))
@@ -75,6 +78,11 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         # The memory that is not tensors. It is no free memory.
         "room": {name: item._asdict() for name, item in plan.overhead.items()},
         "needed": plan.needed,
+        "host_room": {name: item._asdict() for name, item in host_overhead(plan.job).items()},
+        "host_needed": plan.host_needed,
+        "fits_host": plan.fits_host,
+        "second_pass": plan.second_pass,
+        "bus": asdict(plan.bus) if plan.bus else None,
         # Enough memory is no "yes" while the run uses a feature that its card lacks.
         "fits": None if plan.fits and card_lacks else plan.fits,
         "card_lacks": card_lacks,
@@ -83,7 +91,7 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         "assumed": {
             name: {"value": getattr(plan.job, name), "why": entry.origin.why}
             for name, entry in setup.assumed.items()
-            if name in SETTINGS and name not in ("gpu_memory", "max_grad_norm")
+            if name in SETTINGS and name not in ("gpu_memory", "host_memory", "max_grad_norm")
         },
         "notes": [*setup.notes, *plan.notes],
     }

@@ -25,8 +25,8 @@ SetupArguments = Annotated[
         show_default=False,
         help="Files of LLaMA-Factory, ms-swift, axolotl, TRL, PaddleNLP, the Trainer, DeepSpeed or "
         "Accelerate, launch scripts or a quoted command line; then any of their flags, and "
-        "--model, --gpus, --gpu (such as A100-80GB), --gpu_memory, --seq_len, --dtype, "
-        "--lora_rank, --zero_stage and --framework. Flags override files.",
+        "--model, --gpus, --gpu (such as A100-80GB), --gpu_memory, --host_memory, --seq_len, "
+        "--dtype, --lora_rank, --zero_stage and --framework. Flags override files.",
     ),
 ]
 

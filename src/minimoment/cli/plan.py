@@ -35,6 +35,7 @@ from minimoment.core.extras import require
 if TYPE_CHECKING:
     from minimoment.tools.plan.changes import Change, ChangeSearch
     from minimoment.tools.plan.job import TrainingJob
+    from minimoment.tools.plan.overhead import Overhead
     from minimoment.tools.plan.planner import MemoryPlan
     from minimoment.tools.runconfig import Setup
 
@@ -119,6 +120,8 @@ def _print_text(
     _print_heading(plan)
     _print_categories(plan)
     _print_overhead(plan)
+    _print_host(plan)
+    _print_bus(plan)
 
     with stdout_to_stderr():
         single_changes = search.ranked()
@@ -156,6 +159,7 @@ def _change_json(setup: "Setup", change: "Change") -> dict[str, Any]:
         "saves": change.saves,
         "peak": plan.peak,
         "needed": plan.needed,
+        "host_needed": plan.host_needed,
         "fits": plan.fits,
         "notes": list(plan.notes),
     }
@@ -194,7 +198,7 @@ def _describe_training(plan: "MemoryPlan") -> list[str]:
         job.optim,
         f"{sequences} x {tokens} tokens",
         f"{job.attn_implementation} attention",
-        "layerwise" if job.layerwise else checkpointing,
+        job.mode if job.layerwise else checkpointing,
     ]
 
 
@@ -230,7 +234,7 @@ def _bar(*, at_peak: int, largest: int, peak: int) -> Text:
 
 
 def _print_categories(plan: "MemoryPlan") -> None:
-    """Print the main table, and below it the peak of each phase and the host's memory."""
+    """Print the main table, and below it the peak of each phase."""
     rows: list[list[str | Text]] = []
     for category, largest in plan.largest.items():
         at_peak = plan.at_peak[category]
@@ -243,26 +247,54 @@ def _print_categories(plan: "MemoryPlan") -> None:
     say()
     say_wrapped(f"The peak is in the {plan.peak_phase} phase ({phases}).")
     say(f"Between steps: {format_bytes(plan.between_steps)}.")
-    if plan.host_peak:
-        categories = ", ".join(
-            f"{label(category)} {format_bytes(size)}"
-            for category, size in plan.host.items()
-            if size
-        )
-        say_wrapped(
-            f"Host memory: {format_bytes(plan.host_peak)} for each GPU ({categories}), "
-            f"{format_bytes(plan.host_peak * plan.job.gpus)} in all."
-        )
 
 
 def _print_overhead(plan: "MemoryPlan") -> None:
-    rows: list[list[str | Text]] = [
-        [label(name), format_bytes(item.size), item.source] for name, item in plan.overhead.items()
-    ]
-    if rows:
-        rows.append([Text("with the peak", "bold"), Text(format_bytes(plan.needed), "bold"), ""])
+    if plan.overhead:
+        rows = [*_overhead_rows(plan.overhead), _total_row("with the peak", plan.needed)]
         say()
         print_table(["Overhead", "Size", "Source"], rows, align="<>", width=WIDTH)
+
+
+def _overhead_rows(overhead: "dict[str, Overhead]") -> list[list[str | Text]]:
+    return [[label(name), format_bytes(item.size), item.source] for name, item in overhead.items()]
+
+
+def _total_row(name: str, size: int) -> list[str | Text]:
+    return [Text(name, "bold"), Text(format_bytes(size), "bold"), ""]
+
+
+def _print_host(plan: "MemoryPlan") -> None:
+    """Print what one GPU's process takes on the host, and what all of them need."""
+    from minimoment.tools.plan.overhead import host_overhead
+
+    if not plan.host_peak:
+        return
+    rows: list[list[str | Text]] = [
+        [label(category), format_bytes(size), ""] for category, size in plan.host.items() if size
+    ]
+    rows.append(["peak", format_bytes(plan.host_peak), "the largest sum of those at one time"])
+    rows += _overhead_rows(host_overhead(plan.job))
+    gpus = plan.job.gpus
+    rows.append(_total_row(f"for all {gpus} GPUs" if gpus > 1 else "in all", plan.host_needed))
+    say()
+    heading = "Host, for each GPU" if gpus > 1 else "Host"
+    print_table([heading, "Largest", ""], rows, align="<>", width=WIDTH)
+
+
+def _print_bus(plan: "MemoryPlan") -> None:
+    if plan.bus is None:
+        return
+    bus, assumed = plan.bus, plan.bus.assumed
+    say()
+    say_wrapped(
+        f"In each step, {format_bytes(bus.to_gpu)} cross the bus to "
+        f"{'each' if plan.job.gpus > 1 else 'the'} GPU, and {format_bytes(bus.to_host)} come back. "
+        f"Computing would hide the weights' copies from {bus.tokens_to_hide:,} tokens in a "
+        f"micro-batch (a batch size of {bus.batch_size_to_hide:,} at this length). That assumes "
+        f"{assumed.bytes_per_second / 1e9:g} GB/s on the bus, and {assumed.share_reached:.0%} of "
+        f"the {assumed.card}'s nominal {assumed.flops / 1e12:g} TFLOP/s. None of it was measured."
+    )
 
 
 def _fit_cell(plan: "MemoryPlan") -> str:
@@ -293,14 +325,17 @@ def _print_optimizers(plan: "MemoryPlan", full_training: "list[Change]") -> None
     rows = []
     for change in full_training:
         other = change.plan
-        state = other.largest["optimizer_state"]
-        if state:
-            optimizer = f"{other.job.optim} {other.job.optim_args}".strip()
-            with_master = format_bytes(state + other.largest["master_weights"])
+        places = [other.largest, other.host] if other.job.offload else [other.largest]
+        if state := sum(place["optimizer_state"] for place in places):
+            options = other.job.optim_args.replace(",offload", ", offload")  # It may wrap there.
+            optimizer = f"{other.job.optim} {options}".strip()
+            with_master = format_bytes(state + sum(place["master_weights"] for place in places))
             fit = _fit_cell(other) if plan.job.gpu_memory else ""
-            rows.append([optimizer, with_master, format_bytes(other.needed), fit])
+            host = [format_bytes(other.host_needed)] if plan.job.offload else []
+            rows.append([optimizer, with_master, format_bytes(other.needed), *host, fit])
     if rows:
         say()
         fit_heading = "Fit" if plan.job.gpu_memory else ""
-        headings = ["Full training with", "State, master", "Needs", fit_heading]
-        print_table(headings, rows, align="<>>", width=WIDTH)
+        sizes = ["State, master", "Needs", *(["Host"] if plan.job.offload else [])]
+        headings = ["Full training with", *sizes, fit_heading]
+        print_table(headings, rows, align="<" + ">" * len(sizes), width=WIDTH)

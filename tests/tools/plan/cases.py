@@ -174,6 +174,25 @@ SIMULATED = [
     Case("large-head", f"--seq_len 128 {_TWICE} {_ONE_CARD}", chunk=32),
     Case("qwen2", f"--seq_len 128 {_TWICE} {_ONE_CARD},clip=predicted", chunk=32),
 ]
+OFFLOAD = "--optim adamw_factored --optim_args offload=true"
+_LEAST = f"--dtype bfloat16 {OFFLOAD},momentum=false,master_bits=20"
+#: The tests run the first four.
+SIMULATED_OFFLOAD = [
+    Case("llama", f"--seq_len 16 {_LEAST}"),
+    Case("qwen2", f"--seq_len 16 {_TWICE} {_LEAST},clip=predicted"),
+    Case("mixtral", f"--seq_len 16 {_TWICE} {_NO_CLIP} {_LEAST}"),
+    Case("llama", f"--seq_len 32 --lora_rank 8 --gradient_accumulation_steps 3 {OFFLOAD}"),
+    Case("llama", f"--seq_len 64 --gradient_accumulation_steps 3 {_LEAST}"),
+    Case("llama", f"--seq_len 96 {_FIVE} {_LEAST},clip=predicted", chunk=32),
+    Case("llama", f"--seq_len 640 {_TWICE} {_NO_CLIP} {OFFLOAD}"),
+    Case("llama", f"--seq_len 256 {OFFLOAD},clip=predicted", chunk=64),
+    Case("wide", f"--seq_len 16 {_FIVE} {OFFLOAD} --optim adamw_16bit_moment"),
+    Case("wide", f"--seq_len 8 {_TWICE} {OFFLOAD} --optim muon_factored"),
+    Case("large-head", f"--seq_len 128 {_FIVE} {_LEAST}", chunk=32),
+    Case("qwen2", f"--seq_len 128 {_FIVE} {_LEAST}", chunk=32),
+    Case("mixtral", f"--seq_len 128 {_FIVE} {OFFLOAD},clip=predicted"),
+    Case("gemma3", f"--seq_len 128 --batch_size 2 {_TWICE} {OFFLOAD}"),
+]
 _GRPO = "--objective grpo --num_generations 2"
 TRL_ONE_PROCESS = [
     Case("wide", "--objective dpo --seq_len 128"),

@@ -34,23 +34,27 @@ def counting_the_host():
 
 
 def train(job, steps=STEPS):
-    model = build_model(job).to(DEVICE)
+    """Return the bytes that the last step copied to the device and to the host."""
+    model = build_model(job) if job.offload else build_model(job).to(DEVICE)
     if job.gradient_checkpointing:
         model.gradient_checkpointing_enable()
     optimizer = build_optimizer(job, model)
     optimizer.max_grad_norm = job.max_grad_norm or None
-    mm.layerwise(model, optimizer, clip=job.clip)
+    device = DEVICE if job.offload else None
+    mm.layerwise(model, optimizer, clip=job.clip, offload=job.offload, device=device)
     batch = tokens(job, job.batch_size).to(DEVICE)
     for _ in range(steps):
+        counters.to_device = counters.to_host = 0
         for _ in range(job.gradient_accumulation_steps):
             result = model(input_ids=batch, labels=batch).loss
             result.backward()
         optimizer.step()
         optimizer.zero_grad()
+    return {"to_gpu": counters.to_device, "to_host": counters.to_host}
 
 
 def measure_simulated(case):
-    """The planned and the counted peak, on the device and on the host."""
+    """The planned and the counted peak on the device, and on the host or else the bus's bytes."""
     with tempfile.TemporaryDirectory() as folder, chunks_of(case.chunk):
         job = replace(job_for(case, folder, 1)[0], device="gpu", attn_implementation="eager")
         plan = make_plan(job)
@@ -60,10 +64,11 @@ def measure_simulated(case):
         counters.reset()
         before = counters.allocated
         with counting_the_host() as host:
-            train(job)
-    return {
-        "ranks": 1,
-        "phase": plan.peak_phase,
-        "planned": {"peak": plan.peak, "host": plan.host_peak},
-        "measured": {"peak": counters.peak - before, "host": host.peak},
-    }
+            copied = train(job)
+    planned, measured = {"peak": plan.peak}, {"peak": counters.peak - before}
+    if plan.bus:  # `integration/planning/resident.py` measures an offloaded run's host.
+        planned |= {"to_gpu": plan.bus.to_gpu, "to_host": plan.bus.to_host}
+        measured |= copied
+    else:
+        planned["host"], measured["host"] = plan.host_peak, host.peak
+    return {"ranks": 1, "phase": plan.peak_phase, "planned": planned, "measured": measured}

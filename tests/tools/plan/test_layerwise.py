@@ -7,7 +7,15 @@ import minimoment as mm
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.changes import ChangeSearch
 from minimoment.tools.plan.planner import make_plan
-from tests.tools.plan.cases import LAYERWISE, SIMULATED, Case, job_for, plan_of, setup_of
+from tests.tools.plan.cases import (
+    LAYERWISE,
+    SIMULATED,
+    SIMULATED_OFFLOAD,
+    Case,
+    job_for,
+    plan_of,
+    setup_of,
+)
 from tests.tools.plan.known import known_model
 from tests.tools.plan.measure import build_trainer, chunks_of
 
@@ -71,10 +79,11 @@ def test_the_memory_callback_measures_the_run_as_it_is(tmp_path):
     assert 0 < callback.breakdown["gradients"] <= plan.largest["gradients"]
 
 
-def test_the_peaks_on_the_simulated_gpu_and_its_host(simulated_gpu):
+@pytest.mark.parametrize("case", [SIMULATED[2], *SIMULATED_OFFLOAD[:4]], ids=str)
+def test_the_figures_of_a_run_on_the_simulated_gpu(simulated_gpu, case):
     """`make planning-simulated` runs every case."""
     from tests.tools.plan.simulated import measure_simulated
 
     with torch.device("cpu"):
-        result = measure_simulated(SIMULATED[2])
+        result = measure_simulated(case)
     assert result["planned"] == pytest.approx(result["measured"], rel=0.05)

@@ -10,9 +10,10 @@ Phase 6 runs when `MemoryPlan.overhead` is first read.
 4. `engines` replays that trace as DDP, ZeRO or FSDP would run it, among the weights, gradients and
    communication buffers. It writes every allocation to a `timeline`, which keeps the peak. The
    optimizer's sizes come from `optimizer_memory`, `muon_memory` and `kernel_scratch`.
-5. `notes` says which assumptions the plan makes, and which parts of the run it leaves out.
+5. `bus` counts the copies of our offload. `notes` says which assumptions the plan makes, and
+   which parts of the run it leaves out.
 6. `overhead` adds the GPU memory that is not tensors, such as the fragmentation that `allocator`
-   computes. The peak plus the overhead is what the run needs.
+   computes. The peak plus the overhead is what the run needs. It has the host's allowances too.
 
 The other modules build on finished plans:
 

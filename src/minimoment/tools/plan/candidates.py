@@ -12,6 +12,7 @@ _SMALL_FORMATS = "moments=fp8,master_bits=24"
 SMALLEST_OPTIMIZER = f"--optim adamw_factored --optim_args {_SMALL_FORMATS}"
 #: The least state with which `adamw_factored` still trains well.
 NO_MOMENTUM = "momentum=false,master_bits=20"
+_MODE_OPTIONS = ("layerwise=", "offload=", "step_in_backward=")
 
 
 class CostLevel(IntEnum):
@@ -55,33 +56,48 @@ def candidates_for(job: TrainingJob, *, deepspeed_sizes: bool) -> list[Candidate
 
 
 def layerwise_candidates(job: TrainingJob) -> list[Candidate]:
-    """`layerwise` with the job's own optimizer or our AdamW, and then with ever smaller state.
+    """`layerwise`, with the weights on the GPU. Each comes before the others of its level."""
+    if job.offload:
+        return []
+    cost = "" if job.layerwise else "tensors wait on the host"
+    return _with_ever_smaller_state(job, "layerwise", cost, CostLevel.ANOTHER_OPTIMIZER)
 
-    Each comes before the other candidates of its level.
-    """
+
+def offload_candidates(job: TrainingJob) -> list[Candidate]:
+    """Our own offload. Each comes after `layerwise`, and before the others of its level."""
+    if job.device == "cpu" and not job.offload:
+        return []
+    cost = "" if job.offload else "the blocks live and step on the host"
+    return _with_ever_smaller_state(job, "offload", cost, CostLevel.HOST_MEMORY)
+
+
+def _with_ever_smaller_state(
+    job: TrainingJob, mode: str, mode_cost: str, mode_level: CostLevel
+) -> list[Candidate]:
+    """A mode with the job's own optimizer or our AdamW, and then with less and less state."""
     if job.paddle or job.tensor_parallel > 1 or job.context_parallel > 1:
         return []
     options = job.optim_args.replace(" ", "").split(",") if job.optim in OPTIM_NAMES else []
 
     def candidate(optim: str, options: list[str], cost: str, level: CostLevel) -> Candidate:
-        kept = [x for x in options if x and not x.startswith(("layerwise=", "step_in_backward="))]
-        flags = f"--optim {optim} --optim_args {','.join(['layerwise=true', *kept])}"
-        return Candidate(flags, cost, level)
+        kept = [x for x in options if x and not x.startswith(_MODE_OPTIONS)]
+        flags = f"--optim {optim} --optim_args {','.join([f'{mode}=true', *kept])}"
+        return Candidate(flags, "; ".join(filter(None, (mode_cost, cost))), level)
 
-    waits = "" if job.layerwise else "tensors wait on the host"
     candidates = []
-    if job.optim in OPTIM_NAMES and not job.layerwise:
-        candidates.append(candidate(job.optim, options, waits, CostLevel.ANOTHER_OPTIMIZER))
-    elif "adam" in job.optim and not job.layerwise:
-        cost = f"{waits}; AdamW with 16-bit moments"
-        candidates.append(candidate("adamw_16bit_moment", [], cost, CostLevel.ANOTHER_OPTIMIZER))
+    if job.mode != mode and job.optim in OPTIM_NAMES:
+        candidates.append(candidate(job.optim, options, "", mode_level))
+    elif job.mode != mode and "adam" in job.optim:
+        cost = "AdamW with 16-bit moments"
+        candidates.append(candidate("adamw_16bit_moment", [], cost, mode_level))
+    if job.lora_rank:  # The adapters' state is too small to matter.
+        return candidates
     clipping = [x for x in options if x.startswith(("clip=", "max_grad_norm="))]
     for state, cost, level in (
         ("", "another optimizer", CostLevel.HOST_MEMORY),
         (_SMALL_FORMATS, "another optimizer", CostLevel.HOST_MEMORY),
         (NO_MOMENTUM, "another optimizer, with no momentum", CostLevel.ANOTHER_ALGORITHM),
     ):
-        cost = f"{waits}; {cost}" if waits else cost
         candidates.append(candidate("adamw_factored", [state, *clipping], cost, level))
     return candidates
 
@@ -165,7 +181,7 @@ def _optimizer_candidates(job: TrainingJob) -> Iterator[Candidate]:
 
 
 def _sharding_candidates(job: TrainingJob) -> Iterator[Candidate]:
-    if job.device_map:
+    if job.device_map or job.offload:
         return
     # A new JSON gets a smaller bucket than DeepSpeed's 5e8, as ms-swift's own files have.
     new_json = job.engine in ("single", "ddp") and not job.paddle and job.framework != "swift"

@@ -18,6 +18,7 @@ from minimoment.tools.plan.candidates import (
     CostLevel,
     candidates_for,
     layerwise_candidates,
+    offload_candidates,
     required_by_card,
     smaller_batches,
 )
@@ -37,8 +38,8 @@ _OWN_FLAG_NAMES = {
 }
 #: A change that saves less than this fraction of the memory is not listed.
 _MIN_SAVING = 0.005
-#: The host memory for each GPU of an 8-GPU server with 2 TiB. A change that needs more is listed,
-#: but never advised as the mildest.
+#: The host memory for each GPU of an 8-GPU server with 2 TiB. Without --host_memory, a change that
+#: needs more is listed, but never advised as the mildest.
 _HOST_BYTES_PER_GPU = 256 * 2**30
 
 
@@ -80,7 +81,10 @@ class ChangeSearch:
         self._original = plan
         self._can_run = can_run
         self._plans = {plan.job: plan}
-        self.must_change = plan.fits_as_understood is False or bool(missing_features(plan.job))
+        # Without the GPU's size, any host would be relieved by moving everything to the GPU.
+        knows_device = plan.job.gpu_memory is not None or plan.job.device == "cpu"
+        is_too_large = knows_device and plan.fits_as_understood is False
+        self.must_change = is_too_large or bool(missing_features(plan.job))
 
     def ranked(self) -> list[Change]:
         """Each candidate that saves memory by itself, the largest saving first."""
@@ -88,12 +92,15 @@ class ChangeSearch:
             return []
         baseline = self._baseline.plan
         changes = []
-        layerwise = layerwise_candidates(baseline.job)
-        if not baseline.job.layerwise:  # With another optimizer too, it is not one change.
+        layerwise, offload = layerwise_candidates(baseline.job), offload_candidates(baseline.job)
+        # A new mode with another optimizer too is not one change.
+        if not baseline.job.layerwise:
             layerwise = [each for each in layerwise if each.level < CostLevel.HOST_MEMORY]
-        for candidate in layerwise + self._candidates(baseline.job):
+        if not baseline.job.offload:
+            offload = offload[:1]
+        for candidate in layerwise + offload + self._candidates(baseline.job):
             change = self._try([candidate])
-            if change and _saves_memory(change, baseline):
+            if change and change.plan.fits_host is not False and _saves_memory(change, baseline):
                 changes.append(change)
         return sorted(changes, key=lambda change: -change.saves)
 
@@ -101,17 +108,20 @@ class ChangeSearch:
     def mildest(self) -> Change | None:
         """The cheapest change that fits, or None if none does.
 
-        The search goes through the cost levels in order. At each, it tries `layerwise`, then the
-        level's candidates alone, and then combines them greedily with those of the earlier levels.
+        The search goes through the cost levels in order. At each, it tries `layerwise`, then our
+        offload, then the level's candidates alone, and then combines them greedily with those of
+        the earlier levels.
         """
         if not self.must_change:
             return None
         best = self._baseline
-        candidates = self._candidates(best.plan.job)
+        job = best.plan.job
+        candidates = self._candidates(job)
+        modes = layerwise_candidates(job) + offload_candidates(job)
         for level in CostLevel:
             if _fits(best):
                 break
-            if change := self._layerwise_at(level):
+            if change := self._first_mode_that_fits(modes, level):
                 return change
             if level == CostLevel.ANOTHER_ALGORITHM and self.in_backward_change:
                 return self.in_backward_change
@@ -123,7 +133,7 @@ class ChangeSearch:
             if level == CostLevel.ADAPTERS:
                 # Start again, since LoRA may make earlier candidates needless or invalid.
                 best = self._baseline
-                candidates += layerwise_candidates(best.plan.job)[:1]
+                candidates += layerwise_candidates(job)[:1] + offload_candidates(job)[:1]
             # A candidate that saved nothing before may do so once another has moved the peak.
             up_to_level = [candidate for candidate in candidates if candidate.level <= level]
             best = self._add_until_it_fits(best, at_level + up_to_level)
@@ -133,29 +143,33 @@ class ChangeSearch:
     def layerwise_change(self) -> Change | None:
         """The change to `layerwise` without momentum, where the mildest change offloads instead."""
         mildest = self.mildest
-        if not mildest or not mildest.plan.host_peak or mildest.plan.job.layerwise:
+        if not mildest or mildest.plan.job.mode == "layerwise" or mildest.plan.job.lora_rank:
             return None
-        offloads = any(each.level == CostLevel.HOST_MEMORY for each in mildest.candidates)
-        if not offloads or mildest.plan.job.lora_rank:
+        # At a later level our offload follows that same change, which therefore did not fit.
+        if not any(each.level == CostLevel.HOST_MEMORY for each in mildest.candidates):
             return None
-        return self._layerwise_at(CostLevel.ANOTHER_ALGORITHM)
+        candidates = layerwise_candidates(self._baseline.plan.job)
+        return self._first_mode_that_fits(candidates, CostLevel.ANOTHER_ALGORITHM)
 
-    def _layerwise_at(self, level: CostLevel) -> Change | None:
-        """The first of a level's changes to `layerwise` that fits, with whatever else it needs."""
+    def _first_mode_that_fits(self, modes: list[Candidate], level: CostLevel) -> Change | None:
+        """The first of a level's changes to `layerwise` or offload, with whatever else it needs."""
         job = self._baseline.plan.job
-        if job.lora_rank and level > CostLevel.ANOTHER_OPTIMIZER:
-            return None  # The adapters' state is too small to matter.
-        at_level = [each for each in layerwise_candidates(job) if each.level == level]
+        at_level = [each for each in modes if each.level == level]
         for candidate, engine in product(at_level, _engines_for_layerwise(job)):
             change = self._try([candidate._replace(flags=candidate.flags + engine)])
             if change is None:
                 continue
-            change = self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
-            if not (_fits(change) or job.lora_rank):
+            change = self._add_milder_to_mode(change)
+            if not (self._is_enough(change) or job.lora_rank):
                 change = self._with_16_bit_weights(change)
-            if _fits(change) and change.plan.host_peak <= _HOST_BYTES_PER_GPU:
+            if self._is_enough(change):
                 return self._minimise(change, keep_first=1)
         return None
+
+    def _add_milder_to_mode(self, change: Change) -> Change:
+        if not self._host_can_hold(change):
+            return change  # The milder candidates relieve only the GPU.
+        return self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
 
     def _with_16_bit_weights(self, change: Change) -> Change:
         job = change.plan.job
@@ -163,8 +177,7 @@ class ChangeSearch:
             return change
         flags = sixteen_bit_flags(job, job.framework)
         candidate = Candidate(flags, "16-bit weights with remainders", CostLevel.ANOTHER_OPTIMIZER)
-        change = self._try([*change.candidates, candidate]) or change
-        return self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
+        return self._add_milder_to_mode(self._try([*change.candidates, candidate]) or change)
 
     @cached_property
     def in_backward_change(self) -> Change | None:
@@ -202,7 +215,7 @@ class ChangeSearch:
         for flags in (*optimizer_flags, SMALLEST_OPTIMIZER):
             if job.layerwise and flags.split()[1] in OPTIM_NAMES:  # Ours keep the mode.
                 flags += "," if "--optim_args" in flags else " --optim_args "
-                flags += "layerwise=true"
+                flags += f"{job.mode}=true"
             change = self._try([Candidate(no_lora + flags, "", CostLevel.ANOTHER_OPTIMIZER)])
             if change:
                 # DeepSpeed may replace several optimizers by the same one, which is listed once.
@@ -240,8 +253,18 @@ class ChangeSearch:
 
     def _try_within_host_memory(self, candidates: Sequence[Candidate]) -> Change | None:
         change = self._try(candidates)
-        limit = max(_HOST_BYTES_PER_GPU, self._original.host_peak)
-        return change if change and change.plan.host_peak <= limit else None
+        if change is None or self._host_can_hold(change):
+            return change
+        # A run that is already too large for its host may need several changes to get within it.
+        return change if change.plan.host_peak <= self._original.host_peak else None
+
+    def _host_can_hold(self, change: Change) -> bool:
+        if change.plan.fits_host is not None:
+            return change.plan.fits_host
+        return change.plan.host_peak <= max(_HOST_BYTES_PER_GPU, self._original.host_peak)
+
+    def _is_enough(self, change: Change) -> bool:
+        return self._host_can_hold(change) and _fits(change)
 
     def _apply(self, candidates: Sequence[Candidate]) -> tuple[str, Setup]:
         """The flags of the candidates and of the card, and the set-up with those flags."""
@@ -320,7 +343,10 @@ def _to_fsdp2_or_one_process(job: TrainingJob) -> str:
     """The flags for an engine that supports both of the modes that keep no gradients."""
     if job.gpus > 1 or job.engine == "fsdp":
         return _TO_FSDP2
-    return " --deepspeed None --zero_stage None" if job.engine == "deepspeed" else ""
+    if job.engine != "deepspeed":
+        return ""
+    offloads = [x for x in ("offload_optimizer", "offload_param") if getattr(job, x) != "none"]
+    return "".join(f" --{name} None" for name in ("deepspeed", "zero_stage", *offloads))
 
 
 def _fits(change: Change) -> bool:
@@ -331,9 +357,12 @@ def _saves_memory(change: Change, before: MemoryPlan) -> bool:
     """Whether a change saves enough to be worth making.
 
     The allocator's slack moves a little with any change. So the overhead counts only for the two
-    settings that aim at it, and every other change must lower the peak of the tensors.
+    settings that aim at it, and every other change must lower the peak of the tensors, or
+    relieve a host that is too small.
     """
     after = change.plan
+    if before.fits_host is False and after.host_needed <= (1 - _MIN_SAVING) * before.host_needed:
+        return True
     aims_at_overhead = (
         after.job.expandable_segments != before.job.expandable_segments
         or after.job.vllm_sleeps != before.job.vllm_sleeps

@@ -27,7 +27,7 @@ _CHANGED_FIRST = (
     *("lora_rank", "lora_target", "lora_dropout", "modules_to_save"),
     *("quantization_bit", "double_quantization", "optim", "optim_args", "step_in_backward"),
     *("batch_size", "seq_len", "gradient_accumulation_steps", "gradient_checkpointing"),
-    *("attn_implementation", "logits_dtype", "chunked_loss", "gpu_memory"),
+    *("attn_implementation", "logits_dtype", "chunked_loss", "gpu_memory", "host_memory"),
 )
 _NO_EFFECT_ON_MEMORY = (
     *("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),

@@ -99,8 +99,8 @@ class TrainingJob(RunSettings):
     @property
     def trained_dtype(self) -> str:
         """The dtype in which the trainable weights are stored."""
-        if self.engine == "fsdp" and self.mixed_precision and not self.quantization_bit:
-            return "float32"  # Accelerate casts FSDP's weights up.
+        if self.fsdp_upcasts and not self.quantization_bit:
+            return "float32"
         return self.trainable_dtype or self.dtype
 
     @property

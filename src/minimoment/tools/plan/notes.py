@@ -45,6 +45,9 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
     if job.gpu_memory and 0 < job.vllm_share * job.gpu_memory < vllm_weights:
         why = f"is too small for vLLM's {_gib(vllm_weights)} of 16-bit weights"
         yield setting("vllm_share", why)
+    for name in ("offload_optimizer", "offload_param"):
+        if job.host_memory and getattr(job, name) == "nvme":
+            yield setting(name, "is nvme, which is counted as host memory", only_saves=True)
     if job.uses_trl and job.objective == "sft" and job.logits == "whole" and not job.logits_dtype:
         why = f"can be chunked_nll before TRL {TILING_TRL}, whose saving is not counted"
         yield setting("loss_type", why, only_saves=True)
@@ -53,11 +56,13 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
         yield setting("chunked_loss", why, only_saves=True)
 
 
-def explanatory_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+def explanatory_notes(job: TrainingJob, trace: Trace, *, second_pass: bool) -> Iterator[str]:
     yield from _model_notes(job, trace)
     yield from _loss_notes(job, trace)
     yield from _engine_notes(job)
     yield from _optimizer_notes(job)
+    if job.layerwise:
+        yield from _layerwise_notes(job, second_pass=second_pass)
 
 
 def _gib(size: float) -> str:
@@ -137,9 +142,7 @@ def _optimizer_notes(job: TrainingJob) -> Iterator[str]:
         )
     if job.optim.startswith("paged_"):
         yield "A paged optimizer's state is counted on the GPU. It can spill to the host."
-    if job.layerwise:
-        yield from _layerwise_notes(job)
-    elif job.step_in_backward and job.optim in OPTIM_NAMES:
+    if job.step_in_backward and job.optim in OPTIM_NAMES:
         yield from _step_in_backward_notes(job)
     elif job.step_in_backward:
         yield f"{job.optim} has no step_in_backward(): each weight is given its own optimizer."
@@ -147,23 +150,41 @@ def _optimizer_notes(job: TrainingJob) -> Iterator[str]:
             yield "step_in_backward() cannot clip gradients. Run with --max_grad_norm 0."
 
 
-def _layerwise_notes(job: TrainingJob) -> Iterator[str]:
-    exact_clip = job.waits_for_norm and job.clip == "exact"
-    if job.device == "gpu":
+def _layerwise_notes(job: TrainingJob, *, second_pass: bool) -> Iterator[str]:
+    if job.device == "gpu" and job.offload and job.engine == "single":
+        yield (
+            "With offload this is the least that the GPU needs. After the first two steps, it "
+            "keeps copies of the blocks that it has room for, and fewer bytes cross the bus."
+        )
+    elif job.device == "gpu":
         yield (
             "With layerwise this is the least that the GPU needs. After the first two steps, the "
             "checkpointed inputs that it has room for no longer wait on the host."
         )
-        if exact_clip:
-            yield (
-                "Finished gradients wait on the host for the global norm. If it lacks that room, a "
-                "second pass costs about 1.75 times the arithmetic. clip=predicted needs neither."
-            )
-    elif exact_clip:
-        yield "On a CPU the exact clip takes a second pass, for about 1.75 times the arithmetic."
+    if job.waits_for_norm and job.clip == "exact":
+        yield _exact_clip_note(job, second_pass=second_pass)
+    if job.offload and job.gpus > 1:
+        yield (
+            "Each rank loads the whole model before FSDP2 shards it. That is not counted on the "
+            "host, since the ranks share a checkpoint that is mapped from disk in its own dtype."
+        )
     if job.engine == "ddp":
         yield "DDP's buckets are counted while loading. layerwise frees them in the first pass."
-    yield from _float32_weights_note(job, "layerwise")
+    yield from _float32_weights_note(job, job.mode)
+
+
+def _exact_clip_note(job: TrainingJob, *, second_pass: bool) -> str:
+    if job.device == "cpu":
+        return "On a CPU the exact clip takes a second pass, for about 1.75 times the arithmetic."
+    if second_pass:
+        return (
+            "The host has no room for the gradients, so the exact clip is planned with a second "
+            "pass, for about 1.75 times the arithmetic. clip=predicted needs neither."
+        )
+    return (
+        "Finished gradients wait on the host for the global norm. If it lacks that room, a "
+        "second pass costs about 1.75 times the arithmetic. clip=predicted needs neither."
+    )
 
 
 def _float32_weights_note(job: TrainingJob, mode: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The GPU memory that a run needs besides its tensors. `MemoryPlan.needed` adds it to the peak."""
+"""The memory that a run needs besides its tensors, on the GPU and on the host."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ _GIB = 2**30
 CUDA_CONTEXT_BYTES = 3 * _GIB // 4
 _NCCL_BYTES = 5 * _GIB // 4
 _FROM_REPORTS = "an allowance, from users' out-of-memory reports"
+_PROCESS_BYTES = _GIB
+_CUDA_LIBRARIES_BYTES = _GIB
 
 
 class Overhead(NamedTuple):
@@ -26,8 +28,22 @@ def total_size(overhead: dict[str, Overhead]) -> int:
     return sum(item.size for item in overhead.values())
 
 
+def host_overhead(job: TrainingJob) -> dict[str, Overhead]:
+    """What one process takes on the host."""
+    overhead = {"process": Overhead(_PROCESS_BYTES, "an allowance for Python and its libraries")}
+    if job.device == "gpu":
+        overhead["cuda_libraries"] = Overhead(_CUDA_LIBRARIES_BYTES, "an allowance, not measured")
+    return overhead
+
+
+def on_all_hosts(job: TrainingJob, tensors: int) -> int:
+    """The host memory of the whole run, if each device keeps these bytes of tensors there."""
+    processes = 1 if job.device_map else job.gpus
+    return job.gpus * tensors + processes * total_size(host_overhead(job))
+
+
 def fixed_overhead(job: TrainingJob) -> dict[str, Overhead]:
-    """The items that do not depend on the tensors."""
+    """The GPU's items that do not depend on the tensors."""
     if job.device == "cpu":
         return {}
     overhead = {"cuda_context": Overhead(CUDA_CONTEXT_BYTES, _FROM_REPORTS)}

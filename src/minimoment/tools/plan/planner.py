@@ -6,10 +6,17 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from minimoment.tools.plan.bus import BusTraffic, bus_traffic
 from minimoment.tools.plan.engines import simulate
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.notes import explanatory_notes, not_modelled
-from minimoment.tools.plan.overhead import Overhead, all_overhead, fixed_overhead, total_size
+from minimoment.tools.plan.overhead import (
+    Overhead,
+    all_overhead,
+    fixed_overhead,
+    on_all_hosts,
+    total_size,
+)
 from minimoment.tools.plan.timeline import MemoryTimeline, Phase
 from minimoment.tools.plan.tracing.meta_model import unsplit_weights
 from minimoment.tools.plan.tracing.trace import trace_pass
@@ -50,7 +57,9 @@ def make_plan(job: TrainingJob) -> "MemoryPlan":
         between_steps=simulator.between_steps,
         host=dict.fromkeys(device.largest, 0) | host.largest,
         host_peak=host.peak,
-        notes=tuple(explanatory_notes(job, trace)),
+        second_pass=simulator.second_pass,
+        bus=bus_traffic(job, trace, second_pass=simulator.second_pass),
+        notes=tuple(explanatory_notes(job, trace, second_pass=simulator.second_pass)),
         not_understood=(*job.not_understood, *not_modelled(job, trace)),
         timeline=device,
     )
@@ -68,7 +77,10 @@ class MemoryPlan:
         peak_phase: The phase in which the peak occurs.
         phases: The peak of each phase.
         between_steps: The tensors that stay allocated from one step to the next.
-        host: The host memory of the device's process under offload, by category.
+        host: The tensors that the device's process keeps on the host: each category's maximum.
+        host_peak: The largest total of those.
+        second_pass: Whether every step of `layerwise` takes a pass just for the global norm.
+        bus: What our offload copies to the GPU and back. None for any other run.
         not_understood: The parts of the set-up that the config reader could not interpret, and
             the parts of the run that the planner does not model.
     """
@@ -85,6 +97,8 @@ class MemoryPlan:
     between_steps: int
     host: dict[str, int]
     host_peak: int
+    second_pass: bool
+    bus: BusTraffic | None
     notes: tuple[str, ...]
     not_understood: tuple[NotUnderstood, ...]
     timeline: MemoryTimeline = field(repr=False, compare=False)
@@ -100,8 +114,29 @@ class MemoryPlan:
         return self.peak + total_size(self.overhead)
 
     @property
+    def host_needed(self) -> int:
+        """The host memory of all the processes together. 0 if they keep no tensor there."""
+        tensors = self.host_peak + (self.peak if self.job.device == "cpu" else 0)
+        return on_all_hosts(self.job, tensors) if tensors else 0
+
+    @property
+    def fits_host(self) -> bool | None:
+        """None if the host's size is unknown."""
+        host_memory = self.job.host_memory
+        return None if host_memory is None else self.host_needed <= host_memory
+
+    @property
     def fits_as_understood(self) -> bool | None:
-        """Whether the run fits, ignoring `not_understood`. None if the GPU's size is unknown."""
+        """Whether the run fits, ignoring `not_understood`. None if the device's size is unknown."""
+        if self.fits_host is False:
+            return False
+        if self.job.device == "cpu" and self.job.gpu_memory is None:
+            return self.fits_host
+        return self.fits_gpu
+
+    @property
+    def fits_gpu(self) -> bool | None:
+        """None if the GPU's size is unknown."""
         gpu_memory = self.job.gpu_memory
         if gpu_memory is None:
             return None

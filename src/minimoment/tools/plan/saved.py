@@ -30,6 +30,7 @@ _SETTING_CHECKS = {
     "mixed_precision": values.dtype,
     "framework": values.one_of(FRAMEWORKS),
     "gpu_memory": values.integer(1),
+    "host_memory": values.integer(1),
 }
 
 

@@ -8,7 +8,7 @@ from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.optimizer_memory import optimizer_memory_for
 from minimoment.tools.runconfig.backward import in_backward_obstacle, layerwise_obstacle
 from minimoment.tools.runconfig.hardware import card_of
-from minimoment.torch.layerwise.errors import layerwise_error
+from minimoment.torch.layerwise.errors import layerwise_error, offload_error
 
 
 def check_job(job: TrainingJob) -> None:
@@ -83,7 +83,7 @@ def _check_optimizer(job: TrainingJob) -> None:
     if job.paddle and job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon:
         raise InputError(f"{job.optim} is for PyTorch only. Under Paddle, use adamw_factored.")
     if obstacle := layerwise_obstacle(job, job.framework):
-        raise layerwise_error(obstacle.cause, obstacle.fix)
+        raise (offload_error if job.offload else layerwise_error)(obstacle.cause, obstacle.fix)
     if obstacle := in_backward_obstacle(job, job.framework):
         raise in_backward_error(obstacle.cause, obstacle.fix)
     if job.step_in_backward and job.optim not in OPTIM_NAMES:

@@ -3,8 +3,8 @@
 An engine is what holds the weights and reduces the gradients: one process, DDP, ZeRO or FSDP. The
 sizes follow each engine's source. `simulate`, below, picks the simulator. Read `base` first, whose
 `EngineSimulator.run` is the order of a step. `replicas` (the simplest), `zero`, `zero3` and `fsdp`
-fill in its hooks. `layerwise` has that mode's order of a step. `device_map` divides a trace among
-the GPUs of one process.
+fill in its hooks. `layerwise` has that mode's order of a step, and `offload` adds the blocks'
+visits to it. `device_map` divides a trace among the GPUs of one process.
 """
 
 from dataclasses import replace
@@ -16,6 +16,7 @@ from minimoment.tools.plan.engines.layerwise import (
     LayerwiseFsdpSimulator,
     LayerwiseReplicaSimulator,
 )
+from minimoment.tools.plan.engines.offload import OffloadSimulator
 from minimoment.tools.plan.engines.replicas import ReplicaSimulator
 from minimoment.tools.plan.engines.zero import ZeroSimulator, ranks_to_simulate
 from minimoment.tools.plan.engines.zero3 import Zero3Simulator
@@ -48,4 +49,4 @@ def _simulators(job: TrainingJob, trace: Trace) -> list[EngineSimulator]:
         return [ZeroSimulator(job, trace, rank) for rank in ranks_to_simulate(job, trace)]
     if job.engine == "fsdp" or job.zero_stage == 3:
         return [(LayerwiseFsdpSimulator if job.layerwise else FsdpSimulator)(job, trace)]
-    return [replica(job, trace)]
+    return [(OffloadSimulator if job.offload else replica)(job, trace)]

@@ -47,6 +47,7 @@ class EngineSimulator:
         new_gradient_category: The category in which the backward pass allocates a gradient.
         first_pass: Whether the current micro-batch is the first of the step.
         last_pass: Whether the current micro-batch is the last of the step.
+        second_pass: Whether every step of `layerwise` takes a pass just for the global norm.
         between_steps: The device's bytes after the step.
     """
 
@@ -61,7 +62,7 @@ class EngineSimulator:
         )
         self.optimizer = optimizer_memory_for(job)
         uses_muon = job.optim in OPTIM_NAMES and OPTIMIZERS[OPTIM_NAMES[job.optim]].muon
-        self._muon = MuonMemory(job) if uses_muon else None
+        self.muon = MuonMemory(job) if uses_muon else None
         self.groups = parameter_groups(trace.weights)
         self.trainable = {weight.name: weight for weight in trace.weights if weight.trainable}
         is_minimoment = isinstance(self.optimizer, MinimomentMemory)
@@ -69,6 +70,7 @@ class EngineSimulator:
         self.new_gradient_category = "buffers"
         self.first_pass = True
         self.last_pass = True
+        self.second_pass = False
         self.between_steps = 0
 
     def run(self) -> None:
@@ -97,12 +99,17 @@ class EngineSimulator:
             self.step()
 
     def _load_reference_model(self) -> None:
-        timeline = self.device_timeline if self.job.offload_param == "none" else self.host_timeline
+        job = self.job
         for weight in self.trace.weights:
-            is_adapter = self.job.lora_rank and weight.trainable
-            if not is_adapter:
-                size = self.weight_bytes(weight, self.job.dtype)
-                timeline.allocate("reference_model", self.shard_bytes(size))
+            if job.lora_rank and weight.trainable:  # An adapter.
+                continue
+            size = self.weight_bytes(weight, job.dtype)
+            if job.offload:  # It is never sharded, and its blocks visit the GPU.
+                on_host = weight in self.trace.weights_in_blocks
+            else:
+                size, on_host = self.shard_bytes(size), job.offload_param != "none"
+            timeline = self.host_timeline if on_host else self.device_timeline
+            timeline.allocate("reference_model", size)
 
     def _replay_pass(self) -> None:
         self.device_timeline.begin_phase("forward")
@@ -179,6 +186,10 @@ class EngineSimulator:
         """Step the optimizer, and free the gradients."""
         raise NotImplementedError
 
+    def home_of(self, weight: Weight) -> MemoryTimeline:
+        """Where the optimizer keeps this weight's state and steps it."""
+        return self.optimizer_timeline
+
     def shard_bytes(self, size: int) -> int:
         """The bytes that one rank keeps of a weight of `size` bytes."""
         return size
@@ -207,6 +218,10 @@ class EngineSimulator:
     def total_bytes(self, weights: Iterable[Weight]) -> int:
         return sum(self.weight_bytes(weight) for weight in weights)
 
+    def two_largest_blocks(self) -> int:
+        """The bytes of the copies that our offload has on the GPU in a forward pass."""
+        return sum(sorted(map(self.total_bytes, self.trace.block_weights.values()))[-2:])
+
     def allocate_optimizer_state(self, groups: Iterable[Sequence[SteppedTensor]]) -> None:
         """Allocate what the optimizer creates in its first step and then keeps."""
         # A real run creates it in a step, so it must not count towards the peak of loading.
@@ -217,24 +232,25 @@ class EngineSimulator:
         timeline.allocate("optimizer_state", self.optimizer.shared_state_bytes)
         for group in groups:
             for tensor in group:
-                timeline.allocate("optimizer_state", *self.optimizer.state(tensor))
-                timeline.allocate("master_weights", self.optimizer.remainders(tensor))
-            if in_buckets:
-                self._allocate_kernel_memory(group)
-        if self._muon:
+                home = self.home_of(tensor.weights[0])
+                home.allocate("optimizer_state", *self.optimizer.state(tensor))
+                home.allocate("master_weights", self.optimizer.remainders(tensor))
+            for home in (self.device_timeline, self.host_timeline) if in_buckets else ():
+                if at_home := [each for each in group if self.home_of(each.weights[0]) is home]:
+                    self._allocate_kernel_memory(at_home, home)
+        if self.muon:
             weights = list(chain.from_iterable(self.groups))
             stepped_together = [weights]
             if in_buckets:  # About one layer's matrices step together.
                 stepped_together = [list(run) for _, run in groupby(weights, lambda w: w.layer)]
-            timeline.allocate("buffers", max(self._muon.scratch(run) for run in stepped_together))
+            timeline.allocate("buffers", max(self.muon.scratch(run) for run in stepped_together))
 
-    def _allocate_kernel_memory(self, group: Sequence[SteppedTensor]) -> None:
+    def _allocate_kernel_memory(self, group: Sequence[SteppedTensor], home: MemoryTimeline) -> None:
         """Each bucket of weights has its own kernels, whose memory is never freed."""
         assert isinstance(self.optimizer, MinimomentMemory)
-        timeline = self.optimizer_timeline
-        timeline.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))
-        if self.job.device == "gpu" and not self.offloads_optimizer:
-            timeline.allocate("optimizer_temporaries", self.optimizer.kernel_scratch(group))
+        home.allocate("optimizer_temporaries", *self.optimizer.temporaries(group))
+        if self.job.device == "gpu" and home is self.device_timeline:
+            home.allocate("optimizer_temporaries", self.optimizer.kernel_scratch(group))
 
     def step_group(self, group: Sequence[SteppedTensor]) -> None:
         """Allocate and free the temporaries of one parameter group's update."""
@@ -244,12 +260,12 @@ class EngineSimulator:
 
     def orthogonalise(self, weights: Sequence[Weight]) -> None:
         """Allocate and free Muon's temporaries, if the optimizer is Muon."""
-        if self._muon is None:
+        if self.muon is None:
             return
         # Under offload the GPU still runs Newton-Schulz, on a copy of the scratch buffer.
         copies_scratch = self.offloads_optimizer and self.job.device == "gpu"
-        scratch_copy = self._muon.scratch(weights) if copies_scratch else 0
-        temporaries = self._muon.temporaries(weights)
+        scratch_copy = self.muon.scratch(weights) if copies_scratch else 0
+        temporaries = self.muon.temporaries(weights)
         self.device_timeline.allocate_briefly("optimizer_temporaries", scratch_copy, *temporaries)
 
 

@@ -51,6 +51,8 @@ class FsdpSimulator(EngineSimulator):
 
     def gathered_for_auxiliary_forward(self, *, generating: bool) -> int:
         """The root unit, and the largest other unit or all of them. FSDP2's buffers double that."""
+        if self.job.offload and not generating:
+            return self.two_largest_blocks()
         others = set(self._unit_by_module.values()) - {self._root}
         sizes = [unit.gathered_bytes for unit in others]
         # Under FSDP2, TRL wraps a reference model as a single unit. LLaMA-Factory does not.
@@ -64,7 +66,8 @@ class FsdpSimulator(EngineSimulator):
 
     def load(self) -> None:
         job, device = self.job, self.device_timeline
-        if job.offload_param != "none":  # FSDP offloads the optimizer along with the weights.
+        # FSDP offloads the optimizer along with the weights.
+        if job.offload_param != "none" or job.offload:
             self.offloads_optimizer = True
             self.optimizer_timeline = self.host_timeline
         self._make_units()

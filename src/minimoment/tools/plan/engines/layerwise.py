@@ -13,9 +13,11 @@ from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.tools.plan.engines.base import EngineSimulator
 from minimoment.tools.plan.engines.fsdp import FsdpSimulator
 from minimoment.tools.plan.engines.replicas import ReplicaSimulator
+from minimoment.tools.plan.overhead import on_all_hosts
 from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing.meta_model import Weight
 from minimoment.tools.plan.tracing.recorder import Event
+from minimoment.torch.layerwise.free_memory import USABLE
 
 
 @dataclass
@@ -46,8 +48,11 @@ class _Window(EngineSimulator):
         self._replay_window(down_to_top_block, whole_pass=True)
 
         device.section = "step"
+        exact_clip = job.waits_for_norm and job.clip == "exact"
+        self.second_pass = exact_clip and not self._host_has_room()
         # A predicted clip takes two passes in its first step only, but a plan is for the fullest.
-        two_passes = job.waits_for_norm and (job.device == "cpu" or job.clip == "predicted")
+        two_passes = self.second_pass or (job.waits_for_norm and not exact_clip)
+        self.begin_step(all_wait=job.waits_for_norm and not two_passes)
         for last in (False, True) if two_passes else (True,):
             for stage in stages:
                 device.begin_phase("backward")
@@ -64,6 +69,16 @@ class _Window(EngineSimulator):
                         self._finish(weight, wait=job.waits_for_norm)
             self.end_blocks()
         self.host_timeline.free_all("gradients")
+
+    def _host_has_room(self) -> bool:
+        """Whether all the gradients may wait there, by the rule of a real run."""
+        job = self.job
+        if job.device == "cpu":
+            return False
+        if job.host_memory is None:
+            return True
+        free = job.host_memory - on_all_hosts(job, self.host_timeline.total)
+        return job.gpus * sum(map(self.reduced_bytes, self.trainable.values())) <= USABLE * free
 
     def _split_trace(self) -> tuple[list[Event], list[_Stage]]:
         before_stages: list[Event] = []
@@ -125,7 +140,7 @@ class _Window(EngineSimulator):
 
     def _finish(self, weight: Weight, *, wait: bool) -> None:
         """Free a complete gradient, or have it wait for the norm."""
-        size, home = self.reduced_bytes(weight), self.optimizer_timeline
+        size, home = self.reduced_bytes(weight), self.home_of(weight)
         waits_in = home if self.job.device == "cpu" else self.host_timeline
         if weight in self._waiting:
             self._waiting.remove(weight)
@@ -133,7 +148,7 @@ class _Window(EngineSimulator):
             home.allocate_briefly("gradients", size)
             return
         self._summed.remove(weight)
-        home.free("gradients", size)
+        self.free_gradient(weight)
         if wait:
             self._waiting.add(weight)
             waits_in.allocate("gradients", size)
@@ -146,6 +161,9 @@ class _Window(EngineSimulator):
     def end_micro_batch(self) -> None:
         """Its `loss.backward()` has returned."""
 
+    def begin_step(self, *, all_wait: bool) -> None:
+        """`optimizer.step()` begins. With `all_wait`, it keeps every gradient until the norm."""
+
     def begin_block(self, block: str) -> None:
         """A block's backward passes begin."""
 
@@ -154,6 +172,10 @@ class _Window(EngineSimulator):
 
     def end_block(self, block: str, complete: Sequence[Weight]) -> None:
         """Reduce the gradients that are complete."""
+
+    def free_gradient(self, weight: Weight) -> None:
+        """A complete gradient has been used, or sent to wait."""
+        self.home_of(weight).free("gradients", self.reduced_bytes(weight))
 
     def end_blocks(self) -> None:
         """A pass through all the blocks has ended."""

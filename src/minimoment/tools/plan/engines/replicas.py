@@ -18,7 +18,7 @@ class ReplicaSimulator(EngineSimulator):
 
     def load(self) -> None:
         job = self.job
-        self.device_timeline.allocate("weights", self.total_bytes(self.trace.weights))
+        self.load_weights()
         self._trainable = [weight for group in self.groups for weight in group]
         if job.engine == "ddp":  # DDP's buckets are a second copy of the gradients.
             self.device_timeline.allocate("buffers", self.total_bytes(self._trainable))
@@ -39,6 +39,9 @@ class ReplicaSimulator(EngineSimulator):
         # With `ours_steps_in_backward`, gradients collect in a bucket, which steps when full.
         self._bucket: list[Weight] = []
         self._bucket_capacity = BUCKET_SHARE * total_numel(self._trainable)
+
+    def load_weights(self) -> None:
+        self.device_timeline.allocate("weights", self.total_bytes(self.trace.weights))
 
     def _stepped(self, weight: Weight) -> SteppedTensor:
         """The tensor that the optimizer steps for a weight."""

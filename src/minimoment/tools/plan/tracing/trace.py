@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
 from typing import Any
 from unittest import mock
 
@@ -17,6 +18,7 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing.meta_model import MetaModel, Weight, build_meta_model
 from minimoment.tools.plan.tracing.micro_batch import MicroBatch
 from minimoment.tools.plan.tracing.recorder import BlockId, Event, LayerSegment, MemoryChange
+from minimoment.torch.layerwise.blocks import find_blocks
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Trace:
         module_weights: The weights that each module holds directly, by the module's name. A tied
             weight appears under several modules.
         layers: The names of the modules that are the model's layers.
+        blocks: The names of what `layerwise` takes as blocks: those layers, and any tower's.
         head: The weight of the output head, if the model has one.
         fused_attention: Whether the pass used a fused attention. Some models have none.
     """
@@ -35,9 +38,27 @@ class Trace:
     weights: tuple[Weight, ...]
     module_weights: dict[str, tuple[Weight, ...]]
     layers: tuple[str, ...]
+    blocks: tuple[str, ...]
     head: Weight | None
     events: tuple[Event, ...]
     fused_attention: bool
+
+    @cached_property
+    def block_weights(self) -> dict[str, tuple[Weight, ...]]:
+        """The weights of each block, other than those that are tied to one outside the blocks."""
+        by_block: dict[str, list[Weight]] = {name: [] for name in self.blocks}
+        outside: list[Weight] = []
+        for module, weights in self.module_weights.items():
+            around = accumulate(module.split("."), "{}.{}".format)
+            next((by_block[name] for name in around if name in by_block), outside).extend(weights)
+        return {
+            name: tuple(weight for weight in dict.fromkeys(weights) if weight not in outside)
+            for name, weights in by_block.items()
+        }
+
+    @cached_property
+    def weights_in_blocks(self) -> frozenset[Weight]:
+        return frozenset(chain.from_iterable(self.block_weights.values()))
 
 
 @lru_cache(maxsize=16)
@@ -62,6 +83,11 @@ def trace_pass(spec: PassSpec, *, every_layer: bool = False) -> Trace:
         weights=tuple(weights),
         module_weights=module_weights,
         layers=tuple(f"{meta.layers_name}.{index}" for index in range(len(meta.representatives))),
+        blocks=tuple(
+            meta.name_in_layer(name, layer)
+            for name in find_blocks(model)
+            for layer in _layers_represented(meta, name)
+        ),
         head=next((weight for weight in weights if weight.name in head_names), None),
         events=events,
         fused_attention=model.config._attn_implementation != "eager",
@@ -75,18 +101,22 @@ def _leaked_bytes(events: tuple[Event, ...]) -> int:
     return allocated - gradients
 
 
+def _layers_represented(meta: MetaModel, module: str) -> list[int]:
+    """The layers of the full model that have this module, or just 0 for one outside the layers."""
+    traced = meta.layer_containing(module)
+    return [0] if traced is None else meta.layers_represented_by()[traced]
+
+
 def _module_weights(meta: MetaModel, weights: list[Weight]) -> dict[str, tuple[Weight, ...]]:
     weight_by_name = {weight.name: weight for weight in weights}
     name_by_id = {id(tensor): name for name, tensor in meta.model.named_parameters()}
-    represented = meta.layers_represented_by()
     module_weights = {}
     for module_name, module in meta.model.named_modules():
         names = [name_by_id[id(tensor)] for tensor in module.parameters(recurse=False)]
         if not names:
             continue
-        traced = meta.layer_containing(module_name)
         # Outside the layers, `name_in_layer` changes only the name of a weight tied into a layer.
-        for layer in [0] if traced is None else represented[traced]:
+        for layer in _layers_represented(meta, module_name):
             module_weights[meta.name_in_layer(module_name, layer)] = tuple(
                 weight_by_name[meta.name_in_layer(name, layer)] for name in names
             )
