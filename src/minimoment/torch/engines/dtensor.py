@@ -56,13 +56,16 @@ def sharded_like(tensor: Any, shard: Tensor, shape: Sequence[int] | None = None)
 
 
 def cut_like(tensor: Any, whole: Tensor) -> Tensor:
-    """`whole`, which every rank has, with the placements and the device of `tensor`."""
+    """This rank's part of `whole`, with the placements of `tensor`. It stays on its device."""
     if not is_dtensor(tensor):
         return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    cut = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-    return sharded_like(tensor, local(cut).to(local(tensor).device), whole.shape)
+    mesh, shard = tensor.device_mesh, whole
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            dim, ranks, rank = placement.dim, mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim)
+            ranges = _local_ranges([range(shard.size(dim))], placement, ranks, rank) or [range(0)]
+            shard = torch.cat([shard.narrow(dim, each.start, len(each)) for each in ranges], dim)
+    return sharded_like(tensor, shard, whole.shape)
 
 
 def local_part(tensor: Any, value: Any) -> Tensor:

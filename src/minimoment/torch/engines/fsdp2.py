@@ -90,6 +90,16 @@ class Unit:
             self._group.unshard()
             self._group.wait_for_unshard()
 
+    def wait_before_gathering(self) -> None:
+        """Make the all-gather streams wait for the current one, as each forward pass does first.
+
+        A backward pass that stops at the top block leaves a prefetch unused. `finalize_backward`
+        frees it once only the current stream has waited, so the next all-gather could race with it:
+        https://github.com/pytorch/pytorch/blob/v2.13.0/torch/distributed/fsdp/_fully_shard/_fsdp_param_group.py#L773-L781
+        """
+        event = self._device_module.current_stream().record_event()
+        self._group._wait_all_gather_streams_on_event(event)
+
     def accumulate(self) -> None:
         """Add a pass's gradients to those that are held, in the dtype of the reduction."""
         self._run_with(reduce_grads=False, reshard_after_backward=not self.stays_unsharded)
@@ -228,13 +238,6 @@ def units_in(model: nn.Module) -> list[Unit]:
         return list(dict.fromkeys(map(_unit, _param_groups(model.modules()))))
 
 
-def reshard(model: nn.Module) -> None:
-    """Put every shard back in its module. After a forward pass, some units keep whole weights."""
-    with _reading_internals("offload", "Use a release named in docs/sharding.md"):
-        for group in _param_groups(model.modules()):
-            group.reshard()
-
-
 def is_pre_backward_hook(hook: Any) -> bool:
     """Whether this is the hook that FSDP2 puts on a unit's outputs. It does not read the gradient.
 
@@ -271,6 +274,7 @@ def one_backward_pass(units: Sequence[Unit]) -> Iterator[None]:
         state._state_ctx.post_backward_final_callback_queued = True
     for unit in units:
         unit.stays_unsharded = True
+        unit.wait_before_gathering()
     try:
         yield
     finally:

@@ -86,7 +86,8 @@ def _gpu_of(device_map: Any) -> Any:
     import torch
 
     if device_map in _AUTOMATIC:
-        device_map = torch.accelerator.current_accelerator(check_available=True)
+        has_gpu = torch.accelerator.is_available()
+        device_map = torch.accelerator.current_accelerator() if has_gpu else None
     places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
     for place in map(torch.device, (each for each in places if each not in (None, "disk"))):
         if place.type not in ("cpu", "meta"):

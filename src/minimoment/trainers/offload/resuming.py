@@ -19,7 +19,7 @@ from transformers import trainer as trainer_module
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from minimoment.core.errors import InputError
-from minimoment.torch.engines import dtensor, fsdp2
+from minimoment.torch.engines import dtensor
 from minimoment.trainers.identify import unwrap_optimizer
 from minimoment.trainers.offload import layouts
 from minimoment.trainers.patching import temporarily_wrapped, temporary_attribute
@@ -121,9 +121,12 @@ def _fill(weight: Tensor, parts: Mapping[str, Tensor], values: Mapping[str, Tens
 @contextmanager
 def from_ordinary_checkpoints(trainer: Any) -> Iterator[None]:
     """Under FSDP2, have each rank take its shards from the checkpoint of one process."""
+    from torch.distributed.fsdp import FSDPModule
 
     def load_weights(original: Original, *args: Any, **kwargs: Any) -> Any:
-        fsdp2.reshard(trainer.model)
+        for module in trainer.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # After an evaluation, the head still has its whole weights.
         with (
             temporary_attribute(trainer, "is_fsdp_enabled", False),
             trainer.model.register_load_state_dict_pre_hook(_cut_to_shards),
