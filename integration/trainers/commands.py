@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.ranks import ROOT
 from tests.trainers.common import free_port
 
 BIN = Path(sys.executable).parent
@@ -18,7 +19,7 @@ STEPS = 6
 
 def run(folder, program, *arguments, succeeds=True, **environment):
     """The output of one of this environment's commands."""
-    paths = [str(Path(__file__).with_name("on_a_cpu")), os.environ.get("PYTHONPATH")]
+    paths = [str(Path(__file__).with_name("on_a_cpu")), str(ROOT), os.environ.get("PYTHONPATH")]
     shared = {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -86,27 +87,41 @@ def assert_ours_trained(checkpoint, momentum, ranks=1):
 
 #: A clip that always binds, and an eps under which rounding in a tiny gradient stays tiny.
 COMPARED = {"max_grad_norm": 0.05, "adam_epsilon": 1e-5}
-#: The `optim_args` of the two runs that `assert_same_run` compares, by their folders' names.
-BOTH_MODES = {"ordinary": "moments=fp32", "layerwise": "moments=fp32,layerwise=true"}
+#: The `optim_args` of the runs that `assert_same_run` compares, by their folders' names.
+MODES = {
+    "ordinary": "moments=fp32",
+    "layerwise": "moments=fp32,layerwise=true",
+    "offload": "moments=fp32,offload=true",
+}
 
 
 def assert_same_run(folder):
-    """The last checkpoints of `BOTH_MODES` have the same weights, losses and gradient norms."""
-    weights, logs = [], []
-    for name in BOTH_MODES:
+    """The last checkpoints of `MODES` have the same weights, losses and gradient norms."""
+
+    def read(name):
         checkpoint = folder / name / f"checkpoint-{STEPS}"
         (file,) = checkpoint.glob("*model.safetensors")
-        weights.append(load_file(file))
         history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
-        logs.append([line for line in history if "grad_norm" in line])
-    theirs, ours = weights
-    print("largest difference:", max(float((ours[k] - theirs[k]).abs().max()) for k in ours))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
-    for key in "loss", "grad_norm":
-        theirs, ours = ([line[key] for line in log] for log in logs)
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
-    assert len(ours) == STEPS
-    assert min(ours) > COMPARED["max_grad_norm"]
+        lines = [line for line in history if "grad_norm" in line]
+        return load_file(file), [line["loss"] for line in lines], [x["grad_norm"] for x in lines]
+
+    (theirs, losses, norms), *others = map(read, MODES)
+    for ours, our_losses, our_norms in others:
+        print("largest difference:", max(float((ours[k] - theirs[k]).abs().max()) for k in ours))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+        assert our_losses + our_norms == pytest.approx(losses + norms, rel=1e-4, abs=1e-6)
+    assert len(norms) == STEPS
+    assert min(norms) > COMPARED["max_grad_norm"]
+
+
+def small_gpu(model_folder):
+    """The environment of a simulated GPU that cannot hold this model."""
+    size = (model_folder / "model.safetensors").stat().st_size
+    return {"SIMULATED_GPU_BYTES": str(int(0.8 * size))}
+
+
+def assert_offloaded(output):
+    assert output.count("offloads the blocks to the host, from where each visits sim") == 1
 
 
 #: These override the optimizer of any framework's files.

@@ -1,6 +1,7 @@
 """A tiny chat model and its data on disk, so that no framework needs the network."""
 
 import json
+import shutil
 
 import pytest
 
@@ -20,6 +21,19 @@ def model_folder(tmp_path_factory):
     (folder / "merges.txt").write_text("#version: 0.2\n")
     tokenizer = AutoTokenizer.from_pretrained(folder, additional_special_tokens=special[1:])
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def deep_model_folder(model_folder, tmp_path_factory):
+    """The same with weights that outweigh a batch's activations, for `commands.small_gpu`."""
+    from tests.models import tiny_qwen2
+
+    folder = shutil.copytree(model_folder, tmp_path_factory.mktemp("deep") / "model")
+    vocabulary = json.loads((folder / "vocab.json").read_text())
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
+    model = tiny_qwen2(vocab_size=len(vocabulary), max_position_embeddings=512, **sizes)
+    model.save_pretrained(folder)
     return folder
 
 

@@ -8,15 +8,17 @@ import yaml
 from safetensors.torch import load_file
 
 from integration.trainers.commands import (
-    BOTH_MODES,
     COMPARED,
+    MODES,
     RUN,
     STEPS,
+    assert_offloaded,
     assert_ours_trained,
     assert_overridden,
     assert_same_run,
     assert_stepped_in_backward,
     run,
+    small_gpu,
 )
 from tests.trainers.common import IN_BACKWARD
 
@@ -68,10 +70,16 @@ def test_a_full_fine_tune_in_the_backward_pass_without_the_plugin(train, tmp_pat
 def test_layerwise_equals_the_ordinary_run(train, tmp_path, ragged_sums):
     (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
     settings = {**COMPARED, "gradient_checkpointing": True, "num_epochs": 3, "seed": 1}
-    for name, options in BOTH_MODES.items():
+    for name, options in MODES.items():
         output = train({**settings, "optim_args": options, "output_dir": name})
     assert "minimoment steps layerwise" in output
     assert_same_run(tmp_path)
+
+
+def test_offload_on_a_gpu_that_is_too_small(train, deep_model_folder):
+    settings = {"base_model": str(deep_model_folder), "optim_args": {"offload": True}}
+    settings |= {"max_steps": 2, "micro_batch_size": 1, "dataloader_pin_memory": False}
+    assert_offloaded(train(settings, **small_gpu(deep_model_folder)))
 
 
 def test_relora_is_refused(train):

@@ -4,6 +4,7 @@ As a script, this file trains under DDP and saves each rank's weights.
 """
 
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import minimoment as mm
 from minimoment.core.errors import InputError
 from minimoment.trainers.lightning import Layerwise
 from tests.logs import said
+from tests.ranks import ROOT
 
 TOKENS = torch.randint(50, (5, 2, 20), generator=torch.Generator().manual_seed(0))
 BATCHES = [tokens[:, : 4 + 3 * index] for index, tokens in enumerate(TOKENS)]
@@ -61,18 +63,18 @@ class LoggedNorms(lightning.pytorch.loggers.logger.DummyLogger):
         self.norms += [metrics["grad_norm"]] if "grad_norm" in metrics else []
 
 
-def fit(clip="exact", module=Counter, checkpoint=None, **settings):
+def fit(clip="exact", module=Counter, checkpoint=None, offload=False, **settings):
     """Windows of three batches and of two. `clip=None` leaves the callback out."""
     defaults = {"max_epochs": 2, "gradient_clip_val": 0.25, "accumulate_grad_batches": 3}
+    defaults["accelerator"] = "cpu"
     trainer = lightning.Trainer(
-        accelerator="cpu",
         logger=LoggedNorms(),
         log_every_n_steps=1,
         val_check_interval=2,  # in the middle of a window
         enable_checkpointing=False,
         enable_progress_bar=False,
         use_distributed_sampler=False,
-        callbacks=[Layerwise(clip)] if clip else [],
+        callbacks=[Layerwise(clip, offload=offload)] if clip else [],
         **{**defaults, **settings},
     )
     batches = torch.utils.data.DataLoader(BATCHES, batch_size=None)
@@ -102,13 +104,22 @@ def test_it_equals_the_ordinary_run(caplog):
     assert all(parameter.grad.any() for parameter in ours.model.parameters())
 
 
+@pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize(
     ("clip", "precision"), [("exact", "bf16-mixed"), ("predicted", "bf16-true")]
 )
-def test_resuming_is_exact(tmp_path, clip, precision):
-    fit(clip, precision=precision, max_epochs=1).save_checkpoint(tmp_path / "half.ckpt")
-    again = fit(clip, checkpoint=tmp_path / "half.ckpt", precision=precision)
-    assert_same(weights(again), weights(fit(clip, precision=precision)), 0)
+def test_resuming_is_exact(tmp_path, clip, precision, offload):
+    settings = {"precision": precision, "offload": offload}
+    fit(clip, max_epochs=1, **settings).save_checkpoint(tmp_path / "half.ckpt")
+    again = fit(clip, checkpoint=tmp_path / "half.ckpt", **settings)
+    assert_same(weights(again), weights(fit(clip, **settings)), 0)
+
+
+def test_offload_on_a_gpu_that_is_too_small():
+    command = sys.executable, "-m", "integration.trainers.lightning_offload"
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "offloads the blocks to the host, from where each visits sim" in done.stderr
 
 
 def test_a_checkpoint_moves_between_the_modes(tmp_path):
@@ -211,6 +222,7 @@ def test_what_cannot_work_is_refused():
         'gradient_clip_algorithm="value"': {"gradient_clip_algorithm": "value"},
         "configure_gradient_clipping": {"module": OwnClipping},
         "AdamW. Return one of minimoment's": {"module": Stock},
+        "offload must be True or False": {"offload": "yes"},
         "Did you mean exact": {"clip": "exakt"},
     }.items():
         with pytest.raises(InputError, match=words):
@@ -219,6 +231,9 @@ def test_what_cannot_work_is_refused():
     trainer._accelerator_connector.strategy = lightning.pytorch.strategies.FSDPStrategy()
     with pytest.raises(InputError, match="layerwise does not work with FSDP1"):
         Layerwise().setup(trainer, Counter(), "fit")
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, strategy="ddp", devices=2)
+    with pytest.raises(InputError, match="offload does not work with DDPStrategy"):
+        Layerwise(offload=True).setup(trainer, Counter(), "fit")
 
 
 def test_ddp_equals_its_ordinary_run(tmp_path):

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from integration.trainers.commands import (
-    BOTH_MODES,
     COMPARED,
+    MODES,
     RUN,
     STEPS,
     assert_ours_trained,
@@ -97,10 +97,16 @@ def test_it_steps_in_backward(train, in_backward, tmp_path):
 def test_layerwise_equals_the_ordinary_run(train, tmp_path, ragged_sums, settings):
     (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
     settings = {**COMPARED, **settings, "optim": "adamw_factored"}
-    for name, options in BOTH_MODES.items():
+    for name, options in MODES.items():
         output = train({**settings, "optim_args": options, "output_dir": name})
     assert output.count("minimoment steps layerwise") == 1
     assert_same_run(tmp_path)
+
+
+def test_offload_on_the_ranks_that_it_starts(train, tmp_path):
+    output = train({"optim": "adamw_factored", "optim_args": "offload=true"}, **TWO_RANKS)
+    assert "turns on FSDP2" in output
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16)
 
 
 def test_its_cast_to_fp32_gets_a_warning(train, in_backward):

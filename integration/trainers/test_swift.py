@@ -7,15 +7,17 @@ import torch
 from safetensors.torch import load_file
 
 from integration.trainers.commands import (
-    BOTH_MODES,
     COMPARED,
+    MODES,
     RUN,
     STEPS,
+    assert_offloaded,
     assert_ours_trained,
     assert_overridden,
     assert_same_run,
     assert_stepped_in_backward,
     run,
+    small_gpu,
 )
 from tests.ranks import ROOT
 from tests.trainers.common import IN_BACKWARD, zero
@@ -61,11 +63,27 @@ def test_layerwise_equals_the_ordinary_run(sft, tmp_path, ragged_sums):
     (tmp_path / "sums.json").write_text(json.dumps(ragged_sums))
     flags = [word for key, value in COMPARED.items() for word in (f"--{key}", value)]
     flags += ["--tuner_type", "full", "--optim", "adamw_factored"]
-    for name, options in BOTH_MODES.items():
+    for name, options in MODES.items():
         own = ["--optim_args", options, "--output_dir", name]
         output = run(tmp_path, "minimoment", "run", *sft, *flags, *own)
     assert output.count("minimoment steps layerwise") == 1
     assert_same_run(tmp_path)
+
+
+def test_offload_on_a_gpu_that_is_too_small(sft, tmp_path, deep_model_folder):
+    flags = f"""
+        --model {deep_model_folder} --device_map auto --use_cpu false --dataloader_pin_memory false
+        --tuner_type full --optim adamw_factored --optim_args offload=true --max_steps 2
+        --per_device_train_batch_size 1
+    """
+    command = "minimoment", "run", *sft, *flags.split()
+    assert_offloaded(run(tmp_path, *command, **small_gpu(deep_model_folder)))
+
+
+def test_offload_on_the_ranks_that_it_starts(sft, tmp_path):
+    flags = ["--tuner_type", "full", "--optim", "adamw_factored", "--optim_args", "offload=true"]
+    assert "turns on FSDP2" in run(tmp_path, "minimoment", "run", *sft, *flags, NPROC_PER_NODE="2")
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16)
 
 
 def test_runs_options_override_its_flags(sft, tmp_path):

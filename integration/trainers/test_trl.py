@@ -9,19 +9,21 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 import minimoment as mm
 from integration.trainers.commands import (
-    BOTH_MODES,
     COMPARED,
+    MODES,
     RUN,
     STEPS,
+    assert_offloaded,
     assert_ours_trained,
     assert_overridden,
     assert_same_run,
     assert_stepped_in_backward,
     run,
+    small_gpu,
 )
 from minimoment.trainers import use_optimizer
 from tests.logs import said
-from tests.trainers.common import IN_BACKWARD, train
+from tests.trainers.common import IN_BACKWARD, free_port, train
 
 
 @pytest.mark.parametrize("route", ["use_optimizer", "flag", "flag with LoRA"])
@@ -89,7 +91,7 @@ def test_dpo_steps_in_backward(tmp_path, model_folder, sums, caplog, precompute)
 
 def compare_modes(folder, model_folder, cls, config, rows, more=None, **settings):
     mm.register()
-    for name, optim_args in BOTH_MODES.items():
+    for name, optim_args in MODES.items():
         args = config(
             output_dir=str(folder / name),
             optim="adamw_factored",
@@ -151,6 +153,46 @@ def test_layerwise_grpo(tmp_path, model_folder, ragged_sums, more, settings):
     settings = {**settings, "num_generations": 2, "max_completion_length": 8, "beta": 0.1}
     more = {**more(), "reward_funcs": reward}
     compare_modes(tmp_path, model_folder, GRPOTrainer, GRPOConfig, rows, more, **settings)
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo", "grpo"])
+def test_offload_on_a_gpu_that_is_too_small(tmp_path, deep_model_folder, command):
+    """TRL loads the model and the reference model with `device_map="auto"`."""
+    row = {
+        "sft": {"text": "It is 2."},
+        "dpo": {"prompt": "1 + 1?", "chosen": "2.", "rejected": "No."},
+        "grpo": {"prompt": "1 + 1?"},
+    }
+    (tmp_path / "data").mkdir()
+    Dataset.from_list([row[command]] * 4).to_json(tmp_path / "data/a.jsonl")
+    flags = f"""
+        --model_name_or_path {deep_model_folder} --dataset_name data --output_dir out --bf16 false
+        --max_steps 2 --per_device_train_batch_size 2 --report_to none --dataloader_pin_memory false
+        --optim adamw_factored --optim_args offload=true
+    """.split()
+    if command == "grpo":
+        (tmp_path / "rewards.py").write_text(
+            "def by_id(completion_ids, **_): return [*map(sum, completion_ids)]"
+        )
+        flags += ["--reward_funcs", "rewards.by_id", "--num_generations", "2", "--beta", "0.1"]
+        flags += ["--max_completion_length", "2"]
+    start = "minimoment", "run", "trl", command
+    assert_offloaded(run(tmp_path, *start, *flags, **small_gpu(deep_model_folder)))
+
+
+def test_offload_dpo_on_two_ranks(tmp_path, model_folder, sums):
+    pairs = [{"prompt": r["instruction"], "chosen": r["output"], "rejected": "No."} for r in sums]
+    (tmp_path / "data").mkdir()
+    Dataset.from_list(pairs).to_json(tmp_path / "data/a.jsonl")
+    flags = f"""
+        --model_name_or_path {model_folder} --dataset_name data --output_dir out --use_cpu
+        --bf16 false --max_steps {STEPS} --learning_rate 0.005 --logging_steps 1 --report_to none
+        --optim adamw_factored --optim_args offload=true
+    """
+    ranks = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    start = "minimoment", "run", "torchrun", *ranks, "-m", "trl.scripts.dpo"
+    assert "turns on FSDP2" in run(tmp_path, *start, *flags.split(), INSIDE_A_RANK="1")
+    assert_ours_trained(tmp_path / f"out/checkpoint-{STEPS}", torch.bfloat16)
 
 
 def test_runs_options_override_its_command(tmp_path, model_folder, sums):

@@ -98,7 +98,7 @@ def deep_model():
 
 def test_a_model_ten_times_the_gpu_trains_evaluates_generates_saves_and_resumes(device, tmp_path):
     def huge():
-        return tiny_qwen2(num_hidden_layers=36, intermediate_size=2048)
+        return tiny_qwen2(num_hidden_layers=48, intermediate_size=2048)
 
     def args(**more):
         options = "offload=true,clip=predicted"

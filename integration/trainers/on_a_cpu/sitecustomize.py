@@ -10,6 +10,14 @@ if "LOCAL_RANK" in os.environ and "INSIDE_A_RANK" not in os.environ:
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
+# The Trainer takes the simulated GPU, which then has this many bytes.
+if "SIMULATED_GPU_BYTES" in os.environ:
+    from tests.simulation import device
+
+    device.install()
+    device.counters.limit = int(os.environ["SIMULATED_GPU_BYTES"])
+    os.environ["ACCELERATE_TORCH_DEVICE"] = device.DEVICE
+
 # LLaMA-Factory's `pure_bf16` and axolotl's `bf16` are allowed only beside a GPU that has bf16.
 if "AS_IF_BF16_GPU" in os.environ:
     import wrapt
