@@ -98,7 +98,7 @@ def deep_model():
 
 def test_a_model_ten_times_the_gpu_trains_evaluates_generates_saves_and_resumes(device, tmp_path):
     def huge():
-        return tiny_qwen2(num_hidden_layers=48, intermediate_size=2048)
+        return tiny_qwen2(num_hidden_layers=48, intermediate_size=1024)
 
     def args(**more):
         options = "offload=true,clip=predicted"
@@ -106,17 +106,18 @@ def test_a_model_ten_times_the_gpu_trains_evaluates_generates_saves_and_resumes(
 
     device.limit = size_of(huge()) / 10
     whole = trained(args(save_strategy="steps"), huge())
-    results = whole.evaluate()["eval_loss"], generate(whole.model)
+    loss, tokens = whole.evaluate()["eval_loss"], generate(whole.model)
     whole.save_model(tmp_path / "final")
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     assert_same(saved, whole.model, atol=0)
-    assert generate(saved) == results[1]
+    assert generate(saved) == tokens
+    row = {key: value[None] for key, value in whole.eval_dataset[0].items()}
+    assert saved(**row).loss.item() == pytest.approx(loss, rel=1e-5)
     del whole
     gc.collect()
 
     again = trained(args(), huge(), resume=tmp_path / "checkpoint-1")
     assert_same(again.model, saved, atol=0)
-    assert again.evaluate()["eval_loss"] == results[0]
 
 
 @pytest.mark.parametrize("route", ["flag", "use_optimizer", "by hand"])

@@ -95,25 +95,6 @@ def patch_parser(module: ModuleType) -> None:
 def patch_trainer(module: ModuleType) -> None:
     """Build our optimizers. LLaMA-Factory and ms-swift call this method for their own groups."""
 
-    def init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-        # Other libraries wrap this method too, so its signature may not name the arguments.
-        given = (each for each in (*args, *kwargs.values()) if hasattr(each, "optim_args"))
-        if (training_args := next(given, None)) is not None:
-            request.override(training_args)
-        recipe = training_args and trainer.recipe_of(training_args)
-        if recipe and recipe.offload:
-            from minimoment.trainers.offload.trainer import placement_off
-
-            early.expectation.offload = True
-            with placement_off(self):
-                original(self, *args, **kwargs)
-            trainer_modes.offload_models(self, recipe)
-        else:
-            early.expectation.offload = False
-            with early.others_released():
-                original(self, *args, **kwargs)
-            early.release(self.model)  # An earlier Trainer may have offloaded it.
-
     def choose(original: Original, args: Any, model: Any = None) -> Any:
         _apply_request(args)
         recipe = trainer.recipe_of(args)
@@ -132,8 +113,29 @@ def patch_trainer(module: ModuleType) -> None:
         return original(self, *args, **kwargs)
 
     wrap(require_attribute(module, "Trainer"), "get_optimizer_cls_and_kwargs", choose)
-    wrap(module.Trainer, "__init__", init)
+    wrap(module.Trainer, "__init__", _init_trainer)
     wrap(module.Trainer, "train", train)
+
+
+def _init_trainer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Offload the model where `Trainer.__init__` would move it to the GPU."""
+    recipe = None
+    # Other libraries wrap this method too, so its signature may not name the training arguments.
+    for given in (*args, *kwargs.values()):
+        if hasattr(given, "optim_args"):
+            request.override(given)
+            recipe = trainer.recipe_of(given)
+    early.expectation.offload = recipe is not None and recipe.offload
+    if recipe and recipe.offload:
+        from minimoment.trainers.offload.trainer import placement_off
+
+        with placement_off(self):
+            original(self, *args, **kwargs)
+        trainer_modes.offload_models(self, recipe)
+    else:
+        with early.others_released():
+            original(self, *args, **kwargs)
+        early.release(self.model)  # An earlier Trainer may have offloaded it.
 
 
 def _layerwise_by_hand(self: Any) -> Recipe | None:
