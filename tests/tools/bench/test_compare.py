@@ -216,6 +216,7 @@ def test_names_may_be_repeated_or_joined_and_all_clip_alike():
         ({"optim": ["adamw_mni"]}, "Did you mean adamw_mini"),
         ({"optim_args": "moments=int4"}, "moments='int4'"),
         ({"optim": ["adamw_torch"], "optim_args": "moments=fp8"}, "Name one with --optim"),
+        ({"optim_args": "offload=true"}, "Use layerwise=true"),
         ({"steps": 0}, "steps must be above 0"),
         ({"learning_rate": math.nan}, "learning_rate must be above 0"),
         ({"dtype": "fp16"}, "Choose from: fp32, bf16"),

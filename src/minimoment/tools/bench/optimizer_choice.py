@@ -106,6 +106,11 @@ def choose_optimizers(
     The norm is taken out of our options because a fair comparison clips every optimizer alike.
     """
     options = parse_options(optim_args)
+    if options.get("offload"):
+        raise InputError(
+            "offload cannot be measured beside torch's AdamW, which keeps the model on the device. "
+            "Use layerwise=true, which trains to the same weights."
+        )
     max_grad_norm = options.pop("max_grad_norm", None)
     check_ranges(max_grad_norm=max_grad_norm)
     names = split_names(optim) or DROP_IN_NAMES
