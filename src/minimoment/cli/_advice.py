@@ -139,7 +139,8 @@ def _print_change(setup: "Setup", change: "Change") -> None:
             cost += " With no room there for the gradients, each step takes a second pass."
         if job.layerwise and not setup.settings.layerwise:
             page = "offload" if job.offload else "one-card"
-            cost += f" Accumulation and clipping stay exact: see docs/{page}.md."
+            exact = "and clipping stay" if job.clip == "exact" else "stays"
+            cost += f" Accumulation {exact} exact: see docs/{page}.md."
         say_wrapped(cost)
 
 

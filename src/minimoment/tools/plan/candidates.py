@@ -68,7 +68,12 @@ def offload_candidates(job: TrainingJob) -> list[Candidate]:
     if job.device == "cpu" and not job.offload:
         return []
     cost = "" if job.offload else "the blocks live and step on the host"
-    return _with_ever_smaller_state(job, "offload", cost, CostLevel.HOST_MEMORY)
+    candidates = _with_ever_smaller_state(job, "offload", cost, CostLevel.HOST_MEMORY)
+    # A host of unknown size is planned with all the gradients on it, which can be too much.
+    if candidates and not (job.host_memory or job.lora_rank or "clip=" in candidates[-1].flags):
+        flags, cost, level = candidates[-1]
+        candidates.append(Candidate(f"{flags},clip=predicted", f"{cost}; a predicted clip", level))
+    return candidates
 
 
 def _with_ever_smaller_state(

@@ -82,8 +82,7 @@ class ChangeSearch:
         self._can_run = can_run
         self._plans = {plan.job: plan}
         # Without the GPU's size, any host would be relieved by moving everything to the GPU.
-        knows_device = plan.job.gpu_memory is not None or plan.job.device == "cpu"
-        is_too_large = knows_device and plan.fits_as_understood is False
+        is_too_large = plan.job.gpu_memory is not None and plan.fits_as_understood is False
         self.must_change = is_too_large or bool(missing_features(plan.job))
 
     def ranked(self) -> list[Change]:
