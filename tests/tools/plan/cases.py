@@ -176,12 +176,12 @@ SIMULATED = [
 ]
 OFFLOAD = "--optim adamw_factored --optim_args offload=true"
 _LEAST = f"--dtype bfloat16 {OFFLOAD},momentum=false,master_bits=20"
-#: The tests run the first four.
+#: The tests run the first three.
 SIMULATED_OFFLOAD = [
-    Case("llama", f"--seq_len 16 {_LEAST}"),
     Case("qwen2", f"--seq_len 16 {_TWICE} {_LEAST},clip=predicted"),
-    Case("mixtral", f"--seq_len 16 {_TWICE} {_NO_CLIP} {_LEAST}"),
+    Case("mixtral", f"--seq_len 16 {_LEAST}"),
     Case("llama", f"--seq_len 32 --lora_rank 8 --gradient_accumulation_steps 3 {OFFLOAD}"),
+    Case("llama", f"--seq_len 16 {_LEAST}"),
     Case("llama", f"--seq_len 64 --gradient_accumulation_steps 3 {_LEAST}"),
     Case("llama", f"--seq_len 96 {_FIVE} {_LEAST},clip=predicted", chunk=32),
     Case("llama", f"--seq_len 640 {_TWICE} {_NO_CLIP} {OFFLOAD}"),

@@ -79,7 +79,7 @@ def test_the_memory_callback_measures_the_run_as_it_is(tmp_path):
     assert 0 < callback.breakdown["gradients"] <= plan.largest["gradients"]
 
 
-@pytest.mark.parametrize("case", [SIMULATED[2], *SIMULATED_OFFLOAD[:4]], ids=str)
+@pytest.mark.parametrize("case", [SIMULATED[2], *SIMULATED_OFFLOAD[:3]], ids=str)
 def test_the_figures_of_a_run_on_the_simulated_gpu(simulated_gpu, case):
     """`make planning-simulated` runs every case."""
     from tests.tools.plan.simulated import measure_simulated

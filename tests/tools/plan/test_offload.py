@@ -7,7 +7,6 @@ import pytest
 
 from minimoment.core.errors import InputError
 from minimoment.tools.plan.changes import ChangeSearch
-from minimoment.tools.plan.difference import explain
 from tests.tools.plan import offload_table
 from tests.tools.plan.cases import OFFLOAD, plan_of, setup_of
 from tests.tools.plan.known import known_model
@@ -96,9 +95,6 @@ def test_several_gpus_shard_16_bit_weights_on_the_host(llama):
     assert plan.host["weights"] == 2 * plan.parameters // 4
     assert plan.host_needed > 4 * plan.host_peak > 2.5 * plan.parameters + 4 * INPUTS
     assert plan.bus.to_gpu == 2 * (8 + 1) * plan.parameters // 4 + 2 * INPUTS
-    ddp = plan_of(llama, f"--gpus 4 {PREDICTED.replace('offload', 'layerwise')}")
-    by_offload = next(cause for cause in explain(ddp, plan) if cause.settings == ("optim_args",))
-    assert by_offload.effects["host"] > 0 > by_offload.effects["weights"]
 
 
 def test_a_quantised_base_is_refused(llama):

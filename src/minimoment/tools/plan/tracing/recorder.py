@@ -206,6 +206,8 @@ class Recorder(TorchDispatchMode):
         if operator == "aten::_grouped_mm":
             offsets = args[2] if len(args) > 2 else kwargs.get("offs")
             result = _grouped_mm_result(args[0], args[1], offsets)
+        elif func in _NLL_RESULTS:
+            result = _NLL_RESULTS[func](*args)
         else:
             result = func(*args, **(kwargs or {}))
         outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
@@ -310,6 +312,20 @@ class Recorder(TorchDispatchMode):
             self._allocate(size, "gradients")
         self.log(Event("gradient", name, size))
         weight.grad = None
+
+
+def _nll_forward_result(
+    scores: Tensor, target: Tensor, _weight: Any, reduction: int, _ignored: int
+) -> tuple[Tensor, Tensor]:
+    """The loss, which is one for each token if `reduction` is 0, and the sum of the weights."""
+    return scores.new_empty(() if reduction else target.shape), scores.new_empty(())
+
+
+#: Fake tensors run these two anew for each chunk of a loss, which took a third of a long trace.
+_NLL_RESULTS: dict[Any, Any] = {
+    aten.nll_loss_forward.default: _nll_forward_result,
+    aten.nll_loss_backward.default: lambda _gradient, scores, *_: scores.new_empty(scores.shape),
+}
 
 
 def _grouped_mm_result(left: Tensor, right: Tensor, offsets: Any) -> Tensor:
