@@ -13,8 +13,10 @@ _GIB = 2**30
 CUDA_CONTEXT_BYTES = 3 * _GIB // 4
 _NCCL_BYTES = 5 * _GIB // 4
 _FROM_REPORTS = "an allowance, from users' out-of-memory reports"
-_PROCESS_BYTES = _GIB
-_CUDA_LIBRARIES_BYTES = _GIB
+# A Trainer script with a tiny model has an RSS of 0.6 GiB besides its tensors, with torch's build
+# for CPUs. What CUDA's libraries add to that is a guess.
+_PROCESS_BYTES = 3 * _GIB // 4
+_CUDA_LIBRARIES_BYTES = 5 * _GIB // 4
 
 
 class Overhead(NamedTuple):
