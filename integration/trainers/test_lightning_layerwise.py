@@ -1,6 +1,6 @@
 """Lightning's `Layerwise` callback, against the same run without it.
 
-As a script, this file trains under DDP and saves each rank's weights.
+As a script, this file trains under DDP and FSDP2, and saves each rank's weights.
 """
 
 import math
@@ -236,15 +236,37 @@ def test_what_cannot_work_is_refused():
         Layerwise(offload=True).setup(trainer, Counter(), "fit")
 
 
-def test_ddp_equals_its_ordinary_run(tmp_path):
+class Sharded(Counter):
+    """FSDP2 needs the root's `forward` to be called."""
+
+    forward = Counter.loss
+
+    def loss(self, tokens):
+        return self(tokens)
+
+    def configure_model(self):
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+        policy = CPUOffloadPolicy(pin_memory=False)
+        for module in (*self.blocks, self):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"], offload_policy=policy)
+
+
+def test_ddp_and_offloaded_fsdp2_equal_the_ordinary_run(tmp_path):
     from tests import ranks
 
     ranks.launch(2, Path(__file__), tmp_path)
     assert_same(torch.load(tmp_path / "exact-0"), torch.load(tmp_path / "None-0"))
     assert_same(torch.load(tmp_path / "exact-0"), torch.load(tmp_path / "exact-1"), 0)
+    assert_same(torch.load(tmp_path / "offload"), torch.load(tmp_path / "None-0"))
 
 
 if __name__ == "__main__":
     for clip in "exact", None:
         trainer = fit(clip, strategy="ddp", devices=2)
         torch.save(weights(trainer), Path(sys.argv[1], f"{clip}-{trainer.global_rank}"))
+    strategy = lightning.pytorch.strategies.ModelParallelStrategy(2, 1)
+    trainer = fit(module=Sharded, offload=True, strategy=strategy, devices=2)
+    whole = {name: shard.full_tensor() for name, shard in weights(trainer).items()}
+    if trainer.is_global_zero:
+        torch.save(whole, Path(sys.argv[1], "offload"))

@@ -68,8 +68,7 @@ class Layerwise(_Mode):
         if self._offload:
             from minimoment.trainers.offload.lightning import placement, stream_checkpoints
 
-            if "SingleDeviceStrategy" not in (strategies := _strategies(trainer)):
-                raise modes.unsupported_error(modes.OFFLOAD, strategies[0], "Use devices=1")
+            _check_one_device_or_fsdp2(modes.OFFLOAD, trainer)
             stream_checkpoints(trainer.strategy)
             self._undo.enter_context(placement(trainer.strategy))
 
@@ -122,10 +121,7 @@ class StepInBackward(_Mode):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        strategies = _strategies(trainer)
-        if not {"SingleDeviceStrategy", "ModelParallelStrategy"} & {*strategies}:
-            fix = "Use devices=1, or FSDP2 through ModelParallelStrategy"
-            raise backward.unsupported_error(strategies[0], fix)
+        _check_one_device_or_fsdp2(modes.IN_BACKWARD, trainer)
         if not module.automatic_optimization:
             fix = "Call optimizer.step_in_backward(accumulate=N) yourself"
             raise backward.unsupported_error("manual optimization as a callback", fix)
@@ -160,6 +156,13 @@ class StepInBackward(_Mode):
 def _strategies(trainer: Any) -> list[str]:
     """The names of the strategy's class and of its bases."""
     return [cls.__name__ for cls in type(trainer.strategy).__mro__]
+
+
+def _check_one_device_or_fsdp2(mode: str, trainer: Any) -> None:
+    strategies = _strategies(trainer)
+    if not {"SingleDeviceStrategy", "ModelParallelStrategy"} & {*strategies}:
+        fix = "Use devices=1, or FSDP2 through ModelParallelStrategy"
+        raise modes.unsupported_error(mode, strategies[0], fix)
 
 
 def _check_no_own_clipping(mode: str, module: Any, instead: str) -> None:

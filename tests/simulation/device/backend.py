@@ -56,7 +56,8 @@ def install():
     # As on a GPU, `.data` may cross devices. Otherwise `Module.to` would untie tied weights.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl(aten._has_compatible_shallow_copy_type.default, lambda old, new: True, key)
-    library.impl(aten._copy_from.default, torch.library.fallthrough_kernel, "Negative")
+    for key in ("Negative", "Conjugate"):
+        library.impl(aten._copy_from.default, torch.library.fallthrough_kernel, key)
     library.impl(aten._pin_memory.default, operations.pin_memory, "CPU")
     library.impl(aten.is_pinned.default, operations.is_pinned, "CPU")
     return guard, fallback, library  # The cache keeps them, and so what they have registered.

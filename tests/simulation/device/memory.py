@@ -141,4 +141,5 @@ def on_host(tensor, block):
     if block is None:
         return host.new_empty(tensor.shape)
     host.set_(block.storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host = host.conj() if tensor.is_conj() else host
     return torch._neg_view(host) if tensor.is_neg() else host

@@ -156,6 +156,8 @@ def layerwise_under_fsdp2(name, clip, cls, outer=()):
 def offload_under_fsdp2(name, clip, cls):
     model = sharded(name, offload_policy=CPUOffloadPolicy(pin_memory=False))
     optimizer = subjects.optimizer_for(model, cls)
+    with torch.no_grad():  # An evaluation leaves the root unsharded.
+        model(**next(subjects.window(name, 0)))
     mm.layerwise(model, optimizer, clip=clip, offload=True)
     assert_as_alone(model, train(model, optimizer, name, [place()[0]]), name, clip, cls=cls)
 

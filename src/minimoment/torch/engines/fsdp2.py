@@ -90,6 +90,9 @@ class Unit:
             self._group.unshard()
             self._group.wait_for_unshard()
 
+    def reshard(self) -> None:
+        self._group.reshard()
+
     def wait_before_gathering(self) -> None:
         """Make the all-gather streams wait for the current one, as each forward pass does first.
 
@@ -280,7 +283,7 @@ def one_backward_pass(units: Sequence[Unit]) -> Iterator[None]:
     finally:
         for unit in units:
             unit.stays_unsharded = False
-            unit._group.reshard()
+            unit.reshard()
         for state in roots:
             state._root_post_backward_final_callback()
 

@@ -23,6 +23,8 @@ class Ranks:
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
         self.units = fsdp2.units_in(model)
+        for unit in self.units:
+            unit.reshard()  # After an evaluation, the root still shows its whole weights.
         self.replicas: ddp.Replicas | None = None
         insides = [set(block.modules()) for block in blocks]
         #: The blocks inside which each unit lies. The root's unit lies in none.

@@ -4,12 +4,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from minimoment.torch.engines import fsdp2
 from minimoment.torch.layerwise.offload import offload
 from minimoment.trainers.patching import temporarily_wrapped, wrap
 
@@ -25,16 +27,17 @@ def placement(strategy: Any) -> Iterator[None]:
     """
 
     def place(original: Original) -> None:
-        offload(strategy.lightning_module, strategy.root_device)
-        original()
+        # `fully_shard` has put the shards on the host, and all else on the GPU.
+        if not fsdp2.units_in(strategy.lightning_module):
+            offload(strategy.lightning_module, strategy.root_device)
+            original()
 
-    base = next(cls for cls in type(strategy).__mro__ if cls.__name__ == "Strategy")
-    module = sys.modules[base.__module__]
-    with (
-        temporarily_wrapped(strategy, "model_to_device", place),
-        temporarily_wrapped(module, "_optimizers_to_device", lambda *_: None),
-        temporarily_wrapped(module, "_optimizer_to_device", lambda *_: None),
-    ):
+    modules = {sys.modules[cls.__module__] for cls in type(strategy).__mro__}
+    with ExitStack() as stack:
+        stack.enter_context(temporarily_wrapped(strategy, "model_to_device", place))
+        for module, name in product(modules, ("_optimizers_to_device", "_optimizer_to_device")):
+            if hasattr(module, name):
+                stack.enter_context(temporarily_wrapped(module, name, lambda *_: None))
         yield
 
 
