@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.one_card import quality, speed
+from benchmarks.one_card import overlap, quality, speed
 from benchmarks.performance.__main__ import PARTS
 from benchmarks.quality import muon
 from benchmarks.quality.__main__ import tables
@@ -67,8 +67,9 @@ def test_the_one_card_page_shows_the_published_losses():
 
 
 def test_the_layerwise_page_shows_the_published_times():
-    table = speed.speed_table(json.loads(speed.PUBLISHED.read_text("utf-8")))
-    assert table in (ROOT / "docs/layerwise.md").read_text("utf-8")
+    page = (ROOT / "docs/layerwise.md").read_text("utf-8")
+    assert speed.speed_table(json.loads(speed.PUBLISHED.read_text("utf-8"))) in page
+    assert overlap.overlap_table(json.loads(overlap.PUBLISHED.read_text("utf-8"))) in page
 
 
 def test_the_muon_page_shows_the_published_losses():

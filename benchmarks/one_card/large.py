@@ -26,7 +26,8 @@ import torch
 
 from benchmarks.one_card import train
 from minimoment.cli import app
-from minimoment.cli._output import format_bytes, print_json, stdout_to_stderr
+from minimoment.cli._output import print_json, stdout_to_stderr
+from minimoment.core.sizes import format_bytes
 from minimoment.tools.bench.devices import describe_machine
 from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan

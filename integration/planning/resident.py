@@ -41,9 +41,6 @@ rows = torch.randint(model.config.vocab_size, (64, own.max_length))
 data = [{"input_ids": row, "labels": row} for row in rows]
 transformers.Trainer(model, arguments, train_dataset=data).train()
 """
-#: The simulated device takes its memory from malloc, whose heap its blocks would fragment by more
-#: than a GiB. With this, glibc returns each large block to the system when it is freed.
-NO_FRAGMENTATION = {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
 TOLERANCES = {"device": 0.05, "rss": 0.10}
 
 
@@ -84,9 +81,7 @@ def main():
         # A child's peak RSS begins at its parent's, so this process imports torch only afterwards.
         for part in (save_model, train):
             command = [sys.executable, "-m", __spec__.name, part.__name__, folder]
-            subprocess.run(
-                command, check=True, stdout=sys.stderr, env=os.environ | NO_FRAGMENTATION
-            )
+            subprocess.run(command, check=True, stdout=sys.stderr)
         measured = json.loads(Path(folder, "peaks.json").read_text())
         planned = planned_peaks(folder)
     errors = {name: planned[name] / measured[name] - 1 for name in measured}

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from minimoment.cli._output import format_bytes, say, say_wrapped, wrap_lines
+from minimoment.cli._output import say, say_wrapped, wrap_lines
 from minimoment.core.algorithms import OPTIM_NAMES
+from minimoment.core.sizes import format_bytes
 
 if TYPE_CHECKING:
     from minimoment.tools.plan.changes import Change

@@ -28,7 +28,6 @@ _UNBREAKABLE = re.compile(r"--[\w-]+ (?!--)\S+|\S+ [KMGT]?i?B\b\S*|\S+")
 _UNLIMITED_WIDTH = 10_000
 #: Control characters other than tab and line feed, and those that change the direction of text.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_BYTE_UNITS = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -113,21 +112,6 @@ def print_json(value: Any) -> None:
     """Print strict JSON: a number that is not finite becomes null."""
     without_nan = json.loads(json.dumps(value), parse_constant=lambda _: None)
     print(json.dumps(without_nan, indent=2))
-
-
-def format_bytes(count: float) -> str:
-    """A size in the largest binary unit that it fills, such as "1.50 GiB"."""
-    unit, unit_bytes = byte_unit_for(count)
-    decimals = 2 if unit_bytes > 1 else 0
-    return f"{count / unit_bytes:.{decimals}f} {unit}"
-
-
-def byte_unit_for(count: float) -> tuple[str, int]:
-    """The name and the size of the largest binary unit that `count` bytes fill."""
-    for unit, unit_bytes in _BYTE_UNITS:
-        if abs(count) >= unit_bytes:
-            return unit, unit_bytes
-    return "B", 1
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from minimoment.cli._output import format_bytes, print_json, print_table, say, stdout_to_stderr
+from minimoment.cli._output import print_json, print_table, say, stdout_to_stderr
 from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import check_choice, some_of
 from minimoment.core.extras import require
+from minimoment.core.sizes import format_bytes
 from minimoment.step.recipes import Recipe, parse_recipe
 
 if TYPE_CHECKING:

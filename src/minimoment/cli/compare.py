@@ -9,6 +9,7 @@ import typer
 from minimoment.cli import _benchmark as shared
 from minimoment.cli import _output
 from minimoment.core.extras import require
+from minimoment.core.sizes import format_bytes
 
 
 def command(
@@ -99,8 +100,8 @@ def _print_results(comparison: dict[str, Any]) -> None:
             [
                 result["optimizer"],
                 f"{result['initial_loss']:.3f} -> {result['final_loss']:.3f}",
-                _output.format_bytes(result["state_bytes"]),
-                _output.format_bytes(result["peak_bytes"]) if result["peak_bytes"] else "-",
+                format_bytes(result["state_bytes"]),
+                format_bytes(result["peak_bytes"]) if result["peak_bytes"] else "-",
                 shared.format_milliseconds(result["step_seconds"]),
                 result["backend"],
             ]

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from minimoment.cli._benchmark import format_milliseconds
-from minimoment.cli._output import format_bytes, print_table, progress_bar, say, stdout_to_stderr
+from minimoment.cli._output import print_table, progress_bar, say, stdout_to_stderr
 from minimoment.core.extras import require
+from minimoment.core.sizes import format_bytes
 
 if TYPE_CHECKING:
     from minimoment.tools.bench.training import TrainingResult

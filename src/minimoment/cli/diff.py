@@ -12,8 +12,6 @@ import typer
 
 from minimoment.cli._output import (
     WIDTH,
-    byte_unit_for,
-    format_bytes,
     print_json,
     print_table,
     say,
@@ -24,6 +22,7 @@ from minimoment.cli._plan_report import format_setting, label, plan_json, print_
 from minimoment.cli._setup import CONTEXT_SETTINGS, reject_saved_plan
 from minimoment.core.errors import InputError
 from minimoment.core.extras import require
+from minimoment.core.sizes import byte_unit_for, format_bytes
 
 if TYPE_CHECKING:
     from minimoment.tools.plan.planner import MemoryPlan

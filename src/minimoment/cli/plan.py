@@ -19,7 +19,6 @@ from minimoment.cli._advice import (
 from minimoment.cli._output import (
     WIDTH,
     console,
-    format_bytes,
     print_json,
     print_table,
     say,
@@ -31,6 +30,7 @@ from minimoment.cli._output import (
 from minimoment.cli._plan_report import label, plan_json, print_plan_notes
 from minimoment.cli._setup import CONTEXT_SETTINGS, SetupArguments, read_setup_arguments
 from minimoment.core.extras import require
+from minimoment.core.sizes import format_bytes
 
 if TYPE_CHECKING:
     from minimoment.tools.plan.changes import Change, ChangeSearch

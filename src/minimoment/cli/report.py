@@ -8,15 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from minimoment.cli._findings import count_by_severity, print_finding
-from minimoment.cli._output import (
-    format_bytes,
-    print_json,
-    print_table,
-    say,
-    say_wrapped,
-    stdout_to_stderr,
-)
+from minimoment.cli._output import print_json, print_table, say, say_wrapped, stdout_to_stderr
 from minimoment.core.extras import require
+from minimoment.core.sizes import format_bytes
 from minimoment.tools.findings import Finding, has_error
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ As there, a block that is freed may be used again at once by the stream that all
 other streams have yet to do with it, unless `record_stream` has named them.
 """
 
+import mmap
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -124,10 +125,19 @@ def _free(address, size):
     _freed.append(blocks.pop(address))
 
 
+def off_the_heap(host):
+    """A large block gets pages of its own, so that the process's RSS shows no hole that it left."""
+    if (size := host.untyped_storage().nbytes()) < 1 << 20:
+        return host
+    pages = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    storage = pages.untyped_storage().copy_(host.untyped_storage())
+    return host.set_(storage, host.storage_offset(), host.shape, host.stride())
+
+
 def to_device(host, into=None):
     """Make a new host tensor's memory the device's, as a new tensor or as that of `into`."""
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
-    storage = device_storage(host.untyped_storage())
+    storage = device_storage(off_the_heap(host).untyped_storage())
     place = host.storage_offset(), host.shape, host.stride()
     torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
         ON_METADATA, tensor, storage, *place

@@ -405,3 +405,13 @@ def test_a_model_is_refused_in_its_first_pass(second_device, make, message):
     model = make()
     with pytest.raises(InputError, match=message):
         train(model, offloaded(model)[0])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (7, 5), (600, 500)])
+@pytest.mark.parametrize("view", [torch.clone, torch.t, lambda x: x[..., None].expand(*x.shape, 2)])
+def test_a_tensor_comes_back_with_its_values_and_its_order(second_device, monkeypatch, shape, view):
+    monkeypatch.setattr(bus, "BUFFER_BYTES", 1 << 18)
+    lanes, sent = bus.Bus(torch.device("sim")), view(torch.randn(shape))
+    (back,) = lanes.down.send(lanes.up.send([sent]).wait()).wait()
+    assert torch.equal(back, sent)
+    assert back.stride() == torch.empty_like(sent).stride()

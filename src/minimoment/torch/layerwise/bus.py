@@ -4,6 +4,7 @@ Only pinned memory can be copied in the background. A model cannot be pinned, si
 each pinned block up to a power of two. So every copy goes in pieces through a few pinned buffers.
 """
 
+import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
@@ -17,6 +18,8 @@ BUFFER_BYTES = 16 << 20
 #: The host fills or empties one of a lane's buffers while the GPU copies the other.
 BUFFERS_IN_A_LANE = 2
 
+#: From this size, a tensor on the host gets pages of its own.
+_MAPPED_BYTES = 1 << 20
 _HOST = torch.device("cpu")
 #: A target and its source.
 _Pair = tuple[Tensor, Tensor]
@@ -59,8 +62,12 @@ class Lane:
         """
         sources = [each.detach() for each in sources]
         if targets is None:
-            destination = _HOST if self._to_host else self._device
-            targets = [torch.empty_like(each, device=destination) for each in sources]
+            targets = [
+                _empty_on_host(each)
+                if self._to_host
+                else torch.empty_like(each, device=self._device)
+                for each in sources
+            ]
         if self._stream is None or not sources:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
@@ -117,6 +124,14 @@ class _PinnedBuffer:
             target, part = self._to_empty.pop()
             target.copy_(part)
         self._copied = None
+
+
+def _empty_on_host(like: Tensor) -> Tensor:
+    """Blocks of up to 32 MiB would fragment malloc's heap, until it held twice their size."""
+    if like.nbytes < _MAPPED_BYTES:
+        return torch.empty_like(like, device=_HOST)
+    memory = torch.frombuffer(mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY), dtype=like.dtype)
+    return memory.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
 
 def _as_bytes(target: Tensor, source: Tensor) -> _Pair:
