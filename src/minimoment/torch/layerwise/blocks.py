@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from minimoment.torch.layerwise.errors import layerwise_error
+
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
@@ -20,6 +22,16 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     larger = [block for block in found if any(True for _ in block.children())]
     chosen = set(larger or found)
     return {name: module for name, module in model.named_modules() if module in chosen}
+
+
+def require_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """`find_blocks`, which refuses a model that has none."""
+    if blocks := find_blocks(model):
+        return blocks
+    raise layerwise_error(
+        f"{type(model).__name__}, which has no blocks to checkpoint",
+        "Put its repeated layers into an nn.ModuleList",
+    )
 
 
 def _blocks_below(module: nn.Module) -> Iterator[nn.Module]:

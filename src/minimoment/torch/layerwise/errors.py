@@ -17,13 +17,6 @@ def offload_error(cause: str, fix: str) -> InputError:
     return InputError(f"offload cannot honour {cause}. {fix}, or train without offload.")
 
 
-def no_blocks_error(model: nn.Module) -> InputError:
-    return layerwise_error(
-        f"{type(model).__name__}, which has no blocks to checkpoint",
-        "Put its repeated layers into an nn.ModuleList",
-    )
-
-
 def gradient_access_error(name: str, action: str) -> InputError:
     trainer = calling_trainer()
     if trainer and "clip_grad_norm_" not in vars(trainer.accelerator):  # `register()` replaces it.

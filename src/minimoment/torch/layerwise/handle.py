@@ -21,7 +21,7 @@ from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import ddp, fsdp2
 from minimoment.torch.groups import same_objects, snapshot
 from minimoment.torch.layerwise import errors, recompute
-from minimoment.torch.layerwise.blocks import find_blocks, inherits, modules_around
+from minimoment.torch.layerwise.blocks import inherits, modules_around, require_blocks
 from minimoment.torch.layerwise.buckets import make_buckets
 from minimoment.torch.layerwise.chunks import in_chunks
 from minimoment.torch.layerwise.errors import layerwise_error
@@ -127,14 +127,11 @@ class Layerwise:
         self, model: nn.Module, optimizer: Optimizer, clip: str, scaler: Any, gpu_memory: int | None
     ) -> None:
         self._model, self._optimizer, self._clip, self._scaler = model, optimizer, clip, scaler
-        self._blocks = find_blocks(model)
-        if not self._blocks:
-            raise errors.no_blocks_error(model)
+        self._blocks = require_blocks(model)
         if any(map(handle_of, model.parameters())):
             raise layerwise_error("step_in_backward() as well", "Call remove() on its handle")
         self.backward_passes = 0
-        self._room = WaitingRoom(gpu_memory)
-        self._tape = Tape(self._room, self._on_backward)
+        self._tape = Tape(WaitingRoom(gpu_memory), self._on_backward)
         self._placeholders = Placeholders()
         self._checkpointers = [
             recompute.Checkpointer(name, block, self._tape) for name, block in self._blocks.items()
@@ -333,7 +330,7 @@ class Layerwise:
         finally:
             self._tape.replaying, self._current_step = False, None
             self._drop_window()
-        self._room.end_window()
+        self._tape.room.end_window()
         self._tape.first_window &= not has_blocks
         if self._ranks.replicas:
             self._ranks.replicas.sync_buffers_next()

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.torch.layerwise import dispatch, needs
-from minimoment.torch.layerwise.blocks import find_blocks, modules_around
+from minimoment.torch.layerwise.blocks import modules_around, require_blocks
 from minimoment.torch.layerwise.bus import Lane
-from minimoment.torch.layerwise.errors import no_blocks_error, offload_error
+from minimoment.torch.layerwise.errors import offload_error
 from minimoment.torch.layerwise.patching import wrapped_forward, wrapped_method
 from minimoment.torch.layerwise.tape import Tape
 from minimoment.torch.layerwise.visits import Visits
@@ -49,9 +49,7 @@ def checked_blocks(model: nn.Module) -> dict[str, nn.Module]:
     if any(each.is_meta for each in model.parameters()):
         cause = "weights on the meta device, where a device_map leaves those that it offloads"
         raise offload_error(cause, "Load the model on the CPU, with no device_map")
-    blocks = find_blocks(model)
-    if not blocks:
-        raise no_blocks_error(model)
+    blocks = require_blocks(model)
     for name, block in blocks.items():
         if not all(map(dispatch.is_plain, block.parameters())):
             cause = f"the quantised or sharded weights of {name}"

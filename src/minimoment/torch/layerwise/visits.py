@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.bus import Lane, Transfer
 from minimoment.torch.layerwise.errors import offload_error
+from minimoment.torch.layerwise.needs import bytes_of
 
 
 class _Copy(NamedTuple):
@@ -36,7 +37,7 @@ class Visits:
     ) -> None:
         self._names, self._blocks = list(blocks), list(blocks.values())
         self._lane, self._spare = lane, spare
-        self._sizes = [sum(each.nbytes for each in block.parameters()) for block in self._blocks]
+        self._sizes = [bytes_of(block.parameters()) for block in self._blocks]
         self._copies: dict[int, _Copy] = {}
         self._visiting: set[int] = set()
         self._visited: set[int] = set()

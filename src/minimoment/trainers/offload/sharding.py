@@ -8,8 +8,7 @@ import accelerate
 from torch import nn
 
 from minimoment.torch.engines.dtensor import is_dtensor
-from minimoment.torch.layerwise.blocks import find_blocks
-from minimoment.torch.layerwise.errors import no_blocks_error
+from minimoment.torch.layerwise.blocks import require_blocks
 from minimoment.trainers.modes import OFFLOAD, unsupported_error
 from minimoment.trainers.patching import temporary_attribute, wrap
 
@@ -36,9 +35,7 @@ def turn_on(trainer: Any) -> None:
 
     if is_sharded(trainer.model):  # The script has done it. `layerwise` checks how.
         return
-    blocks = find_blocks(trainer.model)
-    if not blocks:
-        raise no_blocks_error(trainer.model)
+    blocks = require_blocks(trainer.model)
     _check(trainer)
     if not trainer.is_fsdp_enabled:
         _add_plugin(trainer)
