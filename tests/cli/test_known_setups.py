@@ -84,6 +84,30 @@ def test_a_key_that_any_script_may_have_tells_no_framework(plan):
     assert_settings(report, framework="trainer", lora_rank=0)
 
 
+def test_a_guess_of_trl_or_an_old_one_has_the_trainers_logits(plan):
+    flags = "--torch_dtype bfloat16 --bf16 --per_device_train_batch_size 2 --max_seq_length 128"
+    recipe = "use_peft: true\ndtype: bfloat16\nbf16: true\nper_device_train_batch_size: 2\n"
+    plain, guessed, old, new = (
+        plan(name, text)["per_device"]["logits"]
+        for name, text in [
+            ("a.sh", f"python mine.py --lora_r 16 {flags}"),
+            ("a.sh", f"python mine.py --use_peft {flags}"),
+            ("a.yaml", f"{recipe}max_seq_length: 128"),
+            ("a.yaml", f"{recipe}max_length: 128"),
+        ]
+    )
+    assert plain == guessed == old != new
+
+
+def test_a_scripts_texts_and_a_saving_key_are_listed_beside_the_verdict(plan):
+    own = "--role_tag from --rows_path a.jsonl --activation_offloading true"
+    report = plan("a.sh", f"python {TRAINER} {own}", "--gpu_memory 80")
+    assert ([each["key"] for each in report["not_understood"]], report["fits"]) == (
+        own.split()[::2],
+        True,
+    )
+
+
 def test_axolotl_has_its_own_batch_length_and_adapter(plan):
     adapter = "base_model: m\nadapter: qlora\nload_in_4bit: true\nlora_r: 24\n"
     report = plan("a.yaml", f"{adapter}bf16: auto\nsequence_len: 160\nmicro_batch_size: 3")
@@ -220,7 +244,7 @@ FAULTS = {
     "scheduler-loses-group": ("a.yaml", FACTORY_LORA, "--versions torch=2.10.0", "warning"),
     "zero3-frees-frozen-weights": (
         "a.sh",
-        "deepspeed dpo.py --use_peft --deepspeed stage3.json "
+        "deepspeed dpo.py --use_peft --gradient_checkpointing --deepspeed stage3.json "
         """--gradient_checkpointing_kwargs '{"use_reentrant": false}'""",
         *("--versions deepspeed=0.19.1,transformers=5.13.0", "warning"),
     ),

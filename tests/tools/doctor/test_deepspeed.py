@@ -7,6 +7,7 @@ from typing import get_args
 import pytest
 
 from minimoment.tools.doctor import examine
+from minimoment.tools.doctor.rules import keys
 from minimoment.tools.doctor.validation import ask_deepspeed, keys_to_validate
 from minimoment.tools.runconfig.translate.deepspeed_keys import keys_of
 from tests.tools.runconfig.reading import read
@@ -59,3 +60,16 @@ def test_it_is_skipped_if_that_release_cannot_be_asked(versions, monkeypatch, tm
     Path("ds.json").write_text(json.dumps({"zero_optimization": {"reduce_scatter": "perhaps"}}))
     needs = examine(read("ds.json"), versions).skipped["deepspeed-refuses"]
     assert ("0.14.0 installed" if versions else "no compiler") in needs
+
+
+def test_a_fraction_is_refused_in_every_section_and_reported_once(monkeypatch):
+    monkeypatch.setattr(keys, "find_refusals", lambda config: list(ask_deepspeed(config)))
+    zero = {"stage": 3, "reduce_bucket_size": 2.5, "offload_param": {"buffer_count": 1.5}}
+    config = {"fp16": {"enabled": True, "hysteresis": 0.5}, "zero_optimization": zero}
+    Path("ds.json").write_text(json.dumps(config))
+    errors = [each for each in examine(read("ds.json")).findings if each.severity == "error"]
+    assert sorted((each.where.rpartition(".")[2], each.rule) for each in errors) == [
+        ("buffer_count)", "deepspeed-refuses"),
+        ("hysteresis)", "deepspeed-refuses"),
+        ("reduce_bucket_size)", "fractional-bucket"),
+    ]

@@ -44,6 +44,15 @@ FILES["mxfp4.json"] = json.dumps(MODEL | {"quantization_config": {"quant_method"
 FILES["lora.yaml"] = "finetuning_type: lora\n"
 FILES["warm.yaml"] = "output_dir: out\nwarmup_ratio: 0.1\n"
 FILES["warm.sh"] = "python train.py --warmup_ratio 0.1"
+FILES["trainer.sh"] = "python train.py --save_strategy epoch"
+FILES["hf.sh"] = "python train.py --optim adamw_hf"
+FILES["ours.sh"] = "python train.py --optim adamw_mini --sortish_sampler"
+FILES["ddp.sh"] = "NNODES=1\ntorchrun --nnodes $NNODES --nproc_per_node 3 \\\n  t.py --bf16\n"
+FILES["crlf.sh"] = FILES["ddp.sh"].replace("\n", "\r\n")
+FILES["spaced.sh"] = FILES["ddp.sh"].replace("\\", "\\ ")
+FILES["one_line.sh"] = "python t.py --bf16\r\n"
+FILES["pasted.txt"] = FILES["crlf.sh"]
+FILES["mini.yaml"] = "finetuning_type: full\nuse_adam_mini: true\noptim_args: offload=true\n"
 FILES["fsdp1.json"] = '{"version": 1, "activation_checkpointing": true}'
 FILES["spread.sh"] = "CUDA_VISIBLE_DEVICES=0,1 swift sft --max_length 64"
 FILES["fsdp2.yaml"] = "base_model: m\nfsdp_version: 2\nfsdp_config:\n  offload_params: false\n"
@@ -54,6 +63,7 @@ STEPS = "--gradient_accumulation_steps"
 BEST = "--load_best_model_at_end"
 PADDLE = "paddle.json --optim adamw --pipeline_parallel_degree 2"
 WARMUP = 'scheduler.type="WarmupDecayLR" scheduler.params.warmup_num_steps=50'
+UNUSED = "--ddp_find_unused_parameters"
 REENTRANT = '--gradient_checkpointing_kwargs {"use_reentrant":%s}'
 
 # For each rule, what the cases share, and the severity that each addition gets (None: no finding).
@@ -363,7 +373,14 @@ CASES = {
     "argument-removed": (
         "",
         {
-            "warm.sh @@installed": "error",
+            "warm.sh @@installed": "warning",  # It may have a parser of its own.
+            "warm.sh @@installed --save_strategy epoch": "error",
+            "trainer.sh @@installed --fsdp_min_num_params 9": "error",
+            "trainer.sh @@4.40.0 --fsdp_min_num_params 9": None,
+            "hf.sh @@installed": "error",
+            "ours.sh @@installed": None,
+            "trainer.sh --activation_checkpointing @@5.22.0": "error",
+            "trainer.sh --activation_checkpointing @@installed": None,
             "warm.yaml @@5.15.0": "error",
             "warm.yaml @@installed": "warning",
             "--evaluation_strategy no @@4.51.0": "error",
@@ -376,9 +393,44 @@ CASES = {
             "full.yaml --overwrite_output_dir": None,
         },
     ),
+    "bad-line-end": (
+        "",
+        dict.fromkeys(("crlf.sh", "spaced.sh", "one_line.sh"), "warning")
+        | dict.fromkeys(("ddp.sh", "pasted.txt")),
+    ),
+    "ddp-marks-ready-twice": (
+        "ddp.sh --activation_checkpointing",
+        {
+            f"{REENTRANT % 'true'} {UNUSED} true": "error",
+            f"{REENTRANT.replace('gradient', 'activation') % 'true'} {UNUSED} true": "error",
+            f"@@4.57.0 {UNUSED} true": "error",
+            f"lora.yaml {UNUSED} true": "error",
+            "@@4.57.0 --lora_rank 8": "warning",
+            f"@@unknown {UNUSED} true": "warning",
+            f"@@4.57.0 --lora_rank 8 {UNUSED} false": None,
+            f"@@4.57.0 {UNUSED} true --ddp_static_graph": None,
+            f"@@4.57.0 {UNUSED} true ds.json": None,
+            f"{UNUSED} true": None,
+            "@@4.57.0": None,
+            "lora.yaml": None,
+        },
+    ),
+    "generations-do-not-divide": (
+        "ddp.sh --per_device_train_batch_size 2 --num_generations 4",
+        {
+            "": "error",
+            f"{STEPS} 2 @trl=0.16.1": "error",
+            f"{STEPS} 2 --steps_per_generation 1": "error",
+            f"{STEPS} 2": None,
+            "--generation_batch_size 12": None,
+            "--num_generations 6": None,
+            "@trl=0.14.0": None,
+        },
+    ),
     "json-disagrees-with-arguments": (
         "ds.json",
         {
+            "train_batch_size=12 ddp.sh": "error",
             "train_micro_batch_size_per_gpu=4 --per_device_train_batch_size 2": "error",
             "gradient_clipping=0.5 full.yaml": "error",
             "gradient_clipping=0.5 trainer.json": "warning",
@@ -527,6 +579,8 @@ CASES = {
             "--framework paddlenlp": "error",
             "--optim adamw_torch": "error",
             "--step_in_backward": "error",
+            "--auto_find_batch_size": "error",
+            "mini.yaml": None,
             "offload.yaml --lora_rank 8 --quantization_bit 4": "error",
             "offload.yaml --gpus 2 --device_map auto": "error",
             "offload.yaml --gpus 2 --tensor_parallel 2": "error",
@@ -642,3 +696,9 @@ def test_small_steps_raise_no_false_alarm(case):
 )
 def test_an_unknown_key_gets_the_nearest_key_or_place(case, fix):
     assert [finding.fix for finding in examined(f"ds.json {case}").findings] == [fix]
+
+
+def test_a_carriage_return_is_put_down_to_the_commands_line():
+    (finding,) = [each for each in examined("crlf.sh").findings if each.rule == "bad-line-end"]
+    assert "bash would end the command on line 2" in finding.message
+    assert read("crlf.sh").settings == read("ddp.sh").settings

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from minimoment.tools.doctor.installed_trainer import installed_names
 from minimoment.tools.runconfig import frameworks
 from minimoment.tools.runconfig.vocabulary import NAMES_FOLDER, read_names_files
 from tests.tools.runconfig.reading import read
@@ -20,6 +21,8 @@ def test_every_argument_of_the_installed_trainer_is_accepted():
 
     names = {field.name for field in fields(Seq2SeqTrainingArguments) if field.init}
     assert names <= frameworks.ALL_ARGUMENTS.keys() | frameworks.SECTIONS
+    assert names <= installed_names().arguments
+    assert "adamw_torch" in installed_names().optimizers <= {each.value for each in OptimizerNames}
     for optimizer in OptimizerNames:
         assert read("--optim", optimizer.value).settings.optim == optimizer.value
 

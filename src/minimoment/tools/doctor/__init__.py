@@ -6,7 +6,8 @@ Read in this order:
     rule.py         how a rule is written, and what it can look at
     rules/          the rules, one file for each topic
 
-The other files supply the rules with library releases, model sizes and links to evidence.
+The other files supply the rules with library releases and their names, model sizes and links to
+evidence.
 """
 
 from minimoment.tools.doctor.report import Report, blocking_errors, examine

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from minimoment.tools.doctor.model import ModelSizes
 from minimoment.tools.doctor.versions import Release
 from minimoment.tools.findings import Severity
-from minimoment.tools.runconfig import DeepSpeedConfig, Origin, Setup
+from minimoment.tools.runconfig import DeepSpeedConfig, Origin, Setup, Sourced, values
 from minimoment.tools.runconfig.hardware import card_of
 
 
@@ -97,6 +97,21 @@ class RunCase:
         if steps == 1 and not self.knows("gradient_accumulation_steps"):
             raise MissingInput("--gradient_accumulation_steps")
         return steps
+
+    def reentrant(self) -> Sourced:
+        """Whether checkpointing is reentrant. The value is None if an unknown release decides."""
+        names = [
+            f"{kind}_checkpointing_kwargs.use_reentrant" for kind in ("activation", "gradient")
+        ]
+        by_default: bool | None = True
+        if self.setup.framework == "llamafactory":
+            names = ["use_reentrant_gc"]
+        elif self.setup.framework == "swift":
+            by_default = self.settings.engine != "ddp"
+        elif self.setup.framework in ("trainer", "trl"):
+            by_default = self.transformers.within(fixed="5.0.0")
+        stated = self.arguments.find(values.switch, *names)
+        return stated or Sourced(by_default, self.origin("gradient_checkpointing"))
 
     def model(self) -> ModelSizes:
         """The model's sizes. The rule is skipped if they are not known."""

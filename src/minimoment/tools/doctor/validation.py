@@ -15,6 +15,10 @@ from typing import Any, NamedTuple
 
 from minimoment.tools.runconfig.translate.deepspeed_keys import keys_of
 
+#: The sizes for which the rule `fractional-bucket` reports a fraction.
+ZERO_SIZE = re.compile(
+    r"zero_optimization\.\w*(bucket_size|threshold|parameters|distance|group_size)"
+)
 #: The keys at which every release accepts true or false.
 _SWITCH = re.compile(
     r"(fp16|bf16)\.enabled|fp16\.auto_cast|wall_clock_breakdown|zero_allow_untested_optimizer"

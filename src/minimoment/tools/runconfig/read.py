@@ -21,6 +21,8 @@ class InputText(NamedTuple):
 
     file: str
     text: str
+    #: Whether the file's lines end in CR LF. Those of `text` never do.
+    crlf: bool = False
 
 
 def read_inputs(inputs: Sequence[str | Path], command_names: Collection[str]) -> list[InputText]:
@@ -40,7 +42,7 @@ def read_inputs(inputs: Sequence[str | Path], command_names: Collection[str]) ->
             text = _decode(sys.stdin.buffer.read(MAX_BYTES + 1), "stdin")
             texts.append(InputText("stdin", text))
         else:
-            texts.append(InputText(given, read_file(given)))
+            texts.append(read_input(given))
         seen.add(given)
     return texts
 
@@ -53,11 +55,16 @@ def _is_command_line(given: str, command_names: Collection[str]) -> bool:
 
 
 def read_file(file: str) -> str:
+    return read_input(file).text
+
+
+def read_input(file: str) -> InputText:
     if os.path.isdir(os.path.expanduser(file.replace("\0", ""))):
         hint = "If it holds the model, pass it as --model."
         raise InputError(f"{file} is a folder. Name a file in it. {hint}")
     # The read itself is limited, because a pipe has no size to check and may never end.
-    return _decode(read_bytes(file, MAX_BYTES + 1), file)
+    raw = read_bytes(file, MAX_BYTES + 1)
+    return InputText(file, _decode(raw, file), crlf=b"\r\n" in raw)
 
 
 def _decode(raw: bytes, file: str) -> str:

@@ -52,6 +52,9 @@ class Setup:
         fsdp: FSDP's options without their `fsdp_` prefix, if the run uses FSDP.
         files: The kind of each file that was read, by its name.
         documents: The contents of the JSON and YAML files, by name.
+        program: The training script or tool that a command starts, or the empty string.
+        bad_line_end: The characters with which a line of that command ends, if bash would not
+            read them as a clean line end or continuation.
         complete: Whether a file or script gave the run's arguments. If so, an argument that is
             missing has its default. If not, it is simply unknown.
         assumed: The settings that had to be guessed.
@@ -75,6 +78,8 @@ class Setup:
         self.fsdp = resolution.fsdp
         self.files = dict(resolution.sources.files)
         self.documents = resolution.sources.documents
+        self.program = resolution.sources.program
+        self.bad_line_end = resolution.sources.bad_line_end
         self.complete = resolution.sources.complete
         self.assumed = {
             name: entry

@@ -67,7 +67,7 @@ def test_a_key_that_can_only_save_memory_is_marked():
 
 
 def test_a_batch_for_one_gpu_wins_over_a_scripts_total():
-    setup = reading("python t.py --batch_size 96 --micro_batch_size 3 --tower_dir a")
+    setup = reading("python t.py --batch_size 96 --micro_batch_size 3 --rows_dir a")
     assert_settings(setup, batch_size=3)
     assert doubts(setup) == []
 

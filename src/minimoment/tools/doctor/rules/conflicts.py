@@ -7,7 +7,8 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues, source
-from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
+from minimoment.tools.doctor.rule import MissingInput, Problem, Problems, RunCase, error_if, rule
+from minimoment.tools.doctor.validation import ZERO_SIZE
 from minimoment.tools.runconfig import DeepSpeedConfig, Sourced, values
 from minimoment.tools.runconfig.backward import in_backward_obstacle, layerwise_obstacle
 from minimoment.tools.runconfig.origins import default
@@ -125,15 +126,13 @@ def _compare_schedule(case: RunCase, config: DeepSpeedConfig) -> Problems:
 
 def _compare_total_batch(case: RunCase, config: DeepSpeedConfig) -> Problems:
     """`train_batch_size` must be the micro-batch times the accumulation times the GPUs."""
+    by_arguments = RunCase(case.setup.without_deepspeed_values(), case.releases, case.model_sizes)
 
     def factor(key: str, setting: str) -> int | None:
         if literal := config.find(values.integer(1), key):
             return literal.value
-        return (
-            getattr(case.settings, setting)
-            if case.knows(setting) and not config.no_trainer
-            else None
-        )
+        is_known = by_arguments.knows(setting) and not config.no_trainer
+        return getattr(by_arguments.settings, setting) if is_known else None
 
     total = config.find(values.integer(1), "train_batch_size")
     micro_batch = factor("train_micro_batch_size_per_gpu", "batch_size")
@@ -201,6 +200,71 @@ def two_checkpointings(case: RunCase) -> Problems:
             by_trainer.origin,
             f"{by_fsdp.origin} turns FSDP's own checkpointing on, and the Trainer refuses both "
             "kinds together.",
+        )
+
+
+@rule(
+    "Under DDP, reentrant checkpointing is on together with the search for unused parameters, "
+    "which the Trainer turns on by itself for a PEFT model. The first backward pass stops.",
+    'Set ddp_find_unused_parameters to false, or "use_reentrant" to false in '
+    "gradient_checkpointing_kwargs.",
+    *issues("huggingface/trl", 921),
+    source("transformers", "trainer.py"),
+)
+def ddp_marks_ready_twice(case: RunCase) -> Problems:
+    settings, arguments = case.settings, case.arguments
+    if settings.engine != "ddp" or not settings.gradient_checkpointing or settings.layerwise:
+        return
+    searches = arguments.find(values.switch, "ddp_find_unused_parameters")
+    if not searches and case.setup.framework in ("trainer", "trl"):
+        searches = Sourced(bool(settings.lora_rank), case.origin("lora_rank"))
+    reentrant = case.reentrant()
+    if not (searches and searches.value) or arguments.on("ddp_static_graph"):
+        return
+    if reentrant.value is False:
+        return
+    message = "This has DDP search for unused parameters. With reentrant checkpointing"
+    if not reentrant.origin.key.endswith(("use_reentrant", "use_reentrant_gc")):
+        message += ", which is the default in LLaMA-Factory, axolotl and transformers before 5.0.0"
+    message += ', the first backward pass stops: a parameter is "marked as ready twice".'
+    # A script may set either option in its code.
+    is_certain = "ddp_find_unused_parameters" in arguments and reentrant.value
+    yield Problem(error_if(is_certain), searches.origin, message)
+
+
+@rule(
+    "Under GRPO, `num_generations` does not divide the completions that are generated at once: the "
+    "batch on all GPUs, times the accumulation from TRL 0.17.0.",
+    "Choose a num_generations that divides it, or change the batch size.",
+    *issues("huggingface/open-r1", 249),
+)
+def generations_do_not_divide(case: RunCase) -> Problems:
+    settings, arguments, count = case.settings, case.arguments, values.integer(1)
+    if settings.objective != "grpo" or not case.knows("num_generations"):
+        return
+    trl = case.release("trl") if case.setup.framework != "swift" else None
+    if trl and trl.within(fixed="0.15.0"):  # Its batch counts prompts.
+        return
+    total = arguments.value(count, "generation_batch_size", "trl.generation_batch_size")
+    product = "generation_batch_size"
+    if not total:
+        if not case.origin("gpus").stated:
+            raise MissingInput("--gpus")
+        if not case.knows("batch_size"):
+            raise MissingInput("--per_device_train_batch_size")
+        steps = arguments.value(count, "steps_per_generation") or case.accumulation()
+        if trl and trl.within(fixed="0.17.0"):
+            steps = 1
+        processes = 1 if settings.device_map else settings.gpus
+        total = settings.batch_size * processes * steps
+        product = f"{settings.batch_size} a GPU x {processes} GPUs x {steps} accumulated"
+    if total % settings.num_generations:
+        where = case.origin("num_generations")
+        yield Problem(
+            error_if(where.stated or case.setup.framework != "trainer"),
+            where,
+            f"{settings.num_generations} generations of a prompt do not divide the {total} "
+            f"completions of a step ({product}). The run will stop with an error.",
         )
 
 
@@ -299,8 +363,8 @@ def optimizer_needs_shapes(case: RunCase) -> Problems:
 
 @rule(
     "`layerwise` runs the backward pass inside the optimizer's step. It is refused with DeepSpeed, "
-    "FSDP1, Paddle, LLaMA-Factory's v1 trainer and any optimizer that is not minimoment's. Its "
-    "`offload` is also refused with a quantised base and a `device_map`.",
+    "FSDP1, Paddle, LLaMA-Factory's v1 trainer, `auto_find_batch_size` and any optimizer that is "
+    "not minimoment's. Its `offload` is also refused with a quantised base and a `device_map`.",
     "Run one of minimoment's optimizers in one process, under DDP or under FSDP2, or use the "
     "ordinary step.",
     source("deepspeed", "zero/stage_1_and_2.py"),
@@ -314,6 +378,9 @@ def layerwise_refused(case: RunCase) -> Problems:
             f"({case.origin(obstacle.setting)}).",
             f"{obstacle.fix}, or use the ordinary step.",
         )
+    elif case.settings.layerwise and (retries := case.arguments.on("auto_find_batch_size")):
+        message = f"{case.settings.mode} refuses this, as a failed try would change the weights."
+        yield Problem("error", retries.origin, message, "Set the batch size yourself.")
 
 
 @rule(
@@ -345,7 +412,7 @@ def fractional_bucket(case: RunCase) -> Problems:
     if not config or refuses_fraction is False:
         return
     for name, size in get(config.written, ZERO, {}).items():
-        is_size = re.search("(bucket_size|threshold|parameters|distance|group_size)$", name)
+        is_size = ZERO_SIZE.fullmatch(f"{ZERO}.{name}")
         if is_size and isinstance(size, float) and not size.is_integer():
             message = f"DeepSpeed 0.15.0 and later refuse {size}, which is not a whole number."
             where = config.origin(f"{ZERO}.{name}")

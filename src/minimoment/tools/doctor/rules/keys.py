@@ -1,4 +1,4 @@
-"""Keys, values and arguments that do not exist."""
+"""Keys and values that DeepSpeed does not have."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +7,7 @@ from itertools import islice
 
 from minimoment.tools.doctor.evidence import source
 from minimoment.tools.doctor.rule import MissingInput, Problem, Problems, RunCase, error_if, rule
-from minimoment.tools.doctor.validation import find_refusals, keys_to_validate
-from minimoment.tools.runconfig.frameworks import FRAMEWORKS
+from minimoment.tools.doctor.validation import ZERO_SIZE, find_refusals, keys_to_validate
 from minimoment.tools.runconfig.translate.deepspeed import get
 from minimoment.tools.runconfig.translate.deepspeed_keys import (
     COMMENT_KEY,
@@ -20,23 +19,6 @@ from minimoment.tools.runconfig.translate.deepspeed_keys import (
 )
 
 _MAX_REPORTED = 40
-
-#: The first release of transformers without an argument, and what to write instead.
-_REMOVED = {
-    "evaluation_strategy": ("4.51.0", "Rename it to eval_strategy."),
-    "overwrite_output_dir": ("5.0.0", "Remove it."),
-    "save_safetensors": ("5.0.0", "Remove it."),
-    "no_cuda": ("5.0.0", "Rename it to use_cpu."),
-    "group_by_length": ("5.2.0", "Write train_sampling_strategy group_by_length."),
-    "warmup_ratio": ("5.15.0", "Give the same fraction to warmup_steps."),
-    "logging_dir": ("5.15.0", "Remove it."),
-}
-#: The removed arguments that a framework defines again itself.
-_REDEFINED = {
-    "llamafactory": ("overwrite_output_dir",),
-    "swift": ("warmup_ratio", "logging_dir", "group_by_length"),
-    "paddlenlp": tuple(_REMOVED),
-}
 
 
 @rule(
@@ -119,38 +101,10 @@ def deepspeed_refuses(case: RunCase) -> Problems:
         # unknown-key, fractional-bucket and two-precisions say more about these.
         if (
             key in unknown
-            or kind == "int_from_float"
+            or (kind == "int_from_float" and ZERO_SIZE.fullmatch(key))
             or (both_precisions and "simultaneously" in message)
         ):
             continue
         message = "It has no such key" if kind.endswith("extra_forbidden") else message[:300]
         where = config.origin(key) if key else config.config_origin
         yield Problem("error", where, f"{release} refuses this: {message.strip().rstrip('.')}.")
-
-
-@rule(
-    "This release of transformers no longer has an argument, such as `evaluation_strategy` or "
-    "`warmup_ratio`, and the framework does not redefine it.",
-    "Use the argument that replaced it.",
-    source("transformers", "training_args.py"),
-)
-def argument_removed(case: RunCase) -> Problems:
-    framework, release = case.setup.framework, case.transformers
-    if not FRAMEWORKS[framework].extends_trainer:  # Its keys never reach transformers.
-        return
-    for name, (removed_in, fix) in _REMOVED.items():
-        if name not in case.arguments or name in _REDEFINED.get(framework, ()):
-            continue
-        affected = release.within(removed_in)
-        if affected is False:
-            continue
-        refuses = f"{release} will refuse" if affected else "Later releases refuse"
-        message = f"transformers removed this argument in {removed_in}. {refuses} it"
-        if framework == "trainer":
-            message += ", unless the script defines it."
-        elif not release.given:
-            # A framework pins its own transformers, which may not be the one installed here.
-            affected, message = None, f"{message}. Give the run's own release with --versions."
-        else:
-            message += "."
-        yield Problem(error_if(affected), case.arguments[name].origin, message, fix)

@@ -2,10 +2,6 @@
 
 from minimoment.tools.doctor.evidence import DEEPSPEED, issues
 from minimoment.tools.doctor.rule import Problem, Problems, RunCase, error_if, rule
-from minimoment.tools.runconfig import Sourced, values
-from minimoment.tools.runconfig.arguments import Arguments
-from minimoment.tools.runconfig.parse.documents import read_section
-from minimoment.tools.runconfig.values import UNDECIDED
 
 
 @rule(
@@ -88,7 +84,7 @@ def zero3_frees_frozen_weights(case: RunCase) -> Problems:
     settings, affected = case.settings, case.deepspeed.within(fixed="0.19.3")
     if not (case.at_stage(3) and settings.lora_rank and settings.gradient_checkpointing):
         return
-    reentrant = _reentrant(case)
+    reentrant = case.reentrant()
     by_trl = case.setup.framework == "trl" or "use_peft" in case.arguments
     avoided = case.release("trl").within("0.28.0") if by_trl else False
     if affected is False or reentrant.value or avoided:
@@ -106,20 +102,3 @@ def zero3_frees_frozen_weights(case: RunCase) -> Problems:
         fix = "Set use_reentrant_gc to true, or upgrade DeepSpeed to 0.19.3 or later."
     severity = error_if(affected and reentrant.value is False and avoided is False)
     yield Problem(severity, reentrant.origin, message, fix)
-
-
-def _reentrant(case: RunCase) -> Sourced:
-    """Whether checkpointing is reentrant. The value is None if an unknown release decides that."""
-    by_default: bool | None = True
-    if case.setup.framework == "llamafactory":
-        stated = case.arguments.find(values.switch, "use_reentrant_gc")
-    else:
-        names = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
-        options = case.arguments.find(lambda value: value or UNDECIDED, *names)
-        document = read_section(options) if options else None
-        stated = Arguments([document.entries()] if document else []).find(
-            values.switch, "use_reentrant"
-        )
-        if case.setup.framework in ("trainer", "trl"):
-            by_default = case.transformers.within(fixed="5.0.0")
-    return stated or Sourced(by_default, case.origin("gradient_checkpointing"))

@@ -76,7 +76,8 @@ def oversized_buckets(case: RunCase) -> Problems:
 def logits_dominate(case: RunCase) -> Problems:
     settings = case.settings
     # From 1.15 TRL computes the logits in tiles, and a reward model has no logits.
-    tiled = case.setup.framework == "trl" and case.release("trl").within("1.15") is not False
+    is_trl = case.setup.framework == "trl" and not settings.logits_dtype
+    tiled = is_trl and case.release("trl").within("1.15") is not False
     if settings.chunked_loss or settings.objective == "reward":
         return
     if tiled and settings.objective != "orpo":

@@ -51,6 +51,7 @@ INTERMEDIATE_CONVERTERS: dict[str, Converter] = {
     "prompt_len": values.integer(1),
     "use_vllm": values.switch,
     "vllm_mode": values.word,
+    "vllm_device": values.word,
     "vllm_utilization": values.fraction,
 }
 
@@ -70,6 +71,7 @@ class RunSoFar:
         decided: The settings that have been decided so far.
         program: The training script or tool, such as "finetune.py" or "swift".
         task: The tool's subcommand, or else the script's name.
+        own_script: Whether the program is the user's, and nothing has named its framework.
         launched_by: The launcher, such as "torchrun", if there is one.
         saved_dtype: The dtype in the model's config.
     """
@@ -78,6 +80,7 @@ class RunSoFar:
     decided: Mapping[str, Sourced]
     program: str
     task: str
+    own_script: bool
     launched_by: str
     saved_dtype: Sourced
     uses_fsdp: bool
@@ -113,6 +116,9 @@ class TrainingFramework:
     unique_keys: Collection[str] = ()
     #: Keys that identify it only in a config file, because a user's script may define them too.
     typical_keys: Collection[str] = ()
+    #: Whether users' own scripts import it. Its keys in a script then do not show that its
+    #: defaults apply, nor which release runs, so such a script is read as the Trainer's.
+    is_library: bool = False
     #: Whether its config files can be JSON as well as YAML.
     reads_json: bool = True
     #: Its own commands, each with the subcommands that train.

@@ -7,7 +7,7 @@ import re
 
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import ArgumentLayer
-from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework, renamed
+from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework
 from minimoment.tools.runconfig.frameworks._writers import switches
 from minimoment.tools.runconfig.origins import Sourced, assumed, default
 from minimoment.tools.runconfig.values import when_on
@@ -20,18 +20,40 @@ _SAME_NAME_AS_KEY = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm"),
 )
 _LORA = when_on("lora", "full")
+_FROZEN_IF_OFF = when_on(False, off=True)
 
 
 def _adapt(written: ArgumentLayer) -> ArgumentLayer:
     """If a script also has a per-GPU batch size, its `batch_size` is the total for a step."""
     if written.keys() & {"per_device_train_batch_size", "micro_batch_size"}:
-        return renamed(written, batch_size="step_batch_size")
+        return {name: entry for name, entry in written.items() if name != "batch_size"}
     return written
 
 
 def _lora_rank(run: RunSoFar) -> int:
-    """64 is the default of Qwen's and LLaVA's scripts, and 8 is PEFT's."""
-    return 64 if run.arguments.on("use_lora", "lora_enable") else 8
+    """64 is the default of Qwen's and LLaVA's scripts, 16 is TRL's, and 8 is PEFT's."""
+    if run.arguments.on("use_lora", "lora_enable"):
+        return 64
+    return 16 if run.arguments.on("use_peft") else 8
+
+
+def _dtype(run: RunSoFar) -> Sourced:
+    if "use_peft" in run.arguments and not run.arguments.find(values.dtype, "dtype", "torch_dtype"):
+        return assumed("float32", "a script that has use_peft may be TRL's, which loads float32")
+    return run.saved_dtype
+
+
+def _logits_dtype(run: RunSoFar) -> Sourced | None:
+    """Only a recent TRL tiles the logits. A user's script may have any, or its own loss."""
+    if run.own_script and run["objective"] != "sft":
+        return assumed("float32", f"{run.program} may hold the logits whole, as an old TRL does")
+    return None
+
+
+def _kl_weight(run: RunSoFar) -> Sourced | float:
+    if run.own_script:
+        return assumed(0.04, f"{run.program} may have a KL term, as an old TRL has")
+    return 0.0
 
 
 def _lora_target(run: RunSoFar) -> Sourced | tuple[()]:
@@ -70,6 +92,11 @@ FRAMEWORK = TrainingFramework(
         "load_in_8bit": ("quantization_bit", when_on(8)),
         "use_bnb_nested_quant": "double_quantization",
         "torch_dtype": "dtype",
+        **dict.fromkeys(("tune_mm_vision", "tune_vision"), ("freeze_vision_tower", _FROZEN_IF_OFF)),
+        "tune_mm_mlp": ("freeze_projector", _FROZEN_IF_OFF),
+        **dict.fromkeys(("tune_mm_llm", "tune_llm"), ("freeze_language_model", _FROZEN_IF_OFF)),
+        "fix_vit": "freeze_vision_tower",
+        **dict.fromkeys(("freeze_merger", "freeze_mm_mlp_adapter"), "freeze_projector"),
         "activation_checkpointing": ("gradient_checkpointing", values.switch),
         "gradient_checkpointing": ("gradient_checkpointing", values.switch),
         "use_flash_attention": ("attn_implementation", when_on("flash", "eager")),
@@ -88,7 +115,7 @@ FRAMEWORK = TrainingFramework(
     },
     defaults={
         **dict.fromkeys(("model", "gpu_memory", "host_memory", "gpu"), default(None, "not given")),
-        **dict.fromkeys(("mixed_precision", "grad_dtype", "logits_dtype"), None),
+        **dict.fromkeys(("mixed_precision", "grad_dtype"), None),
         **dict.fromkeys(("double_quantization", "gradient_checkpointing"), False),
         **dict.fromkeys(("chunked_loss", "step_in_backward"), False),
         **dict.fromkeys(("tensor_parallel", "pipeline_parallel", "gradient_accumulation_steps"), 1),
@@ -103,7 +130,8 @@ FRAMEWORK = TrainingFramework(
         "objective": "sft",
         "num_generations": 8,
         "completion_len": 512,
-        "kl_weight": 0.0,
+        "kl_weight": _kl_weight,
+        "vllm_mode": "colocate",
         "vllm_utilization": 0.3,
         "vllm_sleeps": False,
         "tuner": "full",
@@ -112,7 +140,8 @@ FRAMEWORK = TrainingFramework(
         "lora_dropout": 0.0,
         "modules_to_save": _modules_to_save,
         "quantization_bit": 0,
-        "dtype": lambda run: run.saved_dtype,
+        "dtype": _dtype,
+        "logits_dtype": _logits_dtype,
         "attn_implementation": "sdpa",
         "requested_optim": "adamw_torch_fused",
         "optim_args": "",

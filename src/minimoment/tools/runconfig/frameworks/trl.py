@@ -1,12 +1,39 @@
 """The keys and defaults of TRL's command and scripts, and of the alignment handbook's recipes."""
 
+from collections.abc import Callable
+
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework
 from minimoment.tools.runconfig.frameworks._writers import attention, switches
-from minimoment.tools.runconfig.origins import Sourced, assumed
+from minimoment.tools.runconfig.origins import Origin, Sourced, assumed
 from minimoment.tools.runconfig.settings import PEFT_TARGETS
 from minimoment.tools.runconfig.values import when_on
 from minimoment.tools.runconfig.vocabulary import load_vocabulary
+
+#: Keys that TRL had dropped by 1.0, and those of the alignment handbook, which needs such a TRL.
+_OLD_KEYS = (
+    *("max_seq_length", "max_prompt_length", "torch_dtype", "use_liger", "use_liger_loss"),
+    *("vllm_device", "vllm_dtype", "vllm_max_model_len", "dataset_batch_size", "num_of_sequences"),
+    *("dataset_mixer", "dataset_mixture"),
+)
+
+
+def _old_key(run: RunSoFar) -> Origin | None:
+    written = (run.arguments[key].origin for key in _OLD_KEYS if key in run.arguments)
+    return next((origin for origin in written if origin.kind == "file"), None)
+
+
+def _unless_old(current: object, *, old: object) -> Callable[[RunSoFar], object]:
+    """A default that has changed. Where the release may be old, it is the one that needs more."""
+
+    def choose(run: RunSoFar) -> object:
+        if key := _old_key(run):
+            return assumed(old, f"as in an old TRL, because {key.key} is a key of one")
+        if run.own_script:
+            return assumed(old, f"as in an old TRL, because {run.program} may run on any")
+        return current(run) if callable(current) else current
+
+    return choose
 
 
 def _by_command(rloo: float, grpo: float) -> object:
@@ -34,8 +61,12 @@ FRAMEWORK = TrainingFramework(
     title="TRL",
     precedence=4,
     vocabulary=load_vocabulary("trl"),
-    unique_keys={"use_peft", "dataset_text_field", "assistant_only_loss", "completion_only_loss"},
-    typical_keys={"dataset_name", "dataset_mixture", "dataset_mixer", "model_init_kwargs"},
+    typical_keys={
+        *("use_peft", "dataset_text_field", "assistant_only_loss", "completion_only_loss"),
+        *("dataset_name", "dataset_mixture", "dataset_mixer", "model_init_kwargs"),
+        *("max_prompt_length", "vllm_device"),
+    },
+    is_library=True,
     reads_json=False,
     commands={"trl": ("sft", "dpo", "kto", "reward", "grpo", "rloo")},
     entry_points=r"\btrl[./](examples/)?scripts[./]|\bexamples/scripts/",
@@ -55,6 +86,8 @@ FRAMEWORK = TrainingFramework(
         "max_completion_length": "completion_len",
         "use_vllm": "use_vllm",
         "vllm_mode": "vllm_mode",
+        "vllm_device": "vllm_device",
+        **dict.fromkeys(("use_liger", "use_liger_loss"), ("chunked_loss", when_on(True))),
         "vllm_gpu_memory_utilization": "vllm_utilization",
         "vllm_enable_sleep_mode": ("vllm_sleeps", values.switch),
     },
@@ -63,13 +96,15 @@ FRAMEWORK = TrainingFramework(
         "lora_target": (PEFT_TARGETS,),
         "lora_dropout": 0.05,
         "dtype": _dtype,
-        "mixed_precision": "bfloat16",
-        "gradient_checkpointing": True,
+        "mixed_precision": _unless_old("bfloat16", old=None),
+        "gradient_checkpointing": _unless_old(True, old=False),
+        "logits_dtype": _unless_old(None, old="float32"),  # They were held whole, and not in tiles.
+        "vllm_mode": lambda run: "server" if _old_key(run) else "colocate",
         "trainable_dtype": lambda run: "bfloat16" if run["quantization_bit"] else None,
         "learning_rate": lambda run: _LEARNING_RATES.get(run["objective"], 1e-6),
         "seq_len": _seq_len,
         "num_generations": _by_command(rloo=2, grpo=8),
-        "kl_weight": _by_command(rloo=0.05, grpo=0.0),
+        "kl_weight": _unless_old(_by_command(rloo=0.05, grpo=0.0), old=0.04),
     },
     writers={
         "lora_rank": lambda new: {"use_peft": bool(new.lora_rank), "lora_r": new.lora_rank or None},

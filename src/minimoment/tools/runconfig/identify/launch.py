@@ -42,9 +42,9 @@ _TOOLS = {
 }
 _NOT_TRAINING = ("echo", "printf", "pip", "pip3", "cat", "cp", "mv", "rm", "source", "[", "[[")
 _NODE_COUNT_KEYS = {"nnodes", "NNODES", "num_nodes", "num_machines", "num_processes", "config_file"}
-#: The options of `minimoment run` that override the program's, and those that only affect `watch`.
-_RUN_OVERRIDES = ("optim", "optim_args", "dtype")
-_RUN_WATCH_OPTIONS = ("watch", "every")
+#: The options of `minimoment run` that override the program's, and those that change no setting.
+_RUN_OVERRIDES = ("optim", "optim_args", "dtype", "gpu", "gpu_memory", "host_memory")
+_RUN_OTHER_OPTIONS = ("watch", "every", "dry_run", "json")
 #: Sourced files with such a name only set paths, so it does not matter that they are not read.
 _ENVIRONMENT_SCRIPTS = re.compile(r"activate|conda|bashrc|profile|set_?env|setvars")
 
@@ -60,23 +60,27 @@ class Launch:
         program: The training script or tool. Empty for files and flags with no command.
         task: The tool's subcommand, or else the name of the script.
         launched_by: What starts the program, such as "torchrun". Empty if nothing does.
+        registered: Whether `minimoment run` starts it.
         launcher: The flags that come before the program, and what Slurm gives it.
         overrides: The options of `minimoment run`, which win over all that the program is given.
         environment: The environment variables that the program gets and that a framework reads.
         arguments: The flags that come after the program.
         files: The config files that the command names.
+        bad_line_end: The command's first line that bash would end otherwise than it was read.
     """
 
     line: int
     program: str = ""
     task: str = ""
     launched_by: str = ""
+    registered: bool = False
     framework: str | None = None
     launcher: ArgumentLayer = field(default_factory=dict)
     overrides: ArgumentLayer = field(default_factory=dict)
     environment: ArgumentLayer = field(default_factory=dict)
     arguments: ArgumentLayer = field(default_factory=dict)
     files: list[Sourced] = field(default_factory=list)
+    bad_line_end: Sourced | None = None
     notes: list[str] = field(default_factory=list)
     not_understood: list[NotUnderstood] = field(default_factory=list)
 
@@ -145,6 +149,10 @@ def find_launch(script: Script) -> Launch:
             launch.not_understood.append(NotUnderstood(origin("", other.line), why))
             break
     _add_remarks(launch, command, script, origin)
+    last_line = max(word.line for word in command.words)
+    for line, ending in script.bad_line_ends.items():
+        if launch.line <= line <= last_line and not launch.bad_line_end:
+            launch.bad_line_end = Sourced(ending, origin("", line))
     return launch
 
 
@@ -175,6 +183,9 @@ def _add_remarks(launch: Launch, command: ShellCommand, script: Script, origin: 
             launch.not_understood.append(NotUnderstood(origin(word.text, word.line), why))
             break
     for name in script.unexported.keys() - launch.environment.keys():
+        is_used = re.search(rf"\$\{{?{name}\b", script.text)
+        if is_used and launch.launched_by not in ("", "python"):
+            continue  # A launcher gets it as a flag.
         place = origin(name, script.unexported[name].line)
         launch.notes.append(f"{place} is not exported, so {launch.program} will not see it.")
 
@@ -243,12 +254,16 @@ def _read_launcher(launch: Launch, words: list[Word], names: list[str], origin: 
             break
     launch.launched_by = _launched_by(names[start:])
     launch.launcher, _ = read_flags(words[start:], origin)
-    if "minimoment" in names[start:]:
+    launch.registered = "minimoment" in names[start:]
+    if launch.registered:
         for name in _RUN_OVERRIDES:
             if name in launch.launcher:
                 launch.overrides[name] = launch.launcher.pop(name)
-        for name in _RUN_WATCH_OPTIONS:
+        for name in _RUN_OTHER_OPTIONS:
             launch.launcher.pop(name, None)
+        if fit := launch.launcher.pop("fit", None):
+            why = "turns on what the run needs to fit, which only its dry run can tell"
+            launch.not_understood.append(NotUnderstood(fit.origin, why, only_saves=True))
 
 
 def _read_assignments(words: list[Word], origin: Locator) -> ArgumentLayer:

@@ -12,6 +12,7 @@ from minimoment.tools.runconfig.frameworks import (
     SECTIONS,
     TRAINER,
     TrainingFramework,
+    rejects_key,
     takes,
 )
 from minimoment.tools.runconfig.identify.unsupported import refuse_unsupported
@@ -66,7 +67,9 @@ def framework_of_file(names: Collection[str], file: str, syntax: str) -> str | N
     """
     is_script = syntax == "script"
     candidates = [
-        framework for framework in FRAMEWORKS.values() if framework.reads_json or syntax != "json"
+        framework
+        for framework in FRAMEWORKS.values()
+        if (framework.reads_json or syntax != "json") and not (is_script and framework.is_library)
     ]
 
     # First, look for keys that identify a framework.
@@ -82,7 +85,7 @@ def framework_of_file(names: Collection[str], file: str, syntax: str) -> str | N
     # One framework may also take another's keys, as Megatron-SWIFT takes ms-swift's.
     fitting = [framework for framework in indicated if _takes_all(framework, identifying_keys)]
     if len(fitting) == 1:
-        return fitting[0].name
+        return _confirmed(fitting[0], names, file) if is_script else fitting[0].name
     if indicated:
         raise _ambiguous_framework_error(file, indicated, identifying_keys)
 
@@ -100,6 +103,21 @@ def framework_of_file(names: Collection[str], file: str, syntax: str) -> str | N
     if extra_keys and fitting:
         raise _ambiguous_framework_error(file, [*fitting, TRAINER], extra_keys)
     return None
+
+
+def _confirmed(framework: TrainingFramework, flags: Collection[str], file: str) -> str | None:
+    """The framework that one flag of a script points to, if the other flags bear that out."""
+    if not framework.rejects_unknown_keys:
+        return framework.name
+    its_own = [name for name in flags if name in framework.names and name not in TRAINER.names]
+    rejected = [
+        name for name in flags if not takes(framework, name) or rejects_key(framework, name)
+    ]
+    if len(its_own) > max(len(rejected), 1):  # A fork may add a few.
+        return framework.name
+    if rejected:
+        return None
+    raise _ambiguous_framework_error(file, [framework, TRAINER], its_own)
 
 
 def _takes_all(framework: TrainingFramework, names: Collection[str]) -> bool:

@@ -28,12 +28,7 @@ from minimoment.tools.runconfig.parse.documents import (
 )
 from minimoment.tools.runconfig.parse.inputs import parse_input
 from minimoment.tools.runconfig.parse.shell import Script
-from minimoment.tools.runconfig.read import (
-    COMMAND_LINE,
-    InputText,
-    locate,
-    read_file,
-)
+from minimoment.tools.runconfig.read import COMMAND_LINE, locate, read_input
 
 #: How many scripts deep the files that scripts name are followed.
 _MAX_SCRIPT_DEPTH = 2
@@ -46,7 +41,8 @@ class Sources:
     Attributes:
         files: The kind of each file, by its name: "script", "deepspeed", "accelerate", "model",
             or the name of a framework.
-        program, task, launched_by: As in `Launch`, for the training command.
+        program, task, launched_by, registered, bad_line_end: As in `Launch`, for the training
+            command.
         complete: Whether a file or script gave the run's arguments, so that a missing one has its
             default. Flags alone say nothing about the arguments that they leave out.
         arguments: One layer for each file or set of flags, lowest priority first.
@@ -63,6 +59,8 @@ class Sources:
     program: str = ""
     task: str = ""
     launched_by: str = ""
+    registered: bool = False
+    bad_line_end: Sourced | None = None
     complete: bool = False
     arguments: list[ArgumentLayer] = field(default_factory=list)
     launcher: list[ArgumentLayer] = field(default_factory=list)
@@ -207,6 +205,8 @@ def _add_script(sources: Sources, script: Script, depth: int) -> None:
     sources.program = launch.program
     sources.task = launch.task
     sources.launched_by = launch.launched_by
+    sources.registered = launch.registered
+    sources.bad_line_end = launch.bad_line_end
     sources.launcher.append(launch.launcher)
     _add_arguments(sources, launch.arguments, script.file, "script")
     sources.arguments.append(launch.environment)
@@ -218,7 +218,7 @@ def _add_named_configs(sources: Sources, launch: Launch, depth: int) -> None:
     for reference in _named_configs(launch):
         file = locate(reference) if isinstance(reference.value, str | Unknown) else None
         if file and depth < _MAX_SCRIPT_DEPTH:
-            parsed = parse_input(InputText(file, read_file(file)), ENVIRONMENT_VARIABLES)
+            parsed = parse_input(read_input(file), ENVIRONMENT_VARIABLES)
             _add_input(sources, parsed, depth + 1)
         elif launch.program:
             sources.missing.append(reference)

@@ -93,13 +93,9 @@ def _resolve_reference(run: Resolution) -> None:
 def _resolve_generation(run: Resolution) -> None:
     run.decide_from_arguments("num_generations")
     run.decide_from_arguments("completion_len")
-    use_vllm, mode = run.stated("use_vllm"), run.stated("vllm_mode")
-    if use_vllm and use_vllm.value and (mode is None or mode.value == "colocate"):
-        run.decide_from_arguments(
-            "vllm_share", run.stated("vllm_utilization") or run.default("vllm_utilization")
-        )
-    else:
-        run.decide_from_arguments("vllm_share", run.derived_from("objective", 0.0))
+    use_vllm = run.stated("use_vllm")
+    share = _vllm_share(run) if use_vllm and use_vllm.value else run.derived_from("objective", 0.0)
+    run.decide_from_arguments("vllm_share", share)
     run.decide_from_arguments("vllm_sleeps")
     if not (run["vllm_share"] or (use_vllm and use_vllm.value)):
         for name in _GENERATION_SIZES:
@@ -107,3 +103,23 @@ def _resolve_generation(run: Resolution) -> None:
                 run.report_not_understood(
                     entry.origin, "sets how much is generated at once, which is not modelled"
                 )
+
+
+def _vllm_share(run: Resolution) -> Sourced:
+    """The share that vLLM takes of a GPU that also trains."""
+    utilization, device = run.stated("vllm_utilization"), run.stated("vllm_device")
+    mode = run.stated("vllm_mode")
+    if mode or not device:
+        mode = mode or run.default("vllm_mode")
+        if mode.value != "colocate":
+            return Sourced(0.0, mode.origin)
+        return utilization or run.default("vllm_utilization")
+    # "auto" is the card after those that train, or the only card that there is.
+    index = re.fullmatch(r"cuda:(\d{1,9})", device.value)
+    if int(index[1]) < run["gpus"] if index else run["gpus"] == 1:
+        return utilization or Sourced(0.9, device.origin)
+    run.notes.append(
+        f"{device.origin} gives vLLM a card of its own, beside the {run['gpus']} that train. "
+        "That card is not planned."
+    )
+    return Sourced(0.0, device.origin)

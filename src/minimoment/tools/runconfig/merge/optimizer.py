@@ -5,7 +5,7 @@ from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
-from minimoment.step.recipes import parse_recipe
+from minimoment.step.recipes import OPTIONS, parse_recipe
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, short_repr
@@ -35,6 +35,8 @@ def resolve_optimizer(run: Resolution) -> None:
     run.decide_from_arguments("requested_optim")
     if canonical := _ALIASES.get(run["requested_optim"]):
         run.decide("requested_optim", run.derived_from("requested_optim", canonical))
+    if run["requested_optim"] == "adam_mini_package" and _has_our_patches(run):
+        run.decide("requested_optim", run.derived_from("requested_optim", "adamw_mini"))
     asked, origin = run["requested_optim"], run.decided["requested_optim"].origin
     choices = [*OPTIM_NAMES, *_OTHER_OPTIMIZERS]
     if asked not in choices and origin.kind == "flag":
@@ -57,6 +59,14 @@ def resolve_optimizer(run: Resolution) -> None:
         raise run.decided["optim_args"].origin.error(f"is not valid: {error}") from None
     _resolve_step_in_backward(run, options.get("step_in_backward"))
     _resolve_hyperparameters(run)
+
+
+def _has_our_patches(run: Resolution) -> bool:
+    """Whether `use_adam_mini` gives our AdamMini, as it does under `minimoment run`."""
+    options = run.stated("optim_args")
+    has_our_option = options and any(f"{name}=" in options.value for name in OPTIONS)
+    is_switch = run.decided["requested_optim"].origin.key.endswith("use_adam_mini")
+    return is_switch and bool(run.sources.registered or has_our_option)
 
 
 def _resolve_step_in_backward(run: Resolution, in_options: bool | None) -> None:

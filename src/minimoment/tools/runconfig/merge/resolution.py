@@ -86,6 +86,7 @@ class Resolution:
             decided=self.decided,
             program=self.sources.program,
             task=self.sources.task,
+            own_script=bool(self.sources.program) and not self.sources.framework_is_explicit,
             launched_by=self.sources.launched_by,
             saved_dtype=assumed(self.model_dtype, "the dtype in the model's config"),
             uses_fsdp=self.fsdp is not None,

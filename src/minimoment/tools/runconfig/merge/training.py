@@ -1,5 +1,6 @@
 """Decides which weights train, their precision, the forward pass's options and the batch."""
 
+from minimoment.core.integers import ceil_div
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import ArgumentLayer, Arguments
 from minimoment.tools.runconfig.frameworks import TRAINER
@@ -35,11 +36,26 @@ def resolve_adapters(run: Resolution) -> None:
     run.decide_from_arguments("modules_to_save")
     for name in ("freeze_vision_tower", "freeze_projector", "freeze_language_model"):
         run.decide_from_arguments(name)
+    if run.framework is TRAINER and run["lora_rank"]:
+        _separate_adapters_from_freezing(run)
     layers = run.stated("trainable_layers")
     if tuner.value == "freeze" or (layers and layers.origin.key == "--trainable_layers"):
         run.decide("trainable_layers", layers)
     else:
         run.decide("trainable_layers", Sourced(0, tuner.origin))
+
+
+def _separate_adapters_from_freezing(run: Resolution) -> None:
+    """In a user's script, a part's switch is about its own weights, and not about its adapters."""
+    language = run.decided["freeze_language_model"]
+    if language.value and language.origin.kind == "file":
+        why = f"{language.origin.key} freezes the base weights, and their adapters still train"
+        run.decide("freeze_language_model", assumed(False, why))
+    for name in ("freeze_vision_tower", "freeze_projector"):
+        part = run.decided[name]
+        if not part.value and part.origin.kind == "file":
+            why = "may train that part in full beside the adapters, which is not modelled"
+            run.report_not_understood(part.origin, why)
 
 
 def _keep_commas(run: Resolution) -> None:
@@ -182,12 +198,22 @@ def resolve_batch(run: Resolution) -> None:
     """Decide the batch size, the gradient accumulation and the sequence length."""
     count = values.integer(1)
     micro = run.from_deepspeed(count, "train_micro_batch_size_per_gpu")
-    run.decide_from_arguments(
-        "batch_size", micro, run.assume_if_incomplete(1, "--per_device_train_batch_size")
-    )
     steps = run.from_deepspeed(count, "gradient_accumulation_steps")
+    run.decide_from_arguments(
+        "batch_size",
+        micro,
+        _share_of_total(run, run.stated("gradient_accumulation_steps") or steps),
+        run.assume_if_incomplete(1, "--per_device_train_batch_size"),
+    )
     run.decide_from_arguments("gradient_accumulation_steps", steps, _steps_to_total(run))
     _resolve_length(run)
+
+
+def _share_of_total(run: Resolution, steps: Sourced | None) -> Sourced | None:
+    """One GPU's batch, as DeepSpeed derives it from the total in its JSON."""
+    total = run.from_deepspeed(values.integer(1), "train_batch_size")
+    passes = max(run["gpus"] // run.ranks_per_batch, 1) * (steps.value if steps else 1)
+    return total and Sourced(ceil_div(total.value, passes), total.origin)
 
 
 def _steps_to_total(run: Resolution) -> Sourced | None:

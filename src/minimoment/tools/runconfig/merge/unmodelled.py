@@ -12,13 +12,16 @@ from typing import Any
 from minimoment.tools.runconfig.arguments import Arguments, Unknown
 from minimoment.tools.runconfig.frameworks import (
     ALL_ARGUMENTS,
+    FRAMEWORKS,
     HYPERPARAMETER_KEYS,
     KEYS_OF_SETTING,
     TRAINER,
     look_up,
     rejects_key,
+    takes,
 )
 from minimoment.tools.runconfig.identify.launcher import FSDP_OPTIONS, LAUNCHER_OPTIONS
+from minimoment.tools.runconfig.merge.own_arguments import judge, suggests_tensors
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced
 from minimoment.tools.runconfig.translate.deepspeed import ZERO, DeepSpeedConfig, get
@@ -26,13 +29,6 @@ from minimoment.tools.runconfig.translate.deepspeed_keys import COMMENT_KEY, dot
 from minimoment.tools.runconfig.vocabulary import ArgumentInfo, load_vocabulary
 
 _DEEPSPEED_EFFECTS = load_vocabulary("deepspeed_memory")
-#: A script's own argument is taken to leave memory alone if its name is about data, logging or
-#: saving, and does not suggest a further model.
-_HARMLESS_NAMES = re.compile(
-    r"(?!.*(model|teacher|ref|lora|adapter|peft|config|cfg))"
-    r"((wandb|swanlab|mlflow|tensorboard|hub|log|logging|save|eval|warmup|lr|dataset)(_.*)?"
-    r"|.*_(dir|files?|folder|seed|url|workers|epochs?|lr|data|dataset)|.*data.*_path|epochs)"
-)
 #: Arguments that name another config, whose keys are checked separately.
 _CONFIG_REFERENCES = ("deepspeed", "deepspeed_config", "fsdp_config", "config_file")
 _MAX_SUGGESTIONS, _MAX_DEEPSPEED_KEYS = 50, 200
@@ -51,7 +47,9 @@ def find_unmodelled(run: Resolution) -> Iterator[NotUnderstood]:
         run.arguments, lambda name: look_up(run.framework, name), ALL_ARGUMENTS
     )
     yield from _keys_of_other_frameworks(run)
-    yield from _conflicting_keys(run)
+    if run.framework is TRAINER:
+        yield from _borrowed_names(run)
+        yield from _conflicting_keys(run)
     # FSDP's options have their own list, and do nothing without it.
     known = LAUNCHER_OPTIONS | {
         name: ArgumentInfo(switch=False) for name in run.launcher if name.startswith("fsdp_")
@@ -97,14 +95,32 @@ def _keys_of_other_frameworks(run: Resolution) -> Iterator[NotUnderstood]:
         if entry.origin.kind == "file" and entry.origin.key and rejects_key(run.framework, name):
             why = f"is not an argument of {run.framework.title}. "
             why += "It was read with the meaning that it has in other frameworks"
-            affects_memory = name not in HYPERPARAMETER_KEYS
-            yield NotUnderstood(entry.origin, why, could_change_memory=affects_memory)
+            is_harmless = name in HYPERPARAMETER_KEYS or _is_degree_of_one(name, entry)
+            yield NotUnderstood(entry.origin, why, could_change_memory=not is_harmless)
+
+
+def _is_degree_of_one(name: str, entry: Sourced) -> bool:
+    return str(entry.value) == "1" and judge(name, entry.value) == "harmless"
+
+
+def _borrowed_names(run: Resolution) -> Iterator[NotUnderstood]:
+    """Report the names of a user's own script that happen to be a framework's, and suggest sizes.
+
+    What such a name does in that framework says nothing about the script.
+    """
+    libraries = [framework for framework in FRAMEWORKS.values() if framework.is_library]
+    for name, entry in run.arguments.items():
+        info = ALL_ARGUMENTS.get(name)
+        if entry.origin.kind != "file" or not info or info.effect != "none":
+            continue
+        if name in run.arguments.consulted or any(takes(each, name) for each in libraries):
+            continue
+        if suggests_tensors(name) and judge(name, entry.value) != "harmless":
+            yield _unknown_name(entry, "an argument of the Trainer", {})
 
 
 def _conflicting_keys(run: Resolution) -> Iterator[NotUnderstood]:
     """Report two keys for one size in a user's own script. Only its code knows which one wins."""
-    if run.framework is not TRAINER:
-        return
     for setting in ("batch_size", "seq_len", "lora_rank"):
         used = run.decided[setting].origin
         if used.kind != "file" or not run[setting]:
@@ -127,7 +143,10 @@ def _unknown_name(entry: Sourced, kind: str, known: Mapping[str, Any]) -> NotUnd
     name = entry.origin.key.lstrip("-").replace("-", "_")[:60]
     close = get_close_matches(name, known, n=1, cutoff=0.9)
     why = f"is not {kind}" + (f". It may be a typo for {close[0]}" if close else "")
-    return NotUnderstood(entry.origin, why, could_change_memory=not _HARMLESS_NAMES.fullmatch(name))
+    judgement = judge(name, entry.value)
+    if judgement == "only_saves":
+        why += ". By its name, it can only save memory"
+    return NotUnderstood(entry.origin, why, judgement != "harmless", judgement == "only_saves")
 
 
 def _check_deepspeed(config: DeepSpeedConfig) -> Iterator[NotUnderstood]:

@@ -9,10 +9,10 @@ from minimoment.tools.runconfig.read import COMMAND_LINE, InputText
 
 def parse_input(source: InputText, recorded_variables: Collection[str]) -> Document | Script:
     """Parse one text. For a script, the values of `recorded_variables` are recorded too."""
-    file, text = source
+    file, text, crlf = source
     syntax = "script" if file == COMMAND_LINE else syntax_of(text, file)
     if syntax == "json":
         return parse_json(text, file)
     if syntax == "yaml":
         return parse_yaml(text, file)
-    return parse_script(text, file, recorded_variables)
+    return parse_script(text, file, recorded_variables, crlf=crlf)

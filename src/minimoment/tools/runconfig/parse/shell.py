@@ -64,6 +64,8 @@ class Script(NamedTuple):
         unparsed_line: The first line of a condition or loop that has a syntax error, or 0. All of
             its branches were then followed, one after the other.
         unexported: The watched variables that the script sets and does not export.
+        bad_line_ends: For each line that was read as a clean one although bash would not, how it
+            ends: in a backslash with something after it, or in a carriage return.
     """
 
     file: str
@@ -73,9 +75,12 @@ class Script(NamedTuple):
     stray_flags: list[Word]
     unparsed_line: int
     unexported: dict[str, Word]
+    bad_line_ends: dict[int, str]
 
 
-def parse_script(text: str, file: str, recorded_variables: Collection[str]) -> Script:
+def parse_script(
+    text: str, file: str, recorded_variables: Collection[str], *, crlf: bool = False
+) -> Script:
     """Parse a script, and record which of `recorded_variables` each command would get."""
     directives = slurm.directives(text)
     slurm_variables = slurm.variables(slurm.read_allocation(directives, file))
@@ -94,7 +99,19 @@ def parse_script(text: str, file: str, recorded_variables: Collection[str]) -> S
         stray_flags=interpreter.stray_flags,
         unparsed_line=interpreter.unparsed_line,
         unexported=interpreter.unexported_variables(),
+        bad_line_ends={} if is_pasted else _bad_line_ends(text, "\r" if crlf else ""),
     )
+
+
+def _bad_line_ends(text: str, carriage_return: str) -> dict[int, str]:
+    ends = {}
+    for number, line in enumerate(text.split("\n")[:-1], 1):
+        _, backslash, rest = line.rpartition("\\")
+        continues = backslash and re.fullmatch(r"(\s+(#.*)?)?", rest)
+        end = f"\\{rest}{carriage_return}" if continues else carriage_return
+        if end not in ("", "\\") and not line.lstrip().startswith("#"):
+            ends[number] = end
+    return ends
 
 
 class _Interpreter:

@@ -15,7 +15,7 @@ options: [
 ]
 switches: [
   # Names that the generated file lacks, or lists as the other kind
-  bf16, gradient_checkpointing, tf32, trains_reward,
+  bf16, gradient_checkpointing, gradient_checkpointing_kwargs.use_reentrant, tf32, trains_reward,
   # Plugins and their keys
   cut_cross_entropy, CutCrossEntropyPlugin, ExpertParallelPlugin, KernelsPlugin,
   liger_fused_linear_cross_entropy, liger_use_token_scaling, LigerPlugin, lm_eval_post_train,
@@ -30,7 +30,7 @@ switches: [
 ]
 # Sections, whose keys are listed one by one
 excluded: [
-  trl, vllm,
+  gradient_checkpointing_kwargs, trl, vllm,
 ]
 not_modelled:
   adapter: [lora, qlora, '']

@@ -19,6 +19,9 @@ switches: [
   keep_linebreaks, lazy_preprocess, lora, lora_enable, low_cpu_mem_usage, overwrite_cache, q_lora,
   use_auth_token, use_fast_tokenizer, use_flash_attention, use_flash_attn,
   use_fused_head_and_loss_fn, use_fused_linear_cross_entropy, use_lora,
+  # The parts of a multimodal model that train
+  fix_vit, freeze_merger, freeze_mm_mlp_adapter, tune_llm, tune_mm_llm, tune_mm_mlp, tune_mm_vision,
+  tune_vision,
   # Switches that are also listed below with an effect on memory
   use_dora,
 ]

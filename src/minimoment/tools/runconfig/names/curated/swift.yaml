@@ -5,10 +5,11 @@ options: [
   lora_dropout, max_length, torch_dtype,
   # Earlier releases
   batch_size, dtype, lora_modules_to_save, lora_target_modules, model_id_or_path, quantization_bit,
+  vllm_device,
 ]
 switches: [
   # Earlier releases
-  use_flash_attn,
+  use_flash_attn, use_liger,
   # Switches that are also listed below with an effect on memory
   offload_optimizer_to_generate,
 ]

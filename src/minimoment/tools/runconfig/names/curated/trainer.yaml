@@ -17,22 +17,28 @@ switches: [
   dispatch_batches, group_by_length, include_inputs_for_metrics, include_tokens_per_second,
   jit_mode_eval, no_cuda, overwrite_output_dir, save_safetensors, tpu_metrics_debug, use_ipex,
   use_legacy_prediction_loop, use_mps_device,
+  # The options of checkpointing, under both of their names
+  activation_checkpointing_kwargs.preserve_rng_state, activation_checkpointing_kwargs.use_reentrant,
+  gradient_checkpointing_kwargs.preserve_rng_state, gradient_checkpointing_kwargs.use_reentrant,
   # Switches that are also listed below with an effect on memory
   adafactor, split_batches,
 ]
 # Sections, whose keys are listed one by one
 excluded: [
-  parallelism_config,
+  activation_checkpointing_kwargs, gradient_checkpointing_kwargs, parallelism_config,
 ]
 not_modelled:
-  activation_checkpointing_kwargs: []
+  activation_checkpointing_kwargs.every_n_layers: [1]
+  gradient_checkpointing_kwargs.every_n_layers: [1]
   label_smoothing_factor: []
   liger_kernel_config: []
   mp_parameters: []
   parallelism_config.dp_replicate_size: [1]
 saves_memory:
+  activation_checkpointing_kwargs.offload: []
   adafactor: []
   auto_find_batch_size: []
+  gradient_checkpointing_kwargs.offload: []
   split_batches: []
   torch_compile: []
   torch_compile_backend: []

@@ -7,13 +7,17 @@ options: [
   model_init_kwargs.dtype, model_init_kwargs.revision, model_init_kwargs.torch_dtype, name,
   padding_value, path, reward_funcs, simpo_gamma, split,
   # Earlier releases, and the alignment handbook
-  dataset_mixer, dataset_mixture, dataset_splits, hub_model_revision, max_prompt_length,
+  chars_per_token, dataset_batch_size, dataset_mixer, dataset_mixture, dataset_splits,
+  hub_model_revision, label_pad_token_id, max_prompt_length, num_of_sequences, rpo_alpha,
+  vllm_device, vllm_dtype, vllm_guided_decoding_regex, vllm_max_model_len,
 ]
 switches: [
   # Names that the generated file lacks, or lists as the other kind
   generate_during_eval, model_init_kwargs.trust_remote_code, model_init_kwargs.use_cache,
+  # Earlier releases
+  use_liger, use_liger_loss, vllm_enable_prefix_caching, wandb_log_unique_prompts,
   # Switches that are also listed below with an effect on memory
-  is_encoder_decoder,
+  force_use_ref_model, is_encoder_decoder,
 ]
 # Sections, whose keys are listed one by one
 excluded: [
@@ -23,6 +27,7 @@ not_modelled:
   cache_implementation: []
   cast_lm_head_to_fp32: []
   entropy_coef: []
+  force_use_ref_model: []
   is_encoder_decoder: []
   lora_target_parameters: []
   max_tool_calling_iterations: []
