@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from minimoment.core.errors import InputError
-from minimoment.tools.profiling.memory import PeakMeter, tensor_bytes
+from minimoment.tools.profiling.memory import LiveBytes, PeakMeter, tensor_bytes
 from tests.heap import frozen_heap  # noqa: F401
 
 MIB = 2**20
@@ -16,6 +16,16 @@ DEVICES = [
 
 def mebibytes(count, device="cpu"):
     return torch.zeros(count * MIB, dtype=torch.uint8, device=device)
+
+
+def test_live_bytes_count_a_storage_until_its_last_view_is_freed():
+    live, flat = LiveBytes(torch.device("cpu")), torch.zeros(100)
+    view = flat[:10]
+    live.add(flat, [view, None])
+    del flat
+    assert live.total == 400
+    del view
+    assert live.total == 0
 
 
 def test_a_storage_counts_once_and_whole():

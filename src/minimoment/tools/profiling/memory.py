@@ -1,6 +1,7 @@
 """Measure the memory that tensors take (`tensor_bytes`) and its peak (`PeakMeter`)."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from minimoment.core.errors import InputError
 from minimoment.tools.profiling.allocations import AllocationRecorder
 
+_Address = tuple[torch.device, int]
+
 
 def tensor_bytes(*holders: object, device: torch.device | str | None = None) -> int:
     """The bytes allocated for the tensors in `holders`. Views of one storage count once.
@@ -18,13 +21,38 @@ def tensor_bytes(*holders: object, device: torch.device | str | None = None) -> 
     (its state) or any nesting of these. A DTensor counts as its local shard. With `device`, only
     tensors on that type of device count.
     """
-    bytes_by_storage = {}
+    return sum(storage.nbytes() for storage in _storages(holders, device).values())
+
+
+class LiveBytes:
+    """Counts the tensors that it is shown as `tensor_bytes` does, each until it is freed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.total = 0
+        self._device = device
+        self._sizes: dict[_Address, int] = {}
+
+    def add(self, *holders: object) -> None:
+        for address, storage in _storages(holders, self._device).items():
+            if address not in self._sizes:
+                self._sizes[address] = storage.nbytes()
+                self.total += storage.nbytes()
+                weakref.finalize(storage, self._remove, address)
+
+    def _remove(self, address: _Address) -> None:
+        self.total -= self._sizes.pop(address)
+
+
+def _storages(
+    holders: Iterable[Any], device: torch.device | str | None
+) -> dict[_Address, torch.UntypedStorage]:
+    storages = {}
     for tensor in _tensors(holders, seen={}):
         if device is None or tensor.device.type == torch.device(device).type:
             storage = tensor.untyped_storage()
             if storage.data_ptr():  # A meta or freed storage has no address.
-                bytes_by_storage[tensor.device, storage.data_ptr()] = storage.nbytes()
-    return sum(bytes_by_storage.values())
+                storages[tensor.device, storage.data_ptr()] = storage
+    return storages
 
 
 def _tensors(holders: Iterable[Any], seen: dict[int, object]) -> Iterator[torch.Tensor]:
