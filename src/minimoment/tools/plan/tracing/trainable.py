@@ -19,6 +19,8 @@ _PART_PATTERNS = {
     "projector": re.compile(r"projector|merger|connector|aligner|resampler|embed_(vision|audio)"),
     "tower": re.compile(r"vision|visual|audio"),
 }
+#: The target with which PEFT itself picks every linear layer, and stacked experts too.
+PEFT_ALL_LINEAR = "all-linear"
 _QKV = ("q_proj", "k_proj", "v_proj")
 #: A model that needs remote code is planned as a built-in architecture. This table gives that
 #: architecture's names for the remote code's layers.
@@ -93,16 +95,33 @@ def _add_adapters(model: Any, spec: PassSpec, excluded: list[str]) -> None:
         with torch.device("meta"):
             peft.inject_adapter_in_model(config, model)
     except (ValueError, TypeError, re.error) as error:
+        if spec.lora_target == (PEFT_TARGETS,) and "target_modules" in str(error):
+            raise InputError(
+                f"PEFT has no default layers for adapters on {model.config.model_type} models, so "
+                "the run would stop too. Name the layers in its config, and here with "
+                "--lora_target, as in --lora_target q_proj,v_proj."
+            ) from error
         cause = " ".join(str(error).split())[-300:]
-        raise InputError(f"PEFT cannot put adapters on {spec.model}: {cause}") from error
+        raise InputError(
+            f"PEFT cannot put adapters on {spec.model}: {cause} "
+            f"{'Set --lora_dropout 0, or name' if 'lora_dropout' in cause else 'Name'} other "
+            "layers with --lora_target."
+        ) from error
 
 
 def _lora_targets(model: nn.Module, requested: tuple[str, ...]) -> list[str] | str | None:
     """PEFT's `target_modules`: a list of names, a regular expression, or None for its default."""
     if requested == (PEFT_TARGETS,):
         return None
+    has_stacked_experts = any(
+        "expert" in name and tensor.ndim == 3 for name, tensor in model.named_parameters()
+    )
+    if requested == (PEFT_ALL_LINEAR,):
+        return PEFT_ALL_LINEAR if has_stacked_experts else list(linear_layers(model))
     if len(requested) == 1 and is_pattern(requested[0]):
         return requested[0]
+    if requested and has_stacked_experts:  # PEFT maps names such as `up_proj` to their weights.
+        return list(requested)
     return _existing_targets(model, "lora_target", requested) or list(linear_layers(model))
 
 
