@@ -10,6 +10,7 @@ from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import Edit, read_setup
 from tests.tools.plan.cases import MODELS, write_model
+from tests.tools.plan.host import large_host  # noqa: F401
 from tests.tools.runconfig.pasting import paste
 
 pytestmark = pytest.mark.slow

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.tools.plan.cases import OFFLOAD, write_model
+from tests.tools.plan.host import large_host  # noqa: F401
 from tests.tools.plan.known import known_model
 
 GIB = 2**30

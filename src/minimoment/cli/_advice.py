@@ -8,7 +8,7 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from minimoment.tools.plan.changes import Change
+    from minimoment.tools.plan.changes import Change, HostLimit
     from minimoment.tools.plan.planner import MemoryPlan
     from minimoment.tools.runconfig import Edit, Setup
 
@@ -39,6 +39,25 @@ def print_verdict(plan: "MemoryPlan") -> None:
         say_wrapped(f"It needs {needed}. For a verdict, add {deciding.flags}.", "bold")
     for place in others:
         say_wrapped(place.summary, "bold red" if place.is_too_small else "")
+    if not lacking:
+        _print_thin_margin(plan)
+
+
+def has_thin_margin(plan: "MemoryPlan") -> bool:
+    """Whether the run fits, but on the GPU or the host by less than a plan can be off."""
+    return bool(plan.fits) and any(place.is_thin for place in _places(plan))
+
+
+def _print_thin_margin(plan: "MemoryPlan") -> None:
+    from minimoment.tools.plan.overhead import PLANNING_ERROR
+
+    if has_thin_margin(plan):
+        where = " and the ".join(place.name for place in _places(plan) if place.is_thin)
+        say_wrapped(
+            f"The margin on the {where} is thin: it is under {PLANNING_ERROR:.0%}, and a plan can "
+            "be that far off. Try a few steps with the longest examples first.",
+            "yellow",
+        )
 
 
 class _Place(NamedTuple):
@@ -52,6 +71,12 @@ class _Place(NamedTuple):
     @property
     def is_too_small(self) -> bool:
         return self.memory is not None and self.needed > self.memory
+
+    @property
+    def is_thin(self) -> bool:
+        from minimoment.tools.plan.overhead import is_thin
+
+        return self.memory is not None and is_thin(self.needed, self.memory)
 
     @property
     def memory_text(self) -> str:
@@ -82,15 +107,35 @@ def _places(plan: "MemoryPlan") -> list[_Place]:
     return sorted(places, key=lambda place: not place.is_too_small)
 
 
-def print_mildest(setup: "Setup", change: "Change | None") -> None:
+def print_mildest(setup: "Setup", change: "Change | None", host: "HostLimit | None" = None) -> None:
+    """Print a `ChangeSearch`'s `mildest` change, and what its `host_limit` has to do with it."""
     say()
-    if change is None:
+    if change:
+        say_wrapped(f"The mildest change that {_fits_at(change)}:", "bold")
+        _print_change(setup, change)
+    elif host and host.least_needed:
+        say_wrapped(
+            f"No change that was tried is enough with {format_bytes(host.memory)} on the host. "
+            f"Those that fit the GPU need {format_bytes(host.least_needed)} or more there."
+        )
+    else:
         more = "larger GPUs, more host memory" if setup.settings.host_memory else "larger GPUs"
         say_wrapped(f"No change that was tried is enough. It needs {more} or a smaller model.")
-        return
+    if host and host.assumed:
+        say_wrapped(
+            f"That assumes {format_bytes(host.memory)} of host memory, which is {host.assumed}. "
+            "For another size, add --host_memory."
+        )
+    if host and host.milder:
+        say()
+        other = "a milder change" if change else "this change"
+        say_wrapped(f"On a larger host, {other} {_fits_at(host.milder)}:", "bold")
+        _print_change(setup, host.milder)
+
+
+def _fits_at(change: "Change") -> str:
     fits = "fits" if change.plan.fits else "is enough for what was understood"
-    say_wrapped(f"The mildest change that {fits}, at {format_bytes(change.plan.needed)}:", "bold")
-    _print_change(setup, change)
+    return f"{fits}, at {format_bytes(change.plan.needed)}"
 
 
 def print_layerwise(setup: "Setup", change: "Change") -> None:
@@ -115,6 +160,7 @@ def config_edits_for(setup: "Setup", change: "Change") -> "list[Edit]":
 
 
 def _print_change(setup: "Setup", change: "Change") -> None:
+    from minimoment.tools.plan.candidates import CostLevel
     from minimoment.tools.plan.notes import step_in_backward_differences
 
     by_place: dict[tuple[str, str, str, bool], list[Edit]] = {}
@@ -143,6 +189,12 @@ def _print_change(setup: "Setup", change: "Change") -> None:
             exact = "and clipping stay" if job.clip == "exact" else "stays"
             cost += f" Accumulation {exact} exact: see docs/{page}.md."
         say_wrapped(cost)
+    if any(each.level == CostLevel.ROUNDING_NOISE for each in change.candidates):
+        say_wrapped(
+            "With master_bits=16, rounding noise costs loss over a long run: 0.011 in 3,000 steps "
+            "of a small model in bf16, and 0.001 with 20 bits. See docs/quality.md."
+        )
+    _print_thin_margin(change.plan)
 
 
 def _print_edits(edits: "Sequence[Edit]") -> None:

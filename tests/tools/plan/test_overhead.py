@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimoment.tools.plan.allocator import peak_reserved, requests_of_two_steps
-from minimoment.tools.plan.overhead import CUDA_CONTEXT_BYTES
+from minimoment.tools.plan.overhead import CUDA_CONTEXT_BYTES, is_thin
 from tests.tools.plan.cases import plan_of, write_model
 
 MIB, GIB = 2**20, 2**30
@@ -41,6 +41,10 @@ def reserved(*changes, capacity=GIB, expandable=False):
 )
 def test_segments_follow_torchs_rules(changes, segments):
     assert reserved(*changes) == segments
+
+
+def test_a_margin_is_thin_within_the_planners_error():
+    assert [is_thin(100, memory) for memory in (99, 100, 109, 111)] == [False, True, True, False]
 
 
 def test_a_full_gpu_gets_back_only_idle_segments():

@@ -12,6 +12,8 @@ _SMALL_FORMATS = "moments=fp8,master_bits=24"
 SMALLEST_OPTIMIZER = f"--optim adamw_factored --optim_args {_SMALL_FORMATS}"
 #: The least state with which `adamw_factored` still trains well.
 NO_MOMENTUM = "momentum=false,master_bits=20"
+#: The same with no remainders. It saves half a byte a parameter, and costs loss.
+NO_REMAINDERS = "momentum=false,master_bits=16"
 _MODE_OPTIONS = ("layerwise=", "offload=", "step_in_backward=")
 
 
@@ -23,10 +25,11 @@ class CostLevel(IntEnum):
     ANOTHER_OPTIMIZER = 2
     HOST_MEMORY = 3
     ANOTHER_ALGORITHM = 4
-    ADAPTERS = 5
-    QUANTIZED = 6
-    MORE_GPUS = 7
-    ANOTHER_BATCH = 8
+    ROUNDING_NOISE = 5
+    ADAPTERS = 6
+    QUANTIZED = 7
+    MORE_GPUS = 8
+    ANOTHER_BATCH = 9
 
 
 class Candidate(NamedTuple):
@@ -68,12 +71,7 @@ def offload_candidates(job: TrainingJob) -> list[Candidate]:
     if job.device == "cpu" and not job.offload:
         return []
     cost = "" if job.offload else "the blocks live and step on the host"
-    candidates = _with_ever_smaller_state(job, "offload", cost, CostLevel.HOST_MEMORY)
-    # A host of unknown size is planned with all the gradients on it, which can be too much.
-    if candidates and not (job.host_memory or job.lora_rank or "clip=" in candidates[-1].flags):
-        flags, cost, level = candidates[-1]
-        candidates.append(Candidate(f"{flags},clip=predicted", f"{cost}; a predicted clip", level))
-    return candidates
+    return _with_ever_smaller_state(job, "offload", cost, CostLevel.HOST_MEMORY)
 
 
 def _with_ever_smaller_state(
@@ -102,6 +100,7 @@ def _with_ever_smaller_state(
         ("", "another optimizer", CostLevel.HOST_MEMORY),
         (_SMALL_FORMATS, "another optimizer", CostLevel.HOST_MEMORY),
         (NO_MOMENTUM, "another optimizer, with no momentum", CostLevel.ANOTHER_ALGORITHM),
+        (NO_REMAINDERS, "no momentum; rounding noise", CostLevel.ROUNDING_NOISE),
     ):
         candidates.append(candidate("adamw_factored", [state, *clipping], cost, level))
     return candidates
@@ -175,6 +174,11 @@ def _precision_candidates(job: TrainingJob) -> Iterator[Candidate]:
 
 
 def _optimizer_candidates(job: TrainingJob) -> Iterator[Candidate]:
+    if job.step_in_backward and job.optim in OPTIM_NAMES and not job.lora_rank:
+        options = job.optim_args.replace(" ", "").split(",")
+        kept = [x for x in options if x and not x.startswith("master_bits=")]
+        flags = f"--optim_args {','.join([*kept, 'master_bits=16'])}"
+        yield Candidate(flags, "rounding noise", CostLevel.ROUNDING_NOISE)
     if job.keeps_no_gradients:
         return
     for flags in ("--optim adamw_factored", SMALLEST_OPTIMIZER, "--optim adamw_mini"):

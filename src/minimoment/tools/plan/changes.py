@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from minimoment.core.algorithms import DROP_IN_NAMES, OPTIM_NAMES
 from minimoment.core.errors import InputError
+from minimoment.core.integers import ceil_div
 from minimoment.tools.plan.candidates import (
     NO_MOMENTUM,
+    NO_REMAINDERS,
     SMALLEST_OPTIMIZER,
     Candidate,
     CostLevel,
@@ -23,13 +25,15 @@ from minimoment.tools.plan.candidates import (
     smaller_batches,
 )
 from minimoment.tools.plan.job import TrainingJob, build_job
+from minimoment.tools.plan.overhead import this_machines_memory
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import Setup
 from minimoment.tools.runconfig.backward import in_backward_obstacle, sixteen_bit_flags
 from minimoment.tools.runconfig.config_edits import has_keys_for
 from minimoment.tools.runconfig.hardware import missing_features
 
-_STEP_IN_BACKWARD_FLAGS = f"--optim adamw_factored --optim_args step_in_backward=true,{NO_MOMENTUM}"
+#: The optimizer's state under small steps, at each level that offers them.
+_SMALL_STEPS = {CostLevel.ANOTHER_ALGORITHM: NO_MOMENTUM, CostLevel.ROUNDING_NOISE: NO_REMAINDERS}
 _TO_FSDP2 = " --fsdp_version 2 --zero_stage 3"
 #: The Trainer's flags for which minimoment has a name of its own.
 _OWN_FLAG_NAMES = {
@@ -38,9 +42,8 @@ _OWN_FLAG_NAMES = {
 }
 #: A change that saves less than this fraction of the memory is not listed.
 _MIN_SAVING = 0.005
-#: The host memory for each GPU of an 8-GPU server with 2 TiB. Without --host_memory, a change that
-#: needs more is listed, but never advised as the mildest.
-_HOST_BYTES_PER_GPU = 256 * 2**30
+#: A set-up does not say how many machines it runs on, so this many GPUs are taken to share one.
+_GPUS_PER_HOST = 8
 
 
 class Change(NamedTuple):
@@ -62,6 +65,21 @@ class Change(NamedTuple):
         return "; ".join(dict.fromkeys(costs))
 
 
+class HostLimit(NamedTuple):
+    """The host memory that the mildest change had to stay within, and what that ruled out.
+
+    Attributes:
+        assumed: A phrase for the user on where that size comes from. None if it was given.
+        milder: Without --host_memory, the mildest change for a larger host, if it is another.
+        least_needed: If no change is enough, the smallest host on which one that was tried is.
+    """
+
+    memory: int
+    assumed: str | None
+    milder: Change | None = None
+    least_needed: int | None = None
+
+
 class ChangeSearch:
     """Searches for changes to one set-up. Plans are cached, so no job is planned twice.
 
@@ -81,6 +99,9 @@ class ChangeSearch:
         self._original = plan
         self._can_run = can_run
         self._plans = {plan.job: plan}
+        self._host = _host_of(plan)
+        #: The host that changes are planned for. None is a host of any size.
+        self._host_memory = plan.job.host_memory
         # Without the GPU's size, any host would be relieved by moving everything to the GPU.
         is_too_large = plan.job.gpu_memory is not None and plan.fits_as_understood is False
         self.must_change = is_too_large or bool(missing_features(plan.job))
@@ -105,7 +126,38 @@ class ChangeSearch:
 
     @cached_property
     def mildest(self) -> Change | None:
-        """The cheapest change that fits, or None if none does.
+        """The cheapest change that fits, or None if none does. `host_limit` says on which host."""
+        return self._within_host._cheapest
+
+    @cached_property
+    def host_limit(self) -> HostLimit | None:
+        """None if the mildest change takes nothing on the host, and the host ruled nothing out."""
+        mildest, milder = self.mildest, self._cheapest
+        if milder and mildest and milder.flags == mildest.flags:
+            milder = None
+        least_needed = self._least_host() if self.must_change and not mildest else None
+        if not (milder or least_needed or (mildest and mildest.plan.host_needed)):
+            return None
+        return self._host._replace(milder=milder, least_needed=least_needed)
+
+    @cached_property
+    def _within_host(self) -> "ChangeSearch":
+        """This search, or one for the assumed host if this one's change is too large for that."""
+        if self._cheapest is None or self._cheapest.plan.host_needed <= self._host.memory:
+            return self
+        search = ChangeSearch(self._setup, self._original, self._can_run)
+        search._plans, search._host_memory = self._plans, self._host.memory
+        return search
+
+    def _least_host(self) -> int | None:
+        too_large = [plan for plan in self._plans.values() if plan.host_needed > self._host.memory]
+        too_large.sort(key=lambda plan: plan.host_needed)
+        enough = (plan for plan in too_large if plan.fits_gpu and not missing_features(plan.job))
+        return next((plan.host_needed for plan in enough), None)
+
+    @cached_property
+    def _cheapest(self) -> Change | None:
+        """The cheapest change that fits the GPU and `_host_memory`.
 
         The search goes through the cost levels in order. At each, it tries `layerwise`, then our
         offload, then the level's candidates alone, and then combines them greedily with those of
@@ -122,8 +174,8 @@ class ChangeSearch:
                 break
             if change := self._first_mode_that_fits(modes, level):
                 return change
-            if level == CostLevel.ANOTHER_ALGORITHM and self.in_backward_change:
-                return self.in_backward_change
+            if level in _SMALL_STEPS and (change := self._small_steps(level)):
+                return change
             at_level = [candidate for candidate in candidates if candidate.level == level]
             for candidate in at_level:
                 alone = self._try_within_host_memory([candidate])
@@ -148,7 +200,7 @@ class ChangeSearch:
         if not any(each.level == CostLevel.HOST_MEMORY for each in mildest.candidates):
             return None
         candidates = layerwise_candidates(self._baseline.plan.job)
-        return self._first_mode_that_fits(candidates, CostLevel.ANOTHER_ALGORITHM)
+        return self._within_host._first_mode_that_fits(candidates, CostLevel.ANOTHER_ALGORITHM)
 
     def _first_mode_that_fits(self, modes: list[Candidate], level: CostLevel) -> Change | None:
         """The first of a level's changes to `layerwise` or offload, with whatever else it needs."""
@@ -159,14 +211,14 @@ class ChangeSearch:
             if change is None:
                 continue
             change = self._add_milder_to_mode(change)
-            if not (self._is_enough(change) or job.lora_rank):
+            if not (_fits(change) or job.lora_rank):
                 change = self._with_16_bit_weights(change)
-            if self._is_enough(change):
+            if _fits(change):
                 return self._minimise(change, keep_first=1)
         return None
 
     def _add_milder_to_mode(self, change: Change) -> Change:
-        if not self._host_can_hold(change):
+        if change.plan.fits_host is False:
             return change  # The milder candidates relieve only the GPU.
         return self._add_milder_than(change, CostLevel.ANOTHER_OPTIMIZER)
 
@@ -182,19 +234,26 @@ class ChangeSearch:
     def in_backward_change(self) -> Change | None:
         """The change to `step_in_backward` without momentum, with whatever else it needs to fit.
 
-        None if that does not fit, or if a milder change fits without offloading.
+        It has `master_bits=16` only if 20 do not fit. None if neither fits, or if a milder change
+        fits without offloading.
         """
         if not self.must_change:
             return None
+        return next(filter(None, map(self._small_steps, _SMALL_STEPS)), None)
+
+    def _small_steps(self, level: CostLevel) -> Change | None:
         job = self._baseline.plan.job
         if job.lora_rank or _fits(self._add_milder_than(self._baseline, CostLevel.HOST_MEMORY)):
             return None
-        flags = _STEP_IN_BACKWARD_FLAGS
+        flags = f"--optim adamw_factored --optim_args step_in_backward=true,{_SMALL_STEPS[level]}"
         if in_backward_obstacle(replace(job, step_in_backward=True, optim_args=""), job.framework):
             if job.paddle:
                 return None
             flags += _to_fsdp2_or_one_process(job)
-        candidate = Candidate(flags, "another algorithm", CostLevel.ANOTHER_ALGORITHM)
+        is_the_same = job.step_in_backward and "momentum=false" in job.optim_args.lower()
+        costs = [] if is_the_same else ["another algorithm"]
+        costs += ["rounding noise"] if level == CostLevel.ROUNDING_NOISE else []
+        candidate = Candidate(flags, "; ".join(costs), level)
         change = self._try([candidate])
         if change and change.plan.job.trained_dtype == "float32":
             flags += f" {sixteen_bit_flags(change.plan.job, job.framework)}"
@@ -238,7 +297,7 @@ class ChangeSearch:
         """Plan the set-up with these candidates. None if it, its framework or its card cannot."""
         try:
             flags, setup = self._apply(candidates)
-            job = build_job(setup)
+            job = replace(build_job(setup), host_memory=self._host_memory)
             if missing_features(job) or not self._can_run(setup):
                 return None
             if not has_keys_for(self._setup, self._merge_flags(candidates).split()):
@@ -252,18 +311,10 @@ class ChangeSearch:
 
     def _try_within_host_memory(self, candidates: Sequence[Candidate]) -> Change | None:
         change = self._try(candidates)
-        if change is None or self._host_can_hold(change):
+        if change is None or change.plan.fits_host is not False:
             return change
         # A run that is already too large for its host may need several changes to get within it.
         return change if change.plan.host_peak <= self._original.host_peak else None
-
-    def _host_can_hold(self, change: Change) -> bool:
-        if change.plan.fits_host is not None:
-            return change.plan.fits_host
-        return change.plan.host_peak <= max(_HOST_BYTES_PER_GPU, self._original.host_peak)
-
-    def _is_enough(self, change: Change) -> bool:
-        return self._host_can_hold(change) and _fits(change)
 
     def _apply(self, candidates: Sequence[Candidate]) -> tuple[str, Setup]:
         """The flags of the candidates and of the card, and the set-up with those flags."""
@@ -327,6 +378,18 @@ class ChangeSearch:
                 if change and _fits(change):
                     best = change
         return best
+
+
+def _host_of(plan: MemoryPlan) -> HostLimit:
+    """--host_memory, or else this machine's memory, unless the run already takes more."""
+    if plan.job.host_memory:
+        return HostLimit(plan.job.host_memory, assumed=None)
+    hosts = ceil_div(plan.job.gpus, _GPUS_PER_HOST)
+    memory = hosts * this_machines_memory()
+    if plan.host_needed > memory:
+        return HostLimit(plan.host_needed, "what the run already takes")
+    for_each = f" for every {_GPUS_PER_HOST} GPUs" if hosts > 1 else ""
+    return HostLimit(memory, f"this machine's{for_each}")
 
 
 def _engines_for_layerwise(job: TrainingJob) -> list[str]:

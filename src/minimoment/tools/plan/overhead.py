@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import psutil
+
 from minimoment.tools.plan.allocator import peak_reserved, requests_of_two_steps
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.timeline import MemoryTimeline
@@ -17,6 +19,9 @@ _FROM_REPORTS = "an allowance, from users' out-of-memory reports"
 # for CPUs. What CUDA's libraries add to that is a guess.
 _PROCESS_BYTES = 3 * _GIB // 4
 _CUDA_LIBRARIES_BYTES = 5 * _GIB // 4
+#: A real run can need this share more than its plan. Plans were up to 8% below all but one of the
+#: twenty published GPU figures, and up to 9% below a process's RSS: see docs/planning.md.
+PLANNING_ERROR = 0.10
 
 
 class Overhead(NamedTuple):
@@ -28,6 +33,15 @@ class Overhead(NamedTuple):
 
 def total_size(overhead: dict[str, Overhead]) -> int:
     return sum(item.size for item in overhead.values())
+
+
+def is_thin(needed: int, memory: int) -> bool:
+    """Whether a run fits in this memory, but with less to spare than a plan can be off."""
+    return needed <= memory < (1 + PLANNING_ERROR) * needed
+
+
+def this_machines_memory() -> int:
+    return int(psutil.virtual_memory().total)
 
 
 def host_overhead(job: TrainingJob) -> dict[str, Overhead]:
