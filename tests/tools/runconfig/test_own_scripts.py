@@ -46,6 +46,14 @@ def test_a_trl_that_may_be_old_is_assumed_to_be(text):
     assert "logits_dtype" in setup.assumed
 
 
+def test_a_switch_whose_default_has_changed_is_listed():
+    listed = reading("use_peft: true\nmax_seq_length: 64").not_understood
+    assert {item.origin.key: item.only_saves for item in listed} == {
+        "--gradient_checkpointing": True,
+        "--bf16": False,
+    }
+
+
 def test_a_typed_flag_does_not_date_a_recipe():
     assert_settings(read("trl.yaml", "--torch_dtype", "bfloat16"), logits_dtype=None)
 
@@ -71,7 +79,7 @@ def test_one_flag_of_a_framework_needs_others_to_bear_it_out():
 )
 def test_vllm_takes_a_share_only_of_a_card_that_trains(line, gpus, share):
     reading(GRPO + line)
-    setup = read("file", f"--gpus={gpus}")
+    setup = read("file", f"--gpus={gpus}", "--gradient_checkpointing", "--bf16")
     assert (setup.settings.vllm_share, setup.not_understood) == (share, ())
 
 
@@ -85,6 +93,8 @@ def judged(flag):
     [
         ("harmless", "--rows_file_path a|--system_prompt hi|--role_tag from|--template_kind chat"),
         ("harmless", "--use_slow_tokenizer|--ulysses_degree 1|--add_noise false|--eval_batch 4"),
+        ("harmless", "--lora_output_dir a|--margin 0.3|--task chat_sft|--job_name a"),
+        ("doubt", "--kd_weight 0.3|--task chat_dpo|--model_type distilled|--adapter_name dora"),
         ("saves", "--freeze_stem|--tune_stem false|--offload_grads true|--use_flash_attn_2"),
         ("saves", "--activation_offloading true|--lisa_activated_layers 2"),
         ("doubt", "--ulysses_degree 2|--reward_path a|--prompt_len 9|--method dpo|--data_batch 4"),
@@ -102,7 +112,7 @@ def test_a_forks_degree_of_one_is_listed_without_a_doubt():
     assert (len(setup.not_understood), doubts(setup)) == (1, [])
 
 
-@pytest.mark.parametrize("text", ["use_peft: true\nuse_liger: true", "swift sft --use_liger true"])
+@pytest.mark.parametrize("text", ["python t.py --use_liger", "swift sft --use_liger true"])
 def test_ligers_old_name_is_planned(text):
     setup = reading(text)
     assert (setup.settings.chunked_loss, setup.not_understood) == (True, ())
@@ -135,3 +145,20 @@ def test_a_script_that_freezes_its_base_keeps_its_adapters():
 )
 def test_a_variable_need_not_be_exported_to_reach_a_launchers_flag(text, noted):
     assert any("not exported" in note for note in reading(text).notes) == noted
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("python t.py --model_path m --max_len 9 --grad_accum 3", {"model": "m", "seq_len": 9}),
+        ("python t.py --batch_size 12 --micro_batch_size 2", {"gradient_accumulation_steps": 6}),
+        ("python t.py --use_deepspeed true --deepspeed zero2.json", {"zero_stage": 2}),
+        ("torchrun --nproc_per_node 2 t.py --device_map auto", {"engine": "ddp"}),
+        ("swift sft --dataset zero2.json zero3.json --max_length 9", {"engine": "single"}),
+        ("base_model: m\npush_to_hub: true", {"model": "m"}),
+    ],
+)
+def test_common_spellings_leave_no_doubt(text, expected):
+    setup = reading(text)
+    assert_settings(setup, **expected)
+    assert doubts(setup) == []

@@ -6,6 +6,7 @@ Importing transformers would take seconds, and would need torch.
 import ast
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import NamedTuple
 
 _FILES = ("transformers/training_args.py", "transformers/training_args_seq2seq.py")
@@ -21,8 +22,8 @@ def installed_names() -> TrainerNames:
     """Raises OSError if the installed transformers does not have its source files."""
     bodies: dict[str, list[ast.stmt]] = {}
     for file in _FILES:
-        source = metadata.distribution("transformers").locate_file(file).read_text(encoding="utf-8")
-        for node in ast.parse(source).body:
+        path = Path(str(metadata.distribution("transformers").locate_file(file)))
+        for node in ast.parse(path.read_bytes()).body:
             if isinstance(node, ast.ClassDef):
                 bodies[node.name] = node.body
     fields = [*bodies["TrainingArguments"], *bodies["Seq2SeqTrainingArguments"]]

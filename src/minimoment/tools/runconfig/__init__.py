@@ -10,7 +10,8 @@
     5. merge/       `Translation`        -> `Resolution`: a value and an origin for every setting
 
 A file that names another file, as a recipe names its DeepSpeed JSON, has stages 1 and 2 run on that
-file too. A stage imports only earlier ones, and stages 1 and 2 know no training framework.
+file too. So does a command's Python script, whose constants are handled by each `program.py`.
+A stage imports only earlier ones, and stages 1 and 2 know no training framework.
 
 The later stages look frameworks up in `frameworks/`, which has one module for each, and in
 `names/`, whose data files list their argument names. `config_edits/` goes the other way, from a

@@ -31,6 +31,11 @@ class Origin:
         """Whether the user wrote the value, in a file or as a flag."""
         return self.kind in ("file", "flag")
 
+    @property
+    def in_code(self) -> bool:
+        """Whether the value is a constant in a Python script."""
+        return self.file.endswith(".py")
+
     def __str__(self) -> str:
         if self.kind == "file":
             place = f"{self.file}:{self.line}" if self.line else self.file

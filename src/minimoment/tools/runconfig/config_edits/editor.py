@@ -101,8 +101,12 @@ class Editor:
 
     def write_setting(self, setting: str) -> Iterator[Edit]:
         """The edits that change one setting, or an instruction if there is no key for it."""
-        keys = self._keys_for(setting)
-        if keys and all(self._takes(key) for key in keys):
+        keys, old = self._keys_for(setting), self.setup.origins.get(setting)
+        if old and old.in_code:  # No flag would override it.
+            yield self.instruct(
+                f"Change the code to give {setting} {getattr(self.new, setting)}.", old
+            )
+        elif keys and all(self._takes(key) for key in keys):
             yield from self.write(keys)
             if setting in _SETTINGS_WITH_SEVERAL_KEYS:
                 yield from self._remove_old_key(setting, keys)
@@ -230,6 +234,8 @@ class Editor:
         """The edit that replaces a value that the user wrote."""
         if document := self.setup.documents.get(origin.file):
             return entry_in(document, origin.key, value)
+        if origin.in_code:
+            return self.instruct(f"Set {origin.key} to {value!r}.", origin)
         file = origin.file.replace(COMMAND_LINE, "")
         return Edit(file, "flag", _flag(origin.key, value), origin.line if file else 0)
 

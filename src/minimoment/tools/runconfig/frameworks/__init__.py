@@ -5,6 +5,7 @@ of the others build. Every module whose name does not start with an underscore d
 and is imported below. So adding a framework needs no edit here.
 """
 
+from contextlib import suppress
 from dataclasses import fields
 from importlib import import_module
 from pkgutil import iter_modules
@@ -16,7 +17,7 @@ from minimoment.tools.runconfig.frameworks._base import (
 )
 from minimoment.tools.runconfig.frameworks.trainer import TRAINING_ARGUMENTS
 from minimoment.tools.runconfig.settings import RunSettings
-from minimoment.tools.runconfig.values import Converter
+from minimoment.tools.runconfig.values import UNDECIDED, Converter
 from minimoment.tools.runconfig.vocabulary import ArgumentInfo, Vocabulary
 
 
@@ -85,6 +86,15 @@ HYPERPARAMETER_KEYS = {key for setting in _HYPERPARAMETERS for key in KEYS_OF_SE
 #: Every key that states a setting. The second line has those that `merge/` looks up by name.
 _SETTING_KEYS = {key for keys in KEYS_OF_SETTING.values() for key in keys}
 _SETTING_KEYS |= {"bf16", "fp16", "pure_bf16", "deepspeed", "fsdp", "fsdp_config", "sharding"}
+
+
+def setting_of(key: str, value: object) -> tuple[str, object] | None:
+    """The setting that a key states and its value, or None if it states none or is not valid."""
+    for setting, converters in KEYS_OF_SETTING.items():
+        with suppress(ValueError):
+            if key in converters and (converted := converters[key](value)) is not UNDECIDED:
+                return setting, converted
+    return None
 
 
 def takes(framework: TrainingFramework, name: str) -> bool:

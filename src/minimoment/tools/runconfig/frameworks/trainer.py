@@ -7,7 +7,7 @@ import re
 
 from minimoment.tools.runconfig import values
 from minimoment.tools.runconfig.arguments import ArgumentLayer
-from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework
+from minimoment.tools.runconfig.frameworks._base import RunSoFar, TrainingFramework, renamed
 from minimoment.tools.runconfig.frameworks._writers import switches
 from minimoment.tools.runconfig.origins import Sourced, assumed, default
 from minimoment.tools.runconfig.values import when_on
@@ -19,13 +19,23 @@ _SAME_NAME_AS_KEY = (
     *("gradient_checkpointing", "gradient_accumulation_steps", "optim_args", "learning_rate"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm"),
 )
+_MODEL_NAME = re.compile(
+    r"((base|pretrained|training)_)?model(_(name|path|name_or_path|id|dir))?|from_pretrained"
+)
 _LORA = when_on("lora", "full")
+_ONLY_LORA = values.one_of_or_skip({"lora": "lora"})
 _FROZEN_IF_OFF = when_on(False, off=True)
 
 
 def _adapt(written: ArgumentLayer) -> ArgumentLayer:
-    """If a script also has a per-GPU batch size, its `batch_size` is the total for a step."""
-    if written.keys() & {"per_device_train_batch_size", "micro_batch_size"}:
+    """Read two names that mean different things in different scripts."""
+    models = [name for name in written if _MODEL_NAME.fullmatch(name)]
+    if len(models) == 1:
+        written = renamed(written, **{models[0]: "model_name_or_path"})
+    # Beside a batch size for one GPU, `batch_size` is the total for a step.
+    if "micro_batch_size" in written:
+        return renamed(written, batch_size="global_batch_size")
+    if "per_device_train_batch_size" in written:
         return {name: entry for name, entry in written.items() if name != "batch_size"}
     return written
 
@@ -84,6 +94,7 @@ FRAMEWORK = TrainingFramework(
     keys={
         "model_name_or_path": "model",
         **dict.fromkeys(("lora", "use_lora", "lora_enable"), ("tuner", _LORA)),
+        **dict.fromkeys(("adapter_name", "peft_type"), ("tuner", _ONLY_LORA)),
         "lora_r": "lora_rank",
         "lora_target_modules": "lora_target",
         "lora_modules_to_save": "modules_to_save",
@@ -99,6 +110,9 @@ FRAMEWORK = TrainingFramework(
         **dict.fromkeys(("freeze_merger", "freeze_mm_mlp_adapter"), "freeze_projector"),
         "activation_checkpointing": ("gradient_checkpointing", values.switch),
         "gradient_checkpointing": ("gradient_checkpointing", values.switch),
+        "use_gradient_checkpointing": ("gradient_checkpointing", values.switch),
+        **dict.fromkeys(("grad_accum_steps", "grad_accum"), "gradient_accumulation_steps"),
+        "use_flash_attention_2": ("attn_implementation", when_on("flash")),
         "use_flash_attention": ("attn_implementation", when_on("flash", "eager")),
         "use_flash_attn": ("attn_implementation", when_on("flash", "eager")),
         "use_liger_kernel": ("chunked_loss", when_on(True)),
@@ -111,7 +125,7 @@ FRAMEWORK = TrainingFramework(
         "PYTORCH_CUDA_ALLOC_CONF": ("expandable_segments", _has_expandable_segments),
         **dict.fromkeys(("per_device_train_batch_size", "per_gpu_train_batch_size"), "batch_size"),
         **dict.fromkeys(("max_seq_length", "model_max_length", "max_length"), "seq_len"),
-        "block_size": "seq_len",
+        **dict.fromkeys(("block_size", "max_seq_len", "max_len"), "seq_len"),
     },
     defaults={
         **dict.fromkeys(("model", "gpu_memory", "host_memory", "gpu"), default(None, "not given")),

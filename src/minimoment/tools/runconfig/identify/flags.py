@@ -45,9 +45,18 @@ def group_words(words: Sequence[Word]) -> Iterator[tuple[Word | None, list[Word]
             yield None, [word]
             continue
         flag_values: list[Word] = []
-        while remaining and _is_value_of(word.text, remaining[0].text, is_first=not flag_values):
+        while remaining and (
+            _is_value_of(word.text, remaining[0].text, is_first=not flag_values)
+            or _continues_data_files(word.text, flag_values, remaining[0].text)
+        ):
             flag_values.append(remaining.popleft())
         yield word, flag_values
+
+
+def _continues_data_files(flag: str, given: list[Word], word: str) -> bool:
+    """Whether `word` is the second file in `--dataset a.json b.json`, and so not a config."""
+    is_json = all(text.endswith(".json") for text in (word, *(value.text for value in given)))
+    return bool(given and is_json and re.search("data|files", flag)) and not is_flag(word)
 
 
 def _flag_name(flag: str) -> str:

@@ -16,7 +16,11 @@ from minimoment.tools.runconfig.frameworks import (
     can_change_memory,
 )
 from minimoment.tools.runconfig.identify.flags import is_flag, names_a_file, read_flags
-from minimoment.tools.runconfig.identify.unsupported import refuse_unsupported, unsupported_error
+from minimoment.tools.runconfig.identify.unsupported import (
+    DRY_RUN,
+    refuse_unsupported,
+    unsupported_error,
+)
 from minimoment.tools.runconfig.origins import NotUnderstood, Origin, Sourced
 from minimoment.tools.runconfig.parse import slurm
 from minimoment.tools.runconfig.parse.expansion import Word
@@ -58,6 +62,7 @@ class Launch:
 
     Attributes:
         program: The training script or tool. Empty for files and flags with no command.
+        path: The file that the program would be, if it is a Python script or module.
         task: The tool's subcommand, or else the name of the script.
         launched_by: What starts the program, such as "torchrun". Empty if nothing does.
         registered: Whether `minimoment run` starts it.
@@ -71,6 +76,7 @@ class Launch:
 
     line: int
     program: str = ""
+    path: str = ""
     task: str = ""
     launched_by: str = ""
     registered: bool = False
@@ -135,7 +141,7 @@ def find_launch(script: Script) -> Launch:
         refuse_unsupported(re.sub("#.*", "", script.text), origin("", 0))
         raise InputError(
             f"{script.file} is not a JSON or YAML config, and no line of it is a training command "
-            "with flags or a config file."
+            f"with flags or a config file. {DRY_RUN}"
         )
     launch, command = max(candidates, key=_Candidate.rank)
     if launch.uses_hydra:
@@ -224,6 +230,8 @@ def _split_command(command: ShellCommand, origin: Locator) -> Launch | None:
         argument_words = words
     else:
         launch.program = launch.task = names[program_index].replace(UNKNOWN, "")
+        written = words[program_index].text.replace(UNKNOWN, "")
+        launch.path = written if written.endswith(".py") else f"{written.replace('.', '/')}.py"
         _read_launcher(launch, words[:program_index], names[:program_index], origin)
         launch.framework = _framework_of_entry_point(words[: program_index + 1])
         argument_words = words[program_index + 1 :]

@@ -15,7 +15,7 @@ from minimoment.tools.runconfig.frameworks import (
     rejects_key,
     takes,
 )
-from minimoment.tools.runconfig.identify.unsupported import refuse_unsupported
+from minimoment.tools.runconfig.identify.unsupported import DRY_RUN, refuse_unsupported
 from minimoment.tools.runconfig.parse.documents import Document
 
 _DEEPSPEED_KEYS = {
@@ -40,7 +40,7 @@ def kind_of(document: Document) -> Literal["accelerate", "deepspeed", "model", "
     if config.keys() & (ALL_ARGUMENTS.keys() | SECTIONS):
         return "arguments"
     titles = ", ".join(framework.title for framework in FRAMEWORKS.values())
-    raise InputError(f"{document.file} has no key of DeepSpeed, Accelerate, {titles}.")
+    raise InputError(f"{document.file} has no key of DeepSpeed, Accelerate, {titles}. {DRY_RUN}")
 
 
 def _is_deepspeed(config: dict[str, object]) -> bool:

@@ -27,8 +27,9 @@ from minimoment.tools.runconfig.parse.documents import (
     read_section,
 )
 from minimoment.tools.runconfig.parse.inputs import parse_input
+from minimoment.tools.runconfig.parse.program import Program, parse_program
 from minimoment.tools.runconfig.parse.shell import Script
-from minimoment.tools.runconfig.read import COMMAND_LINE, locate, read_input
+from minimoment.tools.runconfig.read import COMMAND_LINE, locate, read_file, read_input
 
 #: How many scripts deep the files that scripts name are followed.
 _MAX_SCRIPT_DEPTH = 2
@@ -43,6 +44,7 @@ class Sources:
             or the name of a framework.
         program, task, launched_by, registered, bad_line_end: As in `Launch`, for the training
             command.
+        code: What the user's own Python script spells out, if it was found.
         complete: Whether a file or script gave the run's arguments, so that a missing one has its
             default. Flags alone say nothing about the arguments that they leave out.
         arguments: One layer for each file or set of flags, lowest priority first.
@@ -61,6 +63,7 @@ class Sources:
     launched_by: str = ""
     registered: bool = False
     bad_line_end: Sourced | None = None
+    code: Program | None = None
     complete: bool = False
     arguments: list[ArgumentLayer] = field(default_factory=list)
     launcher: list[ArgumentLayer] = field(default_factory=list)
@@ -211,6 +214,22 @@ def _add_script(sources: Sources, script: Script, depth: int) -> None:
     _add_arguments(sources, launch.arguments, script.file, "script")
     sources.arguments.append(launch.environment)
     sources.overrides = launch.overrides
+    if not launch.framework and sources.framework in (None, "trainer", "trl"):
+        _add_code(sources, Sourced(launch.path, Origin("file", file=script.file, line=launch.line)))
+
+
+def _add_code(sources: Sources, reference: Sourced) -> None:
+    """Look into the user's own Python script, if it is on this machine."""
+    if not (file := locate(reference)):
+        return
+    try:
+        sources.code = parse_program(read_file(file), file)
+    except InputError as error:
+        why = f"runs a script whose code was not checked. {str(error).rstrip('.')}"
+        sources.not_understood.append(NotUnderstood(reference.origin, why))
+        return
+    if sources.code.package_of("ModelConfig") == "trl":  # It has the flags of TRL's own scripts.
+        sources.framework = sources.framework or "trl"
 
 
 def _add_named_configs(sources: Sources, launch: Launch, depth: int) -> None:

@@ -5,6 +5,7 @@ import re
 from minimoment.core.errors import InputError
 from minimoment.tools.runconfig.origins import Origin
 
+DRY_RUN = 'To plan what a script builds, put "minimoment run --dry-run" before its command.'
 #: For each framework, a pattern that matches its commands and the keys that only its files have.
 _UNSUPPORTED = {
     "verl": r"\bverl\.trainer\b|\bactor_rollout_ref\b",

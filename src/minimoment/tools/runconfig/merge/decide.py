@@ -4,6 +4,7 @@ from minimoment.core.errors import InputError
 from minimoment.tools.runconfig.merge.devices import resolve_devices
 from minimoment.tools.runconfig.merge.objective import resolve_objective
 from minimoment.tools.runconfig.merge.optimizer import resolve_optimizer
+from minimoment.tools.runconfig.merge.program import find_unplanned_code
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.merge.sharding import resolve_sharding
 from minimoment.tools.runconfig.merge.training import (
@@ -43,6 +44,8 @@ def merge_settings(
     resolve_optimizer(run)
     _check_limits(run)
     run.not_understood += find_unmodelled(run)
+    if run.sources.code:
+        run.not_understood += find_unplanned_code(run, run.sources.code)
     return run
 
 

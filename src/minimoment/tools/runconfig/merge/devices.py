@@ -6,6 +6,7 @@ from contextlib import suppress
 from minimoment.core.errors import InputError
 from minimoment.tools.cards import find_card
 from minimoment.tools.runconfig import values
+from minimoment.tools.runconfig.frameworks import TRAINER
 from minimoment.tools.runconfig.merge.resolution import Resolution
 from minimoment.tools.runconfig.origins import Sourced, assumed
 
@@ -64,7 +65,8 @@ def _resolve_count(run: Resolution) -> None:
 
     if device_map and not one_process and device_map.origin.kind != "flag":
         # A framework that starts its own processes ignores `device_map` when it starts several.
-        if not run.framework.launches_itself:
+        # A script must do so too, or Accelerate stops it, unless each process has its own GPUs.
+        if not run.framework.launches_itself and (spare_gpus or run.framework is not TRAINER):
             cause = device_map if device_map.origin.stated or not spare_gpus else spare_gpus
             why = "has each of several processes split the layers over GPUs, which is not modelled"
             run.report_not_understood(cause.origin, why)

@@ -13,6 +13,12 @@ def _words(alternatives: str) -> re.Pattern[str]:
 
 #: As the first word, these make the rest of a name irrelevant.
 _RECORDS = _words("wandb swanlab mlflow tensorboard comet hub logging save(?!_mem) warmup lr")
+_OUTPUTS = re.compile(r"(out|output|save)_(dir|path|name)$")
+#: A name with a value that says only what the plan has already.
+_LABELS = re.compile(
+    r"model_type=(auto|(llama|qwen|chatglm|glm|mistral|baichuan|bloom|gemma|phi|gpt)[\d._]*)"
+    r"|(task|mode|stage)=(\w+_)?sft"
+)
 _EVALUATION = _words("eval val valid validation test dev")
 #: These suggest a further model, an adapter or a file of further settings.
 _MODELS = _words(
@@ -27,13 +33,14 @@ _PLACES_AND_TEXTS = _words(
 _SIZES = _words(
     "len length seq max_token num_token new_token batch bs bsz size dim rank layer head expert "
     "hidden pixel image video frame audio patch resolution bit dtype precision quant\\w* attn "
-    "attention optim optimizer loss generation beam negative packing parallel"
+    "attention optim optimizer loss generation beam negative packing parallel mem memory "
+    "utilization"
 )
 #: These are about data, logs or the schedule, unless the name also has one of `_SIZES`.
 _BOOKKEEPING = _words(
     "data dataset corpus prompt template tokenizer seed worker proc epoch lr learning_rate warmup "
-    "scheduler decay log report tracking wandb project exp experiment run_name cache shuffle "
-    "resume overwrite timeout verbose debug interval save checkpointing_step train_step"
+    "scheduler decay log report tracking wandb project exp experiment job run_name cache "
+    "shuffle resume overwrite timeout verbose debug interval save checkpointing_step train_step"
 )
 _DEGREES = _words(r"parallel\w* tp sp pp cp ep ulysses ring")
 #: A switch with one of these can only save memory when it is on.
@@ -52,6 +59,8 @@ def judge(name: str, value: object) -> Judgement:
     name, text = name.lower(), str(value).strip().lower()
     if _RECORDS.match(name) or (_DEGREES.search(name) and text == "1"):
         return "harmless"
+    if _OUTPUTS.search(name) or _LABELS.fullmatch(f"{name}={text}"):
+        return "harmless"
     if text in _OFF:
         if re.match("(tune|train|unfreeze)_", name):
             return "only_saves"
@@ -63,9 +72,11 @@ def judge(name: str, value: object) -> Judgement:
         return "unknown"
     last_word = name.rpartition("_")[2]
     is_text = _PLACES_AND_TEXTS.fullmatch(last_word) and not text.isdecimal()
-    if is_text or _EVALUATION.match(name) or last_word == "lr":
+    if is_text or _EVALUATION.search(name) or last_word == "lr":
         return "harmless"
-    return "harmless" if _BOOKKEEPING.search(name) and not _SIZES.search(name) else "unknown"
+    is_fraction = re.fullmatch(r"0?\.\d+|\de-\d+", text)
+    is_minor = is_fraction or _BOOKKEEPING.search(name)
+    return "harmless" if is_minor and not _SIZES.search(name) else "unknown"
 
 
 def suggests_tensors(name: str) -> bool:

@@ -26,7 +26,9 @@ def resolve_adapters(run: Resolution) -> None:
     rank_is_typed = (
         rank and rank.origin.kind == "flag" and not (tuner and tuner.origin.kind == "flag")
     )
-    if rank and (rank_is_typed or (tuner is None and run.framework is TRAINER)):
+    # A script may hold a rank, as a default or a constant, that it does not use.
+    rank_is_passed = rank and rank.origin.stated and not rank.origin.in_code
+    if rank and (rank_is_typed or (rank_is_passed and tuner is None and run.framework is TRAINER)):
         tuner = Sourced("lora", rank.origin)
     tuner = tuner or run.default("tuner")
     run.decide("lora_rank", rank if "lora" in tuner.value else Sourced(0, tuner.origin))

@@ -5,6 +5,7 @@ While this list has something that could raise the peak, `plan` does not say tha
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
@@ -16,8 +17,10 @@ from minimoment.tools.runconfig.frameworks import (
     HYPERPARAMETER_KEYS,
     KEYS_OF_SETTING,
     TRAINER,
+    can_change_memory,
     look_up,
     rejects_key,
+    setting_of,
     takes,
 )
 from minimoment.tools.runconfig.identify.launcher import FSDP_OPTIONS, LAUNCHER_OPTIONS
@@ -39,16 +42,21 @@ def find_unmodelled(run: Resolution) -> Iterator[NotUnderstood]:
         why = "runs Megatron, whose memory and other arguments are not modelled"
         yield NotUnderstood(run.decided["engine"].origin, why)
         return
-    for entry in run.ignored.values():
-        yield _unknown_name(
-            entry, f"an argument of {run.framework.title}", run.framework.vocabulary
-        )
+    for name, entry in run.ignored.items():
+        kind = f"an argument of {run.framework.title}"
+        ignored = _unknown_name(entry, kind, run.framework.vocabulary)
+        is_harmless = name in TRAINER.vocabulary and not can_change_memory(name)
+        yield replace(ignored, could_change_memory=False) if is_harmless else ignored
+    # A script's own switch for the engine that it runs on says nothing new.
+    used = {f"use_{run['engine']}": ArgumentInfo(True, "not_modelled", ("true",))}
     yield from _check_entries(
-        run.arguments, lambda name: look_up(run.framework, name), ALL_ARGUMENTS
+        run.arguments, lambda name: used.get(name) or look_up(run.framework, name), ALL_ARGUMENTS
     )
     yield from _keys_of_other_frameworks(run)
-    if run.framework is TRAINER:
+    yield from _defaults_of_unknown_release(run)
+    if run.framework is TRAINER or run.framework.is_library:
         yield from _borrowed_names(run)
+    if run.framework is TRAINER:
         yield from _conflicting_keys(run)
     # FSDP's options have their own list, and do nothing without it.
     known = LAUNCHER_OPTIONS | {
@@ -99,6 +107,19 @@ def _keys_of_other_frameworks(run: Resolution) -> Iterator[NotUnderstood]:
             yield NotUnderstood(entry.origin, why, could_change_memory=not is_harmless)
 
 
+def _defaults_of_unknown_release(run: Resolution) -> Iterator[NotUnderstood]:
+    """Report the switches that are off in an old TRL and on in a recent one, if either may run."""
+    if not (run.framework.is_library and run.sources.complete):
+        return
+    for setting, flag, only_saves in (
+        ("gradient_checkpointing", "--gradient_checkpointing", True),
+        ("mixed_precision", "--bf16", False),
+    ):
+        if run.decided[setting].origin.kind == "assumed":
+            why = "is not given. It is off in an old TRL, as planned, and on in a recent one"
+            yield NotUnderstood(Origin("flag", flag), why, only_saves=only_saves)
+
+
 def _is_degree_of_one(name: str, entry: Sourced) -> bool:
     return str(entry.value) == "1" and judge(name, entry.value) == "harmless"
 
@@ -113,7 +134,8 @@ def _borrowed_names(run: Resolution) -> Iterator[NotUnderstood]:
         info = ALL_ARGUMENTS.get(name)
         if entry.origin.kind != "file" or not info or info.effect != "none":
             continue
-        if name in run.arguments.consulted or any(takes(each, name) for each in libraries):
+        is_read = name in run.arguments.consulted or setting_of(name, entry.value)
+        if is_read or any(takes(each, name) for each in libraries):
             continue
         if suggests_tensors(name) and judge(name, entry.value) != "harmless":
             yield _unknown_name(entry, "an argument of the Trainer", {})

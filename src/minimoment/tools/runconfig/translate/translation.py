@@ -13,6 +13,7 @@ from minimoment.tools.runconfig.identify.launcher import read_accelerate_config
 from minimoment.tools.runconfig.identify.sources import Sources
 from minimoment.tools.runconfig.translate.deepspeed import DeepSpeedConfig
 from minimoment.tools.runconfig.translate.deepspeed_lookup import find_deepspeed
+from minimoment.tools.runconfig.translate.program import constants, option_defaults
 
 
 class Translation(NamedTuple):
@@ -39,14 +40,18 @@ def translate_sources(sources: Sources) -> Translation:
     framework = Arguments(sources.arguments).value(
         values.one_of(FRAMEWORKS), "framework", otherwise=identified
     )
-    layers: list[ArgumentLayer] = []
+    layers = [option_defaults(sources.code)] if sources.code else []
     ignored: ArgumentLayer = {}
     for layer in sources.arguments:
         translated, ignored_in_layer = _translate_layer(layer, framework)
         layers.append(translated)
         ignored |= ignored_in_layer
 
-    # The options of `minimoment run` override everything but the flags typed for this tool.
+    # The script's constants override its flags, and the options of `minimoment run` override
+    # both. Only the flags typed for this tool, which are the last layers, override those.
+    is_typed = [any(entry.origin.kind == "flag" for entry in layer.values()) for layer in layers]
+    if sources.code:
+        layers.insert([*is_typed, True].index(True), constants(sources.code))
     typed = {name for layer in layers for name in layer if layer[name].origin.kind == "flag"}
     overrides = {name: entry for name, entry in sources.overrides.items() if name not in typed}
     arguments = Arguments([*layers, overrides])

@@ -31,4 +31,4 @@ not_modelled:
   mixed_precision: [no, false, none, bf16, fp16]
   parallelism_config_dp_replicate_size: [1]
 saves_memory:
-  dynamo_backend: []
+  dynamo_backend: [no, false, eager]
