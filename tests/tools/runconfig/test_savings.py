@@ -68,3 +68,8 @@ def test_a_mode_is_read(text, mode):
 def test_fit_can_only_save():
     (item,) = reading("minimoment run --fit torchrun t.py --bf16").not_understood
     assert (item.origin.key, item.only_saves) == ("--fit", True)
+
+
+def test_a_dry_runs_machine_is_read():
+    setup = reading("minimoment run --dry-run --gpus 4 --gpu_memory 1 trl sft --bf16")
+    assert_settings(setup, gpus=4, gpu_memory=2**30)

@@ -264,7 +264,8 @@ def _read_launcher(launch: Launch, words: list[Word], names: list[str], origin: 
     launch.launcher, _ = read_flags(words[start:], origin)
     launch.registered = "minimoment" in names[start:]
     if launch.registered:
-        for name in _RUN_OVERRIDES:
+        # Without --dry-run, --gpus is the list of devices for Paddle's launcher.
+        for name in (*_RUN_OVERRIDES, "gpus") if "dry_run" in launch.launcher else _RUN_OVERRIDES:
             if name in launch.launcher:
                 launch.overrides[name] = launch.launcher.pop(name)
         for name in _RUN_OTHER_OPTIONS:
