@@ -12,6 +12,7 @@ from minimoment.tools.plan.changes import ChangeSearch
 from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.runconfig import read_setup
+from tests.tools.plan.host import large_host  # noqa: F401
 from tests.tools.plan.known import known_model
 
 pytestmark = pytest.mark.slow

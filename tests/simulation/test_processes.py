@@ -22,6 +22,7 @@ SUBSETS = {
         "simulation/test_device.py",
         "torch/layerwise",
         "trainers/test_offload.py",
+        "tools/fit/test_simulated.py",
         "torch/test_contract.py",
         "kernels/test_oracle.py",
     ],

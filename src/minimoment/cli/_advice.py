@@ -1,19 +1,25 @@
 """Prints the start of `minimoment plan`'s output: the verdict, and edits that make the run fit."""
 
+import re
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from minimoment.cli._output import say, say_wrapped, wrap_lines
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.sizes import format_bytes
+from minimoment.trainers import request
 
 if TYPE_CHECKING:
     from minimoment.tools.plan.changes import Change, HostLimit
     from minimoment.tools.plan.planner import MemoryPlan
     from minimoment.tools.runconfig import Edit, Setup
 
+_RUN_FLAGS = ("--optim", "--optim_args", "--dtype")
+
 
 def print_verdict(plan: "MemoryPlan") -> None:
+    from minimoment.tools.plan.job import DRY_RUN_HINT
     from minimoment.tools.runconfig.hardware import missing_features
 
     job = plan.job
@@ -28,13 +34,17 @@ def print_verdict(plan: "MemoryPlan") -> None:
         say_wrapped(f"It fits in {memory}: it needs {needed}, with {gap} to spare.", "bold green")
     elif plan.fits is False:
         say_wrapped(f"It does not fit in {memory}: it needs {needed}, {gap} too much.", "bold red")
-    elif plan.fits is None and doubts:
+    elif (
+        plan.fits is None and doubts and (deciding.memory or not all(x.only_saves for x in doubts))
+    ):
         say_wrapped("No verdict: this was not understood, and could change memory.", "bold yellow")
         for entry in doubts:
             say_wrapped(f"- {entry}", indent="  ", hanging="  ")
         direction = "more" if deciding.is_too_small else "less"
         comparison = f", {gap} {direction} than {memory}" if deciding.memory else ""
         say_wrapped(f"Without that, the run needs {needed}{comparison}.")
+        if not request.current():
+            say_wrapped(DRY_RUN_HINT)
     elif not deciding.memory:
         say_wrapped(f"It needs {needed}. For a verdict, add {deciding.flags}.", "bold")
     for place in others:
@@ -163,8 +173,9 @@ def _print_change(setup: "Setup", change: "Change") -> None:
     from minimoment.tools.plan.candidates import CostLevel
     from minimoment.tools.plan.notes import step_in_backward_differences
 
+    requested = request.current()
     by_place: dict[tuple[str, str, str, bool], list[Edit]] = {}
-    for edit in config_edits_for(setup, change):
+    for edit in _edits_in_script(setup, change) if requested else config_edits_for(setup, change):
         replaces_a_line = bool(edit.line)
         by_place.setdefault((edit.syntax, edit.file, edit.under, replaces_a_line), []).append(edit)
     for edits in by_place.values():
@@ -173,7 +184,9 @@ def _print_change(setup: "Setup", change: "Change") -> None:
     job = change.plan.job
     switches_to_minimoment = job.optim in OPTIM_NAMES and setup.settings.optim not in OPTIM_NAMES
     # A script that calls DeepSpeed itself does not pick its optimizer by name.
-    if switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.no_trainer):
+    if requested:
+        _print_command(requested, change)
+    elif switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.no_trainer):
         say_wrapped('Put "minimoment run" before the command, for that optimizer.', indent="  ")
     if job.step_in_backward and not setup.settings.step_in_backward:
         differences = "; ".join(step_in_backward_differences(job))
@@ -195,6 +208,32 @@ def _print_change(setup: "Setup", change: "Change") -> None:
             "of a small model in bf16, and 0.001 with 20 bits. See docs/quality.md."
         )
     _print_thin_margin(change.plan)
+
+
+def _run_options(change: "Change") -> dict[str, str]:
+    """The flags of a change that `minimoment run` itself takes."""
+    words = [part for word in change.flags.split() for part in re.split("=$", word)]
+    return {
+        flag: value
+        for flag, value in zip(words[::2], words[1::2], strict=True)
+        if flag in _RUN_FLAGS
+    }
+
+
+def _edits_in_script(setup: "Setup", change: "Change") -> "list[Edit]":
+    """What is left for the user to set, in the names of the script's own framework."""
+    from minimoment.tools.runconfig import edits_for_flags
+
+    by_run = [f"{flag}={value}" for flag, value in _run_options(change).items()]
+    return edits_for_flags(setup.with_flags(by_run), change.flags.split())
+
+
+def _print_command(requested: request.Request, change: "Change") -> None:
+    if options := _run_options(change):
+        given = {flag: getattr(requested, flag[2:]) for flag in _RUN_FLAGS} | options
+        flags = [word for pair in given.items() if pair[1] for word in pair]
+        say("  Run it as:")
+        say(f"    {shlex.join(['minimoment', 'run', *flags, *requested.words])}", style="cyan")
 
 
 def _print_edits(edits: "Sequence[Edit]") -> None:
@@ -228,7 +267,8 @@ def _instruction(edits: "Sequence[Edit]") -> str:
     if first.text.startswith("{"):
         return f"Save as {first.file}"
     if not first.file:
-        return "Before the command, set" if first.syntax == "env" else "On the command line, set"
+        place = "In the script or its arguments" if request.current() else "On the command line"
+        return "Before the command, set" if first.syntax == "env" else f"{place}, set"
     where = f"In {first.file}, under {first.under}," if first.under else f"In {first.file},"
     if first.line:
         lines = list(dict.fromkeys(str(edit.line) for edit in edits))

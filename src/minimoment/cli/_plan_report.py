@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from minimoment.cli._advice import has_thin_margin
 from minimoment.cli._output import say, say_wrapped
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ def plan_json(setup: "Setup", plan: "MemoryPlan") -> dict[str, Any]:
         "bus": asdict(plan.bus) if plan.bus else None,
         # Enough memory is no "yes" while the run uses a feature that its card lacks.
         "fits": None if plan.fits and card_lacks else plan.fits,
+        "thin_margin": has_thin_margin(plan) and not card_lacks,
         "card_lacks": card_lacks,
         "not_understood": [entry.as_json() for entry in plan.not_understood],
         "settings": {name: getattr(plan.job, name) for name in SETTINGS},

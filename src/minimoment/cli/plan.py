@@ -1,9 +1,10 @@
 """`minimoment plan`: will a run fit, and where does its memory go?
 
-`command` has the phases in order. The planner itself is in `tools/plan/`, which is imported late
-because it loads torch. Libraries print while it works, so their output is sent to stderr.
+The planner itself is in `tools/plan/`, which is imported late because it loads torch. Libraries
+print while it works, so their output is sent to stderr. `run --dry-run` prints its plan here too.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from minimoment.cli._advice import (
     config_edits_for,
+    has_thin_margin,
     print_layerwise,
     print_mildest,
     print_step_in_backward,
@@ -29,6 +31,7 @@ from minimoment.cli._output import (
 )
 from minimoment.cli._plan_report import label, plan_json, print_plan_notes
 from minimoment.cli._setup import CONTEXT_SETTINGS, SetupArguments, read_setup_arguments
+from minimoment.core.errors import InputError
 from minimoment.core.extras import require
 from minimoment.core.sizes import format_bytes
 
@@ -51,29 +54,40 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes.")] = False,
 ) -> None:
     """Say whether a training run fits and what would make it, with no GPU and no weights."""
-    # 1. Read the user's config files and flags.
+    if words and words[0].lower().endswith((".py", ".ipynb")):
+        raise InputError(
+            f"{words[0]} is Python, which plan does not read. To plan what a script builds, run: "
+            f"minimoment run --dry-run {words[0].rpartition('.')[0]}.py"
+        )
     setup = read_setup_arguments(words)
     require("torch", "transformers", extra="hf")
     with stdout_to_stderr():
-        from minimoment.tools.doctor import blocking_errors
         from minimoment.tools.plan.job import build_job
         from minimoment.tools.plan.planner import make_plan
 
-        # 2. Read the model's config, and fill in the remaining settings.
-        job = build_job(setup)
+        # Read the model's config, trace one pass, and simulate a training step around it.
+        plan = make_plan(build_job(setup))
+    print_plan(setup, plan, build_job, as_json=as_json)
 
-        # 3. Trace one pass of the model, and simulate a training step around it.
-        plan = make_plan(job)
 
-        # 4. Ask `doctor` for errors that would stop the run even if it fits.
+def print_plan(
+    setup: "Setup",
+    plan: "MemoryPlan",
+    build: "Callable[[Setup], TrainingJob]",
+    *,
+    as_json: bool,
+    extra: dict[str, Any] | None = None,
+) -> None:
+    """Print the verdict, the changes and the tables. `build` makes the job of a changed set-up."""
+    with stdout_to_stderr():
+        from minimoment.tools.doctor import blocking_errors
+
+        # Ask `doctor` for errors that would stop the run even if it fits.
         doctor_errors = blocking_errors(setup)
         # This also computes the overhead, which is slow. The text output reads from it too.
-        report = plan_json(setup, plan) | {"doctor_errors": doctor_errors}
-
-        # 5. Set up the search for changes. It runs as the output asks for its results.
-        search = _search_for_changes(setup, plan, doctor_errors)
-
-    # 6. Print the verdict, the changes and the tables.
+        report = plan_json(setup, plan) | {"doctor_errors": doctor_errors} | (extra or {})
+        # The search runs as the output asks for its results.
+        search = _search_for_changes(setup, plan, build, doctor_errors)
     if as_json:
         with stdout_to_stderr():
             report |= _changes_json(setup, search)
@@ -83,7 +97,10 @@ def command(
 
 
 def _search_for_changes(
-    setup: "Setup", plan: "MemoryPlan", doctor_errors: list[str]
+    setup: "Setup",
+    plan: "MemoryPlan",
+    build: "Callable[[Setup], TrainingJob]",
+    doctor_errors: list[str],
 ) -> "ChangeSearch":
     """A search that rejects every change in which `doctor` finds a new error."""
     from minimoment.tools.doctor import blocking_errors
@@ -96,7 +113,7 @@ def _search_for_changes(
     def can_run(changed: "Setup") -> bool:
         return tolerated.issuperset(blocking_errors(changed))
 
-    return ChangeSearch(setup, plan, can_run)
+    return ChangeSearch(setup, plan, can_run, build)
 
 
 def _print_text(
@@ -104,14 +121,16 @@ def _print_text(
 ) -> None:
     """Print each part as soon as it is known, since the search takes much longer than one plan."""
     print_verdict(plan)
+    if batch := report.get("longest_batch"):
+        say_wrapped(batch["description"])
     _print_doctor_errors(report["doctor_errors"])
 
     with stdout_to_stderr():
-        mildest = search.mildest
+        mildest, host = search.mildest, search.host_limit
         layerwise = search.layerwise_change
         step_in_backward = search.in_backward_change
     if search.must_change:
-        print_mildest(setup, mildest)
+        print_mildest(setup, mildest, host)
     if layerwise:
         print_layerwise(setup, layerwise)
     if step_in_backward and not (mildest and mildest.flags == step_in_backward.flags):
@@ -137,8 +156,11 @@ def _changes_json(setup: "Setup", search: "ChangeSearch") -> dict[str, Any]:
     listed = sorted([*search.ranked(), *offers], key=lambda change: -change.saves)
     mildest_json = _change_json(setup, mildest) if mildest else None
     is_listed = mildest and any(change.flags == mildest.flags for change in listed)
+    host = search.host_limit
     return {
         "mildest_change": mildest_json,
+        "assumed_host_memory": host.memory if host and host.assumed else None,
+        "on_a_larger_host": _change_json(setup, host.milder) if host and host.milder else None,
         "changes": [_change_json(setup, change) for change in listed],
         "combined_change": None if is_listed else mildest_json,
         "full_training": [_change_json(setup, change) for change in search.full_training()],
@@ -161,6 +183,7 @@ def _change_json(setup: "Setup", change: "Change") -> dict[str, Any]:
         "needed": plan.needed,
         "host_needed": plan.host_needed,
         "fits": plan.fits,
+        "thin_margin": has_thin_margin(plan),
         "notes": list(plan.notes),
     }
 
@@ -306,7 +329,9 @@ def _print_changes(changes: "list[Change]") -> None:
     for change in sorted(changes, key=lambda change: change.plan.needed):
         units = unbreakable_parts(change.flags)
         if change.cost:
-            units.append(f"({change.cost})")
+            units += f"({change.cost})".split()
+        if change.plan.host_peak:
+            units.append(f"[{format_bytes(change.plan.host_needed)} on the host]")
         flags = "\n".join(wrap_lines(units, reserved=20))
         rows.append([format_bytes(change.plan.needed), _fit_cell(change.plan), flags])
     if rows:

@@ -1,16 +1,27 @@
-"""`minimoment run`: run an unchanged training script with one of our optimizers.
+"""`minimoment run`: run an unchanged training script, with options that override its own.
 
-The work is in `trainers/request.py` and `trainers/running.py`.
+The work is in `trainers/request.py` and `trainers/running.py`, and for `--dry-run` and `--fit` it
+begins in `_planned_run.py`.
 """
 
-from typing import Annotated
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from minimoment.core.errors import InputError
 
+if TYPE_CHECKING:
+    from minimoment.tools.dry_run.supervisor import Options
+
 # Every argument after PROGRAM belongs to the program, even `--help`.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _dry(name: str, metavar: str, text: str) -> Any:
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+    return typer.Option(*spellings, metavar=metavar, help=f"With --dry-run: {text}.")
 
 
 def command(
@@ -48,6 +59,25 @@ def command(
             help="The dtype that from_pretrained loads weights in: bfloat16, float16 or float32.",
         ),
     ] = None,
+    fit: Annotated[
+        bool,
+        typer.Option("--fit", help="Turn on the least that makes the run fit. It trains the same."),
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            "--dry_run",
+            help="Run PROGRAM as far as train(), with no GPU and no weights, and print its plan.",
+        ),
+    ] = False,
+    gpu: Annotated[str | None, _dry("gpu", "NAME", "the card, such as RTX4090")] = None,
+    gpu_memory: Annotated[str | None, _dry("gpu_memory", "GIB", "or the size of one GPU")] = None,
+    gpus: Annotated[int | None, _dry("gpus", "N", "the GPUs that PROGRAM sees")] = None,
+    host_memory: Annotated[str | None, _dry("host_memory", "GIB", "the host's memory")] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --dry-run: print the plan as JSON, in bytes.")
+    ] = False,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="PROGRAM is a module, as with python -m.")
     ] = False,
@@ -66,13 +96,20 @@ def command(
         int | None, typer.Option("--local_rank", "--local-rank", hidden=True)
     ] = None,
 ) -> None:
-    """Run your own training script with one of our optimizers, on every rank that it starts.
+    """Run your own training script: make it fit, ask whether it would, or change its optimizer.
+
+    minimoment run --fit train.py
+
+    minimoment run --dry-run --gpu RTX4090 train.py
 
     minimoment run --optim adamw_factored --dtype bfloat16 train.py
 
     Options before PROGRAM override what it sets. All that follows PROGRAM is its own.
     """
+    from minimoment.cli._planned_run import start_dry_run, start_fit
+    from minimoment.tools.dry_run import supervisor
     from minimoment.trainers import request
+    from minimoment.trainers.children import call_in_children
     from minimoment.trainers.running import run_module, run_program
 
     arguments = arguments or []
@@ -85,17 +122,47 @@ def command(
     if module:
         words.append("-m")
     words += [program, *arguments]
-    request.store(request.Request(optim, optim_args, dtype, words))
-    if watch is not None:
-        from minimoment.tools.watch.request import request_watch
-
-        request_watch(watch, 10 if every is None else every)
-    elif every is not None:
+    request.store(request.Request(optim, optim_args, dtype, words, fit or None, dry_run or None))
+    options = supervisor.Options(gpu, gpu_memory, host_memory, gpus, as_json, sys.stdout.isatty())
+    _check_options(options, dry_run=dry_run, fit=fit)
+    if watch is None and every is not None:
         raise InputError("--every needs --watch DIR. Put the script's own flags after its name.")
-
     if local_rank is not None:
         arguments = [f"--local_rank={local_rank}", *arguments]
+
+    if supervisor.current():  # This is the process that a dry run has started, just below.
+        call_in_children(start_dry_run)
+        start_dry_run()
+    elif dry_run:
+        if os.environ.get("RANK", "0") == "0":  # A launcher may have started us for each rank.
+            again = [sys.executable, "-m", "minimoment", "run", *(["-m"] if module else [])]
+            supervisor.supervise([*again, program, *arguments], options)
+        return
+    else:
+        if fit:
+            call_in_children(start_fit)
+            start_fit()
+        if watch is not None:
+            from minimoment.tools.watch.request import request_watch
+
+            request_watch(watch, 10 if every is None else every)
     if module:
         run_module(program, arguments)
     else:
         run_program(program, arguments)
+
+
+def _check_options(options: "Options", *, dry_run: bool, fit: bool) -> None:
+    """Refuse a wrong card or size now, and not after the script has prepared its data."""
+    if not dry_run:
+        if options.flags or options.gpus is not None or options.as_json:
+            raise InputError(
+                "--gpu, --gpu_memory, --gpus, --host_memory and --json are for --dry-run. A real "
+                "run finds its own hardware. Put the script's own flags after its name."
+            )
+        return
+    from minimoment.tools.runconfig import read_setup
+
+    count = [] if options.gpus is None else [f"--gpus={options.gpus}"]
+    if read_setup(flags=[*options.flags, *count]).settings.gpu_memory is None and fit:
+        raise InputError("--dry-run --fit needs the card to fit. Add --gpu or --gpu_memory.")

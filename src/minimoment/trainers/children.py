@@ -8,11 +8,14 @@ https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/cli/main.py#L100
 They do pass on the environment, and Python imports a `sitecustomize` module from `PYTHONPATH`
 before anything else. Ours is in `_startup/`, and calls `start_child`.
 https://docs.python.org/3/library/site.html#module-sitecustomize
+
+Where a launch script has overwritten `PYTHONPATH`, the installed `minimoment.pth` calls it instead.
 """
 
 import os
 import pkgutil
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from minimoment.trainers.registration import register
@@ -39,8 +42,10 @@ def call_in_children(function: Callable[[], None]) -> None:
     os.environ[_CALLS_VARIABLE] = " ".join(sorted(names))
 
 
+@cache
 def start_child() -> None:
     """Register, and call what the parent asked for. Our `sitecustomize` runs this in a child."""
+    register_in_children()
     register()
     for name in os.environ.get(_CALLS_VARIABLE, "").split():
         pkgutil.resolve_name(name)()

@@ -34,11 +34,13 @@ class Progress:
     Attributes:
         has_trainer: A Trainer is in charge of the optimizer.
         dtype_applied: `from_pretrained` has been given the dtype of `--dtype`.
+        is_planned: `--fit` has met a trainer.
         announced: The description of the optimizer that was last checked, or "" before the first.
     """
 
     has_trainer: bool = False
     dtype_applied: bool = False
+    is_planned: bool = False
     announced: str = ""
 
 
@@ -59,6 +61,7 @@ def check_trainer_optimizer(
     requested = request.current()
     if requested is None:
         return
+    _check_planned(requested)
     if not progress.announced:
         _check_program_flags(requested, optimizer, optim, optim_args)
     our_options = [key for key in OPTIONS if f"{key}=" in (requested.optim_args or "")]
@@ -81,6 +84,7 @@ def check_script_optimizer(optimizer: Any, weights: Iterable[Any]) -> None:
         return
     if requested.optim is not None or requested.optim_args is not None:
         raise _no_trainer_error(optimizer, requested.optim or "--optim_args")
+    _check_planned(requested)
     # A program that has imported our optimizers may read the flag itself.
     ours_imported = any(module in sys.modules for module in _OPTIMIZER_MODULES)
     name = _program_flag(requested, "optim")
@@ -89,6 +93,15 @@ def check_script_optimizer(optimizer: Any, weights: Iterable[Any]) -> None:
     if requested.dtype and not progress.dtype_applied:
         _check_dtype(requested.dtype, weights)
     _announce(optimizer)
+
+
+def _check_planned(requested: request.Request) -> None:
+    if requested.fit and not progress.is_planned:
+        raise InputError(
+            "--fit works in the train() of Hugging Face's Trainer and the fit() of Lightning's, "
+            "and this program is about to step without them. In a loop of your own, call "
+            "minimoment.layerwise(model, optimizer, offload=True). See docs/one-card.md for Paddle."
+        )
 
 
 def _no_trainer_error(optimizer: Any, option: str) -> InputError:

@@ -33,6 +33,9 @@ _Callback: Any = type("Callback", _BASES, {})
 class _Mode(_Callback):
     """What both callbacks do: log the gradient norm, and turn the mode off however `fit` ends."""
 
+    #: The mode as `optim_args` would spell it.
+    option = "step_in_backward=true"
+
     def __init__(self) -> None:
         self._undo = ExitStack()
 
@@ -61,6 +64,7 @@ class Layerwise(_Mode):
         if not isinstance(offload, bool):
             raise InputError(f"offload must be True or False, not {offload!r}.")
         self._clip, self._offload = clip, offload
+        self.option = f"{'offload' if offload else 'layerwise'}=true,clip={clip}"
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if stage == "fit":

@@ -26,12 +26,15 @@ class Request:
 
     Attributes:
         words: The program and its arguments, with any `-m` and `--watch` before them.
+        fit, dry_run: True under `--fit` and `--dry-run`.
     """
 
     optim: str | None = None
     optim_args: str | None = None
     dtype: str | None = None
     words: list[str] = field(default_factory=list)
+    fit: bool | None = None
+    dry_run: bool | None = None
 
 
 def current() -> Request | None:

@@ -12,6 +12,8 @@ from minimoment.core.errors import InputError
 from minimoment.trainers import first_step, request
 from minimoment.trainers.patching import require_attribute, wrap
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def patch_optimizers(module: ModuleType) -> None:
     _patch_load_state_dict(module)
@@ -41,9 +43,30 @@ def _patch_load_state_dict(module: ModuleType) -> None:
                 "the optimizer that saved it, or switch with `minimoment convert CHECKPOINT --to "
                 "adamw_torch --output DIR` or optimizer.export_state_dict()."
             )
+        if isinstance(state_dict, Mapping) and "amsgrad" in optimizer.defaults:
+            state_dict = _as_torchs(state_dict, optimizer.param_groups)
         return original(optimizer, state_dict)
 
     wrap(require_attribute(module, "Optimizer"), "load_state_dict", load)
+
+
+def _as_torchs(state_dict: Mapping[str, Any], own_groups: list[Any]) -> Mapping[str, Any]:
+    """Our AdamW's state as torch's would have saved it, whose GPU kernels need a float32 step."""
+    groups = state_dict.get("param_groups", ())
+    if len(groups) != len(own_groups) or not any("minimoment_version" in each for each in groups):
+        return state_dict
+    ours = ("minimoment_version", "moments", "master_bits", "seed")
+    return {
+        "state": {
+            key: {"step": each["step"].float(), **{name: each[name] for name in _MOMENTS}}
+            for key, each in state_dict["state"].items()
+            if "exp_avg" in each
+        },
+        "param_groups": [
+            {**own, **{key: value for key, value in saved.items() if key not in ours}}
+            for own, saved in zip(own_groups, groups, strict=True)
+        ],
+    }
 
 
 def _is_adamw_compatible(state_dict: Mapping[str, Any]) -> bool:

@@ -166,7 +166,7 @@ def check_optimizer(optimizer: Any, args: Any, model: Any) -> None:
     name, requested = optim_name(args), request.current()
     if name in OPTIM_NAMES:
         check_not_replaced(inner, name)
-    elif requested and requested.optim and is_ours(inner):
+    elif requested and requested.optim and is_ours(inner) and not requested.fit:
         raise _replaced_error(inner, name)
     first_step.check_trainer_optimizer(
         inner, name, args.optim_args, model.parameters() if model else ()

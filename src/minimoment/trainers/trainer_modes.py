@@ -114,7 +114,11 @@ def own_loop_error(mode: str) -> InputError:
 
 def is_on(callback_handler: Any) -> bool:
     """Whether the Trainer with this callback handler is running inside this module's `train`."""
-    return hasattr(callback_handler, "_minimoment_steps")
+    return running_recipe(callback_handler) is not None
+
+
+def running_recipe(callback_handler: Any) -> Recipe | None:
+    return getattr(callback_handler, "_minimoment_recipe", None)
 
 
 def train(
@@ -136,7 +140,7 @@ def train(
     try:
         with (
             ExitStack() as undo,
-            temporary_attribute(trainer.callback_handler, "_minimoment_steps", True),
+            temporary_attribute(trainer.callback_handler, "_minimoment_recipe", recipe),
         ):
             if recipe.offload:
                 from minimoment.trainers.offload.trainer import training
@@ -158,7 +162,7 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
             return args.max_grad_norm
         # ms-swift skips a step whose norm is a NaN, even without a clip. So does an infinite limit:
         # https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/mixin.py#L781
-        return math.inf if "swift" in _packages(trainer) else None
+        return math.inf if "swift" in packages_of(trainer) else None
 
     options = {"clip": recipe.clip, "scaler": accelerator.scaler}
     if recipe.offload:
@@ -220,7 +224,7 @@ def _begin_in_backward(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitS
 
 def _costs(trainer: Any, recipe: Recipe) -> Iterator[str]:
     """The settings that undo some of the memory saving, each with its fix."""
-    fixes = next(fixes for package, fixes in _FIXES.items() if package in _packages(trainer))
+    fixes = next(fixes for package, fixes in _FIXES.items() if package in packages_of(trainer))
     fp32_fix = fixes.fp32_weights
     if (
         trainer.is_fsdp_enabled
@@ -244,6 +248,6 @@ def _costs(trainer: Any, recipe: Recipe) -> Iterator[str]:
             )
 
 
-def _packages(trainer: Any) -> set[str]:
+def packages_of(trainer: Any) -> set[str]:
     """The packages that the Trainer's class and its bases come from."""
     return {cls.__module__.partition(".")[0] for cls in type(trainer).__mro__}

@@ -16,9 +16,10 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError, choices_hint
 from minimoment.step.recipes import Recipe, asks_for_layerwise, asks_for_offload
 from minimoment.trainers import first_step, layerwise, modes, request, trainer, trainer_modes
+from minimoment.trainers.engines import uses_deepspeed, uses_fsdp
 from minimoment.trainers.identify import is_ours, unwrap_optimizer
 from minimoment.trainers.offload import early
-from minimoment.trainers.patching import extend_enum, require_attribute, wrap
+from minimoment.trainers.patching import extend_enum, require_attribute, temporarily_wrapped, wrap
 
 Original = Callable[..., Any]
 
@@ -119,14 +120,22 @@ def patch_trainer(module: ModuleType) -> None:
 
 def _init_trainer(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     """Offload the model where `Trainer.__init__` would move it to the GPU."""
-    recipe = None
+    recipe, requested = None, request.current() or request.Request()
+    early.expectation.undecided = False
     # Other libraries wrap this method too, so its signature may not name the training arguments.
-    for given in (*args, *kwargs.values()):
-        if hasattr(given, "optim_args"):
-            request.override(given)
-            recipe = trainer.recipe_of(given)
+    arguments = [each for each in (*args, *kwargs.values()) if hasattr(each, "optim_args")]
+    for given in arguments:
+        request.override(given)
+        recipe = trainer.recipe_of(given)
     early.expectation.offload = recipe is not None and recipe.offload
-    if recipe and recipe.offload:
+    has_engine = any(uses_deepspeed(each) or uses_fsdp(each) for each in arguments)
+    if requested.dry_run:
+        original(self, *args, **kwargs)
+    elif requested.fit and not (has_engine or early.expectation.offload):
+        early.expectation.undecided = True
+        with temporarily_wrapped(self, "_move_model_to_device", early.move_later):
+            original(self, *args, **kwargs)
+    elif recipe and recipe.offload:
         from minimoment.trainers.offload.trainer import placement_off
 
         with placement_off(self):

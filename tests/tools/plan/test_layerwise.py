@@ -16,6 +16,7 @@ from tests.tools.plan.cases import (
     plan_of,
     setup_of,
 )
+from tests.tools.plan.host import large_host  # noqa: F401
 from tests.tools.plan.known import known_model
 from tests.tools.plan.measure import build_trainer, chunks_of
 

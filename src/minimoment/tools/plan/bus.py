@@ -11,7 +11,6 @@ from itertools import takewhile
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.core.integers import ceil_div
 from minimoment.tools.cards import find_card
-from minimoment.tools.hf.models import nearest_config
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.tracing.meta_model import Weight
 from minimoment.tools.plan.tracing.recorder import Event
@@ -136,7 +135,7 @@ def _tokens_to_hide(job: TrainingJob, trace: Trace, speeds: AssumedSpeeds) -> in
 
 
 def _share_of_experts_used(job: TrainingJob) -> float:
-    config = nearest_config(job.model)[0].get_text_config()
+    config = job.config and job.config.get_text_config()
     experts = next(filter(None, (getattr(config, key, None) for key in _EXPERT_COUNT_KEYS)), None)
     chosen = getattr(config, "num_experts_per_tok", None)
     return chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1.0

@@ -25,12 +25,12 @@ from minimoment.tools.plan.candidates import (
     smaller_batches,
 )
 from minimoment.tools.plan.job import TrainingJob, build_job
-from minimoment.tools.plan.overhead import this_machines_memory
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import Setup
 from minimoment.tools.runconfig.backward import in_backward_obstacle, sixteen_bit_flags
 from minimoment.tools.runconfig.config_edits import has_keys_for
 from minimoment.tools.runconfig.hardware import missing_features
+from minimoment.torch.layerwise.free_memory import this_machines_memory
 
 #: The optimizer's state under small steps, at each level that offers them.
 _SMALL_STEPS = {CostLevel.ANOTHER_ALGORITHM: NO_MOMENTUM, CostLevel.ROUNDING_NOISE: NO_REMAINDERS}
@@ -86,6 +86,7 @@ class ChangeSearch:
     Args:
         plan: The plan of the unchanged set-up.
         can_run: Says whether a changed set-up may be advised.
+        build: Makes the job of a changed set-up.
 
     Attributes:
         must_change: Whether the run is too large, or uses a feature that its card lacks. If not,
@@ -93,11 +94,16 @@ class ChangeSearch:
     """
 
     def __init__(
-        self, setup: Setup, plan: MemoryPlan, can_run: Callable[[Setup], bool] = lambda _: True
+        self,
+        setup: Setup,
+        plan: MemoryPlan,
+        can_run: Callable[[Setup], bool] = lambda _: True,
+        build: Callable[[Setup], TrainingJob] = build_job,
     ) -> None:
         self._setup = setup
         self._original = plan
         self._can_run = can_run
+        self._build = build
         self._plans = {plan.job: plan}
         self._host = _host_of(plan)
         #: The host that changes are planned for. None is a host of any size.
@@ -145,7 +151,7 @@ class ChangeSearch:
         """This search, or one for the assumed host if this one's change is too large for that."""
         if self._cheapest is None or self._cheapest.plan.host_needed <= self._host.memory:
             return self
-        search = ChangeSearch(self._setup, self._original, self._can_run)
+        search = ChangeSearch(self._setup, self._original, self._can_run, self._build)
         search._plans, search._host_memory = self._plans, self._host.memory
         return search
 
@@ -297,7 +303,7 @@ class ChangeSearch:
         """Plan the set-up with these candidates. None if it, its framework or its card cannot."""
         try:
             flags, setup = self._apply(candidates)
-            job = replace(build_job(setup), host_memory=self._host_memory)
+            job = replace(self._build(setup), host_memory=self._host_memory)
             if missing_features(job) or not self._can_run(setup):
                 return None
             if not has_keys_for(self._setup, self._merge_flags(candidates).split()):
@@ -321,7 +327,7 @@ class ChangeSearch:
         flags = self._merge_flags(candidates)
         setup = self._setup.with_flags(flags.split())
         # What the card requires depends on the candidates, for instance on whether they add LoRA.
-        required = required_by_card(build_job(setup))
+        required = required_by_card(self._build(setup))
         if required:
             flags = self._merge_flags([*candidates, required])
             setup = self._setup.with_flags(flags.split())

@@ -31,7 +31,7 @@ _CHANGED_FIRST = (
 )
 _NO_EFFECT_ON_MEMORY = (
     *("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"),
-    *("requested_optim", "allgather_bucket_size", "not_understood"),
+    *("requested_optim", "allgather_bucket_size", "not_understood", "live", "is_text_only"),
 )
 #: The settings that a plan depends on, in the order that they are changed.
 SETTINGS = (

@@ -1,9 +1,11 @@
 """The input of a plan: a `TrainingJob`, built from a set-up (the user's files and flags)."""
 
+import re
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib import metadata
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from packaging.version import Version
 
@@ -29,6 +31,14 @@ LogitsMode = Literal["whole", "selective", "tiled", "chunked", "chunked_by_copy"
 TILING_TRL = "1.15"
 #: The first release of Liger that adds to the head's gradient in place.
 IN_PLACE_LIGER = "0.8.3"
+DRY_RUN_HINT = 'Put "minimoment run --dry-run" before the command, to plan what the script builds.'
+#: Keys of the configs of speech models, which have a vocabulary but do not take text alone.
+_AUDIO_INPUTS = ("num_mel_bins", "conv_stride", "input_feat_per_channel")
+_MEDIA = re.compile(
+    r"image|img|video|vision|visual|pixel|audio|speech|multi.?modal|omni|llava|caption|idefics"
+    r"|paligemma|vl(?!lm)|vqa|(?<![a-z])(mm|vit|ocr|coco)(?![a-z])"
+)
+_KEYS_OF_TEXT = ("dataset_text_field", "text_column_name")
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,16 @@ class PassSpec:
     sums_in_place: bool
 
 
+class Tracer(Protocol):
+    """A model and a training step that exist in this process. See `from_trainer.tracer`."""
+
+    config: Any
+    hidden_size: int
+    is_on_another_device: bool
+
+    def trace(self, spec: PassSpec) -> Any: ...
+
+
 @dataclass(frozen=True)
 class TrainingJob(RunSettings):
     """A set-up's settings with every default filled in, and a few that only the planner needs."""
@@ -95,6 +115,25 @@ class TrainingJob(RunSettings):
     #: The GPUs over which a colocated vLLM splits its copy of the model.
     vllm_ranks: int
     not_understood: tuple[NotUnderstood, ...]
+    #: Whether a model that has a tower seems to get only text.
+    is_text_only: bool
+    #: The user's own model and training step, if they are traced in place of the config's.
+    live: Tracer | None
+
+    @property
+    def config(self) -> Any:
+        """The model's config. A live model that is not of transformers has none."""
+        return self.live.config if self.live else nearest_config(self.model)[0]
+
+    @property
+    def has_cuda_overhead(self) -> bool:
+        """A plan knows the context and the allocator of no other device."""
+        return self.device == "gpu" and not (self.live and self.live.is_on_another_device)
+
+    @property
+    def mixes_dtypes(self) -> bool:
+        """Whether each weight is stored in the dtype that it has in the trace."""
+        return self.engine in ("single", "ddp") if self.live else self.fp32_embeddings
 
     @property
     def trained_dtype(self) -> str:
@@ -164,6 +203,8 @@ class TrainingJob(RunSettings):
         }
         if not self.lora_rank:
             derived |= {"lora_target": (), "lora_dropout": 0.0, "modules_to_save": ()}
+        elif self.framework == "trl" and not self.lora_target:  # TRL leaves the choice to PEFT.
+            derived["lora_target"] = ("all-linear",)
         copied = {f.name: getattr(self, f.name) for f in fields(PassSpec) if f.name not in derived}
         return PassSpec(**copied, **derived)
 
@@ -177,20 +218,13 @@ def installed_before(package: str, release: str) -> bool:
         return False
 
 
-def build_job(setup: Setup) -> TrainingJob:
+def build_job(setup: Setup, live: Tracer | None = None) -> TrainingJob:
     """Read the model's config, and fill in the settings whose defaults depend on it."""
-    if setup.settings.model is None:
-        raise InputError(
-            "The set-up names no model. Add --model with a Hub name, a folder or a config.json."
-        )
-    config, _ = nearest_config(setup.settings.model)
-    hidden_size = getattr(config.get_text_config(), "hidden_size", None)
-    if not isinstance(hidden_size, int):
-        raise InputError(
-            f"The config of {setup.settings.model} has no hidden_size. "
-            "minimoment plans language models."
-        )
-    setup = setup.with_model(hidden_size=hidden_size, dtype=weight_dtype(config))
+    if live:
+        setup = setup.with_model(hidden_size=live.hidden_size)
+    else:
+        config = _language_model_config(setup.settings.model)
+        setup = setup.with_model(config.get_text_config().hidden_size, weight_dtype(config))
     deepspeed_bf16 = setup.deepspeed.resolved.get("bf16") if setup.deepspeed else None
     if not isinstance(deepspeed_bf16, dict) or deepspeed_bf16.get("enabled") is not True:
         deepspeed_bf16 = {}
@@ -198,6 +232,8 @@ def build_job(setup: Setup) -> TrainingJob:
     return TrainingJob(
         **vars(setup.settings),
         not_understood=setup.not_understood,
+        live=live,
+        is_text_only=not live and _is_text_only(setup),
         device="cpu" if arguments.on("use_cpu", "no_cuda") else "gpu",
         cut_cross_entropy=setup.settings.chunked_loss
         and bool(arguments.on("CutCrossEntropyPlugin")),
@@ -208,3 +244,34 @@ def build_job(setup: Setup) -> TrainingJob:
         bf16_master_weights_and_grads=deepspeed_bf16.get("bf16_master_weights_and_grads") is True,
         bf16_optimizer_states=deepspeed_bf16.get("bf16_optimizer_states") is True,
     )
+
+
+def _is_text_only(setup: Setup) -> bool:
+    """Nothing in the set-up names images or audio, or unfreezes the tower.
+
+    A model that is made for them, such as Qwen-VL, also needs a key that only text can have.
+    """
+    model = setup.settings.model or ""
+    if setup.origins["freeze_vision_tower"].stated:
+        return False
+    words = [f"{key} {each.value}" for key, each in setup.arguments.items() if each.value != model]
+    if _MEDIA.search(" ".join([*words, *(Path(file).name for file in setup.files)]).lower()):
+        return False
+    is_for_media = _MEDIA.search(nearest_config(model)[0].model_type)
+    return not is_for_media or any(key in setup.arguments for key in _KEYS_OF_TEXT)
+
+
+def _language_model_config(model: str | None) -> Any:
+    if model is None:
+        raise InputError(
+            "The set-up names no model. Add --model with a Hub name, a folder or a config.json."
+        )
+    config, _ = nearest_config(model)
+    text = config.get_text_config()
+    has_sizes = all(isinstance(getattr(text, x, None), int) for x in ("hidden_size", "vocab_size"))
+    if not has_sizes or any(hasattr(config, name) for name in _AUDIO_INPUTS):
+        raise InputError(
+            f"{model} is a {config.model_type} model, and plan makes up only batches of text. "
+            f"{DRY_RUN_HINT}"
+        )
+    return config

@@ -10,11 +10,15 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.dtypes import ITEM_BYTES
 from minimoment.step.recipes import parse_recipe
 from minimoment.tools.hf.models import nearest_config
-from minimoment.tools.plan.job import IN_PLACE_LIGER, TILING_TRL, TrainingJob
+from minimoment.tools.plan.job import DRY_RUN_HINT, IN_PLACE_LIGER, TILING_TRL, TrainingJob
 from minimoment.tools.plan.tracing.trace import Trace
 from minimoment.tools.plan.tracing.trainable import model_part
 from minimoment.tools.runconfig import NotUnderstood, Origin
 from minimoment.tools.runconfig.backward import sixteen_bit_flags
+
+
+class OnlyAdds(NotUnderstood):
+    """Something that is left out and can only take more memory, so it cannot overturn a no."""
 
 
 def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
@@ -23,12 +27,10 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
     def setting(name: str, why: str, *, only_saves: bool = False) -> NotUnderstood:
         return NotUnderstood(Origin("flag", key=name), why, only_saves=only_saves)
 
-    if any(weight.trainable and model_part(weight.name) == "tower" for weight in trace.weights):
-        yield setting(
-            "freeze_vision_tower",
-            "is off, and the activations of a tower that trains depend on the images",
-        )
-    quantized = getattr(nearest_config(job.model)[0], "quantization_config", None)
+    if _trains_a_tower(job, trace) and not job.is_text_only:
+        why = "is off, and the activations of a tower that trains depend on the images"
+        yield OnlyAdds(Origin("flag", key="freeze_vision_tower"), why)
+    quantized = getattr(job.config, "quantization_config", None)
     if quantized and not job.quantization_bit:
         why = "is not given, so the quantised checkpoint is planned as if it were not quantised"
         yield setting("quantization_bit", why, only_saves=True)
@@ -48,7 +50,8 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
     for name in ("offload_optimizer", "offload_param"):
         if job.host_memory and getattr(job, name) == "nvme":
             yield setting(name, "is nvme, which is counted as host memory", only_saves=True)
-    if job.uses_trl and job.objective == "sft" and job.logits == "whole" and not job.logits_dtype:
+    is_whole = job.logits == "whole" and not (job.logits_dtype or job.live)
+    if job.uses_trl and job.objective == "sft" and is_whole:
         why = f"can be chunked_nll before TRL {TILING_TRL}, whose saving is not counted"
         yield setting("loss_type", why, only_saves=True)
     if job.chunked_loss and job.logits == "selective" and job.objective != "reward":
@@ -56,9 +59,18 @@ def not_modelled(job: TrainingJob, trace: Trace) -> Iterator[NotUnderstood]:
         yield setting("chunked_loss", why, only_saves=True)
 
 
+def _trains_a_tower(job: TrainingJob, trace: Trace) -> bool:
+    """Whether a tower that the trace has not run would train."""
+    trained = (weight for weight in trace.weights if weight.trainable)
+    return not job.live and any(model_part(weight.name) == "tower" for weight in trained)
+
+
 def explanatory_notes(job: TrainingJob, trace: Trace, *, second_pass: bool) -> Iterator[str]:
+    if not job.live:
+        yield from _stand_in_notes(job, trace)
+    if not job.live or job.logits.startswith("chunked") or job.objective == "grpo":
+        yield from _loss_notes(job, trace)
     yield from _model_notes(job, trace)
-    yield from _loss_notes(job, trace)
     yield from _engine_notes(job)
     yield from _optimizer_notes(job)
     if job.layerwise:
@@ -69,15 +81,26 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _model_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+def _stand_in_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    """How a model that is built from its config, and a made-up batch, differ from the run's."""
     config, remote = nearest_config(job.model)
     if remote:
         yield (
             f"The model type {remote!r} needs code from its repository, which is never run. It is "
             f"planned as the nearest built-in architecture, {trace.architecture}."
         )
-    if hasattr(config, "vision_config") or hasattr(config, "audio_config"):
-        yield "The activations are those of text alone. Images and audio add their own."
+    if _trains_a_tower(job, trace) and job.is_text_only:
+        yield f"Nothing names images or audio, so the tower is taken to be idle. {DRY_RUN_HINT}"
+    elif hasattr(config, "vision_config") or hasattr(config, "audio_config"):
+        yield f"The activations are those of text alone, without images or audio. {DRY_RUN_HINT}"
+    if job.fp32_embeddings and job.trained_dtype != "float32":
+        yield (
+            "axolotl keeps the embeddings, the output head and the norms in float32. With "
+            "FlashAttention or cut_cross_entropy, it keeps them in 16 bits."
+        )
+
+
+def _model_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
     stacked_experts = [w for w in trace.weights if "expert" in w.name and len(w.role.shape) == 3]
     expert_bytes = sum(weight.numel for weight in stacked_experts) * ITEM_BYTES[job.dtype]
     if job.quantization_bit and expert_bytes:
@@ -87,11 +110,6 @@ def _model_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
         )
     if job.attn_implementation != "eager" and not trace.fused_attention:
         yield f"{trace.architecture} has no {job.attn_implementation} attention: eager is counted."
-    if job.fp32_embeddings and job.trained_dtype != "float32":
-        yield (
-            "axolotl keeps the embeddings, the output head and the norms in float32. With "
-            "FlashAttention or cut_cross_entropy, it keeps them in 16 bits."
-        )
     if job.paddle:
         yield "The activations are traced on transformers' version of the model, not on Paddle's."
 
@@ -114,7 +132,10 @@ def _loss_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
     elif job.chunked_loss and job.logits == "whole":
         yield f"LLaMA-Factory makes whole logits under {job.objective.upper()}, also with Liger."
     if job.objective == "grpo":
-        yield "Rewards are taken to be functions. A reward model would add its own weights."
+        if job.live:
+            yield "GRPO's step needs generated text, so a stand-in for it was traced on the model."
+        else:
+            yield "Rewards are taken to be functions. A reward model would add its own weights."
         if job.use_vllm and not job.vllm_share:
             yield "vLLM runs as a server, whose GPUs are not in this plan."
 

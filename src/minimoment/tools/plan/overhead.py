@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import psutil
-
 from minimoment.tools.plan.allocator import peak_reserved, requests_of_two_steps
 from minimoment.tools.plan.job import TrainingJob
 from minimoment.tools.plan.timeline import MemoryTimeline
@@ -38,10 +36,6 @@ def total_size(overhead: dict[str, Overhead]) -> int:
 def is_thin(needed: int, memory: int) -> bool:
     """Whether a run fits in this memory, but with less to spare than a plan can be off."""
     return needed <= memory < (1 + PLANNING_ERROR) * needed
-
-
-def this_machines_memory() -> int:
-    return int(psutil.virtual_memory().total)
 
 
 def host_overhead(job: TrainingJob) -> dict[str, Overhead]:

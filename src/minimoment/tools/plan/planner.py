@@ -9,7 +9,7 @@ from functools import cached_property
 from minimoment.tools.plan.bus import BusTraffic, bus_traffic
 from minimoment.tools.plan.engines import simulate
 from minimoment.tools.plan.job import TrainingJob
-from minimoment.tools.plan.notes import explanatory_notes, not_modelled
+from minimoment.tools.plan.notes import OnlyAdds, explanatory_notes, not_modelled
 from minimoment.tools.plan.overhead import (
     Overhead,
     all_overhead,
@@ -35,7 +35,7 @@ def make_plan(job: TrainingJob) -> "MemoryPlan":
     check_job(job)
 
     # Record what one forward and backward pass of the model allocates.
-    trace = trace_pass(job.pass_spec)
+    trace = (job.live.trace if job.live else trace_pass)(job.pass_spec)
 
     # Replay that pass inside a whole training step of the job's engine and optimizer.
     simulator = simulate(job, trace)
@@ -106,7 +106,7 @@ class MemoryPlan:
     @cached_property
     def overhead(self) -> dict[str, Overhead]:
         """The GPU memory that is not tensors. It is lazy, since it replays the allocator."""
-        return all_overhead(self.job, self.timeline)
+        return all_overhead(self.job, self.timeline) if self.job.has_cuda_overhead else {}
 
     @property
     def needed(self) -> int:
@@ -140,7 +140,8 @@ class MemoryPlan:
         gpu_memory = self.job.gpu_memory
         if gpu_memory is None:
             return None
-        if self.peak + total_size(fixed_overhead(self.job)) > gpu_memory:
+        fixed = total_size(fixed_overhead(self.job)) if self.job.has_cuda_overhead else 0
+        if self.peak + fixed > gpu_memory:
             return False  # This shortcut avoids most replays of the allocator.
         return self.needed <= gpu_memory
 
@@ -153,6 +154,8 @@ class MemoryPlan:
         # A setting that can only save memory cannot overturn a yes.
         if all(entry.only_saves for entry in doubts) and self.fits_as_understood:
             return True
+        if all(isinstance(entry, OnlyAdds) for entry in doubts) and not self.fits_as_understood:
+            return self.fits_as_understood
         return None
 
     @property

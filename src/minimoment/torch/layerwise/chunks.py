@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from minimoment.core.integers import ceil_div
 from minimoment.torch.layerwise import dispatch, tokenwise
+from minimoment.torch.layerwise.dispatch import checkpoint
 from minimoment.torch.layerwise.patching import wrapped_forward
 
 #: The most tokens in a chunk. An input with no more than these runs as the model has it.

@@ -1,10 +1,12 @@
 """torch's private API for tensor subclasses, dispatch modes, modules and nests of tensors."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _python_dispatch, _pytree
@@ -14,6 +16,10 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 #: `Module.to`, `.cuda()` and `.half()` call this method of every module, with a conversion:
 #: https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/modules/module.py#L930
 CONVERT_METHOD = nn.Module._apply.__name__
+
+#: torch's own. ms-swift replaces it by a wrapper that overrides `use_reentrant`:
+#: https://github.com/modelscope/ms-swift/blob/v4.6.0/swift/trainers/mixin.py#L940
+checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
 
 
 def without_storage(cls: type[Subclass], meta: Tensor, device: torch.device) -> Subclass:

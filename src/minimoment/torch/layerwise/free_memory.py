@@ -39,31 +39,36 @@ _VERSIONS = {
 
 def free_on_host() -> int:
     """The bytes that each rank on this machine can still take. Swap does not count."""
-    free = min([psutil.virtual_memory().available, *_free_in_groups()])
+    free = min([psutil.virtual_memory().available, *(free for _, free in _limits())])
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def this_machines_memory() -> int:
+    """All of it, or as much as a container or a cluster's job allows."""
+    return int(min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())]))
 
 
 def host_has_room(size: int) -> bool:
     return size <= USABLE * free_on_host()
 
 
-def _free_in_groups() -> Iterator[int]:
-    """Under each limit on this process. Cached files count as free, since Linux drops them."""
+def _limits() -> Iterator[tuple[int, int]]:
+    """Each limit on this process, and what is free under it. Cached files count as free."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controllers, own = line.split(":", 2)
         if files := _VERSIONS.get(controllers):
             relative = Path(own.lstrip("/"))
             for group in (_GROUPS / files.folder / each for each in (relative, *relative.parents)):
                 if (group / files.limit).exists():
-                    yield from _free_in_group(group, files)
+                    yield from _limit_of(group, files)
 
 
-def _free_in_group(group: Path, files: _GroupFiles) -> Iterator[int]:
+def _limit_of(group: Path, files: _GroupFiles) -> Iterator[tuple[int, int]]:
     if (limit := (group / files.limit).read_text().strip()).isdigit():
         stat = group / "memory.stat"
         rows = map(str.split, stat.read_text().splitlines() if stat.exists() else ())
         cache = sum(int(size) for key, size in rows if key in files.cache)
-        yield int(limit) - int((group / files.used).read_text()) + cache
+        yield int(limit), int(limit) - int((group / files.used).read_text()) + cache
 
 
 def for_tensors(device: torch.device) -> int | None:

@@ -25,6 +25,17 @@ class Uncopied:
         return functools.partial, (self._stand_in,)
 
 
+def drop_patches(module: nn.Module) -> None:
+    """Make this module run as a copy of it would."""
+    attributes = vars(module)
+    for table in (attributes, attributes["_forward_hooks"]):
+        for key, value in list(table.items()):
+            while isinstance(value, Uncopied):
+                table[key] = value = value._stand_in
+            if isinstance(value, functools.partial) and value.func is _class_method:
+                del table[key]
+
+
 def as_hook(function: Callable[..., Any]) -> Uncopied:
     """A module's hook that does nothing in a copy of the module."""
     return Uncopied(function, _do_nothing)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.blocks import inherits, transformers_layers_of
@@ -71,7 +71,7 @@ class Checkpointer:
             torch.autograd.graph.saved_tensors_hooks(pack, lambda waiting: waiting.get()),
             set_checkpoint_early_stop(not first.verify),
         ):
-            return checkpoint(run, *values, use_reentrant=False)
+            return dispatch.checkpoint(run, *values, use_reentrant=False)
 
     def _state(self) -> tuple[bool, int]:
         return self._block.training, sum(map(dispatch.version, self._parameters))

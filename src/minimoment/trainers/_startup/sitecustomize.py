@@ -19,6 +19,12 @@ def _start() -> None:
         # A child may run in another environment, which has no minimoment.
         if find_spec("minimoment"):
             import_module("minimoment.trainers.children").start_child()
+        elif "MINIMOMENT_DRY_RUN" in os.environ and find_spec("transformers"):
+            print(
+                f"error: {sys.executable} has no minimoment, so it would really train.",
+                file=sys.stderr,
+            )
+            os._exit(2)
 
 
 if __name__ == "sitecustomize":

@@ -4,6 +4,8 @@ Scripts and frameworks put a model on the GPU long before they say which of thei
 trained. So once offload is asked for, a model that is sent there is offloaded instead, and works as
 usual under `no_grad`. The Trainer then *claims* its own models. When training begins, each of the
 others is *released*: it moves to the GPU whole, as the script wanted.
+
+Under `minimoment run --fit` every model waits in this way, until `train()` shows what fits.
 """
 
 import gc
@@ -27,9 +29,15 @@ _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
 @dataclass
 class Expectation:
-    """Whether the next Trainer will offload. None means that only `minimoment run` could tell."""
+    """What the next Trainer will do. None means that only `minimoment run` could tell.
+
+    Attributes:
+        offload: It will offload.
+        undecided: It may, since `minimoment run --fit` has yet to choose.
+    """
 
     offload: bool | None = None
+    undecided: bool | None = None
 
 
 expectation = Expectation()
@@ -47,6 +55,21 @@ def is_expected() -> bool:
     if expectation.offload is None:
         return asks_for_offload((request.current() or request.Request()).optim_args)
     return expectation.offload
+
+
+def _is_undecided() -> bool:
+    if expectation.undecided is None:
+        return bool((request.current() or request.Request()).fit)
+    return expectation.undecided
+
+
+@contextmanager
+def _placing_as_asked() -> Iterator[None]:
+    with (
+        temporary_attribute(expectation, "offload", False),
+        temporary_attribute(expectation, "undecided", False),
+    ):
+        yield
 
 
 def patch_models(module: ModuleType) -> None:
@@ -71,7 +94,9 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _load(original: Original, *args: Any, **kwargs: Any) -> Any:
     is_quantised = kwargs.get("quantization_config") is not None
-    gpu = _gpu_of(kwargs.get("device_map")) if is_expected() and not is_quantised else None
+    device_map = kwargs.get("device_map")
+    waits = is_expected() or (_is_undecided() and not _splits_layers(device_map))
+    gpu = _gpu_of(device_map) if waits and not is_quantised else None
     if gpu is None:
         return original(*args, **kwargs)
     loaded = original(*args, **{**kwargs, "device_map": None})
@@ -79,6 +104,15 @@ def _load(original: Original, *args: Any, **kwargs: Any) -> Any:
     if model.device.type == "cpu":  # A checkpoint that is quantised may have placed itself.
         model.to(gpu)
     return loaded
+
+
+def _splits_layers(device_map: Any) -> bool:
+    """Whether a `device_map` may use more than one device, on which the run may well fit."""
+    import torch
+
+    if isinstance(device_map, Mapping):
+        return len(set(device_map.values())) > 1
+    return device_map in _AUTOMATIC and torch.accelerator.device_count() > 1
 
 
 def _gpu_of(device_map: Any) -> Any:
@@ -97,16 +131,25 @@ def _gpu_of(device_map: Any) -> Any:
 
 
 def _convert(original: Original, model: Any, convert: Original, *args: Any, **kwargs: Any) -> Any:
-    if is_expected():
+    if is_expected() or _is_undecided():
         import torch
 
-        from minimoment.torch.layerwise.offload import offload
-
-        target = convert(torch.empty(0, device="cpu")).device
-        if target.type not in ("cpu", "meta") and _can_offload(model):
-            offload(model, target)
-            _unclaimed.add(model)
+        _offload_early(model, convert(torch.empty(0, device="cpu")).device)
     return original(model, convert, *args, **kwargs)
+
+
+def move_later(move: Original, model: Any, device: Any) -> None:
+    """Wraps a trainer's own move of its model, which need not be one of transformers."""
+    _offload_early(model, device)
+    move(model, device)
+
+
+def _offload_early(model: Any, device: Any) -> None:
+    from minimoment.torch.layerwise.offload import offload
+
+    if device.type not in ("cpu", "meta") and _can_offload(model):
+        offload(model, device)
+        _unclaimed.add(model)
 
 
 def _can_offload(model: Any) -> bool:
@@ -143,18 +186,22 @@ def return_to_host(model: Any) -> None:
 def release(model: Any) -> None:
     """If we have offloaded a model, move it to its GPU whole."""
     if model in _unclaimed or model in _claimed:
-        with temporary_attribute(expectation, "offload", False):
+        with _placing_as_asked():
             model.to(_remove_offload(model))
+
+
+def release_unclaimed() -> None:
+    if _unclaimed:
+        gc.collect()  # An offloaded model that the script has dropped is in a reference cycle.
+    for model in list(_unclaimed):
+        release(model)
 
 
 @contextmanager
 def others_released() -> Iterator[None]:
     """Release each unclaimed model. The body, too, may put models on the GPU."""
-    if _unclaimed:
-        gc.collect()  # An offloaded model that the script has dropped is in a reference cycle.
-    for model in list(_unclaimed):
-        release(model)
-    with temporary_attribute(expectation, "offload", False):
+    release_unclaimed()
+    with _placing_as_asked():
         yield
 
 

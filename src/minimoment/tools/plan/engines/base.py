@@ -75,8 +75,7 @@ class EngineSimulator:
 
     def run(self) -> None:
         """Load the models, replay the micro-batches of one step, and step the optimizer."""
-        if self.job.reference_model:
-            self._load_reference_model()
+        self._load_other_models()
         self.load()
         # Copies that exist only during loading count towards that phase, not their category.
         self.device_timeline.reset_largest()
@@ -98,18 +97,28 @@ class EngineSimulator:
         if not self.ours_steps_in_backward:
             self.step()
 
-    def _load_reference_model(self) -> None:
-        job = self.job
-        for weight in self.trace.weights:
-            if job.lora_rank and weight.trainable:  # An adapter.
-                continue
-            size = self.weight_bytes(weight, job.dtype)
-            if job.offload:  # It is never sharded, and its blocks visit the GPU.
-                on_host = weight in self.trace.weights_in_blocks
-            else:
-                size, on_host = self.shard_bytes(size), job.offload_param != "none"
-            timeline = self.host_timeline if on_host else self.device_timeline
-            timeline.allocate("reference_model", size)
+    def _load_other_models(self) -> None:
+        job, trace = self.job, self.trace
+        for model in trace.other_models:
+            for weight in model.weights:
+                size = self.weight_bytes(weight, weight.dtype)
+                if model.is_reference:
+                    self._load_reference_weight(size, in_block=weight.layer is not None)
+                else:
+                    self.device_timeline.allocate("reference_model", size)
+        if job.reference_model and not job.live:
+            for weight in trace.weights:
+                if not (job.lora_rank and weight.trainable):  # It has no adapters.
+                    size = self.weight_bytes(weight, job.dtype)
+                    self._load_reference_weight(size, in_block=weight in trace.weights_in_blocks)
+
+    def _load_reference_weight(self, size: int, *, in_block: bool) -> None:
+        if self.job.offload:  # It is never sharded, and its blocks visit the GPU.
+            on_host = in_block
+        else:
+            size, on_host = self.shard_bytes(size), self.job.offload_param != "none"
+        timeline = self.host_timeline if on_host else self.device_timeline
+        timeline.allocate("reference_model", size)
 
     def _replay_pass(self) -> None:
         self.device_timeline.begin_phase("forward")
@@ -201,7 +210,7 @@ class EngineSimulator:
     # Helpers for the engines.
 
     def storage_dtype(self, weight: Weight) -> str:
-        if self.job.fp32_embeddings:
+        if self.job.mixes_dtypes:
             return weight.dtype
         return self.job.trained_dtype if weight.trainable else self.job.dtype
 

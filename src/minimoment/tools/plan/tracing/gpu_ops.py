@@ -32,7 +32,8 @@ class CudaOperatorMode(TorchFunctionMode):
             return output
         if func is functional.cross_entropy and (args[0].dim(), args[1].dim()) == (2, 1):
             # CUDA's autocast casts up after the softmax, and the CPU's before it.
-            return functional.nll_loss(args[0].log_softmax(-1), args[1])
+            options = {key: value for key, value in kwargs.items() if key != "label_smoothing"}
+            return functional.nll_loss(args[0].log_softmax(-1), args[1], **options)
         if func is functional.scaled_dot_product_attention and "dropout_p" in kwargs:
             kwargs = {**kwargs, "dropout_p": 0.0}  # On a CPU, dropout disables the fused kernel.
         elif getattr(func, "__name__", "") in _FLOAT32_ON_CUDA and torch.is_autocast_enabled("cpu"):

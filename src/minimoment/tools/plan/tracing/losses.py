@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from minimoment.core.integers import ceil_div
-from minimoment.tools.hf.models import nearest_config
 from minimoment.tools.plan.job import PassSpec
 
 #: The shape of one of TRL's tiles of logits.
@@ -23,10 +22,12 @@ _CPU_FORWARD_BYTES = 18
 _CPU_BACKWARD_BYTES = 29
 
 
-def install_loss(model: Any, spec: PassSpec) -> None:
-    """Replace the model's output head and loss function by stand-ins for those of the run."""
+def install_loss(model: Any, spec: PassSpec, remote_type: str | None = None) -> None:
+    """Replace the model's output head and loss function by stand-ins for those of the run.
+
+    `remote_type` is that of a model with code of its own, which a built-in one stands for.
+    """
     head = model.get_output_embeddings()
-    _, remote_type = nearest_config(spec.model)
     if spec.logits == "tiled" and head is not None:
         on_cpu = spec.device == "cpu"
         head.forward = lambda hidden: _TrlTiledHead.apply(hidden, head.weight, on_cpu)

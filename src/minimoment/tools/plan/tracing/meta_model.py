@@ -6,6 +6,7 @@ events of each traced layer for the layers that it represents.
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from minimoment.core.roles import Role
 from minimoment.tools.hf.models import build_on_meta, nearest_config
@@ -22,6 +23,8 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing.gpu_ops import QuantizedLinear, flash_attention
 from minimoment.tools.plan.tracing.tensor_parallel import shrink_to_one_rank
 from minimoment.tools.plan.tracing.trainable import linear_layers, set_trainable
+from minimoment.torch.layerwise.blocks import inherits
+from minimoment.torch.layerwise.logits import find_heads
 from minimoment.torch.roles.preview import named_roles
 
 #: The name under which `flash_attention` is registered with transformers.
@@ -148,8 +151,7 @@ def build_meta_model(spec: PassSpec, *, every_layer: bool = False) -> MetaModel:
     """The model as `spec` trains it. With `every_layer`, no layer is skipped."""
     meta = copy.deepcopy(_shortened_model(spec.model, spec.trainable_layers, every_layer))
     model = meta.model.train()
-    if meta.representatives:
-        _connect_skipped_layers(meta)
+    connect_skipped_layers(meta)
     if spec.tensor_parallel > 1:
         shrink_to_one_rank(model, spec.tensor_parallel)
     head = model.get_output_embeddings()
@@ -165,8 +167,8 @@ def build_meta_model(spec: PassSpec, *, every_layer: bool = False) -> MetaModel:
         return not spec.trainable_layers or meta.layer_containing(name) in trainable_layers
 
     set_trainable(model, spec, in_trainable_layer)
-    _set_dtypes(model, spec)
-    _set_attention(model, spec)
+    set_dtypes(model, spec)
+    set_attention(model, spec.attn_implementation)
     return meta
 
 
@@ -183,17 +185,20 @@ def _trainable_layers(layer_count: int, count: int) -> range:
 
 @lru_cache(maxsize=8)
 def _shortened_model(name: str, trainable_layers: int, every_layer: bool) -> MetaModel:
-    """The model with its first, its last and its first trainable layer, and one of each kind."""
     config, _ = nearest_config(name)
-    config = copy.deepcopy(config)
-    model = build_on_meta(config)
-    lists = {key: m for key, m in model.named_modules() if isinstance(m, nn.ModuleList)}
+    return shorten(build_on_meta(copy.deepcopy(config)), trainable_layers, every_layer=every_layer)
+
+
+def shorten(model: nn.Module, trainable_layers: int = 0, *, every_layer: bool) -> MetaModel:
+    """Leave a model its first, its last and its first trainable layer, and one of each kind."""
+    lists = {key: m for key, m in model.named_modules() if isinstance(m, nn.ModuleList) and key}
     if not lists:
         return MetaModel(model, layers_name="", representatives=())
     layers_name = max(lists, key=lambda key: sum(p.numel() for p in lists[key].parameters()))
     layers = lists[layers_name]
 
-    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    config = config_of(model)
+    layer_types = getattr(config and config.get_text_config(), "layer_types", None) or ()
     trainable = _trainable_layers(len(layers), trainable_layers)
     first_of_kind: dict[object, int] = {}
     representatives = []
@@ -201,9 +206,10 @@ def _shortened_model(name: str, trainable_layers: int, every_layer: bool) -> Met
         if every_layer or index in (0, trainable.start, len(layers) - 1):
             representatives.append(index)
             continue
-        shapes = tuple((key, tensor.shape) for key, tensor in layer.named_parameters())
+        weights = tuple((k, w.shape, w.dtype, w.requires_grad) for k, w in layer.named_parameters())
         layer_type = layer_types[index] if index < len(layer_types) else None
-        kind = (type(layer), shapes, index in trainable, layer_type)
+        checkpoints = getattr(layer, "gradient_checkpointing", False)
+        kind = (type(layer), weights, index in trainable, layer_type, checkpoints)
         representatives.append(first_of_kind.setdefault(kind, index))
 
     for index, traced in enumerate(representatives):
@@ -213,8 +219,10 @@ def _shortened_model(name: str, trainable_layers: int, every_layer: bool) -> Met
     return MetaModel(model, layers_name, tuple(representatives))
 
 
-def _connect_skipped_layers(meta: MetaModel) -> None:
+def connect_skipped_layers(meta: MetaModel) -> None:
     """Make each traced layer hand its output to the skipped layers that follow it."""
+    if not meta.representatives:
+        return
     outputs: list[Any] = []
 
     def save_output(module: nn.Module, args: Any, output: Any) -> None:
@@ -229,7 +237,7 @@ def _connect_skipped_layers(meta: MetaModel) -> None:
                 previous.register_forward_hook(save_output)
 
 
-def _set_dtypes(model: Any, spec: PassSpec) -> None:
+def set_dtypes(model: Any, spec: PassSpec) -> None:
     for name, tensor in model.named_parameters():
         if tensor.is_floating_point():
             dtype = spec.trained_dtype if tensor.requires_grad else spec.frozen_dtype
@@ -238,10 +246,49 @@ def _set_dtypes(model: Any, spec: PassSpec) -> None:
             tensor.data = tensor.data.to(getattr(torch, dtype))
 
 
-def _set_attention(model: Any, spec: PassSpec) -> None:
+def set_attention(model: nn.Module, implementation: str) -> None:
     """A model that has no fused attention keeps the eager one, as it does in transformers."""
-    if spec.attn_implementation == "eager":
-        model.config._attn_implementation = "eager"
-    elif spec.attn_implementation == "flash" and model._supports_attention_backend:
-        transformers.AttentionInterface.register(_FLASH_ATTENTION_NAME, flash_attention)
-        model.config._attn_implementation = _FLASH_ATTENTION_NAME
+    transformers.AttentionInterface.register(_FLASH_ATTENTION_NAME, flash_attention)
+    for part in pretrained_parts(model):
+        if implementation == "flash" and part._supports_attention_backend:
+            part.config._attn_implementation = _FLASH_ATTENTION_NAME
+        elif implementation == "eager":
+            part.config._attn_implementation = "eager"
+        elif "flash" in str(part.config._attn_implementation):
+            part.config._attn_implementation = "sdpa"
+
+
+def attention_of(model: nn.Module) -> str:
+    """The model's attention, as a value of `attn_implementation`."""
+    config = config_of(model)
+    name = str(config and config.get_text_config()._attn_implementation)
+    return "flash" if "flash" in name else "eager" if name == "eager" else "sdpa"
+
+
+def pretrained_parts(model: nn.Module) -> list[Any]:
+    """The models of transformers inside this one, the outermost first."""
+    return [each for each in model.modules() if inherits(each, "PreTrainedModel")]
+
+
+def config_of(model: nn.Module) -> Any:
+    return next((part.config for part in pretrained_parts(model)), None)
+
+
+def output_head(model: nn.Module) -> Any:
+    """The layer that gives the logits, or None."""
+    heads = (part.get_output_embeddings() for part in pretrained_parts(model))
+    return next(heads, None) or next(iter(find_heads(model)), None)
+
+
+def replace_tensors(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer by what `make` gives for it. Tied weights stay tied."""
+    new: dict[Tensor, Any] = {}
+    for module in model.modules():
+        tables: tuple[Any, ...] = (module._parameters, module._buffers)
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None and tensor not in new:
+                    new[tensor] = make(tensor)
+                    if isinstance(tensor, nn.Parameter):
+                        new[tensor] = nn.Parameter(new[tensor], tensor.requires_grad)
+                table[name] = new.get(tensor)

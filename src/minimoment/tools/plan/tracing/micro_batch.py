@@ -23,7 +23,7 @@ from minimoment.tools.runconfig.settings import PAIRED_OBJECTIVES
 class MicroBatch:
     """Prepares a model whose tensors are fake. `record` runs it and returns the log."""
 
-    def __init__(self, meta: MetaModel, spec: PassSpec) -> None:
+    def __init__(self, meta: MetaModel, spec: PassSpec, remote_type: str | None = None) -> None:
         self._spec = spec
         self._representatives = meta.representatives
         model = self._model = meta.model
@@ -31,7 +31,7 @@ class MicroBatch:
         if spec.gradient_checkpointing:
             self._enable_checkpointing()
         model.config.use_cache = model.config.get_text_config().use_cache = False
-        losses.install_loss(model, spec)
+        losses.install_loss(model, spec, remote_type)
         weights = dict(model.named_parameters())
         self._reference_weights: dict[str, nn.Parameter] = {}
         if spec.reference_model:
@@ -67,7 +67,10 @@ class MicroBatch:
             layerwise = LayerwisePass(self._model, self._spec, self._recorder, self._device_mode)
         with self._recorder as recorder:
             # As in the Trainer, the model's output is dropped before the backward pass.
-            recorder.backward(compute_loss())
+            loss = compute_loss()
+            with recorder.backward_pass():
+                loss.backward()
+            del loss
             if layerwise:
                 layerwise.backward_through_blocks()
         recorder.free_remaining()

@@ -20,7 +20,8 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing import gpu_ops
 from minimoment.tools.plan.tracing.losses import TILE_VOCABULARY
-from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer
+from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer, output_head
+from minimoment.torch.layerwise.dispatch import is_fake
 from minimoment.torch.layerwise.lazy_tensor import LazyLogits
 
 aten = torch.ops.aten
@@ -127,7 +128,7 @@ class Recorder(TorchDispatchMode):
         self._resident = [tensor.untyped_storage() for tensor in resident]
         self._resident_ids = {id(storage) for storage in self._resident}
 
-        self._head = meta.model.get_output_embeddings()
+        self._head = output_head(meta.model)
         # Logits are recognised by these sizes, which differ under tensor parallelism. A head with
         # one output gives a reward, not logits.
         head_rows = self._head.weight.shape[0] if self._head is not None else 1
@@ -150,11 +151,13 @@ class Recorder(TorchDispatchMode):
         self._auxiliary = None
         self.log(Event("forward"))
 
-    def backward(self, loss: Tensor) -> None:
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
         self._in_backward = True
         self.log(Event("backward"))
-        loss.backward()
+        yield
         self.segments.append(LayerSegment(layer=None))
+        self._in_backward = self._spec.layerwise  # Its blocks' backward passes are still to come.
 
     def begin_block(self, name: str) -> None:
         """Under `layerwise`, the deferred backward pass of this block begins."""
@@ -196,9 +199,11 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if LazyLogits in types:
             return NotImplemented  # They handle it, and we see the operators that they run.
-        if func is aten._local_scalar_dense.default:
+        if func is aten._local_scalar_dense.default and is_fake(args[0]):
             # The model reads a value, for instance to drop a layer or to extend a rotary table.
-            # A fake tensor has none, so the answer is False or 0.
+            # A fake tensor has none, so the answer is False or 0. A float may become a divisor.
+            if args[0].is_floating_point():
+                return 1.0
             return False if args[0].dtype == torch.bool else 0
         if self._accumulates_in_place(func, args):
             return args[0]

@@ -1,24 +1,38 @@
 """`trace_pass`, which gives `make_plan` the allocations of one forward and backward pass."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain
-from typing import Any
+from typing import NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from minimoment.core.errors import InputError
-from minimoment.tools.hf.models import quiet, summarize_error
-from minimoment.tools.plan.job import PassSpec
-from minimoment.tools.plan.tracing.meta_model import MetaModel, Weight, build_meta_model
+from minimoment.tools.hf.models import nearest_config, quiet, summarize_error
+from minimoment.tools.plan.job import DRY_RUN_HINT, PassSpec
+from minimoment.tools.plan.tracing.meta_model import (
+    MetaModel,
+    Weight,
+    attention_of,
+    build_meta_model,
+    output_head,
+    replace_tensors,
+)
 from minimoment.tools.plan.tracing.micro_batch import MicroBatch
 from minimoment.tools.plan.tracing.recorder import BlockId, Event, LayerSegment, MemoryChange
 from minimoment.torch.layerwise.blocks import find_blocks
+
+
+class OtherModel(NamedTuple):
+    """A model beside the trained one. An engine shards or offloads only a reference model."""
+
+    weights: tuple[Weight, ...]
+    is_reference: bool
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Trace:
         blocks: The names of what `layerwise` takes as blocks: those layers, and any tower's.
         head: The weight of the output head, if the model has one.
         fused_attention: Whether the pass used a fused attention. Some models have none.
+        other_models: Those that a live script has loaded too, such as a teacher.
     """
 
     architecture: str
@@ -42,6 +57,7 @@ class Trace:
     head: Weight | None
     events: tuple[Event, ...]
     fused_attention: bool
+    other_models: tuple[OtherModel, ...] = ()
 
     @cached_property
     def block_weights(self) -> dict[str, tuple[Weight, ...]]:
@@ -60,28 +76,34 @@ class Trace:
     def weights_in_blocks(self) -> frozenset[Weight]:
         return frozenset(chain.from_iterable(self.block_weights.values()))
 
+    @property
+    def leaks(self) -> bool:
+        """Whether some bytes are neither freed nor handed to the engine as gradients.
+
+        Where layers share tensors, the repeated allocations and releases do not cancel out.
+        """
+        allocated = sum(event.size for event in self.events if event.kind == "memory")
+        return allocated != sum(event.size for event in self.events if event.kind == "gradient")
+
 
 @lru_cache(maxsize=16)
 def trace_pass(spec: PassSpec, *, every_layer: bool = False) -> Trace:
     """Trace a few layers of the model, and repeat their events for the other layers."""
     with quiet():
         meta = build_meta_model(spec, every_layer=every_layer)
-        weights = meta.weights()
-        module_weights = _module_weights(meta, weights)
-        segments = _record(meta, spec)
-    events = tuple(_expand_to_all_layers(meta, segments))
+        trace = with_events(describe_model(meta), meta, _record(meta, spec))
+    return trace_pass(spec, every_layer=True) if trace.leaks and not every_layer else trace
 
-    # Where layers share tensors, the repeated allocations and releases do not cancel out.
-    if _leaked_bytes(events) and not every_layer:
-        return trace_pass(spec, every_layer=True)
 
-    model = meta.model
-    head = getattr(model.get_output_embeddings(), "weight", None)
+def describe_model(meta: MetaModel) -> Trace:
+    """A trace that has no events yet."""
+    model, weights = meta.model, meta.weights()
+    head = getattr(output_head(model), "weight", None)
     head_names = {name for name, tensor in model.named_parameters() if tensor is head}
     return Trace(
         architecture=type(model).__name__,
         weights=tuple(weights),
-        module_weights=module_weights,
+        module_weights=_module_weights(meta, weights),
         layers=tuple(f"{meta.layers_name}.{index}" for index in range(len(meta.representatives))),
         blocks=tuple(
             meta.name_in_layer(name, layer)
@@ -89,16 +111,13 @@ def trace_pass(spec: PassSpec, *, every_layer: bool = False) -> Trace:
             for layer in _layers_represented(meta, name)
         ),
         head=next((weight for weight in weights if weight.name in head_names), None),
-        events=events,
-        fused_attention=model.config._attn_implementation != "eager",
+        events=(),
+        fused_attention=attention_of(model) != "eager",
     )
 
 
-def _leaked_bytes(events: tuple[Event, ...]) -> int:
-    """The bytes that the events neither free nor hand to the engine as gradients."""
-    allocated = sum(event.size for event in events if event.kind == "memory")
-    gradients = sum(event.size for event in events if event.kind == "gradient")
-    return allocated - gradients
+def with_events(trace: Trace, meta: MetaModel, segments: list[LayerSegment]) -> Trace:
+    return replace(trace, events=tuple(_expand_to_all_layers(meta, segments)))
 
 
 def _layers_represented(meta: MetaModel, module: str) -> list[int]:
@@ -126,48 +145,31 @@ def _module_weights(meta: MetaModel, weights: list[Weight]) -> dict[str, tuple[W
 def _record(meta: MetaModel, spec: PassSpec) -> list[LayerSegment]:
     """Run one micro-batch of the shortened model on fake tensors."""
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), _no_packing(), torch.enable_grad():
-            _make_tensors_fake(meta.model)
-            return MicroBatch(meta, spec).record()
+        with FakeTensorMode(allow_non_fake_inputs=True), no_packing(), torch.enable_grad():
+            replace_tensors(meta.model, lambda old: torch.empty(old.shape, dtype=old.dtype))
+            return MicroBatch(meta, spec, nearest_config(spec.model)[1]).record()
     except InputError:
         raise
     except Exception as error:
         raise InputError(
             f"{type(meta.model).__name__} could not be traced on {spec.batch_size} x "
-            f"{spec.seq_len} tokens without weights: {summarize_error(error)}. Measure a real step "
-            "with minimoment.memory_breakdown instead."
+            f"{spec.seq_len} tokens without weights: {summarize_error(error)}. {DRY_RUN_HINT}"
         ) from error
 
 
 @contextmanager
-def _no_packing() -> Iterator[None]:
+def no_packing() -> Iterator[None]:
     """Make transformers treat each row as one sequence, and not as several packed ones.
 
     `find_packed_sequence_indices` cannot read fake positions. It would assume packing, and the
     model would build a mask that a real run does not have:
     https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/masking_utils.py#L760
     """
-    from transformers import masking_utils
-
+    masking_utils = sys.modules.get("transformers.masking_utils", mock.Mock())  # New in 4.52.
     with mock.patch.object(
         masking_utils, "find_packed_sequence_indices", return_value=None, create=True
     ):
         yield
-
-
-def _make_tensors_fake(model: nn.Module) -> None:
-    """Replace the meta parameters and buffers by fake CPU tensors. Tied weights stay tied."""
-    fakes: dict[Tensor, Any] = {}
-    for module in model.modules():
-        tables: tuple[Any, ...] = (module._parameters, module._buffers)
-        for table in tables:
-            for name, tensor in table.items():
-                if tensor is not None and tensor not in fakes:
-                    fake = torch.empty(tensor.shape, dtype=tensor.dtype)
-                    if isinstance(tensor, nn.Parameter):
-                        fake = nn.Parameter(fake, requires_grad=tensor.requires_grad)
-                    fakes[tensor] = fake
-                table[name] = fakes.get(tensor)
 
 
 def _expand_to_all_layers(meta: MetaModel, segments: list[LayerSegment]) -> Iterator[Event]:
@@ -176,11 +178,12 @@ def _expand_to_all_layers(meta: MetaModel, segments: list[LayerSegment]) -> Iter
     # The traced layers of one sweep through the model, forward or backward, in the order they ran.
     sweep: dict[int, LayerSegment] = {}
     for segment in segments:
+        if segment.layer is None or segment.layer in sweep:
+            yield from _expand_sweep(meta, sweep)
+            sweep = {}
         if segment.layer is not None:
             sweep[segment.layer] = segment
             continue
-        yield from _expand_sweep(meta, sweep)
-        sweep = {}
         for entry in segment.entries:
             if isinstance(entry, Event):
                 yield entry

@@ -1,0 +1,225 @@
+"""Makes `from_pretrained` build a model from its config alone, with hollow weights."""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import nn
+
+from minimoment.tools.dry_run import gpu, trainer
+from minimoment.tools.plan.from_trainer.marks import AFTER_DEEPSPEED, SENT_TO_DEVICE, SPLIT_OVER
+from minimoment.tools.plan.tracing.gpu_ops import flash_attention
+from minimoment.trainers import first_step, request
+from minimoment.trainers.patching import require_attribute, wrap
+
+Original = Callable[..., Any]
+#: The arguments that say where a model's files are.
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder", "proxies")
+_SPLITTING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def patch_models(module: ModuleType) -> None:
+    cls = require_attribute(module, "PreTrainedModel")
+    wrap(cls, "from_pretrained", _load)
+    wrap(cls, "__init__", _init)
+    wrap(cls, "resize_token_embeddings", _resize)
+    module.ALL_ATTENTION_FUNCTIONS.update(
+        {f"flash_attention_{version}": flash_attention for version in (2, 3, 4)}
+    )
+
+
+def _init(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    """This is where transformers checks that FlashAttention is installed, and has a GPU."""
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled as is_zero3
+
+    parts: list[Any] = [
+        config,
+        *(getattr(config, name, None) for name in getattr(config, "sub_configs", ())),
+    ]
+    asked = [(each, getattr(each, "_attn_implementation", None)) for each in parts]
+    flash = [(each, name) for each, name in asked if "flash" in str(name)]
+    for each, _ in flash:
+        each._attn_implementation = None
+    original(model, config, *args, **kwargs)
+    for each, _ in flash:
+        each._attn_implementation = "flash_attention_2"
+    vars(model)[AFTER_DEEPSPEED] = trainer.progress.has_deepspeed_config or is_zero3()
+
+
+def _resize(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """New rows would be drawn from the covariance of the old ones."""
+    return original(model, *args[:2], **{**kwargs, "mean_resizing": False})
+
+
+def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+    import transformers
+
+    name = kwargs.pop("pretrained_model_name_or_path", name)
+    hub = {key: kwargs.pop(key) for key in _HUB_OPTIONS if kwargs.get(key) is not None}
+    quantization = kwargs.pop("quantization_config", None) or _bits_from_switches(kwargs)
+    device_map, dtype = kwargs.pop("device_map", None), kwargs.pop("torch_dtype", None)
+    dtype = kwargs.pop("dtype", None) or dtype
+    config, adapter = kwargs.pop("config", None), None
+    if isinstance(config, transformers.PretrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        name, adapter = _base_and_adapter(name, hub)
+        config = cls.config_class.from_pretrained(config or name, **hub, **kwargs)
+    if kwargs.get("use_flash_attention_2"):
+        kwargs["attn_implementation"] = "flash_attention_2"
+    for key in ("attn_implementation", "experts_implementation"):
+        if kwargs.get(key):
+            setattr(config, f"_{key}", kwargs[key])
+    config.name_or_path = name
+
+    own_options = {k: v for k, v in kwargs.items() if k in inspect.signature(cls).parameters}
+    model = _build(cls, config, _dtype(dtype, config), args, own_options).eval()
+    if model.can_generate() and name is not None:
+        with suppress(OSError):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    if quantization := quantization or getattr(config, "quantization_config", None):
+        _quantize(model, quantization)
+    _note_placement(model, device_map)
+    if adapter := adapter or (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):
+        model.add_adapter(_adapter_config(adapter, hub))
+    return (model, defaultdict(list)) if kwargs.get("output_loading_info") else model
+
+
+def _adapter_config(name: Any, hub: dict[str, Any]) -> Any:
+    import peft
+
+    return peft.PeftConfig.from_pretrained(name, **hub)
+
+
+def _base_and_adapter(name: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
+    """A folder may hold only adapters, and name the model that they belong to."""
+    from transformers.utils import find_adapter_config_file
+
+    if name is None or find_adapter_config_file(name, **hub) is None:
+        return name, None
+    return _adapter_config(name, hub).base_model_name_or_path, name
+
+
+def _dtype(asked: Any, config: Any) -> torch.dtype:
+    import transformers
+
+    if requested := (request.current() or request.Request()).dtype:
+        first_step.progress.dtype_applied, asked = True, requested
+    if asked is None and transformers.__version__.startswith("4."):
+        asked = "float32"
+    if isinstance(asked, Mapping):
+        asked = asked.get("text_config") or asked.get("")
+    if asked in (None, "auto"):
+        from minimoment.tools.hf.models import weight_dtype
+
+        asked = weight_dtype(config)
+    dtype: torch.dtype = getattr(torch, asked) if isinstance(asked, str) else asked
+    return dtype
+
+
+def _build(cls: Any, config: Any, dtype: torch.dtype, args: Any, options: dict[str, Any]) -> Any:
+    key = "dtype" if "dtype" in vars(config) else "torch_dtype"
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            setattr(part, key, dtype)
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return cls(config, *args, **options)
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _note_placement(model: nn.Module, device_map: Any) -> None:
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+    gpus = {str(each) for each in places} - {"None", "cpu", "disk", "meta"}
+    for weight in model.parameters() if gpus else ():
+        vars(weight)[SENT_TO_DEVICE] = True
+    if not torch.distributed.is_initialized():
+        splits = not gpus.isdisjoint(_SPLITTING_MAPS)
+        vars(model)[SPLIT_OVER] = gpu.visible_gpus() if splits else len(gpus)
+
+
+def _bits_from_switches(kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    names = [key for key in kwargs if key.startswith(("load_in_", "bnb_4bit_"))]
+    options = {name: kwargs.pop(name) for name in names}
+    return options if options.get("load_in_4bit") or options.get("load_in_8bit") else None
+
+
+def _quantize(model: Any, config: Any) -> None:
+    """Give the linear layers bitsandbytes' classes, by which scripts and PEFT find them.
+
+    A checkpoint of GPTQ or AWQ is about as large. Any other method keeps its whole weights.
+    """
+    import bitsandbytes
+
+    options = config if isinstance(config, Mapping) else config.to_dict()
+    if options.get("dequantize"):
+        vars(model.config).pop("quantization_config", None)
+    bits = 4 if options.get("load_in_4bit") else 8 if options.get("load_in_8bit") else None
+    bits = bits or options.get("bits")
+    if bits not in (4, 8):
+        return
+    base = bitsandbytes.nn.Linear4bit if bits == 4 else bitsandbytes.nn.Linear8bitLt
+    cls = type(base.__name__, (base,), _PLAIN_METHODS)
+    compute = options.get("bnb_4bit_compute_dtype") or "float32"
+    compute = compute if bits == 4 and "bits" not in options else "float16"
+    skipped = options.get("llm_int8_skip_modules") or ()
+    head = model.get_output_embeddings() or list(model.children())[-1]
+    for name, layer in model.named_modules():
+        if type(layer) is nn.Linear and layer is not head and not any(x in name for x in skipped):
+            layer.__class__ = cls
+            layer.requires_grad_(False)
+            vars(layer).update(
+                compute_dtype=getattr(torch, str(compute).removeprefix("torch.")),
+                state=type("State", (), {"has_fp16_weights": False, "threshold": 6.0}),
+                index=None,
+            )
+            vars(layer.weight).update(
+                compress_statistics=bool(options.get("bnb_4bit_use_double_quant")),
+                quant_type=options.get("bnb_4bit_quant_type"),
+            )
+    vars(model)[f"is_loaded_in_{bits}bit"] = True
+
+
+#: bitsandbytes' own would look for packed weights.
+_PLAIN_METHODS = {
+    name: getattr(nn.Linear, name) for name in ("forward", "to", "_save_to_state_dict")
+}
+
+
+def patch_generation(module: ModuleType) -> None:
+    """Hollow weights never end a text. A sample that is printed before training gets one token."""
+
+    def generate(original: Original, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "max_new_tokens": 1, "min_new_tokens": None})
+
+    wrap(require_attribute(module, "GenerationMixin"), "generate", generate)
+
+
+def patch_trl_hash(module: ModuleType) -> None:
+    """TRL reads all the weights for the name of its cache, which no real run may ever find."""
+    vars(module)["hash_module"] = lambda _: uuid4().hex
+
+
+def patch_dpo(module: ModuleType) -> None:
+    """`precompute_ref_log_probs` would run the model on the whole data set."""
+
+    def compute(_: Original, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        prompts = args[-1].get("prompt_input_ids")
+        pairs = len(args[-1]["input_ids"]) // 2 if prompts is None else len(prompts)
+        return torch.zeros(pairs), torch.zeros(pairs)
+
+    if hasattr(module.DPOTrainer, "compute_ref_log_probs"):
+        wrap(module.DPOTrainer, "compute_ref_log_probs", compute)
+
+
+def patch_peft(module: ModuleType) -> None:
+    """Saved adapters are weights too."""
+    wrap(module, "load_peft_weights", lambda *_, **__: {})
