@@ -58,6 +58,7 @@ nav:
   - Commands:
       - docs/setups.md
       - docs/planning.md
+      - docs/live-plans.md
       - docs/doctor.md
       - docs/verify.md
       - docs/watching.md

@@ -13,7 +13,8 @@ TRAINER_TESTS_lightning := $(wildcard integration/trainers/test_lightning*.py)
 
 # The oldest supported transformers runs the Trainer's own tests.
 TRAINER_TESTS_transformers4 := tests/trainers/test_trainer.py tests/trainers/test_backward.py \
-	tests/trainers/test_layerwise.py tests/trainers/test_offload.py tests/trainers/test_run_options.py
+	tests/trainers/test_layerwise.py tests/trainers/test_offload.py tests/trainers/test_run_options.py \
+	tests/tools/plan/test_from_trainer.py
 
 # Bytes a parameter, in the project's own environment.
 .PHONY: test-trainers-memory

@@ -131,3 +131,22 @@ RUN = ("minimoment", "run", "--optim", "adamw_factored", "--optim_args", "moment
 def assert_overridden(output, checkpoint):
     assert output.count("Optimizer: minimoment.AdamFactored, moments=fp8") == 1
     assert_ours_trained(checkpoint, torch.uint8)
+
+
+FIT = ("minimoment", "run", "--fit")
+DRY_RUN = ("minimoment", "run", "--dry-run", "--gpu", "A100-80GB")
+
+
+def assert_fitted(output, folder, choice="offload"):
+    """Two steps under `--fit`, saved in "fitted", gave the weights of those saved in "plain"."""
+    assert output.count(f"minimoment --fit turns on {choice}") == 1
+    ours, theirs = (
+        load_file(folder / name / "checkpoint-2/model.safetensors") for name in ("fitted", "plain")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
+
+
+def assert_planned(output, *phrases):
+    text = " ".join(output.split())
+    for phrase in ("It fits in 79.10 GiB", "The longest batch has", *phrases):
+        assert phrase in text, text[-3000:]

@@ -36,14 +36,15 @@ def offloaded(**settings):
     return fit(module=Deep, offload=True, strategy=strategy, accelerator="auto", **settings)
 
 
-device.install()
-expected = weights(fit(None, Deep))
+if __name__ == "__main__":
+    device.install()
+    expected = weights(fit(None, Deep))
 
-device.counters.limit = 0.8 * sum(weight.nbytes for weight in expected.values())
-with tempfile.TemporaryDirectory() as folder:
-    offloaded(max_epochs=1).save_checkpoint(half := Path(folder, "half.ckpt"))
-    assert_same(weights(fit(None, Deep, half)), expected, 1e-4)
-    trainer = offloaded(checkpoint=half)
-assert_same(weights(trainer), expected, 1e-4)
-trainer.validate(trainer.model, torch.utils.data.DataLoader(BATCHES, batch_size=None))
-assert not device.counters.races
+    device.counters.limit = 0.8 * sum(weight.nbytes for weight in expected.values())
+    with tempfile.TemporaryDirectory() as folder:
+        offloaded(max_epochs=1).save_checkpoint(half := Path(folder, "half.ckpt"))
+        assert_same(weights(fit(None, Deep, half)), expected, 1e-4)
+        trainer = offloaded(checkpoint=half)
+    assert_same(weights(trainer), expected, 1e-4)
+    trainer.validate(trainer.model, torch.utils.data.DataLoader(BATCHES, batch_size=None))
+    assert not device.counters.races

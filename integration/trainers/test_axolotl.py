@@ -9,12 +9,16 @@ from safetensors.torch import load_file
 
 from integration.trainers.commands import (
     COMPARED,
+    DRY_RUN,
+    FIT,
     MODES,
     RUN,
     STEPS,
+    assert_fitted,
     assert_offloaded,
     assert_ours_trained,
     assert_overridden,
+    assert_planned,
     assert_same_run,
     assert_stepped_in_backward,
     run,
@@ -89,3 +93,18 @@ def test_relora_is_refused(train):
 def test_runs_options_override_the_yaml(train, tmp_path):
     output = train({"plugins": None, "optimizer": "adamw_torch"}, (*RUN, "axolotl"))
     assert_overridden(output, tmp_path / f"out/checkpoint-{STEPS}")
+
+
+def test_fit(train, tmp_path, deep_model_folder):
+    settings = {"base_model": str(deep_model_folder), "optimizer": "adamw_torch", **COMPARED}
+    settings |= {"max_steps": 2, "micro_batch_size": 1, "dataloader_pin_memory": False, "seed": 1}
+    train({**settings, "output_dir": "plain"})
+    small = small_gpu(deep_model_folder)
+    assert_fitted(train({**settings, "output_dir": "fitted"}, (*FIT, "axolotl"), **small), tmp_path)
+
+
+def test_a_dry_run_of_packed_qlora(train):
+    settings = {"adapter": "qlora", "load_in_4bit": True, "lora_r": 4, "lora_alpha": 8}
+    settings |= {"lora_target_linear": True, "sample_packing": True, "flash_attention": True}
+    output = train({**settings, "bf16": True}, (*DRY_RUN, "axolotl"), CUDA_VISIBLE_DEVICES="0")
+    assert_planned(output, "LoRA of rank 4", "4-bit weights", "flash attention")

@@ -122,6 +122,14 @@ def test_offload_on_a_gpu_that_is_too_small():
     assert "offloads the blocks to the host, from where each visits sim" in done.stderr
 
 
+def test_fit_leaves_the_cpus_run_and_offloads_on_a_small_gpu():
+    fitted = "-m", "minimoment", "run", "--fit", "-m", "integration.trainers.lightning_fit"
+    done = subprocess.run([sys.executable, *fitted], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "--fit leaves this run as it is" in done.stderr
+    assert "--fit turns on offload" in done.stderr
+
+
 def test_a_checkpoint_moves_between_the_modes(tmp_path):
     for first, second in [(None, "exact"), ("exact", None)]:
         fit(first, max_epochs=1).save_checkpoint(tmp_path / "half.ckpt")

@@ -11,11 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from integration.trainers.commands import (
     COMPARED,
+    DRY_RUN,
+    FIT,
     MODES,
     RUN,
     STEPS,
     assert_ours_trained,
     assert_overridden,
+    assert_planned,
     assert_same_run,
     assert_stepped_in_backward,
     run,
@@ -148,3 +151,17 @@ def test_runs_options_override_the_yaml(train, tmp_path):
     output = train({"use_adam_mini": True}, (*RUN, "--dtype", "bfloat16"))
     assert_overridden(output, tmp_path / f"out/checkpoint-{STEPS}")
     assert "has cast most of them to float32" in output  # It does so without pure_bf16.
+
+
+def test_fit_leaves_a_run_that_fits(train, tmp_path):
+    train({"output_dir": "plain"})
+    assert "--fit leaves this run as it is" in train({"output_dir": "fitted"}, FIT)
+    ours, theirs = (load_file(tmp_path / x / "model.safetensors") for x in ("fitted", "plain"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_dry_run_of_qlora_on_the_ranks_that_it_starts(train):
+    settings = {"finetuning_type": "lora", "quantization_bit": 4, "flash_attn": "fa2"}
+    settings |= {"use_cpu": False, "bf16": True}
+    output = train(settings, DRY_RUN, CUDA_VISIBLE_DEVICES="0,1,2")
+    assert_planned(output, "4-bit weights", "flash attention, checkpointing, 3 x A100-80GB, DDP")

@@ -8,12 +8,16 @@ from safetensors.torch import load_file
 
 from integration.trainers.commands import (
     COMPARED,
+    DRY_RUN,
+    FIT,
     MODES,
     RUN,
     STEPS,
+    assert_fitted,
     assert_offloaded,
     assert_ours_trained,
     assert_overridden,
+    assert_planned,
     assert_same_run,
     assert_stepped_in_backward,
     run,
@@ -93,3 +97,23 @@ def test_runs_options_override_its_flags(sft, tmp_path):
     assert {w.dtype for w in load_file(checkpoint / "model.safetensors").values()} == {
         torch.bfloat16
     }
+
+
+def test_fit(sft, tmp_path, deep_model_folder):
+    flags = f"""
+        --model {deep_model_folder} --tuner_type full --optim adamw_torch --max_steps 2
+        --per_device_train_batch_size 1 --adam_epsilon 1e-5 --dataloader_pin_memory false
+    """.split()
+    run(tmp_path, *sft, *flags, "--output_dir", "plain")
+    flags += ["--device_map", "auto", "--use_cpu", "false", "--output_dir", "fitted"]
+    assert_fitted(run(tmp_path, *FIT, *sft, *flags, **small_gpu(deep_model_folder)), tmp_path)
+
+
+def test_a_dry_run_on_the_ranks_that_it_starts(sft, tmp_path):
+    flags = """
+        --use_cpu false --torch_dtype bfloat16 --bf16 true --attn_impl flash_attn --deepspeed zero3
+        --tuner_type lora --padding_free true
+    """
+    two = {"NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
+    output = run(tmp_path, *DRY_RUN, *sft, *flags.split(), **two)
+    assert_planned(output, "LoRA of rank 8", "flash attention", "2 x A100-80GB, ZeRO-3")

@@ -1,5 +1,7 @@
 """TRL's `SFTTrainer`, `DPOTrainer` and `GRPOTrainer`."""
 
+import runpy
+
 import pytest
 import torch
 from datasets import Dataset
@@ -10,19 +12,25 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 import minimoment as mm
 from integration.trainers.commands import (
     COMPARED,
+    DRY_RUN,
+    FIT,
     MODES,
     RUN,
     STEPS,
+    assert_fitted,
     assert_offloaded,
     assert_ours_trained,
     assert_overridden,
+    assert_planned,
     assert_same_run,
     assert_stepped_in_backward,
     run,
     small_gpu,
 )
+from minimoment.tools.plan.from_trainer import batches
 from minimoment.trainers import use_optimizer
 from tests.logs import said
+from tests.tools.dry_run.kit import planned, real_peak
 from tests.trainers.common import IN_BACKWARD, free_port, train
 
 
@@ -207,3 +215,71 @@ def test_runs_options_override_its_command(tmp_path, model_folder, sums):
     assert {w.dtype for w in load_file(checkpoint / "model.safetensors").values()} == {
         torch.bfloat16
     }
+
+
+@pytest.fixture
+def command(request, tmp_path, deep_model_folder):
+    """One of TRL's commands, on answers of unequal lengths."""
+    rows = [{"prompt": "1 + 1?", "chosen": "2." * 2 * n, "rejected": "No."} for n in range(1, 5)]
+    name, *flags = request.param.split()
+    if name == "sft":
+        rows = [{"text": row["chosen"]} for row in rows]
+    elif name == "grpo":
+        (tmp_path / "rewards.py").write_text("def by_id(completion_ids, **_): return [0.0, 1.0]")
+        flags += ["--reward_funcs", "rewards.by_id", "--num_generations", "2", "--beta", "0.1"]
+        flags += ["--max_completion_length", "2"]
+    (tmp_path / "data").mkdir()
+    Dataset.from_list(rows).to_json(tmp_path / "data/a.jsonl")
+    flags += f"""
+        --model_name_or_path {deep_model_folder} --dataset_name data --bf16 false --max_steps 2
+        --per_device_train_batch_size 2 --report_to none --dataloader_pin_memory false
+        --optim adamw_torch --adam_epsilon 1e-5
+    """.split()
+    return ["trl", name, *flags]
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo"], indirect=True)
+def test_fit(tmp_path, deep_model_folder, command):
+    run(tmp_path, *command, "--use_cpu", "--output_dir", "plain")
+    small = small_gpu(deep_model_folder)
+    assert_fitted(run(tmp_path, *FIT, *command, "--output_dir", "fitted", **small), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "phrase"),
+    [
+        ("sft --use_peft --load_in_4bit --packing", "4-bit weights"),
+        ("dpo --precompute_ref_log_probs", "for DPO"),
+        ("grpo --use_vllm", "2 x (6 + 2) tokens"),
+    ],
+    indirect=["command"],
+)
+def test_a_dry_run_of_its_command(tmp_path, command, phrase):
+    flags = ["--bf16", "true", "--attn_implementation", "kernels-community/flash-attn2"]
+    output = run(tmp_path, *DRY_RUN, *command, *flags, CUDA_VISIBLE_DEVICES="0")
+    assert_planned(output, phrase, "flash attention")
+
+
+@pytest.mark.parametrize(
+    "command", ["sft", "sft --use_peft", "dpo", "dpo --use_peft"], indirect=True
+)
+def test_a_dry_runs_peak_is_the_real_runs(tmp_path, monkeypatch, command):
+    _, name, *flags = *command, "--use_cpu", "--save_strategy", "no"
+    report = planned(tmp_path, "trl", name, *flags)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [name, *flags])
+    real = real_peak(lambda: runpy.run_module(f"trl.scripts.{name}", run_name="__main__"))
+    print(f"{' '.join(command[1:3])}: {report['per_device']['peak'] / real - 1:+.1%}")
+    assert report["per_device"]["peak"] == pytest.approx(real, rel=0.05)
+
+
+def test_the_longest_of_many_stored_rows_is_found(tmp_path, model_folder, monkeypatch):
+    monkeypatch.setattr(batches, "SECONDS", 0)  # Only the batch that is ranked first is collated.
+    rows = [{"input_ids": [5] * (300 if index == 3000 else 9)} for index in range(20_000)]
+    data = Dataset.from_list(rows).shuffle(seed=1)
+    args = SFTConfig(tmp_path, use_cpu=True, bf16=False, report_to="none")
+    trainer = SFTTrainer(str(model_folder), args, train_dataset=data)
+    trainer.train_dataset = trainer.train_dataset.shuffle(seed=2)
+    longest = batches.find_longest(trainer.get_train_dataloader(), 1, isolated=True)
+    assert longest.shapes == {"input_ids": (8, 300)}
+    assert longest.seen == longest.total == 20_000

@@ -24,6 +24,8 @@ def print_choice(run: "LiveRun", choice: "Choice") -> None:
     if way is None:
         say_wrapped(f"minimoment --fit cannot make this run fit. It needs {_needs(plan)}.", "bold")
         _detail(_why_not(run, plan))
+        if smallest := choice.smallest:
+            _detail(f"With {smallest.job.mode or 'checkpointing'} it needs {_needs(smallest)}.")
     elif not way.flags:
         say_wrapped(f"minimoment --fit leaves this run as it is. It needs {_needs(plan)}.", "bold")
     else:
@@ -35,7 +37,6 @@ def print_choice(run: "LiveRun", choice: "Choice") -> None:
         _detail(f"Time: {_cost(choice)}.")
         if way.optim and before.job.optim not in OPTIM_NAMES:
             _detail(f"torch's AdamW becomes minimoment's: {' '.join(way.flags)}")
-    _detail(run.batch.description)
     if way is not None and has_thin_margin(plan):
         _detail("That margin is thin: a plan can be a few percent low.")
     for entry in plan.not_understood:

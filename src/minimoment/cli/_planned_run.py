@@ -76,11 +76,7 @@ def start_fit() -> None:
 
 
 def _decide(make_subject: "Callable[[], Subject]") -> "Way":
-    """Choose on the first rank, and tell the others.
-
-    Raises:
-        InputError: If nothing that `--fit` may do is enough.
-    """
+    """Choose on the first rank, and tell the others. Exit if no way is enough."""
     from minimoment.tools.fit import hardware
     from minimoment.tools.fit.choice import Way
 
@@ -96,7 +92,8 @@ def _decide(make_subject: "Callable[[], Subject]") -> "Way":
             say_wrapped(f"minimoment --fit cannot plan this run, and leaves it as it is. {cause}")
     way = hardware.on_every_rank(way)[0]
     if way is None:
-        raise InputError("The run does not fit, so --fit has stopped it before its first step.")
+        say("error: The run does not fit, so --fit has stopped it.", stderr=True)
+        sys.exit(2)
     return way
 
 
@@ -110,6 +107,7 @@ def _choose_and_print(subject: "Subject", memory: dict[str, Any]) -> "Way | None
     run = LiveRun(subject, isolated=True, memory=memory)
     choice = choose(run)
     print_choice(run, choice)
+    say_wrapped(run.batch.description, indent="  ", hanging="  ")
     if choice.way is None:
         search = ChangeSearch(run.setup, choice.plan, build=run.build_job)
         print_mildest(run.setup, search.mildest, search.host_limit)

@@ -215,9 +215,12 @@ def _describe_training(plan: "MemoryPlan") -> list[str]:
     sequences = f"{job.batch_size} x 2" if job.objective in PAIRED_OBJECTIVES else job.batch_size
     tokens = f"({job.seq_len} + {job.completion_len})" if job.completion_len else job.seq_len
     checkpointing = "checkpointing" if job.gradient_checkpointing else "no checkpointing"
+    # A live run's settings stand in no file where the user could look them up.
+    autocast = [f"computed in {job.mixed_precision}"] if job.live and job.mixed_precision else []
     return [
         method,
         f"{precision} weights",
+        *(autocast if job.mixed_precision != precision else ()),
         job.optim,
         f"{sequences} x {tokens} tokens",
         f"{job.attn_implementation} attention",

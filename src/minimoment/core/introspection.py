@@ -21,6 +21,8 @@ reason and links the upstream code. "(gc)" marks a search of the garbage collect
 | torch/callers/trainers   | Which Hugging Face Trainer is calling?      | only `watch` uses it   |
 | torch/engines/deepspeed  | Which engines exist (gc)? Is a loss scaled? | only `watch` uses it   |
 | tools/watch              | Which models and optimizers exist? (gc)     | only `watch` uses it   |
+| tools/plan/from_trainer  | Which other models exist? (gc)              | counts their weights   |
+| tools/dry_run            | Is the script asking, or a library?         | pretends a GPU to it   |
 | trainers/running         | Which frames of a traceback are ours?       | shortens the traceback |
 
 1. The step allocates the state, and changes no weight and no step count.

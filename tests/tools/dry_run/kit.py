@@ -34,8 +34,8 @@ def planned(folder, *words):
     return json.loads(dry_run(folder, "--json", *words).stdout)
 
 
-def real_peak(build):
-    """The most bytes of tensors, from before `build` loads a model to the end of its training."""
+def real_peak(train):
+    """The most bytes of tensors, in all of `train`, which loads its model too."""
     load = transformers.PreTrainedModel.from_pretrained.__func__
 
     def load_whole(cls, *args, **kwargs):
@@ -49,5 +49,5 @@ def real_peak(build):
         transformers.PreTrainedModel, "from_pretrained", classmethod(load_whole)
     )
     with patch, PeakMeter("cpu") as meter:
-        build().train()
+        train()
     return meter.peak_bytes

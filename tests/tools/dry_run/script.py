@@ -25,6 +25,11 @@ def sft(name, args):
     return hf.Trainer(hf.AutoModelForCausalLM.from_pretrained(name), args, pad, texts())
 
 
+def long_texts(name, args):
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    return hf.Trainer(model, args, pad, texts(1000, longest=4096))
+
+
 def lora(name, args):
     import peft
 

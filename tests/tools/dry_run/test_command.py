@@ -1,12 +1,15 @@
 """`minimoment run --dry-run` on scripts and launch files that expect a machine full of GPUs."""
 
 import json
+import re
 import sys
 
 import pytest
 from transformers import LlamaConfig
 
+from tests.ranks import ROOT
 from tests.tools.dry_run.kit import SCRIPT, dry_run, planned
+from tests.tools.plan.known import known_model
 
 pytestmark = pytest.mark.slow
 GIB = 2**30
@@ -40,9 +43,11 @@ adapters = peft.LoraConfig(r=64, target_modules=targets[::7], lora_dropout=0.1)
 model = peft.get_peft_model(model, adapters)
 model.generate(torch.tensor([[1, 2]], device="cuda"), max_new_tokens=500)
 model.save_pretrained("precious")
+model.push_to_hub("me/mine")
+hf.ByT5Tokenizer().push_to_hub("me/mine")
 torch.save(model.state_dict(), "precious/weights.pt")
 args = hf.TrainingArguments(
-    "out", per_device_train_batch_size=1, bf16=True, tf32=True, optim="paged_adamw_8bit",
+    "runs/first", per_device_train_batch_size=1, bf16=True, tf32=True, optim="paged_adamw_8bit",
     gradient_accumulation_steps=32 // torch.distributed.get_world_size(),
     report_to="wandb", push_to_hub=True,
 )
@@ -113,13 +118,21 @@ def test_accelerates_launcher_and_config(folder):
     assert_has(planned(folder, *launch), expected)
 
 
-def test_with_fit_it_plans_the_choice(folder):
-    words = ["--fit", "--gpu_memory", "1.6", "--host_memory", "16", SCRIPT, "sft", "model"]
-    done = dry_run(folder, *words, "--per_device_train_batch_size", "1", "--optim", "adamw_torch")
-    text = " ".join(done.stdout.split())
-    assert text.startswith("minimoment --fit turns on offload.")
-    assert "It fits in 1.60 GiB" in text
-    assert "input_ids of 1 x 192 (row 0), among all 6 examples" in text
+def test_a_command_in_the_background_is_waited_for(folder):
+    (folder / "start.sh").write_text(f"nohup python {SCRIPT} sft model --bf16 > log 2>&1 &")
+    assert dry_run(folder, "bash", "start.sh").stdout.startswith("It needs")
+
+
+def test_the_guide_shows_what_it_plans_with_fit(tmp_path):
+    known_model(tmp_path, "Llama-3-8B")
+    options = "--fit --gpu RTX4090 --host_memory 128"
+    flags = "--bf16 --per_device_train_batch_size 1 --gradient_accumulation_steps 8"
+    done = dry_run(tmp_path, *options.split(), SCRIPT, "long_texts", "Llama-3-8B", *flags.split())
+    printed, guide = " ".join(done.stdout.split()), (ROOT / "docs/fitting.md").read_text("utf-8")
+    verdict, choice = (" ".join(x.split()) for x in re.findall(r"(?s)```text\n(.*?)```", guide)[:2])
+    assert printed.startswith(f"{choice} It fits in 23.50 GiB")
+    assert f"the run needs {re.search('needs (.*?),', verdict)[1]}" in printed
+    assert verdict[verdict.index("The longest") :] in printed
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A dry run's peak against the same script's real run on the CPU."""
 
 import shutil
-from functools import partial
 
 import pytest
 import transformers as hf
@@ -52,7 +51,7 @@ def test_the_peak_is_within_five_percent(tmp_path, case, model, more, shapes):
     model(tmp_path / "model").save_pretrained(tmp_path / "model")
     flags = f"--output_dir {tmp_path}/out --use_cpu --per_device_train_batch_size 2 {more}"
     words = [case, str(tmp_path / "model"), *flags.split(), "--num_train_epochs", "2"]
-    real = real_peak(partial(script.build, *words, "--save_strategy", "no"))
+    real = real_peak(lambda: script.build(*words, "--save_strategy", "no").train())
     (tmp_path / "model" / "model.safetensors").unlink()
     shutil.rmtree(tmp_path / "out")
 

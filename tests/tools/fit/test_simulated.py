@@ -12,14 +12,13 @@ from transformers import Trainer
 
 import minimoment as mm
 from minimoment.cli import _planned_run
-from minimoment.core.errors import InputError
 from minimoment.tools.fit.hf import patch_trainer
 from minimoment.torch.layerwise.offload import offload_of
 from minimoment.trainers import first_step, request
 from minimoment.trainers.identify import unwrap_optimizer
 from minimoment.trainers.offload import early
 from tests.heap import frozen_heap  # noqa: F401
-from tests.models import tiny_llama
+from tests.models import seeded, tiny_llama
 from tests.trainers.common import arguments, dataset
 
 pytestmark = pytest.mark.slow
@@ -154,6 +153,30 @@ def test_a_scripts_own_adamw_and_scheduler_go_on(tmp_path, fit_on):
     torch.testing.assert_close(weights(trainer), weights(expected), rtol=0, atol=1e-5)
 
 
+def test_bf16_adapters_after_an_evaluation(tmp_path, fit_on, capsys):
+    peft = pytest.importorskip("peft")
+
+    def run(device):
+        base = model(8).to(device, torch.bfloat16)
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"])
+        trainer = build(tmp_path, seeded(peft.get_peft_model, base, config))
+        trainer.evaluate(trainer.train_dataset[:1])
+        trainer.train()
+        return weights(trainer)
+
+    expected = run("cpu")
+    fit_on(0.3 * size_of(model(8)))
+    torch.testing.assert_close(run(SIM), expected, rtol=0, atol=1e-4)
+    assert "turns on offload" in said(capsys)
+
+
+def test_bf16_weights_keep_what_torch_would_round_away(tmp_path, fit_on, capsys):
+    fit_on(0.5 * size_of(model(8)))
+    optimizer = unwrap_optimizer(trained(tmp_path, model(8).bfloat16()).optimizer)
+    assert "turns on offload" in said(capsys)
+    assert (optimizer.defaults["moments"], optimizer.defaults["master_bits"]) == ("bf16", 32)
+
+
 @pytest.mark.parametrize(("first", "second"), [(20, 1), (1, 20)])
 def test_a_resumed_run_may_choose_otherwise(tmp_path, fit_on, capsys, first, second):
     expected = weights(trained(tmp_path / "plain", model(8), optim="adamw_torch_fused"))
@@ -168,7 +191,7 @@ def test_a_resumed_run_may_choose_otherwise(tmp_path, fit_on, capsys, first, sec
 
 def test_it_stops_with_a_command_where_only_another_algorithm_fits(tmp_path, fit_on, capsys):
     fit_on(2 * size_of(model(8)))
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(SystemExit, match="2"):
         trained(tmp_path, model(8), optim="adafactor")
     text = said(capsys)
     assert "since adafactor is not torch's AdamW" in text

@@ -5,11 +5,11 @@ told that there is no GPU, so that they never use one, even on a machine that ha
 """
 
 import os
-import sys
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from minimoment.core.introspection import direct_caller
 from minimoment.tools.cards import Card, find_card
 from minimoment.tools.dry_run import supervisor
 
@@ -51,7 +51,7 @@ def _for_scripts(owner: Any, name: str, answer: Callable[[], Any], otherwise: An
     original: Any = getattr(owner, name, None)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
+        caller = direct_caller().module
         if caller.partition(".")[0] not in _LIBRARIES or caller.startswith(_LAUNCHERS):
             return answer()
         return original(*args, **kwargs) if otherwise is None else otherwise

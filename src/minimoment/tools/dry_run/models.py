@@ -3,8 +3,8 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 from uuid import uuid4
@@ -28,28 +28,41 @@ def patch_models(module: ModuleType) -> None:
     cls = require_attribute(module, "PreTrainedModel")
     wrap(cls, "from_pretrained", _load)
     wrap(cls, "__init__", _init)
+    if hasattr(cls, "_autoset_attn_implementation"):  # Older releases check it before `__init__`.
+        wrap(cls, "_autoset_attn_implementation", _choose_attention)
     wrap(cls, "resize_token_embeddings", _resize)
     module.ALL_ATTENTION_FUNCTIONS.update(
         {f"flash_attention_{version}": flash_attention for version in (2, 3, 4)}
     )
 
 
+@contextmanager
+def _flash_hidden(config: Any) -> Iterator[None]:
+    """transformers would check that FlashAttention is installed, and has a GPU."""
+    flash = [each for each in _parts(config) if "flash" in str(each._attn_implementation)]
+    for each in flash:
+        each._attn_implementation = None
+    yield
+    for each in flash:
+        each._attn_implementation = "flash_attention_2"
+
+
+def _parts(config: Any) -> list[Any]:
+    inner = (getattr(config, name, None) for name in config.sub_configs)
+    return [config, *(each for each in inner if hasattr(each, "_attn_implementation"))]
+
+
 def _init(original: Original, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-    """This is where transformers checks that FlashAttention is installed, and has a GPU."""
     from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled as is_zero3
 
-    parts: list[Any] = [
-        config,
-        *(getattr(config, name, None) for name in getattr(config, "sub_configs", ())),
-    ]
-    asked = [(each, getattr(each, "_attn_implementation", None)) for each in parts]
-    flash = [(each, name) for each, name in asked if "flash" in str(name)]
-    for each, _ in flash:
-        each._attn_implementation = None
-    original(model, config, *args, **kwargs)
-    for each, _ in flash:
-        each._attn_implementation = "flash_attention_2"
+    with _flash_hidden(config):
+        original(model, config, *args, **kwargs)
     vars(model)[AFTER_DEEPSPEED] = trainer.progress.has_deepspeed_config or is_zero3()
+
+
+def _choose_attention(original: Original, cls: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    with _flash_hidden(config):
+        return original(cls, config, *args, **kwargs)
 
 
 def _resize(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,8 +87,9 @@ def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) ->
     if kwargs.get("use_flash_attention_2"):
         kwargs["attn_implementation"] = "flash_attention_2"
     for key in ("attn_implementation", "experts_implementation"):
-        if kwargs.get(key):
-            setattr(config, f"_{key}", kwargs[key])
+        if value := kwargs.get(key):
+            for part in _parts(config) if isinstance(value, str) else [config]:
+                setattr(part, f"_{key}", value)
     config.name_or_path = name
 
     own_options = {k: v for k, v in kwargs.items() if k in inspect.signature(cls).parameters}
@@ -125,9 +139,8 @@ def _dtype(asked: Any, config: Any) -> torch.dtype:
 
 def _build(cls: Any, config: Any, dtype: torch.dtype, args: Any, options: dict[str, Any]) -> Any:
     key = "dtype" if "dtype" in vars(config) else "torch_dtype"
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if part is not None:
-            setattr(part, key, dtype)
+    for part in _parts(config):
+        setattr(part, key, dtype)
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -160,7 +173,7 @@ def _quantize(model: Any, config: Any) -> None:
     import bitsandbytes
 
     options = config if isinstance(config, Mapping) else config.to_dict()
-    if options.get("dequantize"):
+    if getattr(config, "dequantize", False):
         vars(model.config).pop("quantization_config", None)
     bits = 4 if options.get("load_in_4bit") else 8 if options.get("load_in_8bit") else None
     bits = bits or options.get("bits")

@@ -19,6 +19,7 @@ _HUB_WRITES = (
 
 
 def _nothing(*_: Any, **__: Any) -> Any:
+    """Does nothing in a dry run."""
     return Inert
 
 
@@ -65,7 +66,14 @@ def _unless_hollow(original: Original, *args: Any, **kwargs: Any) -> Any:
 def patch_save_pretrained(module: ModuleType) -> None:
     """Of transformers' models, or of PEFT's."""
     cls = getattr(module, "PeftModel", None) or module.PreTrainedModel
-    cls.save_pretrained = cls.push_to_hub = _nothing
+    cls.save_pretrained = _nothing
+
+
+def patch_push_to_hub(module: ModuleType) -> None:
+    """Of transformers' models, tokenizers and processors, or of data sets."""
+    for name in ("PushToHubMixin", "Dataset", "DatasetDict"):
+        if hasattr(module, name):
+            getattr(module, name).push_to_hub = _nothing
 
 
 def patch_tensorboard(module: ModuleType) -> None:

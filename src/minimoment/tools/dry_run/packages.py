@@ -9,9 +9,10 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+#: With NVML, from which they read the GPU's figures.
 _LOGGERS = (
     *("wandb", "swanlab", "mlflow", "comet_ml", "neptune", "clearml", "trackio", "aim"),
-    *("dvclive", "tensorboardX", "weave", "codecarbon"),
+    *("dvclive", "tensorboardX", "weave", "codecarbon", "pynvml"),
 )
 #: With the releases that they pass for.
 _GPU_LIBRARIES = {"flash_attn": "2.8.3", "bitsandbytes": "0.50.2", "deepspeed": "0.20.3"}
@@ -43,6 +44,12 @@ class _InertType(type):
 
     def __exit__(cls, *_: object) -> None:
         pass
+
+    def _zero(cls, *_: object) -> int:
+        """A script may compute with a figure that it has read, such as the GPU's memory."""
+        return 0
+
+    __int__ = __index__ = __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = _zero
 
     def __str__(cls) -> str:
         return "dry-run"

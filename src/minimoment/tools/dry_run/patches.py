@@ -1,5 +1,6 @@
 """`install`, which patches each library of a dry run's process when it is imported."""
 
+import os
 import pkgutil
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +27,8 @@ _PATCHES = (
     ("huggingface_hub._snapshot_download", "outputs:patch_snapshot_download"),
     ("modelscope.hub.snapshot_download", "outputs:patch_snapshot_download"),
     ("safetensors.torch", "outputs:patch_safetensors"),
+    ("datasets.dataset_dict", "outputs:patch_push_to_hub"),
+    ("transformers.utils.hub", "outputs:patch_push_to_hub"),
     ("transformers.utils.import_utils", "gpu:patch_transformers"),
     ("transformers.modeling_utils", "models:patch_models"),
     ("transformers.modeling_utils", "outputs:patch_save_pretrained"),
@@ -48,6 +51,7 @@ def install(on_train: Callable[[Any], None]) -> None:
     """`on_train` gets the Trainer in the place of its `train()`."""
     register()  # First, so that these patches come around its own.
     packages.install()
+    os.environ["DS_ACCELERATOR"] = "cpu"
     for name, function in _PATCHES:
         wrapt.register_post_import_hook(partial(_patch, function), name)
     hook = partial(_patch, "trainer:patch_trainer", on_train=on_train)

@@ -7,15 +7,16 @@ never gets to its later lines, which may merge, upload or delete.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import psutil
 
@@ -61,17 +62,17 @@ def supervise(command: Sequence[str], options: Options) -> None:
     Raises:
         InputError: If the plan could not be made, or the command ended without one.
     """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the command ends too.
     with tempfile.TemporaryDirectory(prefix="minimoment-") as name:
         folder, token = Path(name), json.dumps(asdict(options) | {"folder": name})
         (folder / "plan").touch()
         process = subprocess.Popen(command, stdout=2, env={**os.environ, _VARIABLE: token})
         try:
             with (folder / "plan").open(encoding="utf-8") as plan:
-                # A shell script may leave its training command running in the background.
-                while not (folder / "done").exists() and (process.poll() is None or _own(token)):
-                    print(plan.read(), end="", flush=True)
-                    time.sleep(_POLL_SECONDS)
-                print(plan.read(), end="", flush=True)
+                _relay(plan, folder, lambda: process.poll() is None)
+                if not (folder / "done").exists() and _own(token):
+                    print("Waiting for what the command left in the background.", file=sys.stderr)
+                    _relay(plan, folder, lambda: bool(_own(token)))
         finally:
             process.kill()
             for each in _own(token):
@@ -82,6 +83,15 @@ def supervise(command: Sequence[str], options: Options) -> None:
             raise _no_plan_error(status)
         if failure := (folder / "done").read_text(encoding="utf-8"):
             raise InputError(failure)
+
+
+def _relay(plan: TextIO, folder: Path, is_running: Callable[[], bool]) -> None:
+    while True:
+        is_last = (folder / "done").exists() or not is_running()
+        print(plan.read(), end="", flush=True)
+        if is_last:
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _own(token: str) -> list[psutil.Process]:
@@ -95,8 +105,8 @@ def _no_plan_error(status: int) -> InputError:
     if status:
         return InputError(
             f"The program failed (exit status {status}) before it reached a Trainer's train(), so "
-            "there is no plan. Its own message is above. A dry run needs its data, its tokenizer "
-            "and its model's config."
+            "there is no plan. Its own message is above. If it passes in a real run, see what a "
+            "dry run stands in for, in docs/live-plans.md."
         )
     return InputError(
         "The program ended without calling a Trainer's train(), so there is no plan. Check that "

@@ -1,16 +1,17 @@
 """Lets Hugging Face's Trainer be built without a GPU or an engine, and stops it at `train()`."""
 
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from minimoment.core.introspection import direct_caller
 from minimoment.tools.dry_run import supervisor
 from minimoment.tools.dry_run.packages import Inert
 from minimoment.tools.plan.from_trainer.marks import HIDDEN
@@ -90,8 +91,7 @@ def _deepspeed_plugin(state: Any) -> Any:
 
     https://github.com/axolotl-ai-cloud/axolotl/blob/v0.19.0/src/axolotl/core/builders/causal.py#L461
     """
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    return Inert if caller.startswith("axolotl.core.builders") else None
+    return Inert if direct_caller().module.startswith("axolotl.core.builders") else None
 
 
 def patch_accelerator(module: ModuleType) -> None:
@@ -142,17 +142,18 @@ def refuse_paddle(_: ModuleType) -> None:
 def patch_trainer(module: ModuleType, on_train: Callable[[Any], None]) -> None:
     cls = require_attribute(module, "Trainer")
 
-    new_folders: list[str] = []
+    new_folders: list[Path] = []
 
     def init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
         folders = (getattr(each, "output_dir", None) for each in (*args, *kwargs.values()))
-        new_folders.extend(each for each in folders if each and not os.path.exists(each))
+        for folder in map(Path, filter(None, folders)):
+            new_folders.extend(each for each in (folder, *folder.parents) if not each.exists())
         original(trainer, *args, **kwargs)
 
     def train(_: Original, trainer: Any, *__: Any, **___: Any) -> None:
         for folder in new_folders:  # A script may take one that exists for a run that has begun.
             with suppress(OSError):
-                os.rmdir(folder)
+                folder.rmdir()
         on_train(trainer)
 
     def metrics(*_: Any, **__: Any) -> Any:

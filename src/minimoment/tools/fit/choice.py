@@ -40,11 +40,15 @@ Decide = Callable[[Callable[[], Subject]], Way]
 
 
 class Choice(NamedTuple):
-    """`way` is None if no way is enough. `plan` is then that of the run as it is, like `before`."""
+    """`way` is None if no way is enough. `plan` is then that of the run as it is, like `before`.
+
+    `smallest` is then the plan of the last way that was tried, if there was any.
+    """
 
     way: Way | None
     plan: MemoryPlan
     before: MemoryPlan
+    smallest: MemoryPlan | None = None
 
 
 def choose(run: LiveRun) -> Choice:
@@ -52,6 +56,7 @@ def choose(run: LiveRun) -> Choice:
     before = run.plan()
     if before.fits_as_understood is not False:
         return Choice(Way(), before, before)
+    plan = None
     for way in _ways(run, before.job):
         try:
             plan = run.plan(way.flags)
@@ -59,7 +64,7 @@ def choose(run: LiveRun) -> Choice:
             continue
         if plan.fits_as_understood:
             return Choice(way, plan, before)
-    return Choice(None, before, before)
+    return Choice(None, before, before, plan)
 
 
 def _ways(run: LiveRun, job: TrainingJob) -> Iterator[Way]:

@@ -109,7 +109,8 @@ class ChangeSearch:
         #: The host that changes are planned for. None is a host of any size.
         self._host_memory = plan.job.host_memory
         # Without the GPU's size, any host would be relieved by moving everything to the GPU.
-        is_too_large = plan.job.gpu_memory is not None and plan.fits_as_understood is False
+        has_size = plan.job.gpu_memory is not None or plan.job.device == "cpu"
+        is_too_large = has_size and plan.fits_as_understood is False
         self.must_change = is_too_large or bool(missing_features(plan.job))
 
     def ranked(self) -> list[Change]:

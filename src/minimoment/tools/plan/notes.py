@@ -101,6 +101,11 @@ def _stand_in_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
 
 
 def _model_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
+    if trace.idle:
+        yield (
+            f"{len(trace.idle)} tensors are not frozen but get no gradient, such as "
+            f"{trace.idle[0]}. No state is counted for them."
+        )
     stacked_experts = [w for w in trace.weights if "expert" in w.name and len(w.role.shape) == 3]
     expert_bytes = sum(weight.numel for weight in stacked_experts) * ITEM_BYTES[job.dtype]
     if job.quantization_bit and expert_bytes:
@@ -133,7 +138,10 @@ def _loss_notes(job: TrainingJob, trace: Trace) -> Iterator[str]:
         yield f"LLaMA-Factory makes whole logits under {job.objective.upper()}, also with Liger."
     if job.objective == "grpo":
         if job.live:
-            yield "GRPO's step needs generated text, so a stand-in for it was traced on the model."
+            yield (
+                "GRPO's step needs generated text, so a stand-in was traced on the model. A run "
+                "that goes beyond max_completion_length, as with tools, needs more."
+            )
         else:
             yield "Rewards are taken to be functions. A reward model would add its own weights."
         if job.use_vllm and not job.vllm_share:

@@ -4,7 +4,7 @@ from minimoment.core.algorithms import OPTIM_NAMES, OPTIMIZERS
 from minimoment.core.dtypes import WEIGHT_DTYPES
 from minimoment.core.errors import InputError
 from minimoment.step.backward import in_backward_error
-from minimoment.tools.plan.job import TrainingJob
+from minimoment.tools.plan.job import DRY_RUN_HINT, TrainingJob
 from minimoment.tools.plan.optimizer_memory import optimizer_memory_for
 from minimoment.tools.runconfig.backward import in_backward_obstacle, layerwise_obstacle
 from minimoment.tools.runconfig.hardware import card_of
@@ -21,7 +21,8 @@ def check_job(job: TrainingJob) -> None:
         )
     if job.quantization_bit and not job.lora_rank:
         raise InputError(
-            f"A {job.quantization_bit}-bit base cannot be trained itself. Add --lora_rank."
+            f"A base of {job.quantization_bit} bits cannot be trained itself. Add --lora_rank."
+            + ("" if job.live else f" {DRY_RUN_HINT}")
         )
     if job.vllm_share >= 1:
         raise InputError("vLLM's share is the whole GPU, which leaves none to train. Lower it.")

@@ -79,8 +79,8 @@ class LongestBatch:
             return f"{text}. That is among the first {self.seen:,} examples of a stream."
         if self.seen < self.total:
             return (
-                f"{text}. That is in a sample of {self.seen:,} of the {self.total:,} examples: a "
-                "longer one needs more."
+                f"{text}. That is in a sample of {self.seen:,} of the {self.total:,} examples. "
+                "If another is longer, the run needs more memory."
             )
         return f"{text}, among all {self.total:,} examples."
 
@@ -161,13 +161,22 @@ def _fetch(dataset: Any, rows: Sequence[Any]) -> list[Any]:
     return list(examples)
 
 
-def _index_batches(loader: Any) -> Iterable[Sequence[Any]]:
-    """One epoch's batches, of all the ranks where the sampler shows them."""
+def _index_batches(loader: Any) -> Iterator[Sequence[Any]]:
+    """One epoch's batches, of all the ranks."""
     sampler = loader.batch_sampler
     if sampler is None:
-        return ([row] for row in loader.sampler)
-    is_accelerates_shard = hasattr(sampler, "split_batches") and not sampler.split_batches
-    return sampler.batch_sampler if is_accelerates_shard else sampler
+        sampler = ([row] for row in loader.sampler)
+    elif hasattr(sampler, "split_batches") and not sampler.split_batches:  # Accelerate's shard
+        sampler = sampler.batch_sampler
+    unseen, size = np.ones(len(loader.dataset), dtype=bool), 0
+    for rows in sampler:
+        if isinstance(rows[0], int):
+            unseen[list(rows)], size = False, max(size, len(rows))
+        yield rows
+    # Any other shard, such as ms-swift's, shows only this rank's examples.
+    rest = np.flatnonzero(unseen)
+    for start in range(0, len(rest), size) if size else ():
+        yield rest[start : start + size].tolist()
 
 
 def _ranked_by_stored_lengths(loader: Any, epochs: int) -> tuple[list[Sequence[Any]], int] | None:

@@ -67,8 +67,10 @@ def subject_of(trainer: Any, *, visible_gpus: int) -> Subject:
     if hf_engines.splits_tensors_or_sequences(args):
         why = "splits tensors or sequences over GPUs, which only minimoment plan counts"
         subject.doubts.append(doubt("parallelism_config", why, only_saves=True))
-    for name in ("torch_compile", "activation_offloading"):
-        if argument(args, name):
+    options = getattr(args, f"{checkpointing_argument()}_kwargs", None) or {}
+    savings = {name: argument(args, name) for name in ("torch_compile", "activation_offloading")}
+    for name, is_on in {**savings, "checkpointing's offload": options.get("offload")}.items():
+        if is_on:
             subject.doubts.append(doubt(name, "is not counted", only_saves=True))
     if subject.settings["objective"] == "grpo":
         steps = argument(args, "steps_per_generation") or args.gradient_accumulation_steps
@@ -164,9 +166,10 @@ def _enable_checkpointing(trainer: Any) -> None:
     if is_on and not getattr(trainer.args, name):
         return
     options = dict(getattr(trainer.args, f"{name}_kwargs", None) or {})
-    every = {"every_n_layers": options["every_n_layers"]} if "every_n_layers" in options else {}
+    every = {"every_n_layers": options.pop("every_n_layers")} if "every_n_layers" in options else {}
+    options.pop("offload", None)
     for part in pretrained_parts(trainer.model)[:1]:
-        getattr(part, f"{name}_enable")({"use_reentrant": False}, **every)
+        getattr(part, f"{name}_enable")({**options, "use_reentrant": False}, **every)
 
 
 def _step(trainer: Any, model: nn.Module, batch: Any) -> None:
@@ -178,6 +181,8 @@ def _step(trainer: Any, model: nn.Module, batch: Any) -> None:
     trainer.state.max_steps, trainer.state.epoch = max(args.max_steps, 1), 0.0
     trainer.optimizer = torch.optim.SGD([torch.empty(0)], lr=args.learning_rate)
     args.torch_empty_cache_steps = None
+    if not args.use_cpu:  # Without a GPU, transformers 4 would put the whole loss under autocast.
+        trainer.use_cpu_amp = False
     if _objective(trainer) == "sft":
         args.use_liger_kernel = argument(args, "use_liger_kernel")
     if args.world_size > 1 and not uses_fsdp(args):

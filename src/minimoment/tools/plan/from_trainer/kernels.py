@@ -6,6 +6,7 @@ The code around a kernel allocates its results, so leaving the kernel out change
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partialmethod
 from typing import Any
 from unittest import mock
 
@@ -60,6 +61,7 @@ def stand_ins(spec: PassSpec) -> Iterator[None]:
             patch(torch.distributed, name, function)
         # A reentrant checkpoint keeps the same tensors, but hides its layer from the recorder.
         patch(checkpoint.CheckpointFunction, "apply", _checkpoint)
+        patch(torch.autocast, "__init__", partialmethod(_autocast_on_cpu, torch.autocast.__init__))
         if triton := sys.modules.get("triton.runtime.jit"):
             patch(triton.KernelInterface, "__getitem__", lambda *_: _nothing)
         for module in filter(None, map(sys.modules.get, _TRL_KERNELS)):
@@ -67,6 +69,12 @@ def stand_ins(spec: PassSpec) -> Iterator[None]:
                 if name.endswith("_tile") or name == "_addmm_fp32":
                     patch(module, name, _nothing)
         yield
+
+
+def _autocast_on_cpu(
+    self: Any, init: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    init(self, "cpu", dtype or (None if device_type == "cpu" else torch.float16), *args, **kwargs)
 
 
 def _checkpoint(function: Any, _preserve_rng_state: bool, *args: Any) -> Any:

@@ -110,8 +110,9 @@ class RealWherePossible(TorchDispatchMode):
                 Tensor, lambda x: _ones_like(x) if is_fake(x) else x, (args, kwargs)
             )
             return func(*args, **kwargs)
-        if writes(func):
-            return result if is_fake(leaves_of(args)[0]) or "out" in kwargs else args[0]
+        if writes(func):  # A real tensor that was written to keeps its old values.
+            target = kwargs.get("out", args[0])
+            return target if isinstance(result, Tensor) and isinstance(target, Tensor) else result
         if func is aten.topk.default:  # A router spreads its tokens evenly over the experts.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             return result[0], (torch.arange(result[1].numel()) % choices).view(result[1].shape)

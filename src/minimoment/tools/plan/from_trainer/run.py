@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from minimoment.tools.plan.from_trainer.batches import LongestBatch, find_longest
 from minimoment.tools.plan.from_trainer.subject import Subject
 from minimoment.tools.plan.from_trainer.tracer import LiveTracer
@@ -53,7 +55,12 @@ class LiveRun:
 
 def _length(batch: LongestBatch, settings: dict[str, Any]) -> int:
     """The tokens in a sequence. A batch without padding has one long row for all of them."""
-    shape = next(iter(batch.shapes.values()), (1, 1))
+    tokens = {key: shape for key, shape in batch.shapes.items() if key.endswith("input_ids")}
+    shape = max(tokens.values(), key=lambda each: each[-1], default=None)
+    shape = shape or next(iter(batch.shapes.values()), torch.Size((1, 1)))
+    if settings["objective"] == "dpo" and "prompt_input_ids" in tokens:  # Older TRL joins them.
+        answers = [each[-1] for key, each in tokens.items() if key != "prompt_input_ids"]
+        return tokens["prompt_input_ids"][-1] + max(answers, default=0)
     if settings["objective"] == "grpo":  # Its batch is the longest prompt.
         return shape[-1]
     sequences = settings["batch_size"] * (2 if settings["objective"] in PAIRED_OBJECTIVES else 1)

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from minimoment.core.introspection import live_instances
+
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 #: The items of a longer container, such as a data set, are not copied in turn.
 _MOST_ITEMS = 100
@@ -63,8 +65,7 @@ def parts_of(models: Iterable[nn.Module]) -> Iterator[object]:
 def models_besides(model: nn.Module, held: Iterable[nn.Module]) -> list[nn.Module]:
     """Every other model in this process. A loss may reach its teacher through any variable."""
     gc.collect()
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    modules = [each for each in (*held, *modules) if "_modules" in vars(each)]
+    modules = [each for each in (*held, *live_instances(nn.Module)) if "_modules" in vars(each)]
     inner = {id(child) for each in modules for child in each.children()}
     known = set(map(id, model.parameters()))
     others = []

@@ -307,6 +307,7 @@ def _without_idle_weights(trace: Trace) -> Trace:
         weights=tuple(new.values()),
         module_weights={k: tuple(new[w] for w in v) for k, v in trace.module_weights.items()},
         head=trace.head and new[trace.head],
+        idle=tuple(w.name for w in trace.weights if w.trainable and w.name not in used),
     )
 
 

@@ -259,8 +259,10 @@ def set_attention(model: nn.Module, implementation: str) -> None:
 
 
 def attention_of(model: nn.Module) -> str:
-    """The model's attention, as a value of `attn_implementation`."""
-    config = config_of(model)
+    """The language model's attention, as a value of `attn_implementation`."""
+    parts = pretrained_parts(model)
+    with_head = [part for part in parts if part.get_output_embeddings() is not None]
+    config = next((part.config for part in (*with_head[-1:], *parts)), None)
     name = str(config and config.get_text_config()._attn_implementation)
     return "flash" if "flash" in name else "eager" if name == "eager" else "sdpa"
 

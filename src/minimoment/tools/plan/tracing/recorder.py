@@ -117,7 +117,7 @@ class Recorder(TorchDispatchMode):
         self._meta = meta
         self._spec = spec
         self._in_backward = False
-        #: True from the output head's forward pass until the backward pass reaches the layers.
+        #: True from the end of the layers until the backward pass reaches them.
         self._in_head_or_loss = False
         #: True from the return of the last layer until the segment after it is started.
         self._last_layer_returned = False
@@ -292,7 +292,7 @@ class Recorder(TorchDispatchMode):
             outputs[0].register_hook(partial(self._pre_backward, name))
         layer_count = len(self._meta.representatives)
         if self._meta.layer_index(name) == layer_count - 1:
-            self._last_layer_returned = True
+            self._last_layer_returned = self._in_head_or_loss = True
             self._position_outside_layers = layer_count
 
     def _pre_backward(self, name: str, gradient: Tensor) -> None:

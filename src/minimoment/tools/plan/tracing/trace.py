@@ -47,6 +47,7 @@ class Trace:
         head: The weight of the output head, if the model has one.
         fused_attention: Whether the pass used a fused attention. Some models have none.
         other_models: Those that a live script has loaded too, such as a teacher.
+        idle: The weights that a live script has not frozen, but gives no gradient.
     """
 
     architecture: str
@@ -58,6 +59,7 @@ class Trace:
     events: tuple[Event, ...]
     fused_attention: bool
     other_models: tuple[OtherModel, ...] = ()
+    idle: tuple[str, ...] = ()
 
     @cached_property
     def block_weights(self) -> dict[str, tuple[Weight, ...]]:
