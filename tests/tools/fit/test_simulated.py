@@ -105,9 +105,14 @@ def test_it_trains_within_the_limit_to_the_plain_runs_weights(
 class Counting(Trainer):
     """Its step has effects of its own, and draws random numbers."""
 
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.calls, self.scale = torch.zeros(2), torch.full((), 0.5, device=SIM)
+
     def compute_loss(self, model, inputs, **options):
         vars(self).setdefault("draws", []).append((random.random(), torch.rand(()).item()))
-        return super().compute_loss(model, inputs, **options)
+        self.calls[0] += 1
+        return super().compute_loss(model, inputs, **options) * self.scale
 
 
 class OneShot(torch.utils.data.IterableDataset):
@@ -119,7 +124,7 @@ class OneShot(torch.utils.data.IterableDataset):
             yield dict.fromkeys(("input_ids", "labels"), torch.tensor(list(line.encode())))
 
 
-def test_a_run_that_fits_is_left_exactly_as_it_is(tmp_path, fit_on):
+def test_a_run_that_fits_is_left_exactly_as_it_is(tmp_path, fit_on, capsys):
     (file := tmp_path / "lines").write_text("".join(f"line {n}\n" * 2000 for n in range(6)))
 
     def run():
@@ -128,7 +133,7 @@ def test_a_run_that_fits_is_left_exactly_as_it_is(tmp_path, fit_on):
         with data.lines:
             assert trainer.model.device.type == "sim"
             assert offload_of(trainer.model) is None
-            return weights(trainer), trainer.draws, data.lines.read()
+            return weights(trainer), trainer.draws, trainer.calls.tolist(), data.lines.read()
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = SIM
     expected = run()
@@ -136,6 +141,7 @@ def test_a_run_that_fits_is_left_exactly_as_it_is(tmp_path, fit_on):
     result = run()
     torch.testing.assert_close(result[0], expected[0], rtol=0, atol=0)
     assert result[1:] == expected[1:]
+    assert "leaves this run as it is. It needs" in said(capsys)
 
 
 def test_a_scripts_own_adamw_and_scheduler_go_on(tmp_path, fit_on):
@@ -156,17 +162,18 @@ def test_a_scripts_own_adamw_and_scheduler_go_on(tmp_path, fit_on):
 def test_bf16_adapters_after_an_evaluation(tmp_path, fit_on, capsys):
     peft = pytest.importorskip("peft")
 
-    def run(device):
-        base = model(8).to(device, torch.bfloat16)
+    def run():
+        base = model(8).to(SIM, torch.bfloat16)
         config = peft.LoraConfig(target_modules=["q_proj", "down_proj"])
         trainer = build(tmp_path, seeded(peft.get_peft_model, base, config))
         trainer.evaluate(trainer.train_dataset[:1])
         trainer.train()
         return weights(trainer)
 
-    expected = run("cpu")
+    os.environ["ACCELERATE_TORCH_DEVICE"] = SIM
+    expected = run()
     fit_on(0.3 * size_of(model(8)))
-    torch.testing.assert_close(run(SIM), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(run(), expected, rtol=0, atol=1e-5)
     assert "turns on offload" in said(capsys)
 
 

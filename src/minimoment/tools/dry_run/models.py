@@ -10,9 +10,11 @@ from typing import Any
 from uuid import uuid4
 
 import torch
+import transformers
 from torch import nn
 
 from minimoment.tools.dry_run import gpu, trainer
+from minimoment.tools.hf.models import weight_dtype
 from minimoment.tools.plan.from_trainer.marks import AFTER_DEEPSPEED, SENT_TO_DEVICE, SPLIT_OVER
 from minimoment.tools.plan.tracing.gpu_ops import flash_attention
 from minimoment.trainers import first_step, request
@@ -71,8 +73,6 @@ def _resize(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
-    import transformers
-
     name = kwargs.pop("pretrained_model_name_or_path", name)
     hub = {key: kwargs.pop(key) for key in _HUB_OPTIONS if kwargs.get(key) is not None}
     quantization = kwargs.pop("quantization_config", None) or _bits_from_switches(kwargs)
@@ -93,7 +93,7 @@ def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) ->
     config.name_or_path = name
 
     own_options = {k: v for k, v in kwargs.items() if k in inspect.signature(cls).parameters}
-    model = _build(cls, config, _dtype(dtype, config), args, own_options).eval()
+    model = _build(cls, config, _dtype(dtype, config, bool(quantization)), args, own_options).eval()
     if model.can_generate() and name is not None:
         with suppress(OSError):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
@@ -120,18 +120,14 @@ def _base_and_adapter(name: Any, hub: dict[str, Any]) -> tuple[Any, Any]:
     return _adapter_config(name, hub).base_model_name_or_path, name
 
 
-def _dtype(asked: Any, config: Any) -> torch.dtype:
-    import transformers
-
+def _dtype(asked: Any, config: Any, is_quantized: bool) -> torch.dtype:
     if requested := (request.current() or request.Request()).dtype:
         first_step.progress.dtype_applied, asked = True, requested
     if asked is None and transformers.__version__.startswith("4."):
-        asked = "float32"
+        asked = "float16" if is_quantized else "float32"
     if isinstance(asked, Mapping):
         asked = asked.get("text_config") or asked.get("")
     if asked in (None, "auto"):
-        from minimoment.tools.hf.models import weight_dtype
-
         asked = weight_dtype(config)
     dtype: torch.dtype = getattr(torch, asked) if isinstance(asked, str) else asked
     return dtype

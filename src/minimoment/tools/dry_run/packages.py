@@ -67,18 +67,14 @@ class _InertModule(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         if self.__name__.startswith("flash_attn") and name.startswith("flash_attn_"):
-            return _flash_attn
+            return _flash_attn_func
         return Inert
 
 
-def _flash_attn(query: Any, key: Any = None, value: Any = None, *_: Any, **__: Any) -> Any:
-    """Any of its functions, on (batch, tokens, heads, width) or (tokens, heads, width)."""
-    from minimoment.tools.plan.tracing.gpu_ops import flash_attention
+def _flash_attn_func(*args: Any, **kwargs: Any) -> Any:
+    from minimoment.tools.plan.tracing.gpu_ops import flash_attn_func
 
-    if getattr(key, "shape", ())[-1:] != query.shape[-1:]:  # The three are packed in one.
-        query, key, value = query.unbind(-3)
-    inputs = [x.view(-1, *x.shape[-3:]).transpose(1, 2) for x in (query, key, value)]
-    return flash_attention(Inert, *inputs)[0].view(query.shape)  # type: ignore[arg-type]
+    return flash_attn_func(*args, **kwargs)
 
 
 def _add_quantized_layers(module: ModuleType) -> None:

@@ -61,8 +61,9 @@ def patch_arguments(module: ModuleType) -> None:
             original(args, *rest, **kwargs)
         hidden = vars(args).setdefault(HIDDEN, {})
         for name in _SWITCHED_OFF.keys() & vars(args).keys():
-            hidden.setdefault(name, getattr(args, name))
-            setattr(args, name, copy(_SWITCHED_OFF[name]))
+            if value := getattr(args, name):
+                hidden[name] = value
+                setattr(args, name, copy(_SWITCHED_OFF[name]))
 
     wrap(require_attribute(module, "TrainingArguments"), "__post_init__", post_init)
     # Whether the card has these is part of the verdict.

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.utils import checkpoint
 
 from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing import losses
+from minimoment.tools.plan.tracing.gpu_ops import flash_attn_func
 from minimoment.tools.plan.tracing.meta_model import pretrained_parts
 from minimoment.torch.layerwise import dispatch
 
@@ -51,7 +53,7 @@ _TRL_KERNELS = ("trl.kernels.chunked_logprob", "trl.kernels.chunked_divergence")
 
 
 @contextmanager
-def stand_ins(spec: PassSpec) -> Iterator[None]:
+def stand_ins(spec: PassSpec, model: nn.Module) -> Iterator[None]:
     with ExitStack() as patches:
 
         def patch(owner: Any, name: str, value: Any) -> None:
@@ -68,6 +70,10 @@ def stand_ins(spec: PassSpec) -> Iterator[None]:
             for name in vars(module) if spec.device == "gpu" else ():
                 if name.endswith("_tile") or name == "_addmm_fp32":
                     patch(module, name, _nothing)
+        # Before transformers 4.53, and in remote code, an attention class calls these itself.
+        flash = {type(x).__module__ for x in model.modules() if "Flash" in type(x).__name__}
+        for source, name in product(flash, ("_flash_attention_forward", "flash_attn_varlen_func")):
+            patch(sys.modules[source], name, flash_attn_func)
         yield
 
 

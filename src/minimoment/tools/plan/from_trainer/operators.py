@@ -4,6 +4,7 @@ Code that reads its batch, such as a count of labels or of image tokens, gets th
 Whatever depends on a weight has a shape and no values.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -69,11 +70,15 @@ def _ones_like(fake: Tensor) -> Tensor:
 
 
 class RealWherePossible(TorchDispatchMode):
-    """Runs an operator for real if all its tensors are real and its result is small."""
+    """Runs an operator for real if all its tensors are real and its result is small.
+
+    It writes only to tensors that it has made, so that a script's counter stays as it is.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._own = weakref.WeakSet[Any]()
 
     def fake_like(self, tensor: Tensor) -> Tensor:
         with self.fake_mode:
@@ -83,18 +88,39 @@ class RealWherePossible(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "c10d":
             raise RuntimeError(f"{func} would wait for the other ranks")
+        args, kwargs = map_tensors(Tensor, self._off_gpu, (args, kwargs))
         tensors = [each for each in leaves_of((args, kwargs)) if isinstance(each, Tensor)]
         if any(map(is_fake, tensors)):
-            return self._without_values(func, args, kwargs)
-        # A random draw is fake, so that no layer is dropped by chance.
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        if func.is_view or writes(func) or func.namespace != "aten":
+            result = self._without_values(func, args, kwargs)
+        elif writes(func):
+            target = kwargs.get("out", args[0])
+            is_own = all(each.untyped_storage() in self._own for each in leaves_of(target))
+            return func(*args, **kwargs) if is_own else target
+        else:
+            result = self._with_values(func, args, kwargs)
+        # `torch.tensor` hands over its new tensor as if it were a view.
+        if func is aten.lift_fresh.default or not (func.is_view or writes(func)):
+            self._own.update(
+                x.untyped_storage() for x in leaves_of(result) if isinstance(x, Tensor)
+            )
+        return result
+
+    def _off_gpu(self, tensor: Tensor) -> Tensor:
+        """A script may keep a tensor on the GPU, such as the weights of its classes."""
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor
+        return self.fake_like(tensor) if tensor.nbytes > _MOST_REAL_BYTES else tensor.cpu()
+
+    def _with_values(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.is_view or func.namespace != "aten":
             return func(*args, **kwargs)
         try:
             with self.fake_mode:
                 result = func(*args, **kwargs)
         except _NEEDS_VALUES:
             return func(*args, **kwargs)
+        # A random draw is fake, so that no layer is dropped by chance.
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
         size = sum(each.nbytes for each in leaves_of(result) if isinstance(each, Tensor))
         return result if is_random or size > _MOST_REAL_BYTES else func(*args, **kwargs)
 

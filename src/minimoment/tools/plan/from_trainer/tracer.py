@@ -115,7 +115,7 @@ class LiveTracer:
         models = [subject.model, *self._candidates]
         with (
             sandbox.restored([*subject.state, *sandbox.parts_of(models)]),
-            kernels.stand_ins(spec),
+            kernels.stand_ins(spec, subject.model),
             quiet(),
             redirect_stdout(io.StringIO()),
         ):

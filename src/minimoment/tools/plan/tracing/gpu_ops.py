@@ -65,7 +65,7 @@ def attention_workspace(spec: PassSpec, args: Any, *, backward: bool) -> list[in
 
 
 def flash_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    module: nn.Module | None, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Allocates as FlashAttention: no mask, even for a window, and no copies of grouped keys."""
     width = value.shape[-1]
@@ -75,6 +75,16 @@ def flash_attention(
         query, key, value, is_causal=True, enable_gqa=True
     )
     return result[..., :width].transpose(1, 2).contiguous(), None
+
+
+def flash_attn_func(
+    query: Tensor, key: Any = None, value: Any = None, *_: Any, **__: Any
+) -> Tensor:
+    """Any function of that package, on (batch, tokens, heads, width) or (tokens, heads, width)."""
+    if getattr(key, "shape", ())[-1:] != query.shape[-1:]:  # The three are packed in one.
+        query, key, value = query.unbind(-3)
+    query_key_value = (x.view(-1, *x.shape[-3:]).transpose(1, 2) for x in (query, key, value))
+    return flash_attention(None, *query_key_value)[0].view(*query.shape[:-1], -1)
 
 
 class _DequantizedMatmul(torch.autograd.Function):
