@@ -51,10 +51,9 @@ def _needs(plan: "MemoryPlan") -> str:
     job, parts = plan.job, []
     if job.gpu_memory:
         parts.append(f"{format_bytes(plan.needed)} of the GPU's {format_bytes(job.gpu_memory)}")
-    if plan.host_needed and job.host_memory:
-        parts.append(
-            f"{format_bytes(plan.host_needed)} of the host's {format_bytes(job.host_memory)}"
-        )
+    if plan.host_needed:
+        whole = f"'s {format_bytes(job.host_memory)}" if job.host_memory else "'s memory"
+        parts.append(f"{format_bytes(plan.host_needed)} of the host{whole}")
     return ", and ".join(parts)
 
 
