@@ -134,7 +134,8 @@ def command(
         call_in_children(start_dry_run)
         start_dry_run()
     elif dry_run:
-        if os.environ.get("RANK", "0") == "0":  # A launcher may have started us for each rank.
+        # A launcher may have started this command for each rank.
+        if "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0":
             again = [sys.executable, "-m", "minimoment", "run", *(["-m"] if module else [])]
             supervisor.supervise([*again, program, *arguments], options)
         return

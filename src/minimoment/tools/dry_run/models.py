@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
-from uuid import uuid4
 
 import torch
 import transformers
 from torch import nn
 
 from minimoment.tools.dry_run import gpu, trainer
+from minimoment.tools.dry_run.quantization import quantize, take_switches
 from minimoment.tools.hf.models import weight_dtype
 from minimoment.tools.plan.from_trainer.marks import AFTER_DEEPSPEED, SENT_TO_DEVICE, SPLIT_OVER
 from minimoment.tools.plan.tracing.gpu_ops import flash_attention
@@ -75,7 +75,7 @@ def _resize(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
 def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) -> Any:
     name = kwargs.pop("pretrained_model_name_or_path", name)
     hub = {key: kwargs.pop(key) for key in _HUB_OPTIONS if kwargs.get(key) is not None}
-    quantization = kwargs.pop("quantization_config", None) or _bits_from_switches(kwargs)
+    quantization = kwargs.pop("quantization_config", None) or take_switches(kwargs)
     device_map, dtype = kwargs.pop("device_map", None), kwargs.pop("torch_dtype", None)
     dtype = kwargs.pop("dtype", None) or dtype
     config, adapter = kwargs.pop("config", None), None
@@ -98,7 +98,7 @@ def _load(_: Original, cls: Any, name: Any = None, *args: Any, **kwargs: Any) ->
         with suppress(OSError):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
     if quantization := quantization or getattr(config, "quantization_config", None):
-        _quantize(model, quantization)
+        quantize(model, quantization)
     _note_placement(model, device_map)
     if adapter := adapter or (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):
         model.add_adapter(_adapter_config(adapter, hub))
@@ -153,80 +153,6 @@ def _note_placement(model: nn.Module, device_map: Any) -> None:
     if not torch.distributed.is_initialized():
         splits = not gpus.isdisjoint(_SPLITTING_MAPS)
         vars(model)[SPLIT_OVER] = gpu.visible_gpus() if splits else len(gpus)
-
-
-def _bits_from_switches(kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    names = [key for key in kwargs if key.startswith(("load_in_", "bnb_4bit_"))]
-    options = {name: kwargs.pop(name) for name in names}
-    return options if options.get("load_in_4bit") or options.get("load_in_8bit") else None
-
-
-def _quantize(model: Any, config: Any) -> None:
-    """Give the linear layers bitsandbytes' classes, by which scripts and PEFT find them.
-
-    A checkpoint of GPTQ or AWQ is about as large. Any other method keeps its whole weights.
-    """
-    import bitsandbytes
-
-    options = config if isinstance(config, Mapping) else config.to_dict()
-    if getattr(config, "dequantize", False):
-        vars(model.config).pop("quantization_config", None)
-    bits = 4 if options.get("load_in_4bit") else 8 if options.get("load_in_8bit") else None
-    bits = bits or options.get("bits")
-    if bits not in (4, 8):
-        return
-    base = bitsandbytes.nn.Linear4bit if bits == 4 else bitsandbytes.nn.Linear8bitLt
-    cls = type(base.__name__, (base,), _PLAIN_METHODS)
-    compute = options.get("bnb_4bit_compute_dtype") or "float32"
-    compute = compute if bits == 4 and "bits" not in options else "float16"
-    skipped = options.get("llm_int8_skip_modules") or ()
-    head = model.get_output_embeddings() or list(model.children())[-1]
-    for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and layer is not head and not any(x in name for x in skipped):
-            layer.__class__ = cls
-            layer.requires_grad_(False)
-            vars(layer).update(
-                compute_dtype=getattr(torch, str(compute).removeprefix("torch.")),
-                state=type("State", (), {"has_fp16_weights": False, "threshold": 6.0}),
-                index=None,
-            )
-            vars(layer.weight).update(
-                compress_statistics=bool(options.get("bnb_4bit_use_double_quant")),
-                quant_type=options.get("bnb_4bit_quant_type"),
-            )
-    vars(model)[f"is_loaded_in_{bits}bit"] = True
-
-
-#: bitsandbytes' own would look for packed weights.
-_PLAIN_METHODS = {
-    name: getattr(nn.Linear, name) for name in ("forward", "to", "_save_to_state_dict")
-}
-
-
-def patch_generation(module: ModuleType) -> None:
-    """Hollow weights never end a text. A sample that is printed before training gets one token."""
-
-    def generate(original: Original, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "max_new_tokens": 1, "min_new_tokens": None})
-
-    wrap(require_attribute(module, "GenerationMixin"), "generate", generate)
-
-
-def patch_trl_hash(module: ModuleType) -> None:
-    """TRL reads all the weights for the name of its cache, which no real run may ever find."""
-    vars(module)["hash_module"] = lambda _: uuid4().hex
-
-
-def patch_dpo(module: ModuleType) -> None:
-    """`precompute_ref_log_probs` would run the model on the whole data set."""
-
-    def compute(_: Original, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        prompts = args[-1].get("prompt_input_ids")
-        pairs = len(args[-1]["input_ids"]) // 2 if prompts is None else len(prompts)
-        return torch.zeros(pairs), torch.zeros(pairs)
-
-    if hasattr(module.DPOTrainer, "compute_ref_log_probs"):
-        wrap(module.DPOTrainer, "compute_ref_log_probs", compute)
 
 
 def patch_peft(module: ModuleType) -> None:

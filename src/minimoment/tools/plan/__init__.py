@@ -20,5 +20,6 @@ The other modules build on finished plans:
 - `changes` searches for flags that make a job fit. It plans the job again with the `candidates`.
 - `difference` attributes the difference between two plans to settings, and `saved` reads a plan
   back from JSON. Both serve `minimoment diff`.
+- `from_trainer` reads a job from a live Trainer, and traces its own step in the place of phase 3.
 - `live` and `callback` measure a real training step, in the same categories as a plan.
 """

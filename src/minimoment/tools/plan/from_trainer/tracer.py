@@ -15,16 +15,20 @@ from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
 from minimoment.tools.hf.models import quiet, summarize_error
-from minimoment.tools.plan.from_trainer import kernels, sandbox, weights
+from minimoment.tools.plan.from_trainer import kernels, sandbox
 from minimoment.tools.plan.from_trainer.batches import LongestBatch
 from minimoment.tools.plan.from_trainer.marks import SENT_TO_DEVICE
 from minimoment.tools.plan.from_trainer.operators import OnCpu, RealWherePossible, run_backward
+from minimoment.tools.plan.from_trainer.shortening import (
+    watch_for_use_of_each_layer,
+    without_weights,
+)
 from minimoment.tools.plan.from_trainer.subject import Subject
 from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing import meta_model
 from minimoment.tools.plan.tracing.gpu_ops import CudaOperatorMode, QuantizedLinear
 from minimoment.tools.plan.tracing.layerwise import LayerwisePass
-from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer
+from minimoment.tools.plan.tracing.meta_model import MetaModel
 from minimoment.tools.plan.tracing.micro_batch import MicroBatch
 from minimoment.tools.plan.tracing.recorder import LayerSegment, Recorder
 from minimoment.tools.plan.tracing.trace import (
@@ -35,16 +39,8 @@ from minimoment.tools.plan.tracing.trace import (
     with_events,
 )
 from minimoment.tools.plan.tracing.trainable import linear_layers, set_trainable
-from minimoment.torch.layerwise.dispatch import leaves_of, map_tensors
+from minimoment.torch.layerwise.dispatch import map_tensors
 from minimoment.torch.layerwise.offload import offload_of
-from minimoment.torch.layerwise.patching import drop_patches
-
-#: A buffer up to this size keeps its values, which a model may read.
-_MOST_REAL_BUFFER_BYTES = 2**20
-
-
-class _NeedsEveryLayerError(Exception):
-    """The loss uses something of each layer, so no layer can stand for another."""
 
 
 class LiveTracer:
@@ -121,7 +117,7 @@ class LiveTracer:
         ):
             if spec.gradient_checkpointing and not spec.layerwise:
                 subject.enable_checkpointing()
-            meta, *other_metas = [_without_weights(each, every_layer) for each in models]
+            meta, *other_metas = [without_weights(each, every_layer) for each in models]
             self._apply(spec, meta.model)
             trace, other_weights = describe_model(meta), [each.weights() for each in other_metas]
             for model in models:
@@ -187,7 +183,7 @@ class LiveTracer:
             subject.autocast(model, spec.autocast)
         device_mode = partial(_device_mode, spec)
         layerwise = LayerwisePass(model, spec, recorder, device_mode) if spec.layerwise else None
-        _watch_for_use_of_each_layer(shortened)
+        watch_for_use_of_each_layer(shortened)
 
         def backward(*args: Any, **kwargs: Any) -> None:
             with recorder.backward_pass():
@@ -233,26 +229,6 @@ def _is_placed(model: nn.Module, helpers: set[int]) -> bool:
     )
 
 
-def _without_weights(model: nn.Module, every_layer: bool) -> MetaModel:
-    """Shorten a model, and put meta tensors in the place of its weights."""
-    for module in model.modules():
-        drop_patches(module)
-    weights.unpack_quantized(model)
-    meta = meta_model.shorten(model, every_layer=every_layer)
-    meta_model.connect_skipped_layers(meta)
-    meta_model.replace_tensors(model, _meta_unless_small_buffer)
-    if meta_model.attention_of(model) == "flash":
-        meta_model.set_attention(model, "flash")
-    return meta
-
-
-def _meta_unless_small_buffer(tensor: Tensor) -> Tensor:
-    is_buffer = not (isinstance(tensor, nn.Parameter) or tensor.is_meta)
-    if is_buffer and tensor.nbytes <= _MOST_REAL_BUFFER_BYTES:
-        return tensor.to("cpu", copy=True)
-    return torch.empty(weights.full_shape(tensor), dtype=tensor.dtype, device="meta")
-
-
 def _fake_if_meta(mode: RealWherePossible, tensor: Tensor) -> Tensor:
     return mode.fake_like(tensor) if tensor.is_meta else tensor
 
@@ -264,38 +240,6 @@ def _on_device(batch: Any) -> Any:
         batch.data = _on_device(batch.data)
         return batch
     return map_tensors(Tensor, Tensor.clone, batch)
-
-
-def _watch_for_use_of_each_layer(shortened: list[MetaModel]) -> None:
-    """Raise `_NeedsEveryLayerError` in a step for which the skipped layers would matter.
-
-    The first of these models is the one that trains.
-    """
-
-    def check_outputs(module: nn.Module, args: Any, output: Any) -> None:
-        for name in ("hidden_states", "decoder_hidden_states", "attentions"):
-            if isinstance(getattr(output, name, None), tuple):
-                raise _NeedsEveryLayerError
-
-    def check_no_gradient(module: nn.Module, args: Any, output: Any) -> None:
-        if any(getattr(each, "requires_grad", False) for each in leaves_of(output)):
-            raise _NeedsEveryLayerError
-
-    for each in shortened:
-        for part in meta_model.pretrained_parts(each.model):
-            part.register_forward_hook(check_outputs)
-        if each.representatives and each is not shortened[0]:
-            each.model.get_submodule(each.layers_name)[0].register_forward_hook(check_no_gradient)
-        for module in each.model.modules():
-            if isinstance(module, SkippedLayer):
-                module._parameters = _MissingWeights()
-
-
-class _MissingWeights(dict[str, Any]):
-    """Notices a loss that goes through all the weights, such as a penalty on their change."""
-
-    def items(self) -> Any:
-        raise _NeedsEveryLayerError
 
 
 def _without_idle_weights(trace: Trace) -> Trace:
