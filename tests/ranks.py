@@ -1,27 +1,35 @@
 """Start real gloo ranks on this machine. A launch is slow, so each should run many cases."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
 
+def free_port():
+    """One below those that the system hands out, which a socket may get before the rank does."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 29_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
 def launch(world, *arguments, timeout=900, environment=None, python=sys.executable):
     """Run `python ARGUMENTS` on each rank and return rank 0's output. Any failure ends them all."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     shared = {
         **os.environ,
         "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(world),
         "LOCAL_WORLD_SIZE": str(world),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

@@ -10,8 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.ranks import ROOT
-from tests.trainers.common import free_port
+from tests.ranks import ROOT, free_port
 
 BIN = Path(sys.executable).parent
 STEPS = 6

@@ -30,8 +30,9 @@ from integration.trainers.commands import (
 from minimoment.tools.plan.from_trainer import batches
 from minimoment.trainers import use_optimizer
 from tests.logs import said
+from tests.ranks import free_port
 from tests.tools.dry_run.kit import planned, real_peak
-from tests.trainers.common import IN_BACKWARD, free_port, train
+from tests.trainers.common import IN_BACKWARD, train
 
 
 @pytest.mark.parametrize("route", ["use_optimizer", "flag", "flag with LoRA"])

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.ranks import ROOT
+from tests.ranks import ROOT, free_port
 from tests.tools.watch import kit
-from tests.trainers.common import free_port, zero
+from tests.trainers.common import zero
 
 FOLDER = ROOT / "build/watch"
 FLAGS = (

@@ -1,6 +1,5 @@
 """A tiny run of the real Trainer, the same in one process and on ranks."""
 
-import socket
 from contextlib import contextmanager
 
 import torch
@@ -125,9 +124,3 @@ def compat_optimizer(cls, model):
     )
     optimizer.wv_names = {}
     return optimizer
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

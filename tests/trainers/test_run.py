@@ -11,7 +11,7 @@ import textwrap
 
 import pytest
 
-from tests.trainers.common import free_port
+from tests.ranks import free_port
 
 FRAMEWORKS = ("torch", "transformers", "accelerate", "deepspeed", "paddle", "numba")
 STAND_IN = """
