@@ -183,10 +183,10 @@ def _print_change(setup: "Setup", change: "Change") -> None:
 
     job = change.plan.job
     switches_to_minimoment = job.optim in OPTIM_NAMES and setup.settings.optim not in OPTIM_NAMES
-    # A script that calls DeepSpeed itself does not pick its optimizer by name.
     if requested:
         _print_command(requested, change)
     elif switches_to_minimoment and not (setup.deepspeed and setup.deepspeed.no_trainer):
+        # A script that calls DeepSpeed itself does not pick its optimizer by name.
         say_wrapped('Put "minimoment run" before the command, for that optimizer.', indent="  ")
     if job.step_in_backward and not setup.settings.step_in_backward:
         differences = "; ".join(step_in_backward_differences(job))

@@ -51,7 +51,7 @@ def _print_dry_run(trainer: Any) -> None:
             subject = subject_of(trainer, visible_gpus=gpu.visible_gpus())
             modes.turn_off()
             run = LiveRun(subject, options.flags, isolated=False)
-        setup, plan, extra = run.setup, run.plan(), {"longest_batch": run.batch.as_json()}
+        setup, extra = run.setup, {"longest_batch": run.batch.as_json()}
         if (request.current() or request.Request()).fit:
             choice = choose(run)
             extra |= {"fit": choice_json(choice)}
@@ -59,6 +59,8 @@ def _print_dry_run(trainer: Any) -> None:
                 print_choice(run, choice)
                 say()
             setup, plan = setup.with_flags(choice.way.flags if choice.way else []), choice.plan
+        else:
+            plan = run.plan()
         print_plan(setup, plan, run.build_job, as_json=options.as_json, extra=extra)
 
 

@@ -49,12 +49,11 @@ def patch_deepspeed(runner: ModuleType) -> None:
     def launch(_: Original, words: Any = None) -> None:
         args = runner.parse_args(words)
         hosts = require_attribute(runner, "fetch_hostfile")(args.hostfile)
+        hosts = hosts or {"localhost": gpu.visible_gpus()}
         if args.include:
             parts = [each.partition(":") for each in args.include.split("@")]
-            whole = hosts or {"localhost": gpu.visible_gpus()}
-            counts = [ids.count(",") + 1 if ids else whole.get(host, 1) for host, _, ids in parts]
+            counts = [ids.count(",") + 1 if ids else hosts.get(host, 1) for host, _, ids in parts]
         else:
-            hosts = hosts or {"localhost": gpu.visible_gpus()}
             counts = list(
                 map(len, runner.parse_inclusion_exclusion(hosts, "", args.exclude).values())
             )

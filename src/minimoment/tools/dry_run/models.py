@@ -18,12 +18,12 @@ from minimoment.tools.hf.models import weight_dtype
 from minimoment.tools.plan.from_trainer.marks import AFTER_DEEPSPEED, SENT_TO_DEVICE, SPLIT_OVER
 from minimoment.tools.plan.tracing.gpu_ops import flash_attention
 from minimoment.trainers import first_step, request
+from minimoment.trainers.offload.early import AUTOMATIC_MAPS
 from minimoment.trainers.patching import require_attribute, wrap
 
 Original = Callable[..., Any]
 #: The arguments that say where a model's files are.
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder", "proxies")
-_SPLITTING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def patch_models(module: ModuleType) -> None:
@@ -151,7 +151,7 @@ def _note_placement(model: nn.Module, device_map: Any) -> None:
     for weight in model.parameters() if gpus else ():
         vars(weight)[SENT_TO_DEVICE] = True
     if not torch.distributed.is_initialized():
-        splits = not gpus.isdisjoint(_SPLITTING_MAPS)
+        splits = not gpus.isdisjoint(AUTOMATIC_MAPS)
         vars(model)[SPLIT_OVER] = gpu.visible_gpus() if splits else len(gpus)
 
 

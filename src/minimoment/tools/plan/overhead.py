@@ -54,7 +54,7 @@ def on_all_hosts(job: TrainingJob, tensors: int) -> int:
 
 def fixed_overhead(job: TrainingJob) -> dict[str, Overhead]:
     """The GPU's items that do not depend on the tensors."""
-    if job.device == "cpu":
+    if not job.has_cuda_overhead:
         return {}
     overhead = {"cuda_context": Overhead(CUDA_CONTEXT_BYTES, _FROM_REPORTS)}
     if job.gpus > 1 and not job.device_map:
@@ -64,7 +64,7 @@ def fixed_overhead(job: TrainingJob) -> dict[str, Overhead]:
 
 def all_overhead(job: TrainingJob, timeline: MemoryTimeline) -> dict[str, Overhead]:
     """The fixed items, the allocator's fragmentation, and the share of a colocated vLLM."""
-    if job.device == "cpu":
+    if not job.has_cuda_overhead:
         return {}
     overhead = fixed_overhead(job)
     fixed = total_size(overhead)

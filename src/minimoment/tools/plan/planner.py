@@ -106,7 +106,7 @@ class MemoryPlan:
     @cached_property
     def overhead(self) -> dict[str, Overhead]:
         """The GPU memory that is not tensors. It is lazy, since it replays the allocator."""
-        return all_overhead(self.job, self.timeline) if self.job.has_cuda_overhead else {}
+        return all_overhead(self.job, self.timeline)
 
     @property
     def needed(self) -> int:
@@ -140,8 +140,7 @@ class MemoryPlan:
         gpu_memory = self.job.gpu_memory
         if gpu_memory is None:
             return None
-        fixed = total_size(fixed_overhead(self.job)) if self.job.has_cuda_overhead else 0
-        if self.peak + fixed > gpu_memory:
+        if self.peak + total_size(fixed_overhead(self.job)) > gpu_memory:
             return False  # This shortcut avoids most replays of the allocator.
         return self.needed <= gpu_memory
 

@@ -24,7 +24,7 @@ from minimoment.trainers.patching import require_attribute, temporary_attribute,
 
 Original = Callable[..., Any]
 #: The values of `device_map` that leave the choice of GPUs to Accelerate.
-_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 @dataclass
@@ -112,14 +112,14 @@ def _splits_layers(device_map: Any) -> bool:
 
     if isinstance(device_map, Mapping):
         return len(set(device_map.values())) > 1
-    return device_map in _AUTOMATIC and torch.accelerator.device_count() > 1
+    return device_map in AUTOMATIC_MAPS and torch.accelerator.device_count() > 1
 
 
 def _gpu_of(device_map: Any) -> Any:
     """The first GPU that a `device_map` would use, or None."""
     import torch
 
-    if device_map in _AUTOMATIC:
+    if device_map in AUTOMATIC_MAPS:
         has_gpu = torch.accelerator.is_available()
         device_map = torch.accelerator.current_accelerator() if has_gpu else None
     places = device_map.values() if isinstance(device_map, Mapping) else [device_map]

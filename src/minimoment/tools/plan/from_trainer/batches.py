@@ -252,7 +252,7 @@ def _tensors(batch: Any, name: str = "") -> dict[str, Tensor]:
 def _size(batch: Any) -> tuple[int, int]:
     """Tokens count first, and then the values of images or audio."""
     tensors = _tensors(batch).values()
-    if not tensors:  # GRPO's batch is of prompts, as text.
+    if not tensors:  # A collator may return text.
         return len(str(batch)), 0
     tokens = sum(each.numel() for each in tensors if not each.is_floating_point())
     return tokens, sum(each.numel() for each in tensors)
