@@ -201,7 +201,7 @@ def test_a_loop_under_fabric():
 
 
 def test_watch_records_the_ordinary_run(tmp_path):
-    from minimoment.tools.watch.reporting.reader import read_run
+    from minimoment.tools.watch.reader import read_runs
 
     class Watched(Counter):
         def on_train_start(self):
@@ -210,7 +210,7 @@ def test_watch_records_the_ordinary_run(tmp_path):
     records = []
     for clip in "exact", None:
         fit(clip, Watched)
-        steps = [step for _, step in read_run(str(tmp_path / str(clip))).timeline().values()]
+        steps = [step for _, step in read_runs(str(tmp_path / str(clip)))[-1].timeline().values()]
         keys = "loss", "backward_norm", "optimizer_norm"
         records.append([step.metrics[key] for step in steps for key in keys])
         assert steps[-1].metrics["worst_gradient_error"] < 1e-3

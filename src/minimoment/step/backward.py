@@ -105,6 +105,7 @@ class BackwardSteps:
         self._pass_counts: Counter[Hashable] = Counter()
         self._squared_norms: list[tuple[DeviceOps, Array]] = []
         self._overflows: Array = None
+        self._passes_ended = 0  # `watch` counts steps by it.
         self._too_many_passes = self._loop_calls_step = False
 
     def remove(self) -> None:
@@ -170,6 +171,7 @@ class BackwardSteps:
         for queue in self._queues.values():
             queue.open_bucket.open = False
         self._skips.end_step()
+        self._passes_ended += 1
         self._pass_counts.update(self._seen_in_pass)
         self._seen_in_pass.clear()
         squares, self._squared_norms = self._squared_norms, []

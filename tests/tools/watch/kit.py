@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import minimoment as mm
 from minimoment.cli import app
-from minimoment.tools.watch.reporting.reader import read_run
+from minimoment.tools.watch.reader import read_runs
 from tests.models import tiny_causal_lm
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 61}
@@ -55,7 +55,7 @@ def batch(*seed):
 
 def loss_of(model, *seed):
     tokens = batch(*seed)
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    return model(input_ids=tokens, labels=tokens.clone(), use_cache=False).loss
 
 
 def train(model, optimizer, steps, *, passes=1, clip=None, scaler=None, rank=0, **others):
@@ -111,7 +111,9 @@ def said(*words):
 
 
 def findings(*folders, notes=False):
+    """Without those that follow from another."""
     found = json.loads(report(*folders, "--json").stdout)["findings"]
+    found = [each for each in found if "caused_by" not in each]
     return [each for each in found if notes or each["severity"] != "note"]
 
 
@@ -119,12 +121,22 @@ def brief(*folders, notes=False):
     return [(f["rule"], f["step"], f["parameter"]) for f in findings(*folders, notes=notes)]
 
 
+def effects(folder):
+    found = json.loads(report(folder, "--json").stdout)["findings"]
+    return [(f["rule"], f["step"], f["parameter"]) for f in found if "caused_by" in f]
+
+
+def read_run(folder):
+    (run,) = read_runs(str(folder))
+    return run
+
+
 def recorded(folder, figure):
     """A figure by step, where it is recorded."""
-    steps = read_run(str(folder)).timeline().items()
+    steps = read_run(folder).timeline().items()
     return {step: each.metrics[figure] for step, (_, each) in steps if figure in each.metrics}
 
 
 def norms(folder, step):
-    start, record = read_run(str(folder)).timeline()[step]
+    start, record = read_run(folder).timeline()[step]
     return dict(zip(start.parameters, start.grad_norms(record), strict=True))

@@ -7,6 +7,7 @@ accumulate,clip". Its records go to the folder of that name, where the tests jud
 import datetime
 import functools
 import gc
+import itertools
 import math
 import sys
 import warnings
@@ -179,6 +180,14 @@ def train(words, watch):
     before = kit.Saboteur(torch.zeros(1, requires_grad=True), 1, [])  # only a clock
     if {"nan", "spike"} & set(words) and dist.get_rank() == 1:
         before = kit.Saboteur(model.get_submodule(DOWN.removesuffix(".weight")), factor, [7])
+    if "poison" in words and dist.get_rank() == 1:
+        calls = itertools.count(1)
+
+        def mask_labels(_, args, kwargs):
+            if next(calls) == 6 * passes_of(words) + 3:
+                kwargs["labels"].fill_(-100)
+
+        model.register_forward_pre_hook(mask_labels, with_kwargs=True)
     gc.freeze()  # DeepSpeed collects at every start, which is slow over all loaded modules
     under = under_deepspeed if words[0].startswith("zero") else under_torch
     return [local(weight).detach() for weight in under(model, words, watch, before)]

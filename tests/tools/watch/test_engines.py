@@ -15,6 +15,7 @@ FAULTS = {
     "ddp,drift": [("replicas-differ", 8, UP)],
     "zero3,nan,clip": [("non-finite-gradient", 7, DOWN)],
     "fsdp2,spike,clip": [("gradient-spike", 7, DOWN)],
+    "ddp,accumulate,poison": [("non-finite-loss", 7, None)],
     "fsdp1,spare": [("no-gradient", 4, "spare.weight")],
 }
 
@@ -54,6 +55,20 @@ def test_the_rank_that_differs_is_named(folder):
     message = kit.findings(folder / "ddp,drift")[0]["message"]
     assert "on rank 1 " in message
     assert "equal at step 4" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        (
+            "ddp,accumulate,poison",
+            "micro-batch 3 of 4 on rank 1 (2 sequences of length 8; 0 labels)",
+        ),
+        ("zero3,nan,clip", "micro-batch 1 on rank 1 (2 sequences of length 8; 16 labels)"),
+    ],
+)
+def test_the_micro_batch_and_its_rank_are_named(folder, name, place):
+    assert place in kit.findings(folder / name)[0]["message"]
 
 
 def test_a_rank_that_fails_or_does_not_watch_holds_up_no_other(folder):

@@ -15,7 +15,6 @@ import minimoment as mm
 from minimoment.tools.profiling.memory import PeakMeter
 from minimoment.tools.watch.measuring import meter
 from minimoment.tools.watch.measuring.ranks import Exchange
-from minimoment.tools.watch.reporting.reader import read_run
 from tests.heap import frozen_heap  # noqa: F401
 from tests.tools.watch.kit import (
     OPTIMIZERS,
@@ -25,6 +24,7 @@ from tests.tools.watch.kit import (
     build,
     loss_of,
     norms,
+    read_run,
     recorded,
     scaler,
     train,
@@ -201,7 +201,11 @@ def test_a_stop_after_a_write_failure_is_reported_too(tmp_path, recwarn, monkeyp
 
 def test_remove_leaves_nothing_behind(tmp_path):
     gc.collect()
-    model, functions = build(), (torch.autograd.backward, torch.amp.GradScaler.step)
+
+    def patched():
+        return torch.autograd.backward, torch.amp.GradScaler.step, torch.save
+
+    model, functions = build(), patched()
     optimizer = OPTIMIZERS["ours"](model)
     handle = mm.watch(model, optimizer, tmp_path)
     train(model, optimizer, 2)
@@ -209,16 +213,18 @@ def test_remove_leaves_nothing_behind(tmp_path):
     handle.remove()
     train(model, optimizer, 2)
     assert list(recorded(tmp_path, "loss")) == [1, 2]
-    assert functions == (torch.autograd.backward, torch.amp.GradScaler.step)
+    assert functions == patched()
     assert not any(weight._backward_hooks for weight in model.parameters())
     assert not optimizer._update_hooks
+    assert not model._forward_pre_hooks
 
 
 def test_a_watched_model_can_be_copied_saved_and_freed(tmp_path):
     model, optimizer = watched(tmp_path)
     train(model, optimizer, 1)
     train(*copy.deepcopy((model, optimizer)), 2)
-    torch.save((model, optimizer), io.BytesIO())
+    torch.save((model, optimizer), saved := io.BytesIO())
+    assert b"minimoment" not in saved.getvalue()
     assert list(recorded(tmp_path, "loss")) == [1]
     weight = weakref.ref(model.get_parameter(UP))
     del model, optimizer
@@ -243,7 +249,7 @@ def test_a_resumed_run_goes_on_counting(tmp_path, optimizer):
     model, second = watched(tmp_path, optimizer)
     second.load_state_dict(first.state_dict())
     train(model, second, 2)
-    assert [list(start.steps) for start in read_run(str(tmp_path)).starts] == [[1, 2, 3], [4, 5]]
+    assert [list(start.steps) for start in read_run(tmp_path).starts] == [[1, 2, 3], [4, 5]]
 
 
 def test_a_parameter_that_thaws_is_watched_from_then_on(tmp_path):

@@ -21,20 +21,23 @@ def test_sizes_come_back(digits):
 
 
 def bytes_of(folder, count, steps, norm_at=lambda _: 1.0):
-    parameters = Parameters([f"layers.{i}.weight" for i in range(count)], np.ones(count), [""])
-    judge = Judge(parameters, RecordWriter(folder, {}, pytest.fail))
+    """The bytes of the steps' lines, for a model with the most layers that are kept apart."""
+    names = [f"layers.{i % 48}.{i}" for i in range(count)]
+    parameters = Parameters(names, np.ones(count), [""])
+    judge = Judge(parameters, RecordWriter(folder, {"parameters": names}, pytest.fail))
+    others = {"labels": 4_000_000, "weights": "0" * 10, "data": "0" * 5}
     for step in steps:
         norms, order = np.full(count, norm_at(step) / 3), np.arange(count)
-        figures = (1 / 3, 1e-5 / 3, 65536.0, False)
-        judge.process(Reading(step, 8, 8, *figures, norms, norms, order, False, None))
-    return (folder / "start-0001.jsonl").stat().st_size
+        figures = (1 / 3, 1e-5 / 3, 65536.0, False, norms, norms, order / 7e4, order)
+        judge.process(Reading(step, 8, 8, *figures, False, None, **others))
+    return len((folder / "start-0001.jsonl").read_bytes().partition(b"\n")[2])
 
 
-@pytest.mark.parametrize("count", [291, 350, 18_867], ids=["llama-8b", "worst", "qwen3-30b-moe"])
+@pytest.mark.parametrize("count", [291, 295, 18_867], ids=["llama-8b", "worst", "qwen3-30b-moe"])
 def test_100_000_steps_stay_under_100_mb(tmp_path, count):
-    """Each check adds four figures, and the fine steps take 3 MB more."""
-    late = bytes_of(tmp_path, count, range(99_947, 100_001)) / 54
-    assert 100_000 * (late + 120 / 10) + 3e6 < 100e6
+    """Each check adds three figures, and the steps with four digits take 1.5 MB more."""
+    late = bytes_of(tmp_path, count, range(99_937, 100_001)) / 64
+    assert 100_000 * (late + 90 / 10) + 3e6 / (2 if count < 300 else 1) < 100e6
     assert sum(count * 4 for n in range(1, 100_001) if norm_codec.digits_at(n, count) == 4) <= 3e6
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from minimoment.core.errors import InputError
 from minimoment.tools.doctor.rules import RULES
 from minimoment.tools.watch.reporting.causes import SUSPECTS
+from minimoment.tools.watch.reporting.heatmap import _grid_of
 from tests.tools.watch import kit
 from tests.tools.watch.kit import DOWN, UP, Saboteur, brief, findings, recorded, report, said, train
 
@@ -109,7 +111,7 @@ def test_unknown_keys_are_passed_over(runs, tmp_path):
 
 def test_what_is_no_run_is_refused_with_the_cause(runs, tmp_path):
     (other := tmp_path / "other.jsonl").write_text('{"loss": 1}\n')
-    later = with_header(runs / "sound", tmp_path, minimoment_watch=2)
+    later = with_header(runs / "sound", tmp_path, minimoment_watch=3)
     for path, words in [
         (tmp_path / "none", "does not exist"),
         (runs, "Did you mean .*faulty"),
@@ -127,6 +129,63 @@ def test_a_fault_that_a_later_start_has_redone_is_a_note(runs, tmp_path):
     assert brief(tmp_path) == [("gradient-spike", 7, UP)]
     assert findings(tmp_path, notes=True)[1]["message"].endswith("has redone this step.")
     assert math.isfinite(recorded(tmp_path, "loss")[10])
+
+
+def test_one_bad_byte_costs_one_line_wherever_it_is(runs, tmp_path):
+    raw = (runs / "faulty" / FILE).read_bytes()
+    for place in (*range(5, len(raw), 397), len(raw) - 2):
+        if raw[place] == ord("\n"):
+            continue
+        edited(runs / "faulty", tmp_path, lambda x, at=place: x[:at] + b"\xff" + x[at + 1 :])
+        (run,) = json.loads(report(tmp_path, "--json").stdout)["runs"]
+        line = raw[:place].count(b"\n") + 1
+        assert run["steps"] >= 9
+        assert f"line {line}" in run["notes"][0]
+
+
+def test_a_first_line_that_does_not_parse_hides_no_finding(runs, tmp_path):
+    edited(runs / "faulty", tmp_path, lambda raw: b"x" + raw[1:])
+    assert brief(tmp_path) == brief(runs / "faulty")
+    assert "line 1, with the names" in said(tmp_path, "--plot", tmp_path / "a.svg")
+
+
+def test_another_run_in_the_folder_is_kept_apart(runs, tmp_path):
+    shutil.copy(runs / "faulty" / FILE, tmp_path)
+    model, optimizer = kit.watched(tmp_path, kind="qwen2")
+    train(model, optimizer, 10)
+    model, optimizer = kit.watched(tmp_path)
+    model.lm_head.weight.data.neg_()  # the first run's shapes, with other weights
+    train(model, optimizer, 10)
+    result = report(tmp_path, "--json")
+    assert result.exit_code == 1
+    assert [run["starts"] for run in json.loads(result.stdout)["runs"]] == [1, 1, 1]
+    assert brief(tmp_path) == brief(runs / "faulty")
+
+
+def test_the_same_run_begun_again_has_redone_its_faults(runs, tmp_path):
+    shutil.copy(runs / "faulty" / FILE, tmp_path)
+    train(*kit.watched(tmp_path), 10)
+    assert report(tmp_path).exit_code == 0
+    assert "steps 1 to 10 in 2 starts" in said(tmp_path)
+
+
+def test_a_watch_that_saw_no_step_does_not_say_no_findings(tmp_path):
+    model, _ = watch = kit.watched(tmp_path)
+    kit.loss_of(model, 0).backward()
+    assert said(tmp_path).startswith("Nothing to judge yet. ")
+    del watch
+
+
+def test_records_of_version_1_are_read_and_judged_by_their_loss(tmp_path):
+    """Release d1388a6 wrote these: a run at too high a rate, and one with a vector as its loss."""
+    folder = Path(__file__).with_name("version_1")
+    assert brief(folder / "diverged.jsonl") == [("loss-diverged", 7, None)]
+    assert "had just jumped from 0.01 to 30" in said(folder / "diverged.jsonl")
+    assert list(recorded(folder / "diverged.jsonl", "loss")) == [*range(1, 17)]
+    report(folder / "diverged.jsonl", "--plot", tmp_path / "a.svg")
+    assert "at the optimizer, after any clip" in (tmp_path / "a.svg").read_text()
+    assert brief(folder / "no-loss.jsonl") == []
+    assert "The loss is missing in 3 of 3 steps" in said(folder / "no-loss.jsonl")
 
 
 def test_names_stay_text(runs, tmp_path):
@@ -154,3 +213,11 @@ def test_the_plot_marks_the_findings_and_names_the_layers(runs, tmp_path):
     drawn = (tmp_path / "a.svg").read_text()
     for words in ("gradient-spike, step 7", "non-finite-gradient, step 9", "model.layers.1"):
         assert words in drawn
+    assert "before the clip" in drawn
+
+
+def test_the_map_has_the_gradients_before_the_clip(runs):
+    norms = _grid_of(kit.read_run(runs / "faulty")).norms
+    assert norms[:, :8].max(0).argmax() == 6  # the spike at step 7, which the clip hid
+    assert norms[1, 6] > 5 * norms[1, :6].max()
+    assert math.isinf(norms[2, 8])

@@ -15,6 +15,7 @@ from tests.tools.watch.kit import (
     Saboteur,
     brief,
     build,
+    effects,
     findings,
     loss_of,
     recorded,
@@ -130,7 +131,8 @@ def test_frequent_skips_and_a_collapsed_scale(tmp_path, optimizer):
 def test_a_step_that_our_clip_skips_is_counted(tmp_path):
     model, optimizer = watched(tmp_path, lambda model: mm.AdamW(model, max_grad_norm=1.0))
     train(model, optimizer, 6, before=Saboteur(model.get_parameter(UP), math.nan, range(2, 7)))
-    assert brief(tmp_path) == [("non-finite-gradient", 2, UP), ("steps-skipped", 6, UP)]
+    assert brief(tmp_path) == [("non-finite-gradient", 2, UP)]
+    assert effects(tmp_path) == [("steps-skipped", 6, UP)]
     assert optimizer.skipped_steps == 5
 
 
@@ -241,7 +243,7 @@ def test_a_nan_that_the_script_discards_needs_no_rollback(tmp_path):
     optimizer.zero_grad()
     train(model, optimizer, 1)
     (finding,) = findings(tmp_path)
-    assert finding["message"].endswith("forward pass. It never reached the optimizer.")
+    assert finding["message"].endswith("The weights stayed finite.")
     assert "resume" not in finding["fix"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from transformers import TrainerCallback
 
 import minimoment as mm
-from tests.tools.watch.kit import brief, recorded
+from tests.tools.watch.kit import brief, effects, recorded
 from tests.trainers import common
 
 SCRIPT = """
@@ -37,7 +37,9 @@ def test_a_launchers_child_is_watched_until_it_is_killed(tmp_path):
     done = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 9, done.stderr
     assert "minimoment: error non-finite-gradient at step 5, 1.bias: " in done.stderr
-    assert brief(tmp_path / "runs/a") == [("non-finite-gradient", 5, "1.bias")]
+    assert "non-finite-loss at step 5: The loss is NaN or inf. The batch has a NaN" in done.stderr
+    assert brief(tmp_path / "runs/a") == [("non-finite-loss", 5, None)]
+    assert effects(tmp_path / "runs/a") == [("non-finite-gradient", 5, "1.bias")]
     assert list(recorded(tmp_path / "runs/a", "gradient_error")) == [2, 4]
 
 

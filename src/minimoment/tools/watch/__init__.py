@@ -8,14 +8,17 @@ Read in this order:
     measuring/      reduces a step's tensors to a few numbers, on the device and over the ranks
     readings.py     those numbers on the host: one `Reading` for each step
     judging/        applies the rules to each reading, on rank 0
-    records.py      appends the readings and findings to a file
-    reporting/      reads the files back, explains the findings, compares two runs, and plots
+    losses/         the rules about the loss, which read a step's line: step_record.py
+    records.py      appends those lines and the findings to a file
+    reader.py       reads the files back, into the starts and the runs of runs.py
+    reporting/      tells the findings as stories, compares two runs, and plots
 
-The last four do not import torch. The remaining files are helpers:
+From readings.py on, none imports torch. The remaining files are helpers:
 
     patching.py                 wraps functions that offer no hook, such as `backward()`
+    saves.py                    notices the checkpoints that a run saves
     run_settings.py             collects the settings for the first line of the records
-    norm_codec.py               writes all gradient norms of a step as one short string
+    norm_codec.py, layers.py    write the gradient norms of a step as two short strings
     request.py, discovery.py    start a watch in an unchanged script, for `minimoment run --watch`
 
 A *check* is every `every`-th step. It takes the dearer measurements too, and waits for the device.

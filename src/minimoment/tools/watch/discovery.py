@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import wrapt
 from torch import nn
 
 from minimoment.core.introspection import live_instances
@@ -46,6 +47,13 @@ class Discovery:
         self._watched_optimizer: weakref.ref[Any] | None = None
         self._unpatch = patch_call(torch.autograd, "backward", self._around_backward)
         atexit.register(self._warn_if_nothing_was_found)
+        wrapt.register_post_import_hook(self._follow_trainers, "transformers.trainer")
+
+    def _follow_trainers(self, module: Any) -> None:
+        """A watch begins at the first backward pass, too late to see the first epoch's rows."""
+        from minimoment.tools.watch.measuring.trainer_batches import follow_trainers
+
+        self._trainer_batches = follow_trainers(module.Trainer)
 
     @contextmanager
     def _around_backward(self, *_: Any, **__: Any) -> Iterator[None]:

@@ -2,10 +2,11 @@
 
 A watched step runs through the methods of `Watch` in this order:
 
-1. For each micro-batch, `backward()` calls
+1. For each micro-batch, the forward pass leaves its inputs with `ForwardInputs`. `backward()` calls
    - `_before_backward`, which starts a `Session` the first time, and hooks the parameters;
    - `_on_gradient` for each gradient, before an engine reduces it or a clip scales it;
-   - `_after_backward`, which records the loss.
+   - `_after_backward`, which records the loss and the micro-batch. Under `step_in_backward()`,
+     the step's last pass goes on to 4, since the loop need not call `step()`.
 2. If a `GradScaler` or DeepSpeed wraps the optimizer, `_around_wrapper_step` records the loss
    scale. The wrapper then runs 3, or skips it after an overflow.
 3. `optimizer.step()` calls
@@ -31,10 +32,12 @@ exception while measuring never reaches the training loop: see `_fail`.
 import atexit
 import logging
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -43,11 +46,14 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
-from minimoment.tools.watch.measuring.hooks import GradientHooks
+from minimoment.tools.watch.measuring.batches import ForwardInputs
+from minimoment.tools.watch.measuring.hooks import GradientHooks, hook_clips
 from minimoment.tools.watch.measuring.ranks import RankAgreement
+from minimoment.tools.watch.measuring.trainer_batches import TrainerBatches, follow_trainers
 from minimoment.tools.watch.measuring.watched_model import WatchedModel
 from minimoment.tools.watch.patching import patch_call
 from minimoment.tools.watch.records import check_arguments
+from minimoment.tools.watch.saves import Save, Saves
 from minimoment.tools.watch.session import AllRanksStop, Session
 from minimoment.tools.watch.states import BackwardPhase, Status, StepPhase, WatchState
 from minimoment.torch import engines
@@ -71,7 +77,7 @@ def watch(
     Args:
         optimizer: Any torch optimizer, or Accelerate's or DeepSpeed's wrapper of one.
         folder: Where rank 0 writes the records. A resumed run may use the same folder.
-        every: The number of steps between two checks of the engine's gradients, the replicas, the
+        every: The number of steps between two checks of the engine's gradients, the replicas, lost
             updates and the peak memory. The host waits for the device only at a check.
     """
     if not isinstance(model, nn.Module):
@@ -122,12 +128,18 @@ class Watch:
         self._step_hooks = ExitStack()
         self._update_hook = ExitStack()
         self._patches = ExitStack()
+        self._patches.callback(hook_clips(self._around_clip))
         self._hook_optimizer()
         # torch has no hook around a whole backward pass. `Tensor.backward` calls this function:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/_tensor.py#L623
         self._patch(torch.autograd, "backward", self._around_backward)
         # A step that the scaler skips calls none of the optimizer's hooks.
         self._patch(torch.amp.GradScaler, "step", self._around_scaler_step)
+        self._forward_inputs = ForwardInputs(model)
+        self._patches.callback(self._forward_inputs.remove)
+        self._trainer_batches: TrainerBatches | None = None
+        if trainer_class := getattr(sys.modules.get("transformers.trainer"), "Trainer", None):
+            self._trainer_batches = follow_trainers(trainer_class)
         _LIVE_WATCHES.add(self)
 
     def remove(self) -> None:
@@ -146,7 +158,7 @@ class Watch:
         self._update_hook.close()
         if self._gradient_hooks:
             self._gradient_hooks.remove()
-        self._session = None
+        self._session = self._trainer_batches = None
         self._state.remove()
 
     # 1. Each backward pass.
@@ -169,6 +181,8 @@ class Watch:
             self._state.exit_backward()
         if is_users:
             self._after_backward(tensors)
+            if self._state.step is StepPhase.IDLE and self._has_stepped_in_backward():
+                self._end_step()
 
     @_while_measuring
     def _before_backward(self) -> None:
@@ -185,8 +199,27 @@ class Watch:
 
     @_while_measuring
     def _after_backward(self, roots: Any) -> None:
+        batch = self._forward_inputs.take()
+        if of_trainer := self._trainer_batches and self._trainer_batches.current():
+            batch = replace(of_trainer, fp16=batch.fp16)
         if self._session:
-            self._session.end_backward(roots)
+            self._session.end_backward(roots, batch)
+
+    @torch.compiler.disable
+    def _has_stepped_in_backward(self) -> bool:
+        return self._session is not None and self._session.ends_with_pass()
+
+    @contextmanager
+    def _around_clip(
+        self, params: Any, limit: float, norm: Tensor, *_: Any, **__: Any
+    ) -> Iterator[None]:
+        self._record_clip(params, limit, norm)
+        yield
+
+    @_while_measuring
+    def _record_clip(self, params: list[Tensor], limit: float, norm: Tensor) -> None:
+        if self._session and self._session.meter:
+            self._session.meter.add_clip(params, float(limit), norm)
 
     # 2. The step of a wrapper around the optimizer, if there is one.
 
@@ -232,10 +265,12 @@ class Watch:
         # DeepSpeed and torch.distributed.checkpoint step once on zeros, only to create the state.
         if self._state.step is StepPhase.IDLE and engines.is_start_up_step():
             return None
-        self._state.enter_optimizer_step()
-
         closure_is_positional = len(args) > 1
         closure = args[1] if closure_is_positional else kwargs.get("closure")
+        if not callable(closure) and self._session and self._session.has_nothing_to_step:
+            return None
+        self._state.enter_optimizer_step()
+
         if not callable(closure):
             self._measure_optimizer_input(kwargs)
             return None
@@ -307,6 +342,12 @@ class Watch:
             logs |= {f"watch/{name}": value for name, value in judge.metrics.items()}
         yield
 
+    @_while_measuring
+    def _on_save(self, save: Save) -> None:
+        session = self._session
+        if session and session.judge and (path := save.checkpoint_of(unwrapped(self._model))):
+            session.judge.add_checkpoint(path, session.steps_taken)
+
     # Setting up.
 
     def _ensure_session(self) -> Session:
@@ -320,6 +361,7 @@ class Watch:
         try:
             if previous is None:
                 self._attach_to_deepspeed()
+                self._patches.callback(Saves(unwrapped(self._model), self._on_save).remove)
                 if trainer:
                     self._patch(trainer, "log", self._around_trainer_log)
             watched_before = {info.name for info in previous.model.infos} if previous else set()
@@ -331,7 +373,7 @@ class Watch:
                 trainer=trainer,
                 folder=self._folder,
                 every=self._every,
-                steps_taken=previous.steps_taken if previous else None,
+                previous=previous,
                 on_write_failure=self._warn_of_write_failure,
             )
         except Exception:

@@ -21,7 +21,7 @@ _LOG2_MIN, _LOG2_SPAN = -40, 64
 #: The characters that all steps with four digits may take together.
 _FOUR_DIGIT_BUDGET = 3_000_000
 #: The characters that a later step may take on average.
-_LATER_STEP_BUDGET = 700
+_LATER_STEP_BUDGET = 590
 
 
 def digits_at(step: int, count: int) -> int:

@@ -3,7 +3,6 @@
 Every rank has a session and measures. Only that of rank 0 has a `Judge`, which writes the records.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,10 +11,17 @@ from typing import Any
 from torch import Tensor
 
 from minimoment.core.errors import InputError
-from minimoment.step.state import records_of
 from minimoment.tools.watch.judging.judge import Judge
+from minimoment.tools.watch.layers import Layers
+from minimoment.tools.watch.measuring.batches import Batch
 from minimoment.tools.watch.measuring.buffers import Buffers, StepInfo, to_reading
 from minimoment.tools.watch.measuring.meter import Meter
+from minimoment.tools.watch.measuring.optimizer_state import (
+    can_lose_updates,
+    counted_steps,
+    has_state,
+)
+from minimoment.tools.watch.measuring.passes import PassSurvey
 from minimoment.tools.watch.measuring.ranks import Exchange, RankAgreement, rank_and_world_size
 from minimoment.tools.watch.measuring.watched_model import WatchedModel, optimizer_params
 from minimoment.tools.watch.readings import Reading
@@ -25,8 +31,8 @@ from minimoment.torch.engines.deepspeed import RunningEngine
 from minimoment.trainers.identify import is_ours
 from minimoment.trainers.layerwise import trainers_limit
 
-#: An optimizer with an option or a state of such a name makes up for the rounding of its weights.
-_COMPENSATION_NAMES = re.compile("kahan|compensat|stochastic|master|error|remainder")
+#: The graphs of so many first backward passes are surveyed, and later those of each check.
+_SURVEYED_PASSES = 32
 
 
 class AllRanksStop(Exception):
@@ -38,7 +44,7 @@ class Session:
 
     Args:
         trainer: The Hugging Face Trainer that runs the loop, or None.
-        steps_taken: The count of the session before. None takes it from the run's own state.
+        previous: The session that this one replaces, because a parameter was unfrozen.
 
     Attributes:
         meter: The measurements of the step that is under way. None between two steps.
@@ -54,15 +60,17 @@ class Session:
         trainer: Any,
         folder: Path,
         every: int,
-        steps_taken: int | None,
+        previous: "Session | None",
         on_write_failure: Callable[[str], None],
     ) -> None:
         if not deepspeed and not model.find_stepped(optimizer_params(optimizer)):
             raise InputError("the optimizer has none of the model's trained parameters")
-        if steps_taken is None:
+        if previous:
+            steps_taken = previous.steps_taken
+        else:
             steps_taken = _steps_before_resuming(optimizer, deepspeed, trainer)
         self.model = model
-        self.steps_taken = steps_taken
+        self.steps_taken: int = steps_taken
         self.meter: Meter | None = None
         self.judge: Judge | None = None
         self._optimizer = optimizer
@@ -72,8 +80,14 @@ class Session:
         self._device = model.gradient_device()
         self._exchange = Exchange()
         self._passes_before = 0  # `layerwise`'s count, when the current backward pass began.
-        rank, self._ranks = rank_and_world_size()
-        if rank == 0:
+        self._survey, self._passes, self._weights_version = PassSurvey(), 0, 0
+        self._passes_ended = self._passes_in_step = 0
+        self._ended_with_pass = False
+        # DeepSpeed steps once at its start, only to create the state.
+        blank_counts = (0, 1) if deepspeed and steps_taken != 1 else (0,)
+        self._state_is_blank = not previous and counted_steps(optimizer) in blank_counts
+        self._rank, self._ranks = rank_and_world_size()
+        if self._rank == 0:
             header = {
                 "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
                 "every": every,
@@ -81,8 +95,11 @@ class Session:
                 "releases": loaded_releases(),
                 "settings": collect_settings(model, optimizer, deepspeed, trainer),
                 "parameters": self._parameters.names,
+                "layers": Layers(self._parameters.names).names,
             }
-            self.judge = Judge(self._parameters, RecordWriter(folder, header, on_write_failure))
+            writer = RecordWriter(folder, header, on_write_failure)
+            history = previous.judge.history if previous and previous.judge else None
+            self.judge = Judge(self._parameters, writer, history)
         subject = self._parameters.names, self._parameters.numels.tolist(), every, steps_taken
         #: The ranks' vote on what they watch. The first `send` waits for the result.
         self._agreement: RankAgreement | None = RankAgreement(subject)
@@ -95,12 +112,16 @@ class Session:
         """The meter of this step. The first call after `send` creates it."""
         if self.meter is None:
             self.meter = Meter(self.model, *self._empty_step())
+            self.meter.may_discard_passes = self._survey.has_side_passes
         return self.meter
 
     def _empty_step(self) -> tuple[Buffers, StepInfo]:
-        step = self.steps_taken + 1
-        info = StepInfo(step, self._ranks, is_check=step % self._every == 0)
-        return Buffers(len(self._parameters.names), self._device, is_check=info.is_check), info
+        info = StepInfo(self.steps_taken + 1, self._rank, self._ranks, self._is_check)
+        return Buffers(len(self._parameters.names), self._device, info), info
+
+    @property
+    def _is_check(self) -> bool:
+        return (self.steps_taken + 1) % self._every == 0
 
     @property
     def _layerwise(self) -> Any:
@@ -112,12 +133,25 @@ class Session:
         """Whether `layerwise` has begun its step, which runs the rest of the backward passes."""
         return bool(self._layerwise and self.meter and self.meter.info.optimizer_called)
 
+    @property
+    def _steps_in_backward(self) -> bool:
+        return is_ours(self._optimizer) and self._optimizer.steps_in_backward
+
+    @property
+    def has_nothing_to_step(self) -> bool:
+        """Whether a call of `step()` would only follow a step that the backward pass has ended."""
+        return self._steps_in_backward and self._ended_with_pass
+
     def begin_backward(self) -> None:
         if self._layerwise:
             self._passes_before = self._layerwise.backward_passes
-        if is_ours(self._optimizer) and self._optimizer.steps_in_backward:
+        if self._steps_in_backward:
             # The weights will change during this pass, before `step()` is called.
             self.current_meter().before_update(optimizer_params(self._optimizer))
+            self.current_meter().info.optimizer_called = True
+        elif self.meter and self._is_check and self._weights_version != self._sum_of_versions():
+            # The script has moved the weights by the earlier passes' gradients, as SAM does.
+            self.meter.info.side_passes.update(range(self.meter.info.passes))
 
     def add_gradient(self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None) -> None:
         if not self.is_resuming_passes:
@@ -125,17 +159,55 @@ class Session:
         elif not self._layerwise.repeating:
             self.current_meter().add_deferred_grad(rows, grad)
 
-    def end_backward(self, roots: Any) -> None:
-        """`roots` is the first argument of `torch.autograd.backward`. One scalar is the loss."""
+    def end_backward(self, roots: Any, batch: Batch) -> None:
+        """`roots` is the first argument of `torch.autograd.backward`. Scalars are the loss."""
         if self._layerwise and self._layerwise.backward_passes > self._passes_before:
             self.current_meter().pass_has_gradients = True  # With a frozen head, all come later.
-        if self.meter is None:
+        roots = roots if isinstance(roots, list | tuple) else [roots]
+        meter = self.meter if self.meter and self.meter.pass_has_gradients else None
+        is_side_pass = self._survey_pass(roots, in_model=meter is not None)
+        if meter is None:  # It was another model's pass.
             return
-        root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
-        is_loss = isinstance(root, Tensor) and root.numel() == 1
-        if is_loss and self._deepspeed and self._deepspeed.is_unscaled_loss(root):
-            self.meter.info.scale_omitted = True
-        self.meter.end_pass(root if is_loss else None)
+        if is_side_pass:
+            meter.info.side_passes.add(meter.info.passes)
+        are_losses = all(isinstance(root, Tensor) and root.numel() == 1 for root in roots)
+        if are_losses and self._deepspeed and self._deepspeed.is_unscaled_loss(roots[0]):
+            meter.info.scale_omitted = True
+        meter.end_pass(roots if are_losses else [], batch)
+        if self._is_check:
+            self._weights_version = self._sum_of_versions()
+
+    def ends_with_pass(self) -> bool:
+        """Count a finished pass. Returns whether `step_in_backward()` has taken a step with it.
+
+        Under a loss scaler the step ends in `scaler.step()`. A rank that has failed must count too,
+        so this asks the optimizer and not the meter.
+        """
+        if not self._steps_in_backward:
+            return False
+        handle = self._optimizer._backward_steps
+        passes = handle._passes_ended
+        is_new, self._passes_ended = passes != self._passes_ended, passes
+        if is_new:
+            self._passes_in_step += 1
+            self._ended_with_pass = (
+                not handle._scaler and self._passes_in_step >= handle._accumulate
+            )
+        return is_new and self._ended_with_pass
+
+    def _survey_pass(self, roots: Sequence[Any], *, in_model: bool) -> bool:
+        """Whether the pass served something else too. DeepSpeed lets a script discard no pass."""
+        self._passes += 1
+        if self._deepspeed or not (self._is_check or self._passes <= _SURVEYED_PASSES):
+            return False
+        stepped = self.model.stepped_leaves(optimizer_params(self._optimizer))
+        return self._survey.add([x for x in roots if isinstance(x, Tensor)], stepped, in_model)
+
+    def _sum_of_versions(self) -> int:
+        """torch counts the changes that are made to a tensor in place."""
+        if self._deepspeed or self._layerwise:  # They move the weights about between passes.
+            return 0
+        return sum(tensor._version for tensor in optimizer_params(self._optimizer))
 
     def record_loss_scale(self, get_loss_scale: Callable[[], Any]) -> None:
         """Of nested wrappers, the outermost that has a scale gives it."""
@@ -171,7 +243,7 @@ class Session:
             meter.info.skips_nonfinite |= optimizer.max_grad_norm is not None
             return
         for group in optimizer.param_groups:
-            count_lost = meter.info.is_check and _can_lose_updates(optimizer, group)
+            count_lost = meter.info.is_check and can_lose_updates(optimizer, group)
             meter.add_optimizer_grads(group["params"], count_lost_updates=count_lost)
 
     def finish_measuring(self) -> None:
@@ -181,6 +253,11 @@ class Session:
             meter.add_scalar("lr", lr)
         if self._layerwise and (limit := trainers_limit(self._optimizer)):
             meter.apply_trainers_clip(limit, self._optimizer.grad_norm)
+        meter.info.drops_non_finite = is_ours(self._optimizer)
+        meter.info.adversarial = self._survey.is_adversarial
+        if self._state_is_blank and has_state(self._optimizer):
+            meter.info.fresh_optimizer, self._state_is_blank = True, False
+        meter.before_update(optimizer_params(self._optimizer))  # if a scaler has skipped the step
         meter.finish()
 
     def send(self, *, failed: bool) -> None:
@@ -193,7 +270,7 @@ class Session:
                 "needs every rank to watch the same parameters, from the same step and with the "
                 "same `every`, and has stopped"
             )
-        self._agreement = None
+        self._agreement, self._passes_in_step = None, 0
         meter, self.meter = self.meter, None
         if failed or meter is None:
             buffers, info = self._empty_step()
@@ -219,31 +296,10 @@ class Session:
         return readings
 
 
-def _can_lose_updates(optimizer: Any, group: dict[str, Any]) -> bool:
-    """Whether an update that leaves a weight's bits unchanged is lost for good.
-
-    It is not if the learning rate is 0, or if the optimizer compensates for rounding. Optimizers
-    share no interface for that, so the names of their attributes, options and state are searched.
-    """
-    if not group.get("lr"):
-        return False
-    first_state: Any = next(iter(optimizer.state.values()), {})
-    options = {**vars(optimizer), **group}
-    if isinstance(first_state, dict):
-        options.update(first_state)
-    enabled = [key for key, value in options.items() if value is not None and value is not False]
-    return not any(_COMPENSATION_NAMES.search(str(key)) for key in enabled)
-
-
 def _steps_before_resuming(optimizer: Any, deepspeed: RunningEngine | None, trainer: Any) -> int:
     """The steps that the run has already taken, so that a resumed run continues the count."""
     if trainer:
         return int(trainer.state.global_step)
     if deepspeed:
         return deepspeed.steps_taken
-    counters = list(optimizer.param_groups)
-    for state in optimizer.state.values():
-        if isinstance(state, dict):
-            counters += records_of(state)
-    # Under `step_in_backward(accumulate=N)`, "step" counts backward passes and "passes" is N.
-    return max(int(counter.get("step", 0)) // counter.get("passes", 1) for counter in counters)
+    return counted_steps(optimizer) or 0

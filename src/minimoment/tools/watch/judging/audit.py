@@ -1,11 +1,13 @@
 """Checks that the optimizer's gradients are those of the backward passes, summed and averaged.
 
 Both are known by a few random projections of each tensor. They may differ by one factor that all
-tensors share, which a clip by norm causes. Where they differ by more, `fit_weights` finds the
-weight that each pass really got. The rule engine-gradients-wrong puts the result into words.
+tensors share, which a clip by norm causes, and by the script's clips of single modules. Where they
+differ by more, `fit_weights` finds the weight that each pass really got. The rule
+engine-gradients-wrong puts the result into words.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -59,6 +61,23 @@ class _Comparison:
 
 def audit(reading: Reading, check: Check, numels: Array) -> Audit | None:
     """None if the step was skipped, is not finite, or has no tensor that can be compared."""
+    factors = check.clip_factors[:, None]
+    check = replace(
+        check,
+        backward_grad=check.backward_grad * factors,
+        leftover_grad=check.leftover_grad * factors,
+    )
+    # The script may have discarded the gradients of its first passes, if they were side passes.
+    discardable = len(list(takewhile(bool, check.side_passes[:-1])))
+    audits = [
+        _audit(reading, replace(check, backward_grad=check.backward_grad[count:]), numels)
+        for count in range(discardable + 1)
+    ]
+    passed = [each for each in audits if each and len(each.wrong_rows) == 0]
+    return min(passed, key=lambda each: each.errors.max(), default=audits[0])
+
+
+def _audit(reading: Reading, check: Check, numels: Array) -> Audit | None:
     backward_norms, optimizer_norms = reading.backward_grad_norms, reading.optimizer_grad_norms
     finite = np.isfinite(backward_norms).all() and np.isfinite(optimizer_norms).all()
     rows = np.flatnonzero(check.comparable & (backward_norms + optimizer_norms > 0))
@@ -69,7 +88,7 @@ def audit(reading: Reading, check: Check, numels: Array) -> Audit | None:
     additions = reading.passes + reading.ranks
     tolerance = 0.02 + 0.006 * additions**0.5
     # Terms that cancel leave their rounding errors behind, so their own size is the floor.
-    error_floor = backward_norms[rows] / reading.ranks**0.5
+    error_floor = backward_norms[rows] * check.clip_factors[rows] / reading.ranks**0.5
     error_floor = np.maximum(error_floor, 1e-7 * error_floor.max())
     if reading.in_fp16:
         underflow = _SMALLEST_FP16 * additions * np.sqrt(numels[rows]) / (reading.loss_scale or 1)

@@ -1,4 +1,4 @@
-"""The rules of the watch. `Judge` shows every step to each. docs/watching.md lists them for users.
+"""The rules about gradients and weights. `Judge` shows every step to each.
 
 A rule returns a finding at every step for as long as its fault lasts. `Judge` drops the repeats.
 """
@@ -73,6 +73,11 @@ def _first_non_finite(reading: Reading) -> int | None:
     return _first_in_backward(reading, non_finite)
 
 
+def _whose_gradient(reading: Reading) -> str:
+    batch = reading.largest_gradient
+    return f" It comes from {batch.describe(reading.passes)}." if batch else ""
+
+
 class NonFiniteGradient(Rule):
     """A gradient has a NaN or an inf."""
 
@@ -84,7 +89,7 @@ class NonFiniteGradient(Rule):
         if row is None:
             return None
         count_in_backward = (~np.isfinite(reading.backward_grad_norms)).sum()
-        in_loss = reading.passes > 0 and not np.isfinite(reading.loss)
+        in_loss = not np.isfinite(reading.loss or 0)
         if reading.skipped and reading.loss_scale and not in_loss:
             message = f"A gradient overflowed at a loss scale of {reading.loss_scale:g}."
             fix = "None is needed while it is rare: the scaler skips the step and lowers the scale."
@@ -97,22 +102,30 @@ class NonFiniteGradient(Rule):
                 "fp16, an activation may pass 65,504: use bf16."
             )
         elif count_in_backward:
+            opening = "The" if reading.loss is None else "The loss is finite, but the"
             cause = (
-                f"The loss is finite, but the backward pass gave NaN or inf to "
+                f"{opening} backward pass gave NaN or inf to "
                 f"{count_tensors(count_in_backward, self.row_count)}, and first to this one."
             )
             fix = (
                 "Look at the operations just after this layer, such as a root, log or division at "
                 "0. Repeat the step under torch.autograd.detect_anomaly() to name one."
             )
+            if reading.uses_fp16 and not reading.loss_scale:
+                cause += " It may have overflowed fp16, and no loss scaler skips such a step."
+                fix = f"Use bf16, or a GradScaler. Else: {fix}"
         else:
             cause = "The optimizer got NaN or inf here, which no backward pass made."
             fix = _FIX_AFTER_BACKWARD
 
+        if count_in_backward:
+            cause += _whose_gradient(reading)
         if reading.skipped:
             outcome = "The step was skipped."
         elif np.isfinite(reading.optimizer_grad_norms).all():
             outcome = "It never reached the optimizer."
+        elif reading.drops_non_finite:
+            outcome = "The optimizer counted it as zero."
         else:
             outcome = "The step was not skipped."
             fix += f" Then resume from a checkpoint before step {reading.step}."
@@ -121,6 +134,8 @@ class NonFiniteGradient(Rule):
 
 #: A norm is a spike if it is more than this many times the largest of the tensor's recent norms.
 _SPIKE_RATIO = 10
+#: A rare batch gives spikes of up to these ratios in a calm run and in a noisy one. They are notes.
+_RARE_BATCH_LIMITS = 30.0, 100.0
 
 
 class NormHistory:
@@ -158,6 +173,9 @@ class GradientSpike(Rule):
         self._backward_history = NormHistory(self.row_count)
         self._optimizer_history = NormHistory(self.row_count)
         self._backward_ratios = self._optimizer_ratios = np.zeros(self.row_count)
+        self._losses: deque[float] = deque(maxlen=NormHistory.LENGTH)
+        self._highest_loss, self._loss_ratio = 0.0, 1.0
+        self._rare_batch_limit = _RARE_BATCH_LIMITS[0]
 
     def observe(self, evidence: Evidence) -> bool:
         reading = evidence.reading
@@ -165,20 +183,32 @@ class GradientSpike(Rule):
             return False
         self._backward_ratios = self._backward_history.add(reading.backward_grad_norms)
         self._optimizer_ratios = self._optimizer_history.add(reading.optimizer_grad_norms)
+        # Once a loss is near 0, one wrong answer raises it and the gradient by a large ratio.
+        loss, recent = reading.loss or 0.0, max(self._losses, default=0)
+        self._loss_ratio = loss / recent if 0 < recent < loss < 5 * self._highest_loss else 1.0
+        self._losses.append(loss)
+        self._highest_loss = max(self._highest_loss, loss)
         return True
 
     def find_fault(self, evidence: Evidence) -> Finding | None:
         reading = evidence.reading
         if self._backward_ratios.max() > _SPIKE_RATIO:
             ratios = self._backward_ratios
-            place = "before any clipping"
+            place, whose = "before any clipping", _whose_gradient(reading)
+            is_rare_batch = ratios.max() <= self._rare_batch_limit * self._loss_ratio
+            if is_rare_batch:
+                self._rare_batch_limit = _RARE_BATCH_LIMITS[1]
             fix = (
                 "Look at this step's batch. If spikes recur, lower the learning rate or warm up "
                 "for longer, and clip with max_grad_norm."
             )
         else:
+            # A run whose gradients vary much has larger rare ones too.
+            limit = _SPIKE_RATIO * float(self._backward_ratios.max())
+            self._rare_batch_limit = max(self._rare_batch_limit, limit)
             ratios = self._ratios_after_backward(reading)
-            place = "at the optimizer, though not in the backward pass"
+            place, whose = "at the optimizer, though not in the backward pass", ""
+            is_rare_batch = False
             fix = _FIX_AFTER_BACKWARD
         spiking = ratios > _SPIKE_RATIO
         row = _first_in_backward(reading, spiking & (ratios >= ratios.max() / 3))
@@ -186,9 +216,9 @@ class GradientSpike(Rule):
             return None
         message = (
             f"Its gradient is {ratios[row]:,.0f} times the largest of its last steps, {place}. "
-            f"The spike is in {count_tensors(spiking.sum(), self.row_count)}."
+            f"The spike is in {count_tensors(spiking.sum(), self.row_count)}.{whose}"
         )
-        return self.finding("warning", reading, row, message, fix)
+        return self.finding("note" if is_rare_batch else "warning", reading, row, message, fix)
 
     def _ratios_after_backward(self, reading: Reading) -> Array:
         """The rises at the optimizer that neither the backward pass nor the clip explains."""
@@ -258,7 +288,7 @@ class NoGradient(Rule):
     def __init__(self, parameters: Parameters) -> None:
         super().__init__(parameters)
         self._always_zero = np.ones(self.row_count, bool)
-        self._steps = 0
+        self._steps = self._idle_steps = 0
 
     def observe(self, evidence: Evidence) -> bool:
         reading = evidence.reading
@@ -266,8 +296,12 @@ class NoGradient(Rule):
         self._always_zero &= is_zero
         if not reading.skipped:
             self._steps += 1
+            # Under GRPO, answers with equal rewards give a loss of 0 and no gradient at all.
+            self._idle_steps += bool(
+                is_zero.all() and reading.loss is not None and abs(reading.loss) < 1e-6
+            )
         # Wait a few steps: LoRA's first matrix has no gradient until its second has moved.
-        return self._steps >= (4 if reading.check else 10)
+        return self._steps - 0.9 * self._idle_steps >= (4 if reading.check else 10)
 
     def find_fault(self, evidence: Evidence) -> Finding | None:
         names = self.parameters.names

@@ -1,4 +1,4 @@
-"""Calls the watch with each gradient as autograd produces it, before any engine or clip sees it."""
+"""Calls the watch with each gradient as autograd produces it, and at each clip by norm."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -6,8 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.utils import clip_grad
 from torch.utils.hooks import RemovableHandle
 
+from minimoment.core.errors import InputError
+from minimoment.tools.watch.patching import Listener, patch_call
 from minimoment.torch.engines.base import ParameterUse
 
 #: It gets a leaf's rows, its new gradient, and the `.grad` to which autograd will add that.
@@ -52,6 +55,17 @@ class GradientHooks:
         while self._hooked:
             _, hooked = self._hooked.popitem()
             hooked.handle.remove()
+
+
+def hook_clips(listener: Listener) -> Callable[[], None]:
+    """Run each `clip_grad_norm_` inside `listener(parameters, max_norm, total_norm, foreach)`.
+
+    Scripts import that function by name, so the private one that it calls is patched:
+    https://github.com/pytorch/pytorch/blob/v2.13.0/torch/nn/utils/clip_grad.py#L231
+    """
+    if not hasattr(clip_grad, "_clip_grads_with_norm_"):
+        raise InputError("watch cannot follow this torch's clip_grad_norm_. Upgrade minimoment.")
+    return patch_call(clip_grad, "_clip_grads_with_norm_", listener)
 
 
 def _runs_last(handle: RemovableHandle) -> bool:

@@ -18,7 +18,9 @@ from minimoment.core.shards import FlatShard
 from minimoment.step.inputs import StepInput
 from minimoment.step.parameters import Fragment, ParameterInfo
 from minimoment.tools.watch.measuring import reductions
-from minimoment.tools.watch.measuring.buffers import MAX_PASSES, Buffers, StepInfo
+from minimoment.tools.watch.measuring.batches import Batch, Suspects
+from minimoment.tools.watch.measuring.buffers import MAX_PASSES, Buffers, StepInfo, entry_of_pass
+from minimoment.tools.watch.measuring.reductions import like
 from minimoment.tools.watch.measuring.watched_model import LocalTensor, WatchedModel
 from minimoment.torch.base import SquaredNorms
 from minimoment.torch.device_ops import TorchOps
@@ -49,13 +51,7 @@ class RowQueue:
 
 def _add_to_rows(table: Tensor, rows: Sequence[int], values: Tensor) -> None:
     index = TorchOps(table.device).upload(np.array(rows))
-    table.index_add_(0, index, _like(values, table))
-
-
-def _like(values: Tensor, target: Tensor) -> Tensor:
-    """`values` on the device and in the dtype of `target`."""
-    # Only on CUDA is a non-blocking copy safe when its source is a temporary.
-    return values.to(target.device, target.dtype, non_blocking=target.is_cuda)
+    table.index_add_(0, index, like(values, table))
 
 
 class Meter:
@@ -64,6 +60,7 @@ class Meter:
     Attributes:
         grad_multiplier: The factor that the optimizer itself applies to the gradients, such as the
             inverse of the loss scale. A float or a tensor.
+        may_discard_passes: The script has side passes, whose gradients it may set to None.
         pass_has_gradients: The backward pass that is running is one of the watched model's.
     """
 
@@ -78,10 +75,12 @@ class Meter:
         self._samples_per_row = max(8, min(_MAX_SAMPLES_PER_ROW, _MAX_SAMPLES // self._rows))
 
         # From the backward passes.
-        self.pass_has_gradients = False
+        self.may_discard_passes = self.pass_has_gradients = False
+        self._suspects = Suspects(self._summed["suspects"][info.rank])
         self._backward_norms = RowQueue()
         self._backward_projections = RowQueue()
         self._leftover_projections = RowQueue()
+        self._clip_factors = torch.ones_like(self._summed["stepped_numel"])
         self._deferred_counts = Counter[int]()  # by row
         self._deferred_projections: dict[int, RowQueue] = defaultdict(RowQueue)  # by pass
 
@@ -97,10 +96,10 @@ class Meter:
         self._grad_samples = RowQueue()
 
     def add_scalar(self, name: str, value: float | Tensor) -> None:
-        """Add to "loss", "lr" or "loss_scale"."""
+        """Add to "lr" or "loss_scale"."""
         total = self._summed[name]
         if isinstance(value, Tensor):
-            value = _like(dtensor.local(value).detach().reshape(()), total)
+            value = like(dtensor.local(value).detach().reshape(()), total)
         total += value
 
     # The backward passes.
@@ -109,6 +108,9 @@ class Meter:
         self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None
     ) -> None:
         """Measure a leaf's new gradient, which autograd is about to add to `accumulated`."""
+        is_discarded = accumulated is None and rows[0] in self.info.backward_order
+        if self.may_discard_passes and is_discarded and not self.pass_has_gradients:
+            self._summed["loss"] *= 0  # The earlier passes were not this step's. A NaN stays.
         self.pass_has_gradients = True
         if self.info.is_check:
             self._project_leaf_grad(self._backward_projections, rows, grad)
@@ -120,9 +122,8 @@ class Meter:
     def add_deferred_grad(self, rows: Sequence[int], grad: Tensor) -> None:
         """Measure a gradient that `layerwise` computes in the step: a leaf's nth is from pass n."""
         if self.info.is_check:
-            index, last = self._deferred_counts[rows[0]], max(self.info.passes - 1, 0)
+            entry = entry_of_pass(self._deferred_counts[rows[0]], max(self.info.passes, 1))
             self._deferred_counts[rows[0]] += 1
-            entry = min(last, MAX_PASSES - 1) if index >= last else min(index, MAX_PASSES - 2)
             self._project_leaf_grad(self._deferred_projections[entry], rows, grad)
         self._add_backward_norms(rows, grad)
 
@@ -154,15 +155,24 @@ class Meter:
             projections = reductions.project(values, parameter.role.view, shard)
             queue.add(row, projections * dtensor.num_parts(grad))
 
-    def end_pass(self, loss: Tensor | None) -> None:
-        if not self.pass_has_gradients:  # It was another model's pass.
-            return
-        self._backward_norms.flush_into(self._summed["backward_grad_squares"], squared=True)
-        self.add_scalar("loss", np.nan if loss is None else loss)
+    def end_pass(self, losses: Sequence[Tensor], batch: Batch) -> None:
+        """End a pass of the watched model, which began at the sum of `losses` if they are known."""
+        summed = self._summed
+        squares = torch.zeros_like(summed["backward_grad_squares"])
+        summed["backward_grad_squares"] += self._backward_norms.flush_into(squares, squared=True)
+        loss = torch.zeros_like(summed["loss"])
+        for term in losses:
+            loss += like(dtensor.local(term).detach().reshape(()), loss)
+        summed["loss"] += loss
+        if not losses:
+            summed["passes_without_loss"] += 1
+        summed["labels"] += self._suspects.add(batch, self.info.passes + 1, loss, squares.sum())
+        if self.info.passes == 0 and batch.main_input is not None:
+            self._add_fingerprint("data", batch.main_input)
         if self.info.is_check:
             by_pass = self._summed["backward_grad"]
             if self.info.passes >= MAX_PASSES:
-                # The latest pass keeps an entry of its own, since engines treat the last specially.
+                # The pass before this one was not the last after all: see `entry_of_pass`.
                 by_pass[-2] += by_pass[-1]
                 by_pass[-1] = 0
             self._backward_projections.flush_into(by_pass[min(self.info.passes, MAX_PASSES - 1)])
@@ -171,18 +181,35 @@ class Meter:
         self.pass_has_gradients = False
         self._measured_since_backward.clear()
 
+    def _add_fingerprint(self, name: str, values: Tensor) -> None:
+        if self.info.rank == 0:
+            self._summed[name] += like(reductions.fingerprint(values), self._summed[name])
+
+    def add_clip(self, params: Iterable[Tensor], limit: float, norm: Tensor) -> None:
+        """Note a `clip_grad_norm_` of some of the parameters, whose gradients had this norm."""
+        rows = [
+            fragment.info.ordinal
+            for local in self._model.find_stepped(params)
+            if local.tensor.grad is not None
+            for fragment in local.fragments
+        ]
+        # One factor for the whole model needs no record: the audit finds it.
+        if 0 < len(rows) < self._rows and self.info.is_check:
+            norm = like(dtensor.local(norm).detach(), self._clip_factors)
+            index = TorchOps(self._device).upload(np.array(rows))
+            self._clip_factors[index] *= (limit / (norm + 1e-6)).clamp(max=1)
+
     # The optimizer's step. ZeRO calls it once for each partition, so these may run several times.
 
     def before_update(self, params: Iterable[Tensor]) -> None:
-        """Note which elements this rank steps. At a check, sample them before they change."""
+        """Note which elements this rank steps, and sample them before they change."""
         for local in self._model.find_stepped(params):
             if id(local.tensor) in self._stepped:
                 continue
             self._stepped[id(local.tensor)] = local
             for fragment in local.fragments:
                 self._stepped_numel[fragment.info.ordinal] = fragment.shard.numel
-            if self.info.is_check:
-                self._sample(self._old_weight_samples, local, local.tensor)
+            self._sample(self._old_weight_samples, local, local.tensor)
 
     def add_optimizer_grads(self, params: Iterable[Tensor], *, count_lost_updates: bool) -> None:
         """Measure the `.grad` of each tensor, for an optimizer that is not one of ours."""
@@ -257,11 +284,11 @@ class Meter:
 
         So a run under `layerwise` has the records of the ordinary one.
         """
-        norm = _like(norm, self._update_hook_squares)
+        norm = like(norm, self._update_hook_squares)
         factor = torch.where(norm < math.inf, (limit / (norm + 1e-6)).clamp(max=1), 1)
         self._update_hook_squares *= factor**2
         if isinstance(self.grad_multiplier, Tensor):
-            self.grad_multiplier = _like(self.grad_multiplier, factor)
+            self.grad_multiplier = like(self.grad_multiplier, factor)
         self.grad_multiplier = self.grad_multiplier * factor
 
     def finish(self) -> None:
@@ -272,15 +299,16 @@ class Meter:
             projections.flush_into(summed["backward_grad"][entry])
         squares = summed["optimizer_grad_squares"]
         if isinstance(multiplier, Tensor):
-            multiplier = _like(multiplier.reshape(()), squares)
+            multiplier = like(multiplier.reshape(()), squares)
         self._optimizer_norms.flush_into(squares, squared=True)
         squares.mul_(multiplier**2)
         squares.add_(self._update_hook_squares)  # Our optimizers have unscaled these already.
         summed["stepped_numel"] += TorchOps(self._device).upload(self._stepped_numel)
+        self._measure_updates()
         if self.info.is_check:
+            summed["clip_factors"] += self._clip_factors
             self._optimizer_projections.flush_into(summed["optimizer_grad"]).mul_(multiplier)
             summed["incomparable"][self._model.rank_specific_rows] += 1
-            self._measure_updates()
             self._fill_per_rank_buffer()
 
     def _measure_updates(self) -> None:
@@ -289,11 +317,14 @@ class Meter:
             self._sample(new_weight_samples, local, local.tensor)
         old = self._old_weight_samples.flush_into(self._new_table(self._samples_per_row))
         new = new_weight_samples.flush_into(self._new_table(self._samples_per_row))
-        has_grad = self._grad_samples.flush_into(self._new_table(self._samples_per_row)) != 0
         self._summed["update_squares"] += (new - old).square().sum(1)
         self._summed["weight_squares"] += old.square().sum(1)
-        self._summed["attempted_updates"] += has_grad.sum(1)
-        self._summed["lost_updates"] += (has_grad & (new == old)).sum(1)
+        self._add_fingerprint("weights_before", old)
+        self._add_fingerprint("weights", new)
+        if self.info.is_check:
+            has_grad = self._grad_samples.flush_into(self._new_table(self._samples_per_row)) != 0
+            self._summed["attempted_updates"] += has_grad.sum(1)
+            self._summed["lost_updates"] += (has_grad & (new == old)).sum(1)
 
     def _fill_per_rank_buffer(self) -> None:
         checksums = RowQueue()

@@ -1,8 +1,9 @@
 """The reductions that the meter takes of a tensor. None needs more memory than one chunk of it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -18,6 +19,12 @@ PROJECTIONS = 8
 #: The random signs repeat after this many rows or columns. No layer's size divides this prime.
 _SIGN_PERIOD = 16381
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def like(values: Tensor, target: Tensor) -> Tensor:
+    """`values` on the device and in the dtype of `target`."""
+    # Only on CUDA is a non-blocking copy safe when its source is a temporary.
+    return values.to(target.device, target.dtype, non_blocking=target.is_cuda)
 
 
 def _chunk_numel(x: Tensor) -> int:
@@ -112,10 +119,23 @@ def checksum(x: Tensor) -> Tensor:
 
 
 def sample(x: Tensor, count: int) -> Tensor:
-    """`count` elements in float32, from the same positions for every tensor of this size."""
-    return x.take(_random_indices(x.device, count) % x.numel()).float()
+    """`count` elements, from the same positions for every tensor of this size."""
+    return x.take(_random_indices(x.device, count, x.numel()))
+
+
+@lru_cache(maxsize=256)
+def _random_indices(device: torch.device, count: int, numel: int) -> Tensor:
+    return _random_integers(device)[:count] % numel
 
 
 @cache
-def _random_indices(device: torch.device, count: int) -> Tensor:
-    return TorchOps(device).upload(np.random.default_rng(0).integers(0, 2**62, count))
+def _random_integers(device: torch.device) -> Tensor:
+    return TorchOps(device).upload(np.random.default_rng(0).integers(0, 2**62, _SIGN_PERIOD))
+
+
+def fingerprint(x: Tensor) -> Tensor:
+    """A hash of up to `_SIGN_PERIOD` elements, as two numbers of 20 bits that float32 can hold."""
+    x = x.reshape(-1)[:: math.ceil(x.numel() / _SIGN_PERIOD)]
+    integers = x.float().contiguous().view(torch.int32) if x.is_floating_point() else x
+    total = (integers.long() * _random_integers(x.device)[: len(x)]).sum()
+    return torch.stack([total >> 44, total >> 24]) & 0xFFFFF

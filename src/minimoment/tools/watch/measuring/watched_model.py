@@ -86,6 +86,15 @@ class WatchedModel:
         """Those of an optimizer's tensors that hold watched parameters."""
         return [self.stepped[id(tensor)] for tensor in params if id(tensor) in self.stepped]
 
+    def stepped_leaves(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """The autograd leaves of the parameters that an optimizer with these tensors steps."""
+        leaves = (
+            self.uses[fragment.info.ordinal].leaf()
+            for local in self.find_stepped(params)
+            for fragment in local.fragments
+        )
+        return [leaf for leaf in leaves if leaf is not None]
+
     def gradient_device(self) -> torch.device:
         """The first accelerator on which a gradient is produced, or else the CPU."""
         for use in self.uses:

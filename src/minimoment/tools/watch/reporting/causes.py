@@ -8,14 +8,13 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from minimoment.core.errors import InputError
 from minimoment.tools import doctor
 from minimoment.tools.doctor.rules import RULES
 from minimoment.tools.findings import Finding
 from minimoment.tools.runconfig import read_setup
-from minimoment.tools.watch.reporting.reader import RecordedRun, Start
+from minimoment.tools.watch.runs import Start
 
 _RACE = "zero-overlap-comm-race"
 _WRONG_ACCUMULATION = (
@@ -34,37 +33,14 @@ SUSPECTS = {
 }
 
 
-class Explained(NamedTuple):
-    """A finding with its cause added, and the start of the run that recorded it."""
-
-    finding: Finding
-    start: Start
-
-
-def explain(run: RecordedRun) -> list[Explained]:
-    """The run's findings in the order in which they happened, with the notes last.
-
-    If `doctor` cannot read a recorded config, that is appended to `run.notes`.
-    """
-    explained = []
-    for index, start in enumerate(run.starts):
-        try:
-            known_faults = _known_faults(start)
-        except InputError as error:
-            known_faults = {}
-            run.notes.append(f"{start.path}: doctor cannot read the recorded config: {error}")
-        later_starts = run.starts[index + 1 :]
-        for finding in _explain_start(start, known_faults):
-            explained.append(Explained(_lower_if_redone(finding, later_starts), start))
-    return sorted(explained, key=lambda item: item.finding.severity == "note")
-
-
-def _lower_if_redone(finding: Finding, later_starts: list[Start]) -> Finding:
-    """Make a note of a finding whose step a later start has redone: the weights are free of it."""
-    if not any(finding.step in start.steps for start in later_starts):
-        return finding
-    message = f"{finding.message} A later start has redone this step."
-    return replace(finding, severity="note", message=message)
+def with_known_causes(start: Start) -> list[Finding]:
+    """A start's recorded findings. A config that `doctor` cannot read is added to its notes."""
+    try:
+        known_faults = _known_faults(start)
+    except InputError as error:
+        known_faults = {}
+        start.notes.append(f"{start.path}: doctor cannot read the recorded config: {error}")
+    return _explain_start(start, known_faults)
 
 
 def _known_faults(start: Start) -> dict[str, Finding]:

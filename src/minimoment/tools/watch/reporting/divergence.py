@@ -10,7 +10,8 @@ from minimoment.core.errors import InputError
 from minimoment.tools.findings import Finding, count_tensors
 from minimoment.tools.watch import norm_codec
 from minimoment.tools.watch.readings import Array
-from minimoment.tools.watch.reporting.reader import RecordedRun, Start, StepRecord
+from minimoment.tools.watch.runs import RecordedRun, Start
+from minimoment.tools.watch.step_record import StepRecord
 
 #: The relative difference that rounding alone may cause in a gradient's norm.
 _ROUNDING_FP32, _ROUNDING_16_BITS = 1e-3, 5e-2

@@ -1,142 +1,144 @@
-"""Draws `minimoment report --plot`: the loss with the findings, the checks, and gradient norms."""
+"""Draws `minimoment report --plot`: the loss with its stories, the rate, and the gradients."""
 
-import re
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from minimoment.tools.findings import Finding
-from minimoment.tools.watch.reporting.reader import RecordedRun
+from minimoment.tools.watch.reporting.heatmap import NOT_FINITE_COLOUR, draw_heatmaps, escaped
+from minimoment.tools.watch.reporting.story import Story
+from minimoment.tools.watch.runs import RecordedRun
+from minimoment.tools.watch.step_record import StepRecord
 
 #: Colours that colour-blind readers tell apart.
 _RUN_STYLES = (("#0072B2", "-"), ("#009E73", "--"))
-_SEVERITY_COLOURS = {"error": "#D55E00", "warning": "#E69F00", "note": "#777777"}
-_MAX_COLUMNS = 1000
-_MAX_LAYER_LABELS = 16
-_MAX_FINDING_LABELS = 5
+_SEVERITY_COLOURS = {"error": "#D55E00", "warning": "#B87A00", "note": "#777777"}
+_MAX_LABELS = 5
+#: About the least error that engine-gradients-wrong reports.
+_TOLERANCE = 0.03
+#: The panels above the heatmaps: each one's metric, label and height.
+_CURVES = (
+    ("loss", "loss", 2.6),
+    ("lr", "learning\nrate", 1.0),
+    ("backward_norm", "gradient norm\nbefore the clip", 1.3),
+    ("worst_gradient_error", "engine's\ngradient error", 1.0),
+)
 
 
-def plot_runs(runs: Sequence[RecordedRun], findings: Sequence[Finding], path: Path) -> None:
-    figure = Figure(figsize=(10, 4.2 + 2.6 * len(runs)), dpi=130, layout="constrained")
-    heights = [2.4, 1.4, *[2.6] * len(runs)]
-    losses, checks, *heatmaps = figure.subplots(len(heights), sharex=True, height_ratios=heights)
-    for run, (colour, dashes) in zip(runs, _RUN_STYLES, strict=False):
-        style = {"color": colour, "linestyle": dashes, "linewidth": 1.2}
-        for start in run.starts[:-1]:  # Draw the steps that a later start has redone, faintly.
-            _draw_metric(losses, start.steps.values(), "loss", **style, alpha=0.3)
-        records = [record for _, record in run.timeline().values()]
-        _draw_metric(losses, records, "loss", **style, label=_escaped(run.name))
-        _draw_metric(checks, records, "worst_gradient_error", **style, marker="o", markersize=3)
-    _draw_heatmaps(heatmaps, runs)
-    _mark_findings(losses, findings)
-    losses.set_ylabel("loss")
-    losses.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2, frameon=False, borderpad=0)
-    checks.set_ylabel("engine's\ngradient error")
-    checks.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
-    checks.set(ylim=(0, 10), yticks=[0, 1e-6, 1e-4, 1e-2, 1])
-    for axes in (losses, checks):
+def plot_runs(runs: Sequence[RecordedRun], stories: Sequence[Story], path: Path) -> None:
+    heights = [*(height for *_, height in _CURVES), *[2.4] * len(runs)]
+    figure = Figure(figsize=(10, 0.6 + sum(heights)), dpi=110, layout="constrained")
+    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    for axes, (metric, label, _) in zip(panels, _CURVES, strict=False):
+        _draw_curves(axes, runs, metric)
+        axes.set_ylabel(label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
+    losses, rates, norms, checks, *heatmaps = panels
+    draw_heatmaps(heatmaps, runs)
+    _use_log_scale_if_wide(losses, ratio=20)
+    _use_log_scale_if_wide(norms, ratio=10)
+    rates.set_ylim(bottom=0)
+    rates.yaxis.set_major_formatter("{x:g}")
+    checks.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
+    checks.set(ylim=(0, 10), yticks=[0, 1e-4, 1])
+    checks.minorticks_off()
+    checks.axhline(_TOLERANCE, color="#777777", linewidth=0.8, linestyle="--")
+    checks.text(
+        1, _TOLERANCE, " tolerance", transform=checks.get_yaxis_transform(), va="center", size=8
+    )
+    _mark_stories(panels[: len(_CURVES)], stories)
+    _mark_checkpoints(losses, runs)
+    handles = dict(zip(*reversed(losses.get_legend_handles_labels()), strict=True))
+    losses.legend(
+        handles.values(),
+        handles,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=4,
+        frameon=False,
+        borderpad=0,
+    )
     heatmaps[-1].set_xlabel("step")
     heatmaps[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     figure.savefig(path)
 
 
-def _escaped(text: str) -> str:
-    """The text in ASCII, with nothing that matplotlib would read as a formula."""
-    return ascii(text)[1:-1].replace("$", r"\$")
-
-
-def _draw_metric(axes: Any, records: Any, metric: str, **style: Any) -> None:
-    points = [
-        (record.step, record.metrics[metric]) for record in records if metric in record.metrics
-    ]
-    steps, values = np.reshape(points, (-1, 2)).T
-    axes.plot(steps, values, **style)
-
-
-def _mark_findings(axes: Any, findings: Sequence[Finding]) -> None:
-    """Draw a vertical line at each finding, and label the first finding of each rule."""
-    labelled: set[str] = set()
-    low, high = axes.get_ylim()
-    rows = min(_MAX_FINDING_LABELS, len({finding.rule for finding in findings}))
-    axes.set_ylim(low, low + (high - low) / (1 - 0.09 * rows))  # room for the labels
-    for finding in sorted(findings, key=lambda finding: finding.step or 0):
-        colour = _SEVERITY_COLOURS[finding.severity]
-        axes.axvline(finding.step, color=colour, linewidth=1, linestyle=":")
-        if finding.rule not in labelled and len(labelled) < _MAX_FINDING_LABELS:
-            label_on_left = (finding.step or 0) > np.mean(axes.get_xlim())
-            axes.annotate(
-                _escaped(f"{finding.rule}, step {finding.step}"),
-                (finding.step, 1),
-                xycoords=("data", "axes fraction"),
-                xytext=(-4 if label_on_left else 4, -10 - 12 * len(labelled)),
-                textcoords="offset points",
-                horizontalalignment="right" if label_on_left else "left",
-                color=colour,
-                bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1},
+def _draw_curves(axes: Any, runs: Sequence[RecordedRun], metric: str) -> None:
+    for run, (colour, dashes) in zip(runs, _RUN_STYLES, strict=False):
+        style: dict[str, Any] = {"color": colour, "linestyle": dashes, "linewidth": 1.2}
+        if metric == "worst_gradient_error":
+            style |= {"marker": "o", "markersize": 3}
+        records = run.records()
+        for start in run.starts[:-1]:
+            redone = [each for step, each in start.steps.items() if records.get(step) is not each]
+            if redone:
+                axes.plot(*_series(redone, metric), **style, alpha=0.3, label="steps since redone")
+        steps, values = _series(records.values(), metric)
+        # matplotlib leaves a label out of the legend if it begins with an underscore.
+        axes.plot(steps, values, **style, label=f" {escaped(run.name[-40:])}")
+        if metric in ("loss", "backward_norm") and np.isnan(values).any():
+            bad = steps[np.isnan(values)]
+            top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(
+                bad, np.ones_like(bad), "x", color=NOT_FINITE_COLOUR, label="NaN or inf", **top
             )
-            labelled.add(finding.rule)
+    if metric == "loss" and not any(len(line.get_xdata()) for line in axes.lines):
+        axes.text(0.5, 0.5, "The loss is missing.", transform=axes.transAxes, ha="center")
 
 
-def _layer_of(name: str) -> str:
-    """A parameter's name up to its first number, as in "model.layers.3", or else its module."""
-    numbered = re.match(r"(.*?\.)??\d+(?=\.|$)", name)
-    if numbered:
-        return numbered[0]
-    return name.rpartition(".")[0] or name
+def _series(records: Iterable[StepRecord], metric: str) -> Any:
+    points = [(record.step, record[metric]) for record in records if metric in record.metrics]
+    return np.reshape(points, (-1, 2)).T
 
 
-def _draw_heatmaps(all_axes: Sequence[Any], runs: Sequence[RecordedRun]) -> None:
-    """Draw one heatmap for each run. They share one colour scale, so that they can be compared."""
-    images = []
-    for axes, run in zip(all_axes, runs, strict=True):
-        image = _draw_heatmap(axes, run)
-        if image:
-            images.append(image)
-    if not images:
-        return
-    norms = np.concatenate([image.get_array().compressed() for image in images])
-    scale = LogNorm(max(norms[norms > 0].min(), 1e-6 * norms.max()), norms.max())
-    for image in images:
-        image.set_norm(scale)
-    all_axes[0].figure.colorbar(images[0], ax=all_axes, pad=0.01, aspect=20 * len(all_axes))
+def _use_log_scale_if_wide(axes: Any, ratio: float) -> None:
+    """On a linear scale, one huge value would flatten all the others."""
+    curves = [line.get_ydata() for line in axes.lines if line.get_marker() != "x"]
+    values = np.concatenate(curves)
+    values = values[np.isfinite(values) & (values != 0)]
+    if len(values) and values.min() > 0 and values.max() > ratio * np.quantile(values, 0.02):
+        axes.set_yscale("log", nonpositive="mask")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
 
 
-def _draw_heatmap(axes: Any, run: RecordedRun) -> Any:
-    """Draw the gradient norms by layer and step. Returns the image, or None if there are none."""
-    entries = [entry for entry in run.timeline().values() if entry.record.encoded_norms]
-    axes.set_title(_escaped(f"{run.name}: gradient norm at the optimizer"), loc="left", size=10)
-    if not entries:
-        return None
-    layers: dict[str, int] = {}
-    layer_indices = {}
-    for start in run.starts:
-        indices = [layers.setdefault(_layer_of(name), len(layers)) for name in start.parameters]
-        layer_indices[start] = np.array(indices)
+def _mark_stories(panels: Sequence[Any], stories: Sequence[Story]) -> None:
+    """Draw a line through all curves where each story begins, and label the worst few."""
+    losses = panels[0]
+    labelled = sorted(stories, key=lambda story: story.finding.severity == "note")[:_MAX_LABELS]
+    scale = losses.yaxis.get_transform()
+    low, high = scale.transform(np.array(losses.get_ylim()))
+    top = low + (high - low) / (0.97 - 0.09 * len(labelled))  # room for the labels
+    if math.isfinite(top):
+        losses.set_ylim(scale.inverted().transform(np.array([low, top])))
+    for story in stories:
+        colour = _SEVERITY_COLOURS[story.finding.severity]
+        for axes in panels:
+            axes.axvline(story.finding.step, color=colour, linewidth=1, linestyle=":")
+    for row, story in enumerate(sorted(labelled, key=lambda story: story.finding.step or 0)):
+        finding = story.finding
+        is_on_left = (finding.step or 0) > np.mean(losses.get_xlim())
+        losses.annotate(
+            escaped(f"{finding.rule}, step {finding.step}"),
+            (finding.step, 1),
+            xycoords=("data", "axes fraction"),
+            xytext=(-4 if is_on_left else 4, -15 - 13 * row),
+            textcoords="offset points",
+            horizontalalignment="right" if is_on_left else "left",
+            color=_SEVERITY_COLOURS[finding.severity],
+            bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1},
+        )
 
-    first_step = entries[0].record.step
-    span = entries[-1].record.step - first_step + 1
-    grid = np.full((len(layers), min(span, _MAX_COLUMNS)), np.nan)
-    for start, record in entries:
-        squares = np.bincount(layer_indices[start], start.grad_norms(record) ** 2, len(layers))
-        # A column that stands for many steps shows their largest norm, so that no spike is lost.
-        column = grid[:, (record.step - first_step) * grid.shape[1] // span]
-        np.fmax(column, np.sqrt(squares), out=column)
-    if not (grid > 0).any():
-        return None
-    image = axes.imshow(
-        grid,
-        aspect="auto",
-        interpolation="nearest",
-        extent=(first_step - 0.5, first_step + span - 0.5, len(layers) - 0.5, -0.5),
+
+def _mark_checkpoints(axes: Any, runs: Sequence[RecordedRun]) -> None:
+    steps = sorted(
+        {each.step for run in runs for start in run.starts for each in start.checkpoints}
     )
-    ticks = np.unique(np.linspace(0, len(layers) - 1, _MAX_LAYER_LABELS).round().astype(int))
-    layer_names = list(layers)
-    axes.set_yticks(ticks, [_escaped(layer_names[tick][-32:]) for tick in ticks], size=8)
-    return image
+    if steps:
+        bottom = {"transform": axes.get_xaxis_transform(), "clip_on": False, "scaley": False}
+        axes.plot(steps, np.zeros(len(steps)), "^", color="#333333", label="checkpoint", **bottom)
