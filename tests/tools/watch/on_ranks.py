@@ -42,6 +42,7 @@ def assert_sound(run):
     assert kit.brief(run) == []
     assert list(kit.recorded(run, "loss")) == [*range(1, STEPS + 1)]
     assert all(3 < loss < 4.3 for loss in kit.recorded(run, "loss").values())
+    assert not any("weights_changed" in x.flags for x in kit.read_run(run).records().values())
     errors = kit.recorded(run, "worst_gradient_error")
     assert list(errors) == [4, 8]
     assert max(errors.values()) < (0.02 if "16" in run.name else 1e-4)

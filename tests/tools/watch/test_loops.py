@@ -82,6 +82,21 @@ def test_it_has_no_finding_and_is_still_checked(tmp_path, loop, watch_maker):
     assert ("Two models train against each other" in said(tmp_path)) == (loop is gan)
 
 
+def test_a_step_has_only_the_losses_of_the_passes_that_it_keeps(tmp_path):
+    model = nn.Linear(4, 1)
+    optimizer = kit.OPTIMIZERS["sgd"](model)
+    mm.watch(model, optimizer, tmp_path)
+    for step in range(1, 12):
+        (100 + 0 * model(torch.ones(4, requires_grad=True))).backward()
+        optimizer.zero_grad()
+        ((20 if step == 9 else 1) + 0 * model(torch.ones(4))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert recorded(tmp_path, "loss")[8] == 1
+    batch = kit.read_run(tmp_path).records()[9].batch
+    assert (batch.number, batch.loss) == (2, 20)
+
+
 @pytest.mark.parametrize("loop", [gan, a_clip_for_each_module])
 def test_a_wrong_gradient_is_still_found_in_it(tmp_path, loop):
     def faulty(critic, maker, optimizers, real):

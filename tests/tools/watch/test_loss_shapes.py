@@ -7,6 +7,7 @@ import pytest
 
 from minimoment.tools.watch.losses.rules import LossRules
 from minimoment.tools.watch.readings import MicroBatch
+from minimoment.tools.watch.reporting.story import _without_mixture
 from minimoment.tools.watch.step_record import StepRecord
 
 SEEDS = range(20)
@@ -24,7 +25,8 @@ def judged(losses, batches=None, **metrics):
     for index in range(len(losses)):
         values = {name: float(column[index]) for name, column in columns.items()}
         troubles += rules.add(StepRecord(index + 1, values, batch=(batches or {}).get(index + 1)))
-    return [x.finding for x in (*troubles, *rules.ongoing()) if x.finding.severity != "note"]
+    troubles = _without_mixture([*troubles, *rules.ongoing()], len(losses))
+    return [each.finding for each in troubles if each.finding.severity != "note"]
 
 
 def only(findings):
@@ -41,6 +43,21 @@ def sound_series(seed):
         "few labels": (np.where(labels == 1, 9, noisy(seed, [2] * 300)), {"labels": labels}),
         "blocks, with LoRA": (noisy(seed, 1.2 + 2 * (steps // 60 % 2)), {"update_ratio": 0.01}),
         "a rare data set": (noisy(seed, np.where(labels == 1, 3.5, 1.2), 0.03), {}),
+        "two data sets, far apart": (
+            noisy(
+                seed, 0.1 + 5 * 0.95**steps + 3 * random.integers(2, size=300) * (1 - 0.95**steps)
+            ),
+            {"update_ratio": 0.01},
+        ),
+        "a new task": (
+            noisy(
+                seed,
+                np.where(steps < 150, 2 + 3 * 0.9**steps, 2 + 4 * 0.9 ** (steps - 150.0)),
+                0.03,
+            ),
+            {"update_ratio": 0.01},
+        ),
+        "a rare hard data set": (noisy(seed, np.where(steps % 37 == 9, 5, 0.8), 0.05), {}),
         "epochs": (noisy(seed, 3 - steps // 100), {}),
         "restarts": (noisy(seed, 0.1 + cycle), {"lr": cycle, "update_ratio": cycle / 100}),
         "sorted by length": (
@@ -71,6 +88,15 @@ def test_bad_batches_are_blamed(length, noise):
         assert (finding.rule, finding.severity, finding.step) == ("loss-spike", "warning", 41)
         assert "to blame" in finding.message
         assert "The weights are" not in finding.message
+
+
+def test_a_hard_batch_soon_after_a_spike_does_not_make_it_one_of_the_weights():
+    finding = only(judged(noisy(0, [2] * 40 + [13, 2, 2, 3.9] + [2] * 9)))
+    assert "back at the next step. The batch is to blame" in finding.message
+
+
+def test_a_hard_batch_soon_before_a_spike_does_not_date_it():
+    assert only(judged(noisy(0, [2] * 40 + [3.9, 2, 13] + [2] * 9))).step == 43
 
 
 def test_a_spike_that_fades_is_of_the_weights():
@@ -106,6 +132,18 @@ def test_a_slow_divergence_is_dated_from_where_it_left_the_noise():
         assert 100 < finding.step < 125
         assert "too high. It was 0.0001 when the rise began, and not warming up" in finding.message
         assert finding.fix == "Try a peak learning rate of 3e-5."
+
+
+def test_a_divergence_is_not_dated_from_the_high_losses_of_the_start():
+    for seed in SEEDS:
+        level = np.interp(np.arange(300), [0, 60, 150, 250], [10, 3, 2.5, 7])
+        assert 150 < only(judged(noisy(seed, level, 0.03), update_ratio=0.01)).step < 170
+
+
+def test_a_batch_that_scores_worse_than_the_untrained_model_did_is_a_warning():
+    losses = noisy(0, np.interp(np.arange(100), [0, 30], [4.9, 3]), 0.03)
+    losses[70] = 6.3
+    assert only(judged(losses)).step == 71
 
 
 def test_a_divergence_that_heals_is_a_warning():

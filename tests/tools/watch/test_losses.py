@@ -70,6 +70,14 @@ def test_a_divergence_that_ends_in_nan_is_told_from_its_start(tmp_path, caplog):
     assert " at step 11: The loss went from about" in caplog.text
 
 
+def test_weights_that_the_script_has_changed_are_blamed(tmp_path, pretrained):
+    model, optimizer = fine_tune(tmp_path, pretrained)
+    train(model, optimizer, 20, before=lambda step: step == 12 and model.lm_head.weight.data.neg_())
+    (finding,) = findings(tmp_path)
+    assert (finding["rule"], finding["step"]) == ("loss-diverged", 12)
+    assert "something else than the optimizer had just changed them" in finding["message"]
+
+
 class Watching(TrainerCallback):
     def on_train_begin(self, args, *_, model, optimizer, **__):
         self.handle = mm.watch(model, optimizer, f"{args.output_dir}/watch")
@@ -200,7 +208,7 @@ def test_only_a_save_of_the_weights_is_a_checkpoint_and_one_overwritten_is_none(
     train(model, optimizer, [4], before=kit.Saboteur(model.get_parameter(kit.UP), math.nan, [4]))
     assert findings(tmp_path)[0]["fix"].endswith("last.pt, of step 2.")
     torch.save(model.state_dict(), tmp_path / "last.pt")
-    assert findings(tmp_path)[0]["fix"].endswith("but a later one has overwritten it.")
+    assert findings(tmp_path)[0]["fix"].endswith("but it has been overwritten.")
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,12 @@ def test_a_finding_is_said_at_once_in_one_line(tmp_path, caplog):
     assert len(caplog.records) == 1
 
 
+def test_a_spike_that_a_rare_batch_could_give_is_a_note(tmp_path):
+    model, optimizer = watched(tmp_path)
+    train(model, optimizer, 8, before=Saboteur(model.get_parameter(UP), 20, [7]))
+    assert (brief(tmp_path), brief(tmp_path, notes=True)) == ([], [("gradient-spike", 7, UP)])
+
+
 def test_each_of_several_spikes_is_found(tmp_path):
     model, optimizer = watched(tmp_path)
     train(model, optimizer, 12, before=Saboteur(model.get_parameter(UP), 100, [7, 11]))

@@ -4,8 +4,8 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from types import MethodType
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -45,13 +45,26 @@ class Save(NamedTuple):
         return os.path.abspath(os.path.join(*(str(part) for part in parts if part is not None)))
 
 
+@dataclass(eq=False)
+class _Saver:
+    """One patched function, with the names of its arguments."""
+
+    names: list[str]
+    path_names: list[str]
+    around_save: Callable[[Save], AbstractContextManager[None]]
+
+    def around_call(self, /, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        return self.around_save(Save(arguments, self.path_names))
+
+
 class Saves:
     """Calls `on_save` after each save, until `remove()`. Of nested saves, only the outer counts."""
 
     def __init__(self, model: nn.Module, on_save: Callable[[Save], None]) -> None:
         self._on_save = on_save
         self._is_saving = False
-        self._listeners: list[MethodType] = []  # A patch refers to its listener only weakly.
+        self._savers: list[_Saver] = []  # A patch refers to its listener only weakly.
         self._patches = ExitStack()
         for module, class_name, name, path_names in _SAVERS:
             owner = sys.modules.get(module)
@@ -65,14 +78,9 @@ class Saves:
         function = inspect.getattr_static(owner, name, None)
         if not inspect.isfunction(function):
             return
-        names = list(inspect.signature(function).parameters)
-
-        def listener(saves: Saves, /, *args: Any, **kwargs: Any) -> Any:
-            arguments = dict(zip(names, args, strict=False)) | kwargs
-            return saves._around_save(Save(arguments, path_names))
-
-        self._listeners.append(MethodType(listener, self))
-        self._patches.callback(patch_call(owner, name, self._listeners[-1]))
+        saver = _Saver(list(inspect.signature(function).parameters), path_names, self._around_save)
+        self._savers.append(saver)
+        self._patches.callback(patch_call(owner, name, saver.around_call))
 
     @contextmanager
     def _around_save(self, save: Save) -> Iterator[None]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from minimoment.core.errors import InputError
 from minimoment.tools.watch.judging.judge import Judge
 from minimoment.tools.watch.layers import Layers
+from minimoment.tools.watch.measuring.backward_steps import BackwardStepCounter
 from minimoment.tools.watch.measuring.batches import Batch
 from minimoment.tools.watch.measuring.buffers import Buffers, StepInfo, to_reading
 from minimoment.tools.watch.measuring.meter import Meter
@@ -30,9 +31,6 @@ from minimoment.tools.watch.run_settings import collect_settings, loaded_release
 from minimoment.torch.engines.deepspeed import RunningEngine
 from minimoment.trainers.identify import is_ours
 from minimoment.trainers.layerwise import trainers_limit
-
-#: The graphs of so many first backward passes are surveyed, and later those of each check.
-_SURVEYED_PASSES = 32
 
 
 class AllRanksStop(Exception):
@@ -80,9 +78,7 @@ class Session:
         self._device = model.gradient_device()
         self._exchange = Exchange()
         self._passes_before = 0  # `layerwise`'s count, when the current backward pass began.
-        self._survey, self._passes, self._weights_version = PassSurvey(), 0, 0
-        self._passes_ended = self._passes_in_step = 0
-        self._ended_with_pass = False
+        self._survey, self._counter = PassSurvey(), BackwardStepCounter()
         # DeepSpeed steps once at its start, only to create the state.
         blank_counts = (0, 1) if deepspeed and steps_taken != 1 else (0,)
         self._state_is_blank = not previous and counted_steps(optimizer) in blank_counts
@@ -140,7 +136,7 @@ class Session:
     @property
     def has_nothing_to_step(self) -> bool:
         """Whether a call of `step()` would only follow a step that the backward pass has ended."""
-        return self._steps_in_backward and self._ended_with_pass
+        return self._steps_in_backward and self._counter.has_ended_step
 
     def begin_backward(self) -> None:
         if self._layerwise:
@@ -149,8 +145,8 @@ class Session:
             # The weights will change during this pass, before `step()` is called.
             self.current_meter().before_update(optimizer_params(self._optimizer))
             self.current_meter().info.optimizer_called = True
-        elif self.meter and self._is_check and self._weights_version != self._sum_of_versions():
-            # The script has moved the weights by the earlier passes' gradients, as SAM does.
+        elif self.meter and self._is_check and self._survey.have_weights_moved():
+            # The script has used the earlier passes' gradients itself, as SAM does.
             self.meter.info.side_passes.update(range(self.meter.info.passes))
 
     def add_gradient(self, rows: Sequence[int], grad: Tensor, accumulated: Tensor | None) -> None:
@@ -174,40 +170,19 @@ class Session:
         if are_losses and self._deepspeed and self._deepspeed.is_unscaled_loss(roots[0]):
             meter.info.scale_omitted = True
         meter.end_pass(roots if are_losses else [], batch)
-        if self._is_check:
-            self._weights_version = self._sum_of_versions()
+        if self._is_check and not (self._deepspeed or self._layerwise):  # They move weights about.
+            self._survey.note_weights(optimizer_params(self._optimizer))
 
     def ends_with_pass(self) -> bool:
-        """Count a finished pass. Returns whether `step_in_backward()` has taken a step with it.
-
-        Under a loss scaler the step ends in `scaler.step()`. A rank that has failed must count too,
-        so this asks the optimizer and not the meter.
-        """
-        if not self._steps_in_backward:
-            return False
-        handle = self._optimizer._backward_steps
-        passes = handle._passes_ended
-        is_new, self._passes_ended = passes != self._passes_ended, passes
-        if is_new:
-            self._passes_in_step += 1
-            self._ended_with_pass = (
-                not handle._scaler and self._passes_in_step >= handle._accumulate
-            )
-        return is_new and self._ended_with_pass
+        """Whether `step_in_backward()` has taken a step with the pass that has just run."""
+        return self._steps_in_backward and self._counter.count_pass(self._optimizer._backward_steps)
 
     def _survey_pass(self, roots: Sequence[Any], *, in_model: bool) -> bool:
         """Whether the pass served something else too. DeepSpeed lets a script discard no pass."""
-        self._passes += 1
-        if self._deepspeed or not (self._is_check or self._passes <= _SURVEYED_PASSES):
+        if self._deepspeed or not (self._is_check or self._survey.is_young):
             return False
         stepped = self.model.stepped_leaves(optimizer_params(self._optimizer))
         return self._survey.add([x for x in roots if isinstance(x, Tensor)], stepped, in_model)
-
-    def _sum_of_versions(self) -> int:
-        """torch counts the changes that are made to a tensor in place."""
-        if self._deepspeed or self._layerwise:  # They move the weights about between passes.
-            return 0
-        return sum(tensor._version for tensor in optimizer_params(self._optimizer))
 
     def record_loss_scale(self, get_loss_scale: Callable[[], Any]) -> None:
         """Of nested wrappers, the outermost that has a scale gives it."""
@@ -270,7 +245,8 @@ class Session:
                 "needs every rank to watch the same parameters, from the same step and with the "
                 "same `every`, and has stopped"
             )
-        self._agreement, self._passes_in_step = None, 0
+        self._agreement = None
+        self._counter.end_step()
         meter, self.meter = self.meter, None
         if failed or meter is None:
             buffers, info = self._empty_step()

@@ -12,7 +12,15 @@ from minimoment.tools.watch import norm_codec
 from minimoment.tools.watch.readings import MicroBatch
 
 #: The keys that are written only where they are true.
-FLAGS = ("skipped", "fresh_optimizer", "recounted", "non_finite_weights", "adversarial", "fp16")
+FLAGS = (
+    "skipped",
+    "fresh_optimizer",
+    "recounted",
+    "weights_changed",
+    "non_finite_weights",
+    "adversarial",
+    "fp16",
+)
 _FINGERPRINTS = ("weights_before", "weights", "data")
 _BATCH_TYPES = {"rows": (list,)} | {
     each.name: get_args(each.type) or (each.type,)

@@ -54,10 +54,14 @@ class Judge:
         self._previous_finding: dict[str, Finding | None] = {}
         self._logged_of_loss: set[tuple[str, int]] = set()
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._weights: str | None = None  # the fingerprint after the last step
+        self._weights_changed = False
         self._began_at_zero = np.zeros(len(parameters.names), bool)
 
     @np.errstate(all="ignore")
     def process(self, reading: Reading) -> None:
+        self._weights_changed = self._weights not in (None, reading.weights_before)
+        self._weights = reading.weights
         if self.history is None:
             self.history = History(self._writer.folder, self._writer.path, reading)
         else:
@@ -100,6 +104,7 @@ class Judge:
             "skipped": reading.skipped,
             "fresh_optimizer": reading.fresh_optimizer,
             "recounted": reading.weights_before and self.history and self.history.offset,
+            "weights_changed": self._weights_changed,
             "non_finite_weights": not reading.weights_are_finite,
             "adversarial": reading.adversarial,
             "fp16": reading.uses_fp16 and not math.isfinite(reading.loss or 0),

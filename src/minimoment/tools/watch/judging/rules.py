@@ -12,6 +12,7 @@ import numpy as np
 from minimoment.core.errors import some_of
 from minimoment.tools.findings import Finding, Severity, count_tensors
 from minimoment.tools.watch.judging.audit import Audit
+from minimoment.tools.watch.judging.spikes import SPIKE_RATIO, NormHistory, RareBatches
 from minimoment.tools.watch.readings import Array, Check, Parameters, Reading
 
 #: The fix for any fault that the optimizer's gradients have and the backward passes' have not.
@@ -132,37 +133,6 @@ class NonFiniteGradient(Rule):
         return self.finding("error", reading, row, f"{cause} {outcome}", fix)
 
 
-#: A norm is a spike if it is more than this many times the largest of the tensor's recent norms.
-_SPIKE_RATIO = 10
-#: A rare batch gives spikes of up to these ratios in a calm run and in a noisy one. They are notes.
-_RARE_BATCH_LIMITS = 30.0, 100.0
-
-
-class NormHistory:
-    """Each tensor's last few gradient norms. Zeros are left out: an expert may be idle for long."""
-
-    LENGTH = 20
-
-    def __init__(self, row_count: int) -> None:
-        self._norms = np.zeros((row_count, self.LENGTH))
-        self._counts = np.zeros(row_count, int)
-
-    def add(self, norms: Array) -> Array:
-        """Store the norms. Returns each over its history's largest, or 0 if that is too short."""
-        # A gradient that is 0 but for rounding, as a key's bias has, may be of any tiny size.
-        largest = np.maximum(self._norms.max(1), 1e-7 * self._norms.max())
-        # Five earlier norms are enough to show a spike, and three to show a huge one.
-        is_huge = norms > _SPIKE_RATIO**2 * largest
-        has_history = (self._counts >= 5) | ((self._counts >= 3) & is_huge)
-        ratios = np.where(has_history, norms / largest, 0)
-        # A spike is capped, so that it does not hide the next. A lasting rise still gets through.
-        capped = np.where(ratios > _SPIKE_RATIO, 2 * largest, norms)
-        rows = np.flatnonzero(norms)
-        self._norms[rows, self._counts[rows] % self.LENGTH] = capped[rows]
-        self._counts[rows] += 1
-        return ratios
-
-
 class GradientSpike(Rule):
     """A gradient's norm is far above its recent ones, in the backward pass or at the optimizer."""
 
@@ -173,9 +143,7 @@ class GradientSpike(Rule):
         self._backward_history = NormHistory(self.row_count)
         self._optimizer_history = NormHistory(self.row_count)
         self._backward_ratios = self._optimizer_ratios = np.zeros(self.row_count)
-        self._losses: deque[float] = deque(maxlen=NormHistory.LENGTH)
-        self._highest_loss, self._loss_ratio = 0.0, 1.0
-        self._rare_batch_limit = _RARE_BATCH_LIMITS[0]
+        self._rare_batches = RareBatches()
 
     def observe(self, evidence: Evidence) -> bool:
         reading = evidence.reading
@@ -183,34 +151,24 @@ class GradientSpike(Rule):
             return False
         self._backward_ratios = self._backward_history.add(reading.backward_grad_norms)
         self._optimizer_ratios = self._optimizer_history.add(reading.optimizer_grad_norms)
-        # Once a loss is near 0, one wrong answer raises it and the gradient by a large ratio.
-        loss, recent = reading.loss or 0.0, max(self._losses, default=0)
-        self._loss_ratio = loss / recent if 0 < recent < loss < 5 * self._highest_loss else 1.0
-        self._losses.append(loss)
-        self._highest_loss = max(self._highest_loss, loss)
         return True
 
     def find_fault(self, evidence: Evidence) -> Finding | None:
         reading = evidence.reading
-        if self._backward_ratios.max() > _SPIKE_RATIO:
+        is_rare_batch = self._rare_batches.explain(reading, self._backward_ratios)
+        if self._backward_ratios.max() > SPIKE_RATIO:
             ratios = self._backward_ratios
             place, whose = "before any clipping", _whose_gradient(reading)
-            is_rare_batch = ratios.max() <= self._rare_batch_limit * self._loss_ratio
-            if is_rare_batch:
-                self._rare_batch_limit = _RARE_BATCH_LIMITS[1]
             fix = (
                 "Look at this step's batch. If spikes recur, lower the learning rate or warm up "
                 "for longer, and clip with max_grad_norm."
             )
         else:
-            # A run whose gradients vary much has larger rare ones too.
-            limit = _SPIKE_RATIO * float(self._backward_ratios.max())
-            self._rare_batch_limit = max(self._rare_batch_limit, limit)
             ratios = self._ratios_after_backward(reading)
             place, whose = "at the optimizer, though not in the backward pass", ""
             is_rare_batch = False
             fix = _FIX_AFTER_BACKWARD
-        spiking = ratios > _SPIKE_RATIO
+        spiking = ratios > SPIKE_RATIO
         row = _first_in_backward(reading, spiking & (ratios >= ratios.max() / 3))
         if row is None:
             return None

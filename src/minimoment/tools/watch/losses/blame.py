@@ -17,11 +17,16 @@ _FIRST_STEPS = 5
 def explain(rise: Rise, lost_at_resume: Sequence[Lost] = (), resumed_at: int = 0) -> Trouble:
     """`lost_at_resume` is what did not come back, if the rise began just after a resume."""
     first = rise.steps[0].step
-    last_good_step, lead = first - 1, 0
+    last_good_step, lead, may_be_mixture = first - 1, 0, False
     if lost_at_resume:
         messages, fixes = zip(*lost_at_resume, strict=True)
         cause, fix = " ".join(("The run had just been resumed.", *messages)), " ".join(fixes)
         last_good_step, lead = resumed_at - 1, first - resumed_at
+    elif rise.weights_were_changed:
+        cause = "The weights are to blame: something else than the optimizer had just changed them."
+        fix = (
+            "Look at what the script does between two steps: a load, a merge, a cast or an average."
+        )
     elif rise.is_lasting and rise.is_change_of_data:
         cause, fix = _data_changed(rise)
     elif rise.is_lasting or _are_weights_to_blame(rise):
@@ -30,6 +35,7 @@ def explain(rise: Rise, lost_at_resume: Sequence[Lost] = (), resumed_at: int = 0
         last_good_step, lead = first - 2, 2
     else:
         cause, fix = _batch(rise)
+        may_be_mixture = rise.baseline.may_be_sound_data(rise.worst_loss)
 
     severity: Severity = "note"
     if rise.is_fault or lost_at_resume:
@@ -43,7 +49,7 @@ def explain(rise: Rise, lost_at_resume: Sequence[Lost] = (), resumed_at: int = 0
         message=f"{_course(rise)} {cause}",
         fix=fix,
     )
-    return Trouble(finding, rise.last_raised.step, last_good_step, lead)
+    return Trouble(finding, rise.last_raised.step, last_good_step, lead, may_be_mixture)
 
 
 def _course(rise: Rise) -> str:
@@ -97,7 +103,7 @@ def _rate(rise: Rise) -> tuple[str, str]:
     """The cause and the fix where the updates have harmed the weights."""
     latest = rise.before[-2:]
     parts = [] if rise.is_lasting else ["The weights are to blame, and not one batch."]
-    fix = "Look at what changed the weights just before, such as a load, a merge or a cast."
+    fix = "Look at the settings of the optimizer, and clip the gradients."
     if highest(latest, "lr") > 0:
         cause, fix = _blame_rate(rise)
         parts.append(cause)
@@ -106,8 +112,12 @@ def _rate(rise: Rise) -> tuple[str, str]:
         parts.append(f"A step then changed the median tensor by {share} of its size.")
     if moved := latest[-1].moved:
         parts.append(f"The tensors that moved first were {', '.join(moved)}.")
-    is_sudden = rise.jump is rise.steps[0] and len(rise.before) > _FIRST_STEPS
-    return " ".join(parts) + (_which_batch(rise) if is_sudden else ""), fix
+    # A rise out of the blue may have been set off by its first batch.
+    is_sudden = len(rise.before) > _FIRST_STEPS and rise.baseline.is_far_above(
+        rise.steps[0]["loss"]
+    )
+    names_batch = not rise.is_lasting or (is_sudden and not rise.updates_have_leapt)
+    return " ".join(parts) + (_which_batch(rise) if names_batch else ""), fix
 
 
 def _blame_rate(rise: Rise) -> tuple[str, str]:

@@ -3,16 +3,17 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, islice, pairwise
 from statistics import median
 
+from minimoment.tools.watch.losses.baseline import Baseline
 from minimoment.tools.watch.losses.rise import (
     FEW_STEPS,
     HEIGHT_STEPS,
     KEPT_STEPS,
     SAME,
     SPIKE_STEPS,
-    Baseline,
     Rise,
     has_leapt,
     usual,
@@ -40,19 +41,23 @@ class RiseFinder:
         self._losses: deque[float] = deque(maxlen=_LEVEL_STEPS)
         #: How far each of the last sound steps lay above the level of its time.
         self._sound_rises: deque[float] = deque(maxlen=200)
-        self._lowest_level = math.inf
+        self._lowest_level, self._lowest_step = math.inf, 0
         self._largest_size, self._has_no_floor = 0.0, False
         self._lr, self._peak_lr, self._last_restart = 0.0, 0.0, -math.inf
 
     def add(self, record: StepRecord) -> Rise | None:
         """Returns the rise that has ended with this step, if one has."""
         self._follow_schedule(record)
-        if self.current:
-            return self._continue(self.current, record)
         if self._first_loss is None:
             self._first_loss = record["loss"]
         # A policy's loss begins at 0, and it or a critic's may be negative. Neither has a level.
         self._has_no_floor |= record["loss"] < 0 or self._first_loss < 1e-4
+        if self.current and self._is_overtaken(self.current, record):
+            steps, self.current = self.current.steps, None
+            for each in steps:
+                self._accept(each)
+        if self.current:
+            return self._continue(self.current, record)
         self.current = self._jump(record) if self._sound else None
         if self.current is None:
             self._accept(record)
@@ -70,7 +75,8 @@ class RiseFinder:
         self._largest_size = max(self._largest_size, abs(loss))
         if len(self._losses) >= FEW_STEPS:
             level = median(self._losses)
-            self._lowest_level = min(self._lowest_level, level)
+            if level < self._lowest_level:
+                self._lowest_level, self._lowest_step = level, record.step
             rise = Baseline(level, self._offset).rise(loss)
             self._sound_rises.append(rise / self._extra_noise(record) if rise > SAME else rise)
         self._sound.append(record)
@@ -81,9 +87,16 @@ class RiseFinder:
         labels = usual(self._latest(_LEVEL_STEPS), "labels")
         return math.sqrt(max(1, labels / max(record["labels"], 1)))
 
+    @staticmethod
+    def _is_overtaken(rise: Rise, record: StepRecord) -> bool:
+        """A hard batch just before a bad one must not lend it its date."""
+        is_one_step = rise.jump is rise.last_raised is rise.steps[0] and len(rise.steps) > 1
+        return is_one_step and not rise.is_fault and rise.baseline.is_far_above(record["loss"])
+
     def _continue(self, rise: Rise, record: StepRecord) -> Rise | None:
         rise.add(record)
-        if rise.jump is rise.steps[0] and len(rise.steps) == FEW_STEPS and rise.is_lasting:
+        has_begun_to_last = len(rise.steps) == FEW_STEPS and rise.is_lasting
+        if has_begun_to_last and rise.jump is rise.steps[0] and not rise.is_change_of_data:
             rise = self.current = self._with_climb(rise)
         rise.came_back = rise.is_over
         if not rise.came_back and (rise.length <= SPIKE_STEPS or rise.is_fault):
@@ -105,14 +118,14 @@ class RiseFinder:
 
     def _baseline(self, level: float) -> Baseline:
         """The noise comes from the differences between neighbours, which a trend leaves alone."""
-        baseline = Baseline(level, self._offset)
+        baseline = Baseline(level, self._offset, first_loss=self._first_loss or 0)
         rises = [baseline.rise(record["loss"]) for record in self._latest(KEPT_STEPS)]
         if len(rises) < FEW_STEPS:
             return baseline
         differences = sorted(abs(b - a) for a, b in pairwise(rises))
         kept = differences[: math.ceil(0.9 * len(differences))]
         # For normal noise, the mean of the smallest 90% is 0.93 standard deviations.
-        return Baseline(level, self._offset, noise=sum(kept) / len(kept) / 0.93)
+        return replace(baseline, noise=sum(kept) / len(kept) / 0.93)
 
     def _rise(self, baseline: Baseline, steps: list[StepRecord], jump: StepRecord | None) -> Rise:
         first = steps[0].step
@@ -121,9 +134,14 @@ class RiseFinder:
 
     def _jump(self, record: StepRecord) -> Rise | None:
         loss, level = record["loss"], median(self._losses)
-        if Baseline(level, self._offset).rise(loss) < SAME:
+        latest_level = median(list(self._losses)[-FEW_STEPS:])
+        if Baseline(min(level, latest_level), self._offset).rise(loss) < SAME:
             return None
         baseline = self._baseline(level)
+        # A new model's loss falls so fast at first that the median of the last steps lags behind.
+        is_falling = len(self._sound) <= 2 * _LEVEL_STEPS and level < baseline.first_loss
+        if is_falling and baseline.rise(latest_level) < -2 * baseline.noise:
+            baseline = replace(baseline, level=latest_level)
         rise = self._rise(baseline, [record], record)
         if len(rise.before) < FEW_STEPS:
             return rise if rise.is_far and self._extra_noise(record) < 2 else None
@@ -138,8 +156,9 @@ class RiseFinder:
         baseline, losses = rise.baseline, [record["loss"] for record in rise.before]
         if len(losses) < _LEVEL_STEPS:  # The climb may make up most of the run so far.
             levels = (median(losses[:count]) for count in range(2, len(losses) + 1))
-            baseline = Baseline(min(levels, default=losses[0]), baseline.offset, baseline.noise)
-        climb = _climb(rise.before, baseline, deviations=2)
+            baseline = replace(baseline, level=min(levels, default=losses[0]))
+        lowest = losses.index(min(losses))
+        climb = _climb(rise.before[lowest:], baseline, deviations=2)
         return (
             self._begin(self._rise(baseline, [*climb, *rise.steps], rise.jump)) if climb else rise
         )
@@ -157,14 +176,18 @@ class RiseFinder:
         baseline = self._baseline(level)
         if baseline.rise(now) < (3 if is_from_start else 2) * baseline.noise:
             return None
-        climb = _climb(list(self._sound), baseline, deviations=1.5)
+        # The steps before the lowest level lie above it too, but they were on the way down.
+        since = 0 if is_from_start else self._lowest_step - _LEVEL_STEPS // 2
+        climb = _climb([each for each in self._sound if each.step >= since], baseline, 1.5)
         if len(climb) < FEW_STEPS:
             return None
         rise = self._rise(baseline, climb, None)
-        if rise.is_fault:
+        # Where data sets are mixed, the median moves between their levels by chance.
+        *_, second_highest, _ = sorted([0, *(each["loss"] for each in rise.before[-_LEVEL_STEPS:])])
+        if rise.is_fault and (now > second_highest or len(rise.before) < _LEVEL_STEPS):
             return self._begin(rise)
         if len(climb) > KEPT_STEPS:  # The loss has a new level.
-            self._lowest_level = now
+            self._lowest_level, self._lowest_step = now, self._sound[-1].step
         return None
 
     def _begin(self, rise: Rise) -> Rise:

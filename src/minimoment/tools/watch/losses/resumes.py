@@ -31,6 +31,7 @@ class Resume:
         before = earlier[self.step - 1].weights if self.step - 1 in earlier else None
         self._has_other_weights = before not in (None, first.weights_before)
         self._earlier = earlier
+        self._schedule = _schedule(earlier, first)
         self._steps: list[StepRecord] = []
         self._lost: list[Lost] = []
         self.add(first)
@@ -41,7 +42,7 @@ class Resume:
             return
         earlier, steps = self._earlier, self._steps
         steps.append(record)
-        found = _optimizer(steps), _schedule(earlier, steps), _data(earlier, steps)
+        found = _optimizer(steps), self._schedule, _data(earlier, steps)
         self._lost = [each for each in found if each]
 
     def lost(self, rise_step: int) -> list[Lost]:
@@ -60,10 +61,10 @@ class Resume:
     def trouble(self) -> Trouble | None:
         if not self._lost:
             return None
-        # A new schedule or order of the data may be meant. So may a new optimizer, in a run that
-        # counts its own steps from 1 again.
-        is_declared = "recounted" not in self._steps[0].flags
-        severity: Severity = "warning" if is_declared and _optimizer(self._steps) else "note"
+        # A new schedule or order of the data may be meant. So may a second stage of training, which
+        # has a new optimizer, a new schedule and a new count of steps.
+        is_new_stage = "recounted" in self._steps[0].flags and self._schedule
+        severity: Severity = "warning" if _optimizer(self._steps) and not is_new_stage else "note"
         messages, fixes = zip(*self._lost, strict=True)
         finding = Finding(
             rule=RULE,
@@ -85,9 +86,9 @@ def _optimizer(steps: Sequence[StepRecord]) -> Lost | None:
     )
 
 
-def _schedule(earlier: Mapping[int, StepRecord], steps: Sequence[StepRecord]) -> Lost | None:
+def _schedule(earlier: Mapping[int, StepRecord], first: StepRecord) -> Lost | None:
     """The rate is held against that of the same step, or else the line through the two before."""
-    step, lr = steps[0].step, steps[0]["lr"]
+    step, lr = first.step, first["lr"]
     if step in earlier:
         expected = earlier[step]["lr"]
     elif step - 1 in earlier and step - 2 in earlier:

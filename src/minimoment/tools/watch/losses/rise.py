@@ -6,9 +6,9 @@ docs/watching.md gives the thresholds, and the runs that they were set on.
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from statistics import median
 
+from minimoment.tools.watch.losses.baseline import Baseline
 from minimoment.tools.watch.step_record import StepRecord
 
 #: With fewer earlier steps, nothing is known of the noise.
@@ -38,36 +38,6 @@ def highest(records: Iterable[StepRecord], metric: str) -> float:
 
 def has_leapt(earlier: Sequence[StepRecord], latest: Sequence[StepRecord], metric: str) -> bool:
     return len(earlier) >= 3 and highest(latest, metric) > 3 * highest(earlier, metric) > 0
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """What a loss is held against.
-
-    Attributes:
-        offset: It is added to both losses of a ratio. So a loss near zero, whose ratios are all
-            large, has to rise by much to count.
-        noise: The standard deviation of `rise` from step to step.
-    """
-
-    level: float
-    offset: float
-    noise: float = 0.0
-
-    def rise(self, loss: float) -> float:
-        """The logarithm of the ratio to the level."""
-        return math.log(max(loss + self.offset, 1e-30) / (self.level + self.offset))
-
-    def is_above(self, loss: float, ratio: float, difference: float) -> bool:
-        return self.rise(loss) >= math.log(ratio) and loss - self.level >= difference
-
-    def is_clearly_above(self, loss: float) -> bool:
-        return self.is_above(loss, 1.3, 1) or self.is_above(loss, 2, 0)
-
-    def is_far_above(self, loss: float, *, lasting: bool = False) -> bool:
-        """Further than one sound data set lies from another."""
-        ratio, difference = (1.6, 3) if lasting else (2.2, 3.5)
-        return self.is_above(loss, ratio, difference) or self.is_above(loss, 8, 0)
 
 
 class Rise:
@@ -102,17 +72,26 @@ class Rise:
             self.add(record)
 
     def add(self, record: StepRecord) -> None:
+        # A spike that has fallen back is not drawn out by a hard batch that happens to follow.
+        has_fallen_back = self.jump and self.latest and self.latest[-1] is not self.last_raised
         self.latest.append(record)
         if len(self.steps) < KEPT_STEPS:
             self.steps.append(record)
         if record["loss"] > self.peak["loss"]:
             self.peak = record
-        if self.baseline.rise(record["loss"]) > max(self._margin, 2 * self.baseline.noise):
+        is_raised = self._is_high if has_fallen_back and self.length <= 3 else self._is_raised
+        if is_raised(record["loss"]):
             self.last_raised = record
         if FEW_STEPS <= len(self.steps) <= HEIGHT_STEPS:
             self.height = usual(self.latest, "loss")
         elif len(self.steps) > HEIGHT_STEPS:
             self.height = max(self.height, usual(self.latest, "loss"))
+
+    def _is_raised(self, loss: float) -> bool:
+        return self.baseline.rise(loss) > max(self._margin, 2 * self.baseline.noise)
+
+    def _is_high(self, loss: float) -> bool:
+        return self.baseline.rise(loss) > 0.6 * self.baseline.rise(self.peak["loss"])
 
     @property
     def _margin(self) -> float:
@@ -128,21 +107,24 @@ class Rise:
         if self.latest[-1].step - self.last_raised.step < 3:
             return False
         is_spike = self.jump is not None and self.length <= SPIKE_STEPS
-        return is_spike or self.baseline.rise(usual(self.latest, "loss")) < self._margin
+        limit = max(self._margin, self.baseline.noise)
+        return is_spike or self.baseline.rise(usual(self.latest, "loss")) < limit
 
     @property
     def is_lasting(self) -> bool:
         """Whether it is no spike. One that has been up for five steps in a row is judged early."""
-        if self.jump is None or self.length > SPIKE_STEPS:
-            return self.jump is None or self.baseline.rise(self.height) > self._margin
         is_up = self.last_raised is self.latest[-1] and self.length >= FEW_STEPS
-        return is_up and self.baseline.rise(self.height) > self._margin
+        is_long = is_up or self.length > SPIKE_STEPS
+        return self.jump is None or (is_long and self._is_raised(self.height))
 
     @property
     def is_far(self) -> bool:
         if self.is_lasting and self.baseline.is_far_above(self.height, lasting=True):
             return True
-        return self.jump is not None and self.baseline.is_far_above(self.worst_loss)
+        if self.jump is None:
+            return False
+        is_worse = self.baseline.is_worse_than_untrained(self.peak["loss"])
+        return is_worse or self.baseline.is_far_above(self.worst_loss)
 
     @property
     def worst_loss(self) -> float:
@@ -159,47 +141,63 @@ class Rise:
         return has_leapt(earlier, latest, "update_ratio") or has_leapt(earlier, latest, "lr")
 
     @property
+    def weights_were_changed(self) -> bool:
+        """The script has changed the weights just before it, and does not do so at every step."""
+        earlier = ("weights_changed" in record.flags for record in self.before)
+        return "weights_changed" in self.steps[0].flags and not any(earlier)
+
+    @property
     def gradients_ratio(self) -> float:
         """The gradients' norm in its first steps, over the usual one."""
         return usual(self.steps[:3], "backward_norm") / (usual(self.before, "backward_norm") or 1)
 
     @property
     def is_change_of_data(self) -> bool:
-        """It stepped up to a plateau, while the updates and the gradients stayed as they were."""
-        if len(self.before) < FEW_STEPS or self.updates_have_leapt or self.gradients_ratio > 5:
+        """It stepped up to its top at once, and neither the updates nor the gradients led it."""
+        if len(self.before) < FEW_STEPS or self.updates_have_leapt or self.weights_were_changed:
             return False
-        rise = self.baseline.rise
-        plateau = rise(usual(self.steps[2:20], "loss"))
-        is_sudden = rise(usual(self.steps[:3], "loss")) >= 0.7 * plateau
-        overshoot = rise(highest(self.steps[:20], "loss")) - plateau
-        is_flat = overshoot < max(2 * SAME, 4 * self.baseline.noise)
-        return is_sudden and is_flat and plateau >= 0.6 * rise(self.height)
+        baseline, rise = self.baseline, self.baseline.rise
+        first, top = (
+            self.steps[0]["loss"],
+            max(self.steps[0]["loss"], usual(self.steps[:3], "loss")),
+        )
+        # A loss near 0 has a gradient near 0, so the gradient may grow as the loss does.
+        if self.gradients_ratio > 5 * max(1, abs(top) / max(abs(baseline.level), 1e-9)):
+            return False
+        last_before = usual(self.before[-3:], "loss")
+        is_sudden = rise(last_before) < 0.5 * rise(top) < rise(first if self.jump else top)
+        overshoot = rise(highest(self.steps[:20], "loss")) - rise(top)
+        tolerance = min(max(1.5 * SAME, 7 * baseline.noise), 4 * SAME)
+        is_at_top = overshoot < tolerance and rise(top) >= 0.7 * rise(self.height)
+        stays = rise(usual(self.steps[:20][-FEW_STEPS:], "loss")) > 0.7 * rise(top)
+        return is_sudden and is_at_top and (stays or baseline.may_be_sound_data(top))
 
     @property
     def is_gradual(self) -> bool:
         """Bad batches raise their own steps alike. Weights take some steps to go wrong or heal."""
-        rises = [self.baseline.rise(each["loss"]) for each in self.steps[: self.length]]
-        is_high = [each > 0.6 * max(rises) for each in rises]
-        return not is_high[0] or is_high.count(False) > 1
+        losses = (record["loss"] for record in self.steps[: self.length])
+        return sum(self._is_raised(loss) and not self._is_high(loss) for loss in losses) > 1
 
     @property
     def is_fault(self) -> bool:
         """A rise that is not far counts only if the updates can be blamed for it."""
+        baseline, now = self.baseline, usual(self.latest, "loss")
+        if self.is_lasting and self.is_change_of_data:  # New data are fine if they can be learnt.
+            return baseline.is_far_above(now, lasting=True) and now > 0.9 * baseline.first_loss
         if self.is_far:
             return True
         if self.after_restart:
             return False
-        if self.updates_have_leapt:
+        if self.updates_have_leapt or self.weights_were_changed:
             return True
-        if (
-            not highest([*self.before[-2:], *self.steps, *self.latest], "update_ratio")
-            >= LARGE_UPDATE
-        ):
+        update = highest([*self.before[-2:], *self.steps, *self.latest], "update_ratio")
+        if not update >= LARGE_UPDATE:
             return False
+        has_large_gradients = self.gradients_ratio > 3
         if not self.is_lasting:
-            is_sharp = self.baseline.rise(self.peak["loss"]) > 10 * self.baseline.noise > 0
-            return is_sharp and self.is_gradual and self.gradients_ratio > 3
+            return baseline.is_sharp(self.peak["loss"]) and self.is_gradual and has_large_gradients
+        # Shorter sequences have a higher loss, as where the data are sorted by length.
         labels = usual(self.latest, "labels") / (usual(self.before, "labels") or 1)
-        has_other_lengths = labels > 1.5 or labels < 1 / 1.5
-        is_high = self.baseline.is_clearly_above(self.height) or self.gradients_ratio > 3
-        return is_high and not has_other_lengths and not self.is_change_of_data
+        if labels > 1.5 or labels < 1 / 1.5:
+            return False
+        return baseline.is_clearly_above(self.height) or has_large_gradients

@@ -7,6 +7,7 @@ Read in this order:
     batches.py          describes each micro-batch, and keeps the likeliest culprits
     trainer_batches.py  follows the Trainer's micro-batches and their rows of the data set
     passes.py           tells the passes that train the model from those of a GAN or an attack
+    backward_steps.py   tells when `step_in_backward()` has taken a step
     optimizer_state.py  reads the count of steps, and whether rounding is compensated
     meter.py            collects one step's measurements on this rank's device
     reductions.py       the norms, projections, checksums and samples that the meter takes

@@ -25,7 +25,6 @@ from minimoment.torch.roles.tree import unwrapped
 
 _MAIN_INPUTS = ("input_ids", "inputs_embeds")
 _LABELS = ("labels", "shift_labels", "label", "targets", "target", "y")
-_IGNORED_LABEL = -100
 #: A description lists at most this many rows of the data set.
 _MAX_ROWS = 16
 #: A description is one float32 vector. It has these fields, and then each row in two halves,
@@ -68,9 +67,15 @@ class Batch:
         return next((self.tensors[name] for name in names), None)
 
     def count_labels(self) -> Tensor | None:
+        """A class below 0 is one to ignore: -100 in Hugging Face's code, and -1 in nanoGPT's."""
         for name in _LABELS:
-            if name in self.tensors:
-                return (self.tensors[name] != _IGNORED_LABEL).sum()
+            if (labels := self.tensors.get(name)) is not None:
+                is_scored = (
+                    torch.ones_like(labels, dtype=torch.bool)
+                    if labels.is_floating_point()
+                    else labels >= 0
+                )
+                return is_scored.sum()
         mask = self.tensors.get("completion_mask")  # TRL's name for the tokens that are scored
         return None if mask is None else mask.sum()
 
@@ -170,6 +175,11 @@ class Suspects:
 
     def __init__(self, table: Tensor) -> None:
         self._table = table
+
+    def forget(self) -> None:
+        """Let the next micro-batch replace those that are kept, unless they gave a NaN."""
+        scores = self._table[:, 0]
+        scores.masked_fill_(scores.isfinite(), -math.inf)
 
     def add(self, batch: Batch, number: int, loss: Tensor, squared_norm: Tensor) -> Tensor:
         """Consider the micro-batch with this number, counted from 1. A NaN beats any score.

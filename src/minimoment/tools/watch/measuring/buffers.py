@@ -28,6 +28,7 @@ class StepInfo:
     Attributes:
         passes: The backward passes that have ended.
         backward_order: An ordered set of the rows, as the backward passes reached them.
+        discarded_passes: The first of them, whose gradients the script has set to None.
         side_passes: At a check, the indices of those that served something else too.
         skips_nonfinite: A NaN or inf in a gradient makes a scaler or the optimizer skip the step.
         in_fp16 and the fields after it: As in `Reading`.
@@ -38,6 +39,7 @@ class StepInfo:
     ranks: int
     is_check: bool
     passes: int = 0
+    discarded_passes: int = 0
     backward_order: dict[int, None] = field(default_factory=dict)
     side_passes: set[int] = field(default_factory=set)
     optimizer_called: bool = False
@@ -156,7 +158,8 @@ def to_reading(
     has_loss = info.passes > 0 and not summed["passes_without_loss"]
     labels = int(summed["labels"]) if info.passes and np.isfinite(summed["labels"]) else None
     highest_loss, score, is_per_label = highest_of_ranks(summed["suspects"][:, 0])
-    own_loss = score * ((labels or 0) / ranks if is_per_label else info.passes) / applied_scale
+    kept_passes = info.passes - info.discarded_passes
+    own_loss = score * ((labels or 0) / ranks if is_per_label else kept_passes) / applied_scale
     if highest_loss and has_loss and math.isfinite(own_loss):
         highest_loss = replace(highest_loss, loss=float(f"{own_loss:.4g}"))
     update_ratios = np.sqrt(summed["update_squares"] / summed["weight_squares"])

@@ -111,6 +111,9 @@ class Meter:
         is_discarded = accumulated is None and rows[0] in self.info.backward_order
         if self.may_discard_passes and is_discarded and not self.pass_has_gradients:
             self._summed["loss"] *= 0  # The earlier passes were not this step's. A NaN stays.
+            self._summed["labels"] *= 0
+            self._suspects.forget()
+            self.info.discarded_passes = self.info.passes
         self.pass_has_gradients = True
         if self.info.is_check:
             self._project_leaf_grad(self._backward_projections, rows, grad)

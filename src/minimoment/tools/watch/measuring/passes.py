@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
+#: So many first passes are surveyed, and later those of each check.
+_FIRST_PASSES = 32
+
 
 class PassSurvey:
     """Walks the graphs of some passes, and remembers which weights they have reached.
@@ -23,6 +26,19 @@ class PassSurvey:
         self.is_adversarial = self.has_side_passes = False
         self._served_others: set[bool] = set()
         self._kinds: set[str] = set()
+        self._passes = 0
+        self._versions: list[tuple[Tensor, int]] = []
+
+    @property
+    def is_young(self) -> bool:
+        return self._passes < _FIRST_PASSES
+
+    def note_weights(self, weights: Sequence[Tensor]) -> None:
+        """torch counts the changes that are made to a tensor in place."""
+        self._versions = [(weight, weight._version) for weight in weights]
+
+    def have_weights_moved(self) -> bool:
+        return any(weight._version != version for weight, version in self._versions)
 
     def add(self, roots: Sequence[Tensor], stepped: Sequence[Tensor], in_model: bool) -> bool:
         """Survey a finished pass. Returns whether it gave a gradient to anything but `stepped`.
@@ -31,6 +47,7 @@ class PassSurvey:
             stepped: The leaves of the weights that the watched optimizer steps.
             in_model: The pass gave a gradient to the watched model, which may have other weights.
         """
+        self._passes += 1
         stepped_ids, leaves = set(map(id, stepped)), list(_leaves(roots))
         others = [leaf for leaf in leaves if id(leaf) not in stepped_ids]
         has_other_weights = any(isinstance(leaf, nn.Parameter) for leaf in others)

@@ -43,7 +43,7 @@ def tell(run: RecordedRun) -> list[Story]:
     of_loss = _troubles_of_loss(run)
     for index, start in enumerate(run.starts):
         troubles = [
-            *_limited(of_loss[start]),
+            *_limited(_without_mixture(of_loss[start], len(start.steps))),
             *(_with_span(x, start) for x in with_known_causes(start)),
         ]
         for trouble, effects in _link(troubles):
@@ -73,6 +73,24 @@ def _troubles_of_loss(run: RecordedRun) -> dict[Start, list[Trouble]]:
         start: [trouble for (owner, *_), trouble in found.items() if owner is start]
         for start in run.starts
     }
+
+
+def _without_mixture(troubles: list[Trouble], steps: int) -> list[Trouble]:
+    """Modest spikes that come again and again are one of the data sets in a mixture."""
+    spikes = [trouble for trouble in troubles if trouble.may_be_mixture]
+    if len(spikes) < max(4, 0.015 * steps):
+        return troubles
+    habit = f"It is one of {len(spikes)} such spikes, as a mixture of data sets gives."
+    return [
+        each._replace(
+            finding=replace(
+                each.finding, severity="note", message=f"{each.finding.message} {habit}"
+            )
+        )
+        if each.may_be_mixture
+        else each
+        for each in troubles
+    ]
 
 
 def _limited(troubles: Sequence[Trouble]) -> list[Trouble]:
@@ -114,19 +132,16 @@ def _link(troubles: Sequence[Trouble]) -> list[tuple[Trouble, list[Finding]]]:
         rule = trouble.finding.rule
         return trouble.step - trouble.lead, order.index(rule) if rule in order else len(order)
 
-    linked: list[tuple[Trouble, list[Trouble]]] = []
+    linked: list[list[Trouble]] = []
     for trouble in sorted(troubles, key=begins):
-        for head, effects in reversed(linked):
-            if any(_explains(cause, trouble) for cause in (head, *effects)) and _covers(
-                head, trouble
-            ):
-                effects.append(trouble)
-                break
+        joined = (each for each in reversed(linked) if _explains(each, trouble))
+        if chain := next(joined, None):
+            chain.append(trouble)
         else:
-            linked.append((trouble, []))
+            linked.append([trouble])
 
     stories = []
-    for head, effects in sorted(linked, key=lambda pair: pair[0].step):
+    for head, *effects in sorted(linked, key=lambda chain: chain[0].step):
         firsts: dict[str, Finding] = {}
         for effect in sorted(effects, key=lambda trouble: trouble.step):
             firsts.setdefault(effect.finding.rule, effect.finding)
@@ -136,16 +151,12 @@ def _link(troubles: Sequence[Trouble]) -> list[tuple[Trouble, list[Finding]]]:
     return stories
 
 
-def _explains(cause: Trouble, effect: Trouble) -> bool:
-    return (
-        effect.finding.rule in _EFFECTS.get(cause.finding.rule, ())
-        and effect.step <= cause.last_step + 1
-    )
-
-
-def _covers(head: Trouble, effect: Trouble) -> bool:
+def _explains(chain: Sequence[Trouble], effect: Trouble) -> bool:
     """A story is as severe as its first finding, so nothing worse may hide in it."""
-    return SEVERITIES.index(head.finding.severity) <= SEVERITIES.index(effect.finding.severity)
+    if SEVERITIES.index(effect.finding.severity) < SEVERITIES.index(chain[0].finding.severity):
+        return False
+    causes = (each for each in chain if effect.step <= each.last_step + 1)
+    return any(effect.finding.rule in _EFFECTS.get(each.finding.rule, ()) for each in causes)
 
 
 def _mark_as_redone(story: Story) -> None:
@@ -174,7 +185,5 @@ def _with_checkpoint(trouble: Trouble, run: RecordedRun, index: int) -> Finding:
     sentence = f"The last checkpoint from before it is {path}, of step {step}"
     if checkpoint is None:
         overwritten = latest_step_at[path] != step
-        sentence += (
-            ", but a later one has overwritten it" if overwritten else ", which is not there now"
-        )
+        sentence += ", but it has been overwritten" if overwritten else ", but it is not there now"
     return replace(finding, fix=f"{finding.fix} {sentence}.")
