@@ -23,6 +23,7 @@ SUBSETS = {
         "torch/layerwise",
         "trainers/test_offload.py",
         "tools/fit/test_simulated.py",
+        "tools/watch/test_simulated.py",
         "torch/test_contract.py",
         "kernels/test_oracle.py",
     ],

@@ -28,6 +28,8 @@ from minimoment.torch.engines import dtensor
 
 #: Updates are measured on a sample of the elements. These bound it, for one row and for all rows.
 _MAX_SAMPLES_PER_ROW, _MAX_SAMPLES = 512, 1 << 18
+#: Between checks, only so many of a row's first samples are taken. They give the fingerprints.
+_FEW_SAMPLES = 64
 
 
 class RowQueue:
@@ -72,7 +74,8 @@ class Meter:
         self._summed = buffers.summed
         self._device = buffers.flat_summed.device
         self._rows = len(model.infos)
-        self._samples_per_row = max(8, min(_MAX_SAMPLES_PER_ROW, _MAX_SAMPLES // self._rows))
+        most = _MAX_SAMPLES_PER_ROW if info.is_check else _FEW_SAMPLES
+        self._samples_per_row = max(8, min(most, _MAX_SAMPLES // self._rows))
 
         # From the backward passes.
         self.may_discard_passes = self.pass_has_gradients = False
@@ -322,8 +325,8 @@ class Meter:
         new = new_weight_samples.flush_into(self._new_table(self._samples_per_row))
         self._summed["update_squares"] += (new - old).square().sum(1)
         self._summed["weight_squares"] += old.square().sum(1)
-        self._add_fingerprint("weights_before", old)
-        self._add_fingerprint("weights", new)
+        self._add_fingerprint("weights_before", old[:, :_FEW_SAMPLES])
+        self._add_fingerprint("weights", new[:, :_FEW_SAMPLES])
         if self.info.is_check:
             has_grad = self._grad_samples.flush_into(self._new_table(self._samples_per_row)) != 0
             self._summed["attempted_updates"] += has_grad.sum(1)
