@@ -78,6 +78,10 @@ def test_a_sound_series_raises_no_alarm(name):
         assert judged(losses, **metrics) == [], seed
 
 
+def test_the_noise_of_a_long_run_raises_no_alarm():
+    assert judged(noisy(0, [2] * 40_000, 0.25), update_ratio=0.01) == []
+
+
 @pytest.mark.parametrize("length", [1, 3])
 @pytest.mark.parametrize("noise", [0.02, 0.3])
 def test_bad_batches_are_blamed(length, noise):

@@ -113,6 +113,11 @@ class RiseFinder:
     def _offset(self) -> float:
         return 0.5 + 10 * self._largest_size if self._has_no_floor else 0.5
 
+    @property
+    def _by_chance(self) -> float:
+        """The longer a run is, the more standard deviations its noise reaches by chance."""
+        return 0.6 * math.log10(max(1, self._sound[-1].step / 300))
+
     def _latest(self, count: int) -> list[StepRecord]:
         return list(islice(reversed(self._sound), count))[::-1]
 
@@ -148,7 +153,10 @@ class RiseFinder:
         deviations = 4.5 if baseline.is_clearly_above(loss) else 10
         if baseline.is_above(rise.worst_loss, ratio=2.2, difference=6):  # as random tokens are
             deviations = 3
-        limit = max(deviations * baseline.noise, 1.25 * max(self._sound_rises, default=0))
+        limit = max(
+            (deviations + self._by_chance) * baseline.noise,
+            1.25 * max(self._sound_rises, default=0),
+        )
         return rise if baseline.rise(loss) > limit * self._extra_noise(record) else None
 
     def _with_climb(self, rise: Rise) -> Rise:
@@ -174,7 +182,7 @@ class RiseFinder:
         if not Baseline(level, self._offset).is_clearly_above(now):
             return None
         baseline = self._baseline(level)
-        if baseline.rise(now) < (3 if is_from_start else 2) * baseline.noise:
+        if baseline.rise(now) < ((3 if is_from_start else 2) + self._by_chance) * baseline.noise:
             return None
         # The steps before the lowest level lie above it too, but they were on the way down.
         since = 0 if is_from_start else self._lowest_step - _LEVEL_STEPS // 2

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.ticker import LogFormatter
 
 from minimoment.tools.watch import norm_codec
 from minimoment.tools.watch.layers import Layers
@@ -29,6 +30,12 @@ class _Grid(NamedTuple):
 def escaped(text: str) -> str:
     """The text in ASCII, with nothing that matplotlib would read as a formula."""
     return ascii(text)[1:-1].replace("$", r"\$")
+
+
+def label_plainly(axis: Any) -> None:
+    """Label a logarithmic axis with 0.1 and 20, and not with powers of ten."""
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
 
 
 def draw_heatmaps(all_axes: Sequence[Any], runs: Sequence[RecordedRun]) -> None:
@@ -60,7 +67,8 @@ def draw_heatmaps(all_axes: Sequence[Any], runs: Sequence[RecordedRun]) -> None:
         )
         axes.set_yticks(ticks, [escaped(grid.layers[tick][-32:]) for tick in ticks], size=8)
     if image:
-        all_axes[0].figure.colorbar(image, ax=all_axes, pad=0.01, aspect=15 * len(all_axes))
+        bar = all_axes[0].figure.colorbar(image, ax=all_axes, pad=0.01, aspect=15 * len(all_axes))
+        label_plainly(bar.ax.yaxis)
 
 
 def _grid_of(run: RecordedRun) -> _Grid | None:

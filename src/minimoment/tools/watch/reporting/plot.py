@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
-from minimoment.tools.watch.reporting.heatmap import NOT_FINITE_COLOUR, draw_heatmaps, escaped
+from minimoment.tools.watch.reporting.heatmap import (
+    NOT_FINITE_COLOUR,
+    draw_heatmaps,
+    escaped,
+    label_plainly,
+)
 from minimoment.tools.watch.reporting.story import Story
 from minimoment.tools.watch.runs import RecordedRun
 from minimoment.tools.watch.step_record import StepRecord
@@ -42,15 +47,14 @@ def plot_runs(runs: Sequence[RecordedRun], stories: Sequence[Story], path: Path)
     draw_heatmaps(heatmaps, runs)
     _use_log_scale_if_wide(losses, ratio=20)
     _use_log_scale_if_wide(norms, ratio=10)
-    rates.set_ylim(bottom=0)
+    rates.set_ylim(0, 1.05 * rates.get_ylim()[1])
     rates.yaxis.set_major_formatter("{x:g}")
     checks.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
     checks.set(ylim=(0, 10), yticks=[0, 1e-4, 1])
     checks.minorticks_off()
     checks.axhline(_TOLERANCE, color="#777777", linewidth=0.8, linestyle="--")
-    checks.text(
-        1, _TOLERANCE, " tolerance", transform=checks.get_yaxis_transform(), va="center", size=8
-    )
+    place = {"transform": checks.get_yaxis_transform(), "ha": "left", "va": "bottom"}
+    checks.text(0.005, _TOLERANCE, "tolerance", size=8, color="#555555", **place)
     _mark_stories(panels[: len(_CURVES)], stories)
     _mark_checkpoints(losses, runs)
     handles = dict(zip(*reversed(losses.get_legend_handles_labels()), strict=True))
@@ -103,8 +107,7 @@ def _use_log_scale_if_wide(axes: Any, ratio: float) -> None:
     values = values[np.isfinite(values) & (values != 0)]
     if len(values) and values.min() > 0 and values.max() > ratio * np.quantile(values, 0.02):
         axes.set_yscale("log", nonpositive="mask")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+        label_plainly(axes.yaxis)
 
 
 def _mark_stories(panels: Sequence[Any], stories: Sequence[Story]) -> None:
