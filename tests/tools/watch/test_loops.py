@@ -135,6 +135,20 @@ def test_steps_whose_rewards_are_all_equal_are_no_missing_gradient(tmp_path):
         assert brief(tmp_path) == []
 
 
+def test_the_batch_of_a_module_in_lightnings_style_is_that_of_its_network(tmp_path):
+    class Wrapper(nn.Module):
+        def training_step(self, inputs):
+            return self.network(inputs).sum()
+
+    model = Wrapper()
+    model.network = nn.Linear(4, 1)
+    optimizer = kit.OPTIMIZERS["sgd"](model)
+    mm.watch(model, optimizer, tmp_path)
+    model.training_step(torch.full((2, 4), math.nan)).backward()
+    optimizer.step()
+    assert "in its inputs. It came from micro-batch 1 on rank 0 (2 examples)" in said(tmp_path)
+
+
 def test_a_compiled_model_keeps_its_one_graph(tmp_path):
     model = nn.Linear(4, 1)
     optimizer = kit.OPTIMIZERS["sgd"](model)

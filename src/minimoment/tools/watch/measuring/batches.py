@@ -112,6 +112,9 @@ class ForwardInputs:
         self._calls = 0
         self._latest: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
         self._fp16 = False
+        if hasattr(unwrapped(model), "training_step"):  # Lightning calls that, and not `forward`.
+            children = unwrapped(model).children()
+            model = max(children, key=lambda x: len(list(x.parameters())), default=model)
         self._model, self._hook, self._patches = weakref.ref(model), ExitStack(), ExitStack()
         if isinstance(model, torch.jit.ScriptModule):  # It takes no hooks.
             return
