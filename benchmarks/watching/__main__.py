@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("instructions", help="a JSON file in Alpaca's format")
     parser.add_argument("--faulty_model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--sound_model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--seed", default="12")
+    parser.add_argument("--seed", default="13")
     parser.add_argument("--steps", default="300")
     parser.add_argument("--only", nargs="+", choices=[*FAULTS, *RUNS], default=[*FAULTS, *RUNS])
     parser.add_argument("--folder", type=Path, default=Path("build/watch-alarms"))

@@ -65,6 +65,10 @@ def sound_series(seed):
             {"labels": 500 / 10 ** (steps % 50 / 50), "update_ratio": 0.01},
         ),
         "rare wrong answers": (0.7 * 0.97**steps + 2.5 * (labels == 1), {}),
+        "DPO with a batch of 1": (
+            np.logaddexp(0, -random.normal(steps / 100, steps / 110)),
+            {"update_ratio": 0.01},
+        ),
         "around zero": (random.normal(0, 0.3, 300) * (steps > 20), {}),
         "a KL term from zero": (noisy(seed, steps / 200, 0.4), {"update_ratio": 0.01}),
         "negative": (random.normal(-10 + steps / 30, 1), {"update_ratio": 0.01}),
@@ -94,9 +98,10 @@ def test_bad_batches_are_blamed(length, noise):
         assert "The weights are" not in finding.message
 
 
-def test_a_hard_batch_soon_after_a_spike_does_not_make_it_one_of_the_weights():
-    finding = only(judged(noisy(0, [2] * 40 + [13, 2, 2, 3.9] + [2] * 9)))
-    assert "back at the next step. The batch is to blame" in finding.message
+@pytest.mark.parametrize("after", [[3.9], [2, 2, 3.9]])
+def test_a_hard_batch_soon_after_a_spike_is_not_counted_with_it(after):
+    finding = only(judged(noisy(0, [2] * 40 + [13, *after] + [2] * 9)))
+    assert "The batch is to blame" in finding.message
 
 
 def test_a_hard_batch_soon_before_a_spike_does_not_date_it():
@@ -148,6 +153,13 @@ def test_a_batch_that_scores_worse_than_the_untrained_model_did_is_a_warning():
     losses = noisy(0, np.interp(np.arange(100), [0, 30], [4.9, 3]), 0.03)
     losses[70] = 6.3
     assert only(judged(losses)).step == 71
+
+
+def test_a_jump_while_the_rate_climbs_is_not_put_down_to_the_data():
+    losses = [2.4, 1.7, 1.5, 3, 3.1, 3, 10.4, 6.7, 12.5, 9.2, 11, 10.4, 11.2, 15.5, 12.4, 15]
+    finding = only(judged(losses, lr=np.arange(16) / 1000, update_ratio=0.01))
+    assert finding.step in range(4, 8)
+    assert "too high" in finding.message
 
 
 def test_a_divergence_that_heals_is_a_warning():

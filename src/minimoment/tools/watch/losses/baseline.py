@@ -32,6 +32,9 @@ class Baseline:
 
     def is_far_above(self, loss: float, *, lasting: bool = False) -> bool:
         """Further than one sound data set lies from another."""
+        # A choice between two, as in DPO, begins at ln 2. A confident mistake then costs up to 10.
+        if not lasting and abs(self.first_loss - math.log(2)) < 0.1 and loss < 10:
+            return False
         ratio, difference = (1.6, 3) if lasting else (2.2, 3.5)
         return self.is_above(loss, ratio, difference) or self.is_above(loss, 8, 0)
 

@@ -68,24 +68,25 @@ def _course(rise: Rise) -> str:
 
 def _are_weights_to_blame(rise: Rise) -> bool:
     is_at_start = len(rise.before) < _FIRST_STEPS and rise.length > 1
-    return rise.updates_have_leapt or rise.is_gradual or is_at_start
+    has_leap = rise.updates_have_leapt and not rise.after_restart
+    return has_leap or rise.is_gradual or is_at_start
 
 
 def _which_batch(rise: Rise) -> str:
     jump = rise.jump
     if jump is None or jump.batch is None:
         return ""
-    when = "The" if rise.length == 1 else f"At step {jump.step}, the"
+    when = "The" if rise.high_steps == 1 and jump is rise.steps[0] else f"At step {jump.step}, the"
     return f" {when} highest loss was in {jump.batch.describe(jump['passes'])}."
 
 
 def _batch(rise: Rise) -> tuple[str, str]:
     if rise.last_raised is rise.latest[-1]:
         cause = "The next steps will tell whether the batch or the weights are to blame."
-    elif rise.length == 1:
+    elif rise.high_steps == 1:
         cause = "The batch is to blame, and not the weights."
     else:
-        cause = f"The batches of these {rise.length} steps are to blame: it fell back at once."
+        cause = f"The batches of {rise.high_steps} steps are to blame: it fell back at once."
     fix = "Look at that batch for garbage, another language or shifted labels, and mend or drop it."
     return cause + _which_batch(rise), fix
 

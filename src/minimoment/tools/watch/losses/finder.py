@@ -153,10 +153,10 @@ class RiseFinder:
         deviations = 4.5 if baseline.is_clearly_above(loss) else 10
         if baseline.is_above(rise.worst_loss, ratio=2.2, difference=6):  # as random tokens are
             deviations = 3
-        limit = max(
-            (deviations + self._by_chance) * baseline.noise,
-            1.25 * max(self._sound_rises, default=0),
-        )
+        top = max(self._sound_rises, default=0)
+        # A loss near 0 has rare large values, which grow as the model grows confident.
+        above_top = 1.25 * top + (math.log(2) if top > 1 and level < 0.5 else 0)
+        limit = max((deviations + self._by_chance) * baseline.noise, above_top)
         return rise if baseline.rise(loss) > limit * self._extra_noise(record) else None
 
     def _with_climb(self, rise: Rise) -> Rise:
@@ -191,8 +191,9 @@ class RiseFinder:
             return None
         rise = self._rise(baseline, climb, None)
         # Where data sets are mixed, the median moves between their levels by chance.
-        *_, second_highest, _ = sorted([0, *(each["loss"] for each in rise.before[-_LEVEL_STEPS:])])
-        if rise.is_fault and (now > second_highest or len(rise.before) < _LEVEL_STEPS):
+        earlier = rise.before[-_LEVEL_STEPS:] if rise.is_far else rise.before
+        is_new = len(earlier) < _LEVEL_STEPS or sum(each["loss"] > now for each in earlier) < 2
+        if is_new and rise.is_fault:
             return self._begin(rise)
         if len(climb) > KEPT_STEPS:  # The loss has a new level.
             self._lowest_level, self._lowest_step = now, self._sound[-1].step

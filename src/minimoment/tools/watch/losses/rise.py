@@ -156,6 +156,9 @@ class Rise:
         """It stepped up to its top at once, and neither the updates nor the gradients led it."""
         if len(self.before) < FEW_STEPS or self.updates_have_leapt or self.weights_were_changed:
             return False
+        is_rate_climbing = self.steps[0]["lr"] > 1.3 * usual(self.before[-20:], "lr")
+        if is_rate_climbing and highest(self.before[-2:], "update_ratio") >= LARGE_UPDATE:
+            return False
         baseline, rise = self.baseline, self.baseline.rise
         first, top = (
             self.steps[0]["loss"],
@@ -173,10 +176,16 @@ class Rise:
         return is_sudden and is_at_top and (stays or baseline.may_be_sound_data(top))
 
     @property
+    def high_steps(self) -> int:
+        return sum(self._is_high(record["loss"]) for record in self.steps[: self.length])
+
+    @property
     def is_gradual(self) -> bool:
         """Bad batches raise their own steps alike. Weights take some steps to go wrong or heal."""
-        losses = (record["loss"] for record in self.steps[: self.length])
-        return sum(self._is_raised(loss) and not self._is_high(loss) for loss in losses) > 1
+        rise, losses = self.baseline.rise, [each["loss"] for each in self.steps[: self.length]]
+        least = 0.2 * rise(self.peak["loss"])
+        between = [loss for loss in losses if rise(loss) > least and not self._is_high(loss)]
+        return sum(map(self._is_raised, between)) > 1
 
     @property
     def is_fault(self) -> bool:
