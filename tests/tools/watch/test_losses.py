@@ -53,13 +53,14 @@ def test_a_rate_that_ruins_the_run_is_one_story(tmp_path, pretrained, rate_at, s
     assert f"highest {max(recorded(tmp_path, 'loss').values()):.4g} at step" in said(tmp_path)
 
 
-def test_a_divergence_that_ends_in_nan_is_told_from_its_start(tmp_path, caplog):
+@pytest.mark.parametrize("lr", [1e4, 1e8, 1e15])
+def test_a_divergence_that_ends_in_nan_is_told_from_its_start(tmp_path, caplog, lr):
     torch.manual_seed(0)
     model = torch.nn.Linear(8, 8)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     mm.watch(model, optimizer, tmp_path)
     for step in range(1, 41):
-        optimizer.param_groups[0]["lr"] = 0.01 if step < 10 else 1e4
+        optimizer.param_groups[0]["lr"] = 0.01 if step < 10 else lr
         model(torch.randn(64, 8)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -55,12 +55,11 @@ class Judge:
         self._logged_of_loss: set[tuple[str, int]] = set()
         self._counts: Counter[tuple[str, str]] = Counter()
         self._weights: str | None = None  # the fingerprint after the last step
-        self._weights_changed = False
         self._began_at_zero = np.zeros(len(parameters.names), bool)
 
     @np.errstate(all="ignore")
     def process(self, reading: Reading) -> None:
-        self._weights_changed = self._weights not in (None, reading.weights_before)
+        weights_changed = self._weights not in (None, reading.weights_before)
         self._weights = reading.weights
         if self.history is None:
             self.history = History(self._writer.folder, self._writer.path, reading)
@@ -74,7 +73,7 @@ class Judge:
         }
         fired_rules = [rule for rule, each in findings.items() if each and each.severity != "note"]
         metrics = _step_metrics(evidence)
-        record = self._record_of(reading, metrics, fired_rules)
+        record = self._record_of(reading, metrics, fired_rules, weights_changed)
 
         loss_rules = self.history.loss_rules
         for trouble in (*loss_rules.add(record), *loss_rules.ongoing()):
@@ -92,7 +91,11 @@ class Judge:
             self._writer.add_checkpoint(path, steps_taken + self.history.offset)
 
     def _record_of(
-        self, reading: Reading, metrics: dict[str, float], fired_rules: list[str]
+        self,
+        reading: Reading,
+        metrics: dict[str, float],
+        fired_rules: list[str],
+        weights_changed: bool,
     ) -> StepRecord:
         numbers = {} if reading.loss is None else {"loss": _rounded(reading.loss, digits=7)}
         numbers["lr"] = _rounded(reading.lr, digits=5)
@@ -104,7 +107,7 @@ class Judge:
             "skipped": reading.skipped,
             "fresh_optimizer": reading.fresh_optimizer,
             "recounted": reading.weights_before and self.history and self.history.offset,
-            "weights_changed": self._weights_changed,
+            "weights_changed": weights_changed,
             "non_finite_weights": not reading.weights_are_finite,
             "adversarial": reading.adversarial,
             "fp16": reading.uses_fp16 and not math.isfinite(reading.loss or 0),

@@ -24,9 +24,7 @@ def explain(rise: Rise, lost_at_resume: Sequence[Lost] = (), resumed_at: int = 0
         last_good_step, lead = resumed_at - 1, first - resumed_at
     elif rise.weights_were_changed:
         cause = "The weights are to blame: something else than the optimizer had just changed them."
-        fix = (
-            "Look at what the script does between two steps: a load, a merge, a cast or an average."
-        )
+        fix = "Look at what the script does between two steps: a load, a merge or a cast."
     elif rise.is_lasting and rise.is_change_of_data:
         cause, fix = _data_changed(rise)
     elif rise.is_lasting or _are_weights_to_blame(rise):
@@ -57,6 +55,8 @@ def _course(rise: Rise) -> str:
     peak, latest = rise.peak, rise.latest[-1]
     when = f" at step {peak.step}" if peak is not rise.steps[0] else ""
     course = f"The loss went from about {rise.baseline.level:.3g} to {peak['loss']:.3g}{when}"
+    if rise.has_blown_up:
+        return f"{course}, and then to NaN or inf."
     if rise.came_back or (latest is not rise.last_raised and not rise.is_lasting):
         back = "the next step" if rise.length == 1 else f"step {rise.last_raised.step + 1}"
         return f"{course}, and was back at {back}."
@@ -109,14 +109,13 @@ def _rate(rise: Rise) -> tuple[str, str]:
         cause, fix = _blame_rate(rise)
         parts.append(cause)
     if math.isfinite(update := highest(latest, "update_ratio")):
-        share = f"{update:,.0%}" if update >= 0.1 else f"{100 * update:.2g}%"
-        parts.append(f"A step then changed the median tensor by {share} of its size.")
+        share = f"{update:.3g} times" if update >= 0.99 else f"{100 * update:.2g}% of"
+        parts.append(f"A step then changed the median tensor by {share} its size.")
     if moved := latest[-1].moved:
         parts.append(f"The tensors that moved first were {', '.join(moved)}.")
     # A rise out of the blue may have been set off by its first batch.
-    is_sudden = len(rise.before) > _FIRST_STEPS and rise.baseline.is_far_above(
-        rise.steps[0]["loss"]
-    )
+    first_loss = rise.steps[0]["loss"]
+    is_sudden = len(rise.before) > _FIRST_STEPS and rise.baseline.is_far_above(first_loss)
     names_batch = not rise.is_lasting or (is_sudden and not rise.updates_have_leapt)
     return " ".join(parts) + (_which_batch(rise) if names_batch else ""), fix
 
@@ -136,8 +135,10 @@ def _blame_rate(rise: Rise) -> tuple[str, str]:
 
     # A rate that harms at once may be far too high. One that the run has borne for long is not.
     factor = 10.0 if is_at_start or is_warming_up else 3.0
+    update = highest(rise.before[-2:], "update_ratio")
     if is_at_start:
-        factor = min(max(factor, highest(rise.before[-2:], "update_ratio") / LARGE_UPDATE), 100)
+        factor = min(max(factor, update / LARGE_UPDATE), 100)
+    factor = max(factor, update / 0.1)  # No run bears steps of over a tenth of its weights.
     fix = f"Try a peak learning rate of {_rounded(lr / factor)}"
     if is_at_start and rise.before[0]["lr"] >= highest(rise.steps, "lr"):
         cause = f"there is no warm-up, and a learning rate of {lr:.3g} is too high to begin with"

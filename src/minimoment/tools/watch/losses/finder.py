@@ -167,9 +167,9 @@ class RiseFinder:
             baseline = replace(baseline, level=min(levels, default=losses[0]))
         lowest = losses.index(min(losses))
         climb = _climb(rise.before[lowest:], baseline, deviations=2)
-        return (
-            self._begin(self._rise(baseline, [*climb, *rise.steps], rise.jump)) if climb else rise
-        )
+        if not climb:
+            return rise
+        return self._begin(self._rise(baseline, [*climb, *rise.steps], rise.jump))
 
     def _drift(self) -> Rise | None:
         count = len(self._sound)

@@ -55,6 +55,12 @@ def _cause(previous: StepRecord | None, first: StepRecord) -> tuple[str, str]:
             "The batch has a NaN or an inf in its inputs.",
             "Mend or drop those rows, and look for a division by 0 where they are prepared.",
         )
+    if previous and previous["update_ratio"] > 10:
+        cause = (
+            f"Likely cause: the learning rate of {previous['lr']:.3g} is far too high. The step "
+            f"before changed the median tensor by {previous['update_ratio']:.3g} times its size."
+        )
+        return cause, "Lower the learning rate, and warm up."
     if in_fp16:
         return (
             "Most likely an activation has overflowed fp16, which ends at 65,504. A loss scaler "

@@ -51,6 +51,7 @@ class Rise:
         after_restart: The schedule has just gone back up to a rate that the run has had.
         height: The highest that the median of `latest` has been.
         came_back: The loss has returned to its level.
+        has_blown_up: It went on into NaN or inf.
     """
 
     def __init__(
@@ -67,13 +68,14 @@ class Rise:
         self.latest: deque[StepRecord] = deque(maxlen=HEIGHT_STEPS)
         self.peak = self.last_raised = steps[0]
         self.height = baseline.level
-        self.came_back = False
+        self.came_back = self.has_blown_up = False
         for record in steps:
             self.add(record)
 
     def add(self, record: StepRecord) -> None:
         # A spike that has fallen back is not drawn out by a hard batch that happens to follow.
         has_fallen_back = self.jump and self.latest and self.latest[-1] is not self.last_raised
+        self.has_blown_up = False
         self.latest.append(record)
         if len(self.steps) < KEPT_STEPS:
             self.steps.append(record)
@@ -86,6 +88,13 @@ class Rise:
             self.height = usual(self.latest, "loss")
         elif len(self.steps) > HEIGHT_STEPS:
             self.height = max(self.height, usual(self.latest, "loss"))
+
+    def add_non_finite(self, record: StepRecord) -> None:
+        """One raised step before a NaN may be two bad batches, unless the weights are NaN."""
+        is_harmed = (
+            self.length > 1 or self.updates_have_leapt or "non_finite_weights" in record.flags
+        )
+        self.has_blown_up |= is_harmed and self.last_raised.step == record.step - 1
 
     def _is_raised(self, loss: float) -> bool:
         return self.baseline.rise(loss) > max(self._margin, 2 * self.baseline.noise)
@@ -115,7 +124,7 @@ class Rise:
         """Whether it is no spike. One that has been up for five steps in a row is judged early."""
         is_up = self.last_raised is self.latest[-1] and self.length >= FEW_STEPS
         is_long = is_up or self.length > SPIKE_STEPS
-        return self.jump is None or (is_long and self._is_raised(self.height))
+        return self.has_blown_up or self.jump is None or (is_long and self._is_raised(self.height))
 
     @property
     def is_far(self) -> bool:
@@ -155,6 +164,8 @@ class Rise:
     def is_change_of_data(self) -> bool:
         """It stepped up to its top at once, and neither the updates nor the gradients led it."""
         if len(self.before) < FEW_STEPS or self.updates_have_leapt or self.weights_were_changed:
+            return False
+        if self.has_blown_up:
             return False
         is_rate_climbing = self.steps[0]["lr"] > 1.3 * usual(self.before[-20:], "lr")
         if is_rate_climbing and highest(self.before[-2:], "update_ratio") >= LARGE_UPDATE:

@@ -42,6 +42,8 @@ class LossRules:
             return ended
         if not math.isfinite(record["loss"]):
             self._non_finite = self._non_finite or (self._previous, record)
+            if self._rises.current:
+                self._rises.current.add_non_finite(record)
         else:
             ended += self._non_finite_trouble()
             self._non_finite = None
