@@ -25,6 +25,7 @@ def train(folder, deepspeed, resume, only_model):
     trainer = Trainer(model, args, train_dataset=rows)
     trainer.model_accepts_loss_kwargs = False  # So a micro-batch with no labels has a NaN loss.
     trainer.train(resume or None)
+    torch.distributed.destroy_process_group()  # Else gloo's threads may abort the exit.
 
 
 def watch(folder, *arguments):

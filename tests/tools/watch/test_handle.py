@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import math
+import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -125,6 +126,16 @@ def test_no_large_tensor_is_copied(tmp_path, dtype):
         optimizer.step()
     assert peak.added_bytes - model.weight.nbytes < 8 << 20
     assert recorded(tmp_path, "gradient_error")[1] < 1e-6
+
+
+def test_reading_the_earlier_records_reserves_no_memory(tmp_path):
+    train(*watched(tmp_path), 1)
+    model, optimizer = watched(tmp_path)
+    tracemalloc.start()
+    train(model, optimizer, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20
 
 
 def only_warning(recwarn):

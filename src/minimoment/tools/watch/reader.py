@@ -41,10 +41,12 @@ def read_runs(name: str) -> list[RecordedRun]:
 
 def _numbered_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, each with its number. An unfinished last one is left out."""
-    if os.path.isfile(path) and os.path.getsize(path) > MAX_FILE_BYTES:
+    # A read reserves as many bytes as it may return, and a resumed run reads while it trains.
+    size = os.path.getsize(path) if os.path.isfile(path) else MAX_FILE_BYTES
+    if size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over 2 GB, which is past the limit for one start's records.")
     # A machine that loses its power can leave zeros in place of the last lines.
-    raw = re.sub(rb"\0{4,}", b"\n", read_bytes(path, MAX_FILE_BYTES))
+    raw = re.sub(rb"\0{4,}", b"\n", read_bytes(path, size))
     text = raw.decode(json.detect_encoding(raw), "replace").replace("\r\n", "\n")
     lines = [
         (number, line) for number, line in enumerate(re.split("[\r\n]", text), 1) if line.strip()
