@@ -76,7 +76,7 @@ def test_weights_that_the_script_has_changed_are_blamed(tmp_path, pretrained):
     train(model, optimizer, 20, before=lambda step: step == 12 and model.lm_head.weight.data.neg_())
     (finding,) = findings(tmp_path)
     assert (finding["rule"], finding["step"]) == ("loss-diverged", 12)
-    assert "something else than the optimizer had just changed them" in finding["message"]
+    assert "had just been changed, and not by the optimizer" in finding["message"]
 
 
 class Watching(TrainerCallback):

@@ -23,7 +23,7 @@ def explain(rise: Rise, lost_at_resume: Sequence[Lost] = (), resumed_at: int = 0
         cause, fix = " ".join(("The run had just been resumed.", *messages)), " ".join(fixes)
         last_good_step, lead = resumed_at - 1, first - resumed_at
     elif rise.weights_were_changed:
-        cause = "The weights are to blame: something else than the optimizer had just changed them."
+        cause = "The weights are to blame: they had just been changed, and not by the optimizer."
         fix = "Look at what the script does between two steps: a load, a merge or a cast."
     elif rise.is_lasting and rise.is_change_of_data:
         cause, fix = _data_changed(rise)
