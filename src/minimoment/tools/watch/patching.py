@@ -22,12 +22,16 @@ def patch_call(owner: Any, name: str, listener: Listener) -> Callable[[], None]:
     Returns:
         A function that removes the listener. That also happens when the listener's object is freed.
     """
-    if not hasattr(vars(owner).get(name), "listeners_of_patch"):
-        wrapper = _make_wrapper(getattr(owner, name), inherited=name not in vars(owner))
-        setattr(owner, name, wrapper)
-    wrapper = vars(owner)[name]
     listener_ref = weakref.WeakMethod(listener)
-    wrapper.listeners_of_patch.append(listener_ref)
+    # The garbage collector may free the last other listener just now, which removes the wrapper.
+    while True:
+        wrapper: Any = vars(owner).get(name)
+        if not hasattr(wrapper, "listeners_of_patch"):
+            wrapper = _make_wrapper(getattr(owner, name), inherited=name not in vars(owner))
+            setattr(owner, name, wrapper)
+        wrapper.listeners_of_patch.append(listener_ref)
+        if vars(owner).get(name) is wrapper:
+            break
 
     # The finalizer keeps `remove` alive, so that must refer to neither the owner nor the wrapper.
     listeners, wrapper_id = wrapper.listeners_of_patch, wrapper.id_of_patch
