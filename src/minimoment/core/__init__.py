@@ -23,5 +23,6 @@ The rest stand alone:
     integers.py          division that rounds up
     errors.py            `InputError`, and shared parts of messages
     extras.py            the error for a missing optional dependency
+    listeners.py         wraps a function that offers no hook, such as `backward()`
     introspection.py     every use of the call stack or the garbage collector's objects
 """

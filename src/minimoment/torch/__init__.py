@@ -9,7 +9,9 @@ Start with `optimizers.py`, the four classes, and then `Optimizer.step` in `base
     When a tensor has changed       layouts.py, engines/: which shards it holds
                                     state.py: creating or converting its state
     For one feature each            backward.py, layerwise/, graphs.py, muon/, checkpoints/,
-                                    callers/
+                                    callers/, deferred_clip.py with late_norm.py
+
+`dispatch.py` has torch's private API for tensor subclasses.
 """
 
 from minimoment.core.extras import require

@@ -3,6 +3,7 @@
 To follow a step, read `Optimizer.step`, then `Optimizer._update`, then `step/update.py`.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -38,6 +39,7 @@ from minimoment.torch.callers import accelerate, scalers
 from minimoment.torch.catalog import decay_groups
 from minimoment.torch.checkpoints import VERSION, VERSION_KEY, pickles
 from minimoment.torch.checkpoints import state_dict as state_dicts
+from minimoment.torch.deferred_clip import DeferredClip
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.graphs import CapturedKernels
 from minimoment.torch.groups import ParamList, check_group_keys, state_options, with_gradients
@@ -155,6 +157,9 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         self._update_hooks: dict[int, UpdateHook] = OrderedDict()
         self._backward_steps: backward.TorchBackwardSteps | None = None
         self._layerwise: DeferredSteps | None = None
+        self._deferred_clip: DeferredClip | None = None
+        #: The norm at which the last step has clipped in a trainer's place.
+        self._trainers_limit: float | None = None
 
     def _new_kernel_cache(self) -> KernelCache:
         return KernelCache(ADAPTER, self._algorithm, self._backend)
@@ -226,14 +231,23 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
                 return loss
         elif found_inf is not None:
             accelerate.report_overflow(self, found_inf)
-        self._update(
+        clip = self._deferred_clip
+        if clip and not clip.begin_step(gradients):
+            clip = self._deferred_clip = None
+        # With a limit of infinity, a trainer only asks for the norm.
+        self._trainers_limit = clip.max_norm if clip and clip.max_norm < math.inf else None
+        limits = [each for each in (self.max_grad_norm, self._trainers_limit) if each is not None]
+        kernels = self._update(
             groups=self.param_groups,
             params=params,
             gradients=gradients,
-            max_grad_norm=self.max_grad_norm,
+            max_grad_norm=min(limits, default=None),
+            need_norm=clip is not None,
             loss_scale=loss_scale,
             found_inf=found_inf,
         )
+        if clip and kernels:
+            clip.end_step(own_norm(kernels) if self.grad_norm is None else self.grad_norm)
         return loss
 
     @torch.no_grad()
@@ -244,6 +258,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
         params: StepInputs,
         gradients: Sequence[Tensor | None],
         max_grad_norm: float | None = None,
+        need_norm: bool = False,
         norm_of: NormOf = own_norm,
         loss_scale: Tensor | None = None,
         found_inf: Tensor | None = None,
@@ -288,7 +303,7 @@ class Optimizer(CommonOptimizer, torch.optim.Optimizer):
             norm_of=norm_of,
             loss_scale=_float32_scalar(loss_scale),
             found_inf=_float32_scalar(found_inf),
-            need_norm=partial or bool(self._update_hooks),
+            need_norm=need_norm or partial or bool(self._update_hooks),
             skip_nonfinite=skip_nonfinite,
             ends_step=not partial,
         )

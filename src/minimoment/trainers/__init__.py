@@ -9,6 +9,7 @@ Read the patching first:
     patching.py       the helpers that every patch uses
     transformers.py   the patches for Hugging Face's Trainer, on which most frameworks build
     trainer.py        `use_optimizer`, and the building and checking that it shares with those
+    clipping.py       hands a trainer's clip to our step
     identify.py       which optimizer is inside a framework's wrappers
 
 `minimoment run` adds these:
@@ -22,7 +23,7 @@ Read the patching first:
 
     modes.py                    what both have in common
     layerwise.py, backward.py   what each does in every framework
-    trainer_modes.py            both in Hugging Face's Trainer, with late_norm.py for its log
+    trainer_modes.py            both in Hugging Face's Trainer
     lightning.py                both in Lightning
     paddle_backward.py          `step_in_backward` in Paddle's Trainers
     offload/                    `offload=true`, which is `layerwise` with the model on the host

@@ -1,4 +1,4 @@
-"""The patch for Accelerate, which checks its DeepSpeed config when it gets one of our optimizers.
+"""The patches for Accelerate: our step takes over its clip, and its DeepSpeed config is checked.
 
 Under offload, `Accelerator.prepare` replaces any optimizer by DeepSpeedCPUAdam unless that config
 forbids it (`_prepare_deepspeed`):
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from minimoment.trainers.clipping import clip_in_accelerate
 from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
 from minimoment.trainers.identify import is_ours
 from minimoment.trainers.patching import require_attribute, wrap
@@ -23,3 +24,4 @@ def patch_accelerator(module: ModuleType) -> None:
         return original(accelerator, *args, **kwargs)
 
     wrap(require_attribute(module, "Accelerator"), "prepare", prepare)
+    wrap(module.Accelerator, "clip_grad_norm_", clip_in_accelerate)

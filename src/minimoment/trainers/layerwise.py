@@ -55,7 +55,7 @@ def set_trainers_limit(optimizer: Any, max_norm: float | None) -> None:
 
 def trainers_limit(optimizer: Any) -> float | None:
     """The norm at which this optimizer clips in its trainer's place, if it does."""
-    return _limits[optimizer].trainers if optimizer in _limits else None
+    return _limits[optimizer].trainers if optimizer in _limits else optimizer._trainers_limit
 
 
 def announce(optimizer: Any, *, device: Any, costs: Iterable[str]) -> None:

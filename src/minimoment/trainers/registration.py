@@ -18,6 +18,8 @@ PATCHES: dict[str, str] = {
     "transformers.trainer": "transformers:patch_trainer",
     "accelerate.accelerator": "accelerate:patch_accelerator",
     "accelerate.utils.fsdp_utils": "offload.references:patch_fsdp2_prepare_model",
+    "lightning.pytorch.plugins.precision.precision": "clipping:patch_lightning",
+    "pytorch_lightning.plugins.precision.precision": "clipping:patch_lightning",
     "trl.models.utils": "offload.references:patch_prepare_fsdp",
     "axolotl.loaders.model": "axolotl_loader:patch_loader",
     "llamafactory": "children:register_in_children",

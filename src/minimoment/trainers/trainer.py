@@ -7,14 +7,17 @@ public API. The modes that keep no gradients need more, which is in `trainer_mod
 import logging
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, modes, request, trainer_modes
+from minimoment.trainers.clipping import clip_in_accelerate
 from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
 from minimoment.trainers.identify import describe, is_ours, unwrap_optimizer
+from minimoment.trainers.patching import temporary_attribute
 
 # A child of the Trainer's logger, so that it follows `log_level` and is silent on other ranks.
 _logger = logging.getLogger("transformers.trainer.minimoment")
@@ -54,7 +57,7 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
     prepare_arguments(trainer.args, recipe)
     if recipe.offload:
         trainer_modes.offload_models(trainer, recipe)
-    trainer_ref = weakref.ref(trainer)
+    trainer_ref, undo = weakref.ref(trainer), ExitStack()
 
     # Read the model and the arguments late: a hyperparameter search changes them for each train().
     def build(groups: Any) -> Any:
@@ -62,16 +65,29 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
         cls, options = class_and_options(recipe, current.args, current.model)
         return cls(groups, **options)
 
-    class CheckOptimizer(TrainerCallback):
+    class UseOptimizer(TrainerCallback):
         def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             check_not_replaced(kwargs["optimizer"], optim)
+            if not modes.mode_of(recipe):
+                current: Any = trainer_ref()
+                undo.enter_context(
+                    temporary_attribute(current.accelerator, "clip_grad_norm_", clip_grad_norm_)
+                )
+
+        def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            undo.close()
 
     def train(*args: Any, **kwargs: Any) -> Any:
         current: Any = trainer_ref()
         return trainer_modes.train(recipe, type(current).train, current, *args, **kwargs)
 
+    def clip_grad_norm_(*args: Any, **kwargs: Any) -> Any:
+        current: Any = trainer_ref()
+        original = type(current.accelerator).clip_grad_norm_
+        return clip_in_accelerate(original, current.accelerator, *args, **kwargs)
+
     trainer.optimizer_cls_and_kwargs = _as_class(recipe, build), {}
-    trainer.add_callback(CheckOptimizer())
+    trainer.add_callback(UseOptimizer())
     if modes.mode_of(recipe):
         # Our hooks must be removed if training fails, and no callback is called then.
         trainer.train = train

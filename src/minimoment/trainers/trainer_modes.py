@@ -153,7 +153,7 @@ def train(
 
 def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitStack) -> None:
     """Turn the mode on. Closing `undo` turns it off again."""
-    from minimoment.trainers.late_norm import LateNorm
+    from minimoment.torch.late_norm import LateNorm
 
     args, accelerator = trainer.args, trainer.accelerator
 
@@ -170,13 +170,20 @@ def _begin_layerwise(trainer: Any, recipe: Recipe, optimizer: Any, undo: ExitSta
         options |= {"offload": True, "device": args.device}
     undo.enter_context(layerwise.stepping(trainer.model, optimizer, max_norm=limit(), **options))
 
+    def read_norm() -> Any:
+        if optimizer.grad_norm is None:
+            cause = "code that reads the gradient norm before optimizer.step(), which computes it"
+            raise unsupported_error(LAYERWISE, cause, "Read optimizer.grad_norm after the step")
+        return optimizer.grad_norm
+
     def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         is_the_trainers = max_norm in (args.max_grad_norm, math.inf) and norm_type == 2
         if not (is_the_trainers and accelerator.sync_gradients):
             fix = "Delete that call, and set the Trainer's max_grad_norm"
             raise unsupported_error(LAYERWISE, "a clip_grad_norm_ besides the Trainer's own", fix)
         layerwise.set_trainers_limit(optimizer, limit())  # A callback may have changed it.
-        return LateNorm(optimizer)
+        optimizer.grad_norm = None
+        return LateNorm(read_norm)
 
     # The Trainer both clips and takes the norm for its log through this method:
     # https://github.com/huggingface/transformers/blob/v5.27.1/src/transformers/trainer.py#L2829-L2844

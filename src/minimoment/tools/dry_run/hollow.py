@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minimoment.torch.layerwise.dispatch import is_plain, leaves_of, map_tensors, writes
+from minimoment.torch.dispatch import is_plain, leaves_of, map_tensors, writes
 
 #: The size of a hollow tensor's storage, by which it is told from an ordinary expanded one.
 _STORAGE_BYTES = 8 * 127

@@ -56,7 +56,7 @@ def _unless_hollow(original: Original, *args: Any, **kwargs: Any) -> Any:
     from torch import nn
 
     from minimoment.tools.dry_run.hollow import is_hollow
-    from minimoment.torch.layerwise.dispatch import leaves_of
+    from minimoment.torch.dispatch import leaves_of
 
     saved = leaves_of((args, kwargs))
     if not any(isinstance(each, nn.Module) or is_hollow(each) for each in saved):

@@ -16,7 +16,7 @@ from minimoment.tools.fit.adamw import convert_in_place
 from minimoment.tools.fit.choice import Decide
 from minimoment.tools.plan.from_trainer import lightning
 from minimoment.tools.plan.from_trainer.subject import Subject
-from minimoment.torch.layerwise.dispatch import leaves_of
+from minimoment.torch.dispatch import leaves_of
 from minimoment.trainers import first_step
 from minimoment.trainers.offload import early
 from minimoment.trainers.patching import temporarily_wrapped, temporary_attribute, wrap

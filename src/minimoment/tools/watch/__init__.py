@@ -15,7 +15,6 @@ Read in this order:
 
 From readings.py on, none imports torch. The remaining files are helpers:
 
-    patching.py                 wraps functions that offer no hook, such as `backward()`
     saves.py                    notices the checkpoints that a run saves
     run_settings.py             collects the settings for the first line of the records
     norm_codec.py, layers.py    write the gradient norms of a step as two short strings

@@ -16,7 +16,7 @@ import wrapt
 from torch import nn
 
 from minimoment.core.introspection import live_instances
-from minimoment.tools.watch.patching import patch_call
+from minimoment.core.listeners import patch_call
 
 _discovery: "Discovery | None" = None
 

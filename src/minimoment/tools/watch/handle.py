@@ -46,12 +46,12 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
+from minimoment.core.listeners import patch_call
 from minimoment.tools.watch.measuring.batches import ForwardInputs
 from minimoment.tools.watch.measuring.hooks import GradientHooks, hook_clips
 from minimoment.tools.watch.measuring.ranks import RankAgreement
 from minimoment.tools.watch.measuring.trainer_batches import TrainerBatches, follow_trainers
 from minimoment.tools.watch.measuring.watched_model import WatchedModel
-from minimoment.tools.watch.patching import patch_call
 from minimoment.tools.watch.records import check_arguments
 from minimoment.tools.watch.saves import Save, Saves
 from minimoment.tools.watch.session import AllRanksStop, Session

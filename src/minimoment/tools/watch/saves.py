@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from minimoment.tools.watch.patching import patch_call
+from minimoment.core.listeners import patch_call
 from minimoment.torch.engines import dtensor
 
 #: The functions that write a checkpoint: their module, their class if any, their name, and the

@@ -226,7 +226,8 @@ class Session:
         lr = self._optimizer.param_groups[0].get("lr")
         if lr is not None:
             meter.add_scalar("lr", lr)
-        if self._layerwise and (limit := trainers_limit(self._optimizer)):
+        if is_ours(self._optimizer) and (limit := trainers_limit(self._optimizer)):
+            meter.info.skips_nonfinite = True
             meter.apply_trainers_clip(limit, self._optimizer.grad_norm)
         meter.info.drops_non_finite = is_ours(self._optimizer)
         meter.info.adversarial = self._survey.is_adversarial

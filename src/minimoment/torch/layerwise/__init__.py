@@ -25,6 +25,5 @@ turns the mode on. The other files follow a window in order:
                          bus.py            the copies, through pinned buffers on their own streams
                          needs.py          refuses a run that cannot fit, by free_memory.py
 
-`errors.py` has the refusals, `patching.py` changes the model in a way that can be undone, and
-`dispatch.py` has torch's private API for tensor subclasses.
+`errors.py` has the refusals, and `patching.py` changes the model in a way that can be undone.
 """

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.integers import ceil_div
-from minimoment.torch.layerwise import dispatch, tokenwise
-from minimoment.torch.layerwise.dispatch import checkpoint
+from minimoment.torch import dispatch
+from minimoment.torch.dispatch import checkpoint
+from minimoment.torch.layerwise import tokenwise
 from minimoment.torch.layerwise.patching import wrapped_forward
 
 #: The most tokens in a chunk. An input with no more than these runs as the model has it.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from minimoment.torch.layerwise import dispatch, free_memory
+from minimoment.torch import dispatch
+from minimoment.torch.layerwise import free_memory
 from minimoment.torch.layerwise.bus import Bus, Lane, Transfer
 from minimoment.torch.layerwise.errors import layerwise_error
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch import dispatch
 
 aten = torch.ops.aten
 Step = Callable[[Tensor], Tensor]

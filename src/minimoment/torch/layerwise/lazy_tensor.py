@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from minimoment.core.errors import InputError
+from minimoment.torch import dispatch
 from minimoment.torch.engines import fsdp2
-from minimoment.torch.layerwise import dispatch, lazy_ops, loss
+from minimoment.torch.layerwise import lazy_ops, loss
 
 #: These read a tensor's memory without an operator.
 _READERS = {

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minimoment.torch.layerwise import dispatch, loss
+from minimoment.torch import dispatch
+from minimoment.torch.layerwise import loss
 from minimoment.torch.layerwise.blocks import find_blocks
 from minimoment.torch.layerwise.lazy_tensor import HeadCall
 from minimoment.torch.layerwise.patching import wrapped_forward

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from minimoment.core.errors import InputError
-from minimoment.torch.layerwise import dispatch, needs
+from minimoment.torch import dispatch
+from minimoment.torch.layerwise import needs
 from minimoment.torch.layerwise.blocks import modules_around, require_blocks
 from minimoment.torch.layerwise.bus import Lane
 from minimoment.torch.layerwise.errors import offload_error

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minimoment.torch import dispatch
 from minimoment.torch.callers import autograd
-from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.errors import gradient_access_error
 
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch import dispatch
 from minimoment.torch.layerwise.blocks import inherits, transformers_layers_of
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import Waiting

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from minimoment.torch import dispatch
 from minimoment.torch.callers import autograd
-from minimoment.torch.layerwise import dispatch
 from minimoment.torch.layerwise.errors import layerwise_error
 from minimoment.torch.layerwise.host import Waiting, WaitingRoom
 

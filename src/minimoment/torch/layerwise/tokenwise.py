@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch import dispatch
 from minimoment.torch.layerwise.patching import Uncopied
 
 _NAMES = re.compile(r"(mlp|ffn|feed_?forward|experts?|norm|(^|_)(ln|ff))_?\d*$", re.IGNORECASE)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch import dispatch
 from minimoment.torch.layerwise.bus import Lane, Transfer
 from minimoment.torch.layerwise.errors import offload_error
 from minimoment.torch.layerwise.needs import bytes_of

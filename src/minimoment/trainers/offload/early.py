@@ -154,8 +154,8 @@ def _offload_early(model: Any, device: Any) -> None:
 
 def _can_offload(model: Any) -> bool:
     """Whether the model has ordinary blocks, which are still on the host."""
+    from minimoment.torch.dispatch import is_plain
     from minimoment.torch.layerwise.blocks import find_blocks
-    from minimoment.torch.layerwise.dispatch import is_plain
     from minimoment.torch.layerwise.offload import offload_of
 
     if offload_of(model) or getattr(model, "is_quantized", False):

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import trainer as trainer_module
 
+from minimoment.torch import dispatch
 from minimoment.torch.engines.dtensor import is_dtensor
-from minimoment.torch.layerwise import dispatch
 from minimoment.trainers.offload import layouts
 from minimoment.trainers.patching import temporarily_wrapped, wrap
 

@@ -19,7 +19,7 @@ from minimoment.tools.plan.job import PassSpec
 from minimoment.tools.plan.tracing import losses
 from minimoment.tools.plan.tracing.gpu_ops import flash_attn_func
 from minimoment.tools.plan.tracing.meta_model import pretrained_parts
-from minimoment.torch.layerwise import dispatch
+from minimoment.torch import dispatch
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minimoment.tools.plan.from_trainer.marks import SENT_TO_DEVICE
-from minimoment.torch.layerwise.dispatch import is_fake, leaves_of, map_tensors, writes
+from minimoment.torch.dispatch import is_fake, leaves_of, map_tensors, writes
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from minimoment.tools.plan.from_trainer import weights
 from minimoment.tools.plan.tracing import meta_model
 from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer
-from minimoment.torch.layerwise.dispatch import leaves_of
+from minimoment.torch.dispatch import leaves_of
 from minimoment.torch.layerwise.patching import drop_patches
 
 #: A buffer up to this size keeps its values, which a model may read.

@@ -39,7 +39,7 @@ from minimoment.tools.plan.tracing.trace import (
     with_events,
 )
 from minimoment.tools.plan.tracing.trainable import linear_layers, set_trainable
-from minimoment.torch.layerwise.dispatch import map_tensors
+from minimoment.torch.dispatch import map_tensors
 from minimoment.torch.layerwise.offload import offload_of
 
 

@@ -21,7 +21,7 @@ from minimoment.tools.plan.timeline import TEMPORARY_GRADIENTS
 from minimoment.tools.plan.tracing import gpu_ops
 from minimoment.tools.plan.tracing.losses import TILE_VOCABULARY
 from minimoment.tools.plan.tracing.meta_model import MetaModel, SkippedLayer, output_head
-from minimoment.torch.layerwise.dispatch import is_fake
+from minimoment.torch.dispatch import is_fake
 from minimoment.torch.layerwise.lazy_tensor import LazyLogits
 
 aten = torch.ops.aten

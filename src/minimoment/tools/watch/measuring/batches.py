@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from minimoment.core.listeners import patch_call
 from minimoment.tools.watch.measuring import reductions
-from minimoment.tools.watch.patching import patch_call
 from minimoment.tools.watch.readings import Array, MicroBatch
 from minimoment.torch.device_ops import TorchOps
 from minimoment.torch.engines import dtensor

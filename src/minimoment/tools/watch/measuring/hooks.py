@@ -10,7 +10,7 @@ from torch.nn.utils import clip_grad
 from torch.utils.hooks import RemovableHandle
 
 from minimoment.core.errors import InputError
-from minimoment.tools.watch.patching import Listener, patch_call
+from minimoment.core.listeners import Listener, patch_call
 from minimoment.torch.engines.base import ParameterUse
 
 #: It gets a leaf's rows, its new gradient, and the `.grad` to which autograd will add that.

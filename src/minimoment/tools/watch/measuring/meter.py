@@ -288,7 +288,7 @@ class Meter:
     def apply_trainers_clip(self, limit: float, norm: Tensor) -> None:
         """Record what a trainer's clip would have left for the optimizer, which clips in its place.
 
-        So a run under `layerwise` has the records of the ordinary one.
+        So the records are the same whichever of the two clips.
         """
         norm = like(norm, self._update_hook_squares)
         factor = torch.where(norm < math.inf, (limit / (norm + 1e-6)).clamp(max=1), 1)

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, dataloader
 
+from minimoment.core.listeners import patch_call
 from minimoment.tools.watch.measuring.batches import Batch, tensors_of
-from minimoment.tools.watch.patching import patch_call
 
 _LOADER_ITERATOR = getattr(dataloader, "_BaseDataLoaderIter", None)
 _ITERATOR_ATTRIBUTES = {"_sampler_iter", "_dataset", "_num_workers"}

@@ -3,7 +3,7 @@
 import gc
 from contextlib import contextmanager
 
-from minimoment.tools.watch.patching import patch_call
+from minimoment.core.listeners import patch_call
 
 
 class Listener:
