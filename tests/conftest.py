@@ -71,6 +71,18 @@ def second_device():
 
 
 @pytest.fixture
+def any_gpu(request):
+    """The name of a real GPU under `--gpu`, or of the simulated one under `--simulate device`."""
+    running.placed(request.config, "triton")  # It skips the test without a GPU.
+    if not request.config.getoption("simulate"):
+        yield "cuda"
+        return
+    counters = request.getfixturevalue("second_device")
+    yield "sim"
+    assert not counters.races
+
+
+@pytest.fixture
 def simulated_gpu(request):
     """The interpreter's `Driver`. The test runs only under `--simulate sm_NN`."""
     with running.placed(request.config, "triton"):

@@ -26,7 +26,7 @@ FORMATS = (
     "--shapes lora",
     "--dtype bf16 --optim_args momentum=false,master_bits=20",
     "--dtype bf16 --optim_args moments=fp8,master_bits=24",
-    "--max_grad_norm 1",
+    "--dtype bf16 --max_grad_norm 1",
     "--dtype bf16 --optim_args moments=fp8,master_bits=16",
     "--dtype bf16 --optim_args moments=fp32",
     "--dtype fp32 --optim_args moments=fp8",
@@ -34,6 +34,7 @@ FORMATS = (
     "--dtype fp16",
     "--dtype fp16 --optim_args momentum=false,master_bits=20",
     "--shapes in_out",
+    "--dtype bf16 --optim muon,muon_factored",
 )
 #: The flags of `minimoment plan`, for the runs of the Trainer.
 SETUPS = (
@@ -43,21 +44,22 @@ SETUPS = (
     "--gradient_checkpointing true --gradient_accumulation_steps 2",
     "--optim adamw_mini --lora_rank 16",
 )
-#: The flags of `benchmarks.one_card.large`, which trains Llama-3-8B's shape.
+#: The flags of `benchmarks.one_card.large`, which trains Llama-3-8B's shape. `--card` limits the
+#: GPU to the GiB that such a card has. From the third step, tensors stay on a GPU that has room.
 LARGE = (
-    "--mode layerwise --master_bits 20 --tokens 4096 --accumulation 8",
+    "--mode layerwise --master_bits 20 --tokens 4096 --accumulation 8 --steps 3 --card 23.5",
+    "--mode ordinary --tokens 4096 --accumulation 8",
     "--mode step_in_backward --master_bits 20 --tokens 2048 --accumulation 8",
 )
-#: The same under offload, each with the GPU's memory limited to that of a small card.
+#: The same under offload.
 OFFLOADED = (
-    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 8",
-    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 16 --shape 32b",
+    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 7.5",
+    "--mode offload --adamw --tokens 4096 --accumulation 8 --steps 3 --card 23.5",
+    "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 15.5 --shape 32b",
 )
 #: Each part's share of the time, in their order. The next part gets any time left over.
-_SHARES = {"machine": 5, "first_steps": 14, "steps": 16, "peaks": 10, "one_card": 15}
-_SHARES |= {"gradients": 4, "offload": 24, "tests": 12, "peers": 0}
-#: The share for one timed run, so that one which hangs does not take the others' time.
-_ONE_TIMING = 0.1
+_SHARES = {"machine": 3, "first_steps": 6, "steps": 5, "trainers": 10, "peaks": 4, "one_card": 18}
+_SHARES |= {"gradients": 3, "offload": 38, "tests": 13, "peers": 0}
 #: The GPU memory that is allowed for a small process, and for a Trainer.
 _SMALL_BYTES, _TRAINER_BYTES = 2 << 30, 16 << 30
 _MOST_PROCESSES = 16
@@ -86,10 +88,7 @@ class Report:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
     def describe_machine(self) -> None:
-        task = self._task("machine", "", ["benchmarks.gpu_report.machine", self.device])
-        self._measure("machine", {"": task}, 1)
-        self.figures["machine"] = self.figures["machine"].get("", {})
-        self.figures["machine"].pop("seconds", None)
+        self._measure_whole("machine", ["benchmarks.gpu_report.machine", self.device])
 
     def take_first_steps(self, formats: Sequence[str]) -> None:
         """Compile every format's kernels side by side, so that no timed run waits for them."""
@@ -98,10 +97,13 @@ class Report:
         self._measure("first_steps", tasks, self._width(_SMALL_BYTES))
 
     def time_steps(self, formats: Sequence[str]) -> None:
-        tasks = {each: self._bench("steps", each, "--peers none") for each in formats}
-        for task in tasks.values():
-            task.limit = _ONE_TIMING * self.seconds
-        self._measure("steps", tasks, 1)
+        """One process times them all, so a format whose first step has failed is left out."""
+        failed = {task.name for task in self.tasks if task.status != "ok"}
+        sound = [each for each in formats if f"first_steps {each}" not in failed]
+        self._measure_whole("steps", ["benchmarks.gpu_report.steps", self.device, *sound])
+
+    def time_trainers(self) -> None:
+        self._measure_whole("trainers", ["benchmarks.performance.trainers", self.device])
 
     def train(self, setups: Sequence[str]) -> None:
         module = ["benchmarks.gpu_report.trainer", self.device]
@@ -135,7 +137,8 @@ class Report:
             run(workers(words), width, self._deadline("tests"), self._ended)
 
     def time_peers(self) -> None:
-        self._measure("peers", {"all": self._bench("peers", "--optim adamw_mini", "--rounds 7")}, 1)
+        flags = "--dtype bf16 --optim adamw_factored --max_grad_norm 1"
+        self._measure("peers", {"all": self._bench("peers", flags, "--rounds 7")}, 1)
 
     @property
     def sound(self) -> bool:
@@ -183,8 +186,11 @@ class Report:
     def _deadline(self, part: str) -> float:
         return self._began + self._ends[part] / max(self._ends.values()) * self.seconds
 
+    def _measure_whole(self, part: str, module: list[str]) -> None:
+        self._measure(part, {"": self._task(part, "", module)}, 1)
+
     def _measure(self, part: str, tasks: dict[str, Task], width: int) -> None:
-        """Run tasks that print JSON, and keep it under their keys."""
+        """Run tasks that print JSON, and keep it under their keys. The key "" is the part."""
 
         def ended(task: Task) -> None:
             if task.status == "ok":
@@ -194,7 +200,8 @@ class Report:
                     task.status = "printed no JSON"
                 else:
                     key = next(key for key in tasks if tasks[key] is task)
-                    self.figures[part][key] = figures | {"seconds": task.seconds}
+                    timed = {key: figures | {"seconds": task.seconds}}
+                    self.figures[part] |= timed if key else figures
                     task.output.unlink()
             if part != "machine":
                 self._ended(task)
@@ -240,6 +247,7 @@ def main(
     work = {
         "first_steps": lambda: report.take_first_steps(formats),
         "steps": lambda: report.time_steps(formats),
+        "trainers": report.time_trainers,
         "peaks": lambda: report.train(setups),
         "one_card": lambda: report.train_large("one_card", "large", large),
         "gradients": lambda: report.train_large("gradients", "gradients", [""]),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from benchmarks.markdown import table
-from benchmarks.performance import speed
+from benchmarks.performance import speed, trainers
 
 Record = dict[str, Any]
 _OUTCOMES = ("passed", "failed", "skipped", "unfinished", "not run")
@@ -38,6 +38,16 @@ def _first_steps(reports: Record) -> str:
     return table(["`minimoment bench`", "Back ends", "Seconds"], rows, 2)
 
 
+def steps_tables(reports: Record) -> str:
+    """The Adams in each format, and then Muon, which has torch's Muon to beat."""
+    tables = [speed.steps_table({k: each for k, each in reports.items() if "muon" not in k})]
+    for results in (each["results"] for flags, each in reports.items() if "muon" in flags):
+        theirs, ours = (1e3 * each["step_seconds"] for each in results[1:])
+        row = [f"{theirs:.0f}", f"{ours:.0f}", f"{theirs / ours:.2f}x"]
+        tables.append(table(["torch's Muon, ms", "`Muon`, ms", "Speed"], [row], 0))
+    return "\n\n".join(tables)
+
+
 def _steps(reports: Record) -> str:
     first = next(iter(reports.values()))
     slow = (
@@ -46,14 +56,14 @@ def _steps(reports: Record) -> str:
         if any("portable" in result["backend"] for result in report["results"])
     )
     return (
-        f"{speed.steps_table(reports)}\n\nEach cell has the speed over torch's fused AdamW, and "
+        f"{steps_tables(reports)}\n\nEach cell has the speed over torch's fused AdamW, and "
         f"the share of the {first['bandwidth']['bytes_per_second'] / 1e9:.0f} GB/s of one "
         f"{first['bandwidth']['operation']}. The first row has "
         f"{first['settings']['parameters']:,} parameters.{''.join(slow)}"
     )
 
 
-def _peaks(runs: Record) -> str:
+def peaks_table(runs: Record) -> str:
     def mib(size: int | None) -> str:
         return "-" if size is None else f"{size / 2**20:,.2f}"
 
@@ -70,22 +80,22 @@ def _peaks(runs: Record) -> str:
 
 
 def _gradients(runs: Record) -> str:
-    errors = next(iter(runs.values()))["errors"]
+    errors = runs["errors"]
     rows = ([mode, ", ".join(f"{each:.1e}" for each in steps)] for mode, steps in errors.items())
     return table(["Mode", "The largest relative error in each step"], rows, 2)
 
 
-def _offload(runs: Record) -> str:
+def large_table(runs: Record) -> str:
+    sizes = ("measured_bytes", "planned_bytes", "peak_rss_bytes", "planned_host_bytes")
     rows = (
         [
             f"`{flags}`",
-            *(f"{run[key] / 2**30:.2f}" for key in ("planned_host_bytes", "peak_rss_bytes")),
             f"{run['tokens_per_second']:,.0f}",
+            *(f"{run[key] / 2**30:.2f}" if run[key] else "-" for key in sizes),
         ]
         for flags, run in runs.items()
     )
-    columns = ["Run", "Host planned, GiB", "Peak RSS, GiB", "Tokens a second, in the second step"]
-    return f"{_peaks(runs)}\n\n{table(columns, rows)}"
+    return table(["Run", "Tokens a second", "GPU, GiB", "planned", "Host, GiB", "planned"], rows)
 
 
 def _tests(outcomes: dict[str, str]) -> str:
@@ -103,10 +113,11 @@ def _tests(outcomes: dict[str, str]) -> str:
 _SECTIONS = {
     "first_steps": ("The first step", _first_steps),
     "steps": ("The step", _steps),
-    "peaks": ("Trainer runs against their plans", _peaks),
-    "one_card": ("Llama-3-8B's shape on one card", _peaks),
+    "trainers": ("Clip and step in trainers", trainers.as_table),
+    "peaks": ("Trainer runs against their plans", peaks_table),
+    "one_card": ("Llama-3-8B's shape on one card", large_table),
     "gradients": ("Offload's gradients against the ordinary step's", _gradients),
-    "offload": ("Offload", _offload),
+    "offload": ("Offload", large_table),
     "tests": ("Tests", _tests),
     "peers": ("Other optimizers", speed.peers_table),
 }

@@ -1,4 +1,4 @@
-"""Train a large model's shape for two steps, and print its peak beside the plan's, as JSON.
+"""Train a large model's shape for a few steps, and print its peak beside the plan's, as JSON.
 
 It runs `minimoment run train.py ...` in this process, under a meter. By default it takes the CPU,
 Llama-3-8B's shape and about 22 GiB. `--save` publishes the figures. Where it cannot run, the exit
@@ -58,13 +58,20 @@ class CannotRun(Exception):
 def flags_of(options: argparse.Namespace) -> list[str]:
     """The flags that the script and `minimoment plan` both get, other than their folders."""
     clip = ",clip=predicted" if options.mode == "offload" else ""
+    least = f"momentum=false,master_bits={options.master_bits}{clip}"
+    if options.mode == "ordinary":
+        optim = "adamw_torch_fused"
+    elif options.adamw:
+        optim = f"adamw_16bit_moment --optim_args {options.mode}=true"
+    else:
+        optim = f"adamw_factored --optim_args {options.mode}=true,{least}"
     return (
-        "--optim adamw_factored "
-        f"--optim_args {options.mode}=true,momentum=false,master_bits={options.master_bits}{clip} "
+        f"--optim {optim} "
         f"--gradient_accumulation_steps {options.accumulation} --gradient_checkpointing "
-        f"--per_device_train_batch_size 1 --max_length {options.tokens} --max_steps 2 "
-        f"--use_cpu {str(options.device == 'cpu').lower()} --save_strategy no --report_to none "
-        "--logging_steps 1 --logging_nan_inf_filter false --disable_tqdm true"
+        f"--per_device_train_batch_size 1 --max_length {options.tokens} "
+        f"--max_steps {options.steps} --use_cpu {str(options.device == 'cpu').lower()} "
+        "--save_strategy no --report_to none --logging_steps 1 --logging_nan_inf_filter false "
+        "--disable_tqdm true"
     ).split()
 
 
@@ -96,6 +103,12 @@ def limit_gpu(card_gib: float) -> None:
     )
 
 
+def gpu_bytes() -> tuple[int, int]:
+    """The most that torch's allocator has held, and what CUDA holds besides."""
+    free, total = torch.cuda.mem_get_info()
+    return torch.cuda.max_memory_reserved(), total - free - torch.cuda.memory_reserved()
+
+
 def has_moved(number: int, weight: torch.Tensor) -> bool:
     first, parts = train.first_values(number, weight), weight.data.view(-1).split(train.PERIOD)
     return any(not torch.equal(part, first[: len(part)]) for part in parts)
@@ -104,9 +117,11 @@ def has_moved(number: int, weight: torch.Tensor) -> bool:
 def check_training(trainer: Any) -> dict[str, Any]:
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     losses, norms = ([float(entry[key]) for entry in logs] for key in ("loss", "grad_norm"))
-    if len(losses) != 2 or not all(0 < each < math.inf for each in (*losses, *norms)):
+    if len(losses) != trainer.args.max_steps or not all(
+        0 < each < math.inf for each in (*losses, *norms)
+    ):
         raise ArithmeticError(f"The losses are {losses}, and the gradients' norms {norms}.")
-    # A norm's weights are near 1, where two steps seldom reach the next bf16 value.
+    # A norm's weights are near 1, where a few steps seldom reach the next bf16 value.
     weights = enumerate(trainer.model.named_parameters())
     moved = {name: has_moved(number, w) for number, (name, w) in weights if w.dim() > 1}
     if still := [name for name in moved if not moved[name]]:
@@ -123,8 +138,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         words = [*flags, "--model_name_or_path", folder, "--output_dir", folder]
         plan = make_plan(build_job(read_setup([], words)))
         check_machine(device, plan.peak)
-        if options.mode == "offload":
+        if device == "cuda":
             check_machine("cpu", plan.host_peak)
+        if options.mode == "offload":
             words.append("--build_on_cpu")
         if options.card and device == "cuda":
             limit_gpu(options.card)
@@ -134,14 +150,14 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         with mock.patch.object(sys, "path", [*sys.path]), PeakMeter(device) as meter:
             app(["run", train.__file__, *words], standalone_mode=False)
             seconds = time.monotonic() - began
-            reserved = torch.cuda.max_memory_reserved() if device == "cuda" else None
+            reserved, context = gpu_bytes() if device == "cuda" else (None, None)
         script, sys.modules["__main__"] = sys.modules["__main__"], ours
     return {
         "command": " ".join(["minimoment run train.py", *flags]),
         "machine": describe_machine(torch.device(device)),
         "parameters": plan.parameters,
         "tokens": options.tokens,
-        "backend": "+".join(script.trainer.optimizer.optimizer.backends),
+        "backend": "+".join(getattr(script.trainer.optimizer.optimizer, "backends", ["torch"])),
         **check_training(script.trainer),
         "seconds": round(seconds),
         "tokens_per_second": options.tokens * options.accumulation / script.timer.last_step_seconds,
@@ -151,6 +167,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         "planned_host_bytes": plan.host_needed,
         "measured_bytes": meter.added_bytes,
         "reserved_bytes": reserved,
+        "context_bytes": context,
         "peak_rss_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
     }
 
@@ -158,7 +175,9 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
 def main(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.one_card.large", description=__doc__)
     parser.add_argument("--device", choices=list(_ROOM), default="cpu")
-    parser.add_argument("--mode", choices=list(PUBLISHED), default="layerwise")
+    parser.add_argument("--mode", choices=[*PUBLISHED, "ordinary"], default="layerwise")
+    parser.add_argument("--adamw", action="store_true", help="our AdamW, not the least state")
+    parser.add_argument("--steps", type=int, choices=range(2, 9), default=2, metavar="2-8")
     parser.add_argument("--shape", choices=("8b", "32b"), default="8b")
     parser.add_argument("--card", type=float, metavar="GIB", help="use no more of the GPU")
     parser.add_argument("--master_bits", type=int, choices=(16, 20, 24, 32), default=16)
@@ -169,6 +188,8 @@ def main(words: Sequence[str]) -> int:
     options = parser.parse_args(words)
     if options.tokens < 2 or not 1 <= options.accumulation <= 64:
         parser.error("--tokens must be 2 or more, and --accumulation from 1 to 64.")
+    if options.save and options.mode not in PUBLISHED:
+        parser.error(f"--save is for the modes {', '.join(PUBLISHED)}.")
     try:
         with stdout_to_stderr():
             figures = measure(options)

@@ -64,8 +64,8 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     report = json.loads((out / "report.json").read_text())
     logs = "".join(log.read_text() for log in (out / "logs").iterdir())
     assert [(task["name"].split()[0], task["status"]) for task in report["tasks"]] == [
-        *((part, "ok") for part in ("machine", "first_steps", "steps", "peaks", "one_card")),
-        *(("gradients", "ok"), ("offload", "ok")),
+        *((part, "ok") for part in ("machine", "first_steps", "steps", "trainers", "peaks")),
+        *((part, "ok") for part in ("one_card", "gradients", "offload")),
         *(("tests", "crashed (signal 9)"), ("tests", "ok"), ("peers", "ok")),
     ], logs
     assert {test.rpartition("_")[2]: outcome for test, outcome in report["tests"].items()} == {

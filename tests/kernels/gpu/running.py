@@ -38,9 +38,8 @@ def _needs(item):
     fixtures = getattr(item, "fixturenames", ())
     if "backend" in fixtures and hasattr(item, "callspec"):
         return item.callspec.params.get("backend")
-    return next(
-        (x for x in ("second_device", "simulated_gpu", "triton_device") if x in fixtures), None
-    )
+    places = ("any_gpu", "second_device", "simulated_gpu", "triton_device")
+    return next((place for place in places if place in fixtures), None)
 
 
 def uses_triton(item):
@@ -54,13 +53,13 @@ def left_out(config, items):
     """
     simulated, slow = config.getoption("simulate"), "triton"
     if config.getoption("gpu"):
-        wanted, slow = {"portable", "triton", "triton_device"}, None
+        wanted, slow = {"portable", "triton", "triton_device", "any_gpu"}, None
     elif simulated == "device":
-        wanted, slow = {"portable", "second_device"}, "portable"
+        wanted, slow = {"portable", "second_device", "any_gpu"}, "portable"
     elif simulated:
         wanted = {"triton", "triton_device", "simulated_gpu"}
     else:
-        wanted = {*map(_needs, items)} - {"second_device", "simulated_gpu"}
+        wanted = {*map(_needs, items)} - {"any_gpu", "second_device", "simulated_gpu"}
     surplus = {item for item in items if _needs(item) not in wanted}
     if not slow or config.getoption("all_cases") or config.getoption("keyword"):
         return surplus

@@ -196,7 +196,7 @@ def test_a_gradient_that_comes_and_goes_changes_no_table(
 @pytest.mark.parametrize("algorithm", ["adamw", "mini"])
 def test_offsets_and_indices_beyond_32_bits(algorithm, triton_device):
     """The end of a huge matrix, far into buffers of which only that end is real."""
-    role, offset = roles.matrix("linear", (256, 20_000_000)), 2**32 + 8
+    role, offset = roles.matrix("linear", (256, 20_000_000)), 2**46 + 8
     held, form = [(role, FlatShard(role.numel - 4104, role.numel))], Format("bfloat16")
 
     class FarOps(TorchOps):

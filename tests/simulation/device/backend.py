@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from minimoment.torch.layerwise import pinned
 from tests.simulation.device import errors, memory, operations, streams
 from tests.simulation.device.memory import NAME, counters
 from tests.simulation.device.operations import aten
@@ -60,6 +61,7 @@ def install():
         library.impl(aten._copy_from.default, torch.library.fallthrough_kernel, key)
     library.impl(aten._pin_memory.default, operations.pin_memory, "CPU")
     library.impl(aten.is_pinned.default, operations.is_pinned, "CPU")
+    pinned._pin = operations.pin_in_place
     return guard, fallback, library  # The cache keeps them, and so what they have registered.
 
 

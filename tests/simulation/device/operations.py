@@ -208,6 +208,15 @@ def pin_memory(tensor, device=None):
     return pinned
 
 
+def pin_in_place(tensor, device):
+    """As `cudaHostRegister` does. Returns a function that undoes it."""
+    if device.type != memory.NAME:
+        return None
+    storage = weakref.ref(tensor.untyped_storage())
+    storage().pinned = True
+    return lambda: storage() is not None and delattr(storage(), "pinned")
+
+
 def is_pinned(tensor, device=None):
     return hasattr(tensor.untyped_storage(), "pinned")
 

@@ -13,7 +13,7 @@ from unittest import mock
 import minimoment as mm
 from minimoment.tools.plan.planner import make_plan
 from minimoment.tools.plan.timeline import MemoryTimeline
-from minimoment.torch.layerwise.host import Waiting
+from minimoment.torch.layerwise.pinned import Pool
 from tests.simulation.device import DEVICE, counters
 from tests.tools.plan.cases import job_for
 from tests.tools.plan.measure import STEPS, build_model, build_optimizer, chunks_of, tokens
@@ -21,15 +21,14 @@ from tests.tools.plan.measure import STEPS, build_model, build_optimizer, chunks
 
 @contextmanager
 def counting_the_host():
-    host, move_to_host = MemoryTimeline(), Waiting.move_to_host
+    host, lease = MemoryTimeline(), Pool.lease
 
-    def counted(waiting):
-        size = waiting._tensor.nbytes
+    def counted(pool, size):
         host.allocate("activations", size)
-        weakref.finalize(waiting, host.free, "activations", size)
-        return move_to_host(waiting)
+        weakref.finalize(leased := lease(pool, size), host.free, "activations", size)
+        return leased
 
-    with mock.patch.object(Waiting, "move_to_host", counted):
+    with mock.patch.object(Pool, "lease", counted):
         yield host
 
 

@@ -64,7 +64,7 @@ def test_the_host_holds_the_blocks_and_the_bus_carries_them(llama):
     assert plan.host["weights"] == 2 * BLOCKS
     assert plan.host["master_weights"] == pytest.approx(BLOCKS / 2, rel=1e-3)
     assert plan.largest["weights"] == 2 * (plan.parameters - BLOCKS)
-    assert plan.host["buffers"] == 2 * 2 * BLOCK + 8 * 16 * 2**20
+    assert plan.host["buffers"] == 2 * 2 * BLOCK
     assert plan.bus.to_gpu == 2 * (8 + 1) * BLOCKS + 2 * INPUTS
     assert plan.bus.to_host == 2 * BLOCKS + 2 * INPUTS
 
@@ -103,7 +103,7 @@ def test_a_quantised_base_is_refused(llama):
 
 
 def test_it_is_advised_where_zero_3_is_too_large_for_the_host(llama):
-    words = llama, "--gpu_memory 16 --host_memory 48 --gradient_checkpointing"
+    words = llama, "--gpu_memory 16 --host_memory 47 --gradient_checkpointing"
     words += ("--zero_stage 3 --offload_optimizer cpu --offload_param cpu",)
     plan = plan_of(*words)
     assert (plan.fits_gpu, plan.fits_host, plan.fits) == (True, False, False)

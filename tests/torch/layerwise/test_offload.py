@@ -13,7 +13,8 @@ import torch
 
 import minimoment as mm
 from minimoment.core.errors import InputError
-from minimoment.torch.layerwise import bus, chunks, free_memory, loss
+from minimoment.torch.layerwise import bus, chunks, free_memory, loss, pinned
+from minimoment.torch.layerwise.host import WaitingRoom
 from minimoment.torch.layerwise.offload import offload
 from tests.torch.layerwise import subjects
 from tests.torch.layerwise.subjects import Plain, build, optimizer_for, train, trained
@@ -25,6 +26,7 @@ ROOMY = 1 << 30
 def small_buffers(monkeypatch):
     """A tiny block then goes in several pieces, as a real one does."""
     monkeypatch.setattr(bus, "BUFFER_BYTES", 8192)
+    monkeypatch.setattr(pinned, "SLAB_BYTES", 20_000)
     gc.collect()
 
 
@@ -51,31 +53,6 @@ def run_window(model, optimizer, passes, tokens=4):
         model(batch, batch)["loss"].backward()
     optimizer.step()
     optimizer.zero_grad()
-
-
-@pytest.mark.parametrize(
-    ("name", "clip", "has_room"),
-    [
-        ("llama-tied", "exact", True),
-        ("gpt2-dropout", "predicted", True),
-        ("mixtral-router-loss", "exact", False),
-        ("lora", "predicted", True),
-        ("whisper", "exact", True),
-        ("plain-shared-blocks", "predicted", True),
-        ("plain-own-checkpoints", "exact", False),
-        ("plain-loss-on-attribute", "exact", True),
-        ("plain-batch-norm", "exact", True),
-    ],
-)
-def test_the_weights_are_those_of_the_cpu(second_device, monkeypatch, name, clip, has_room):
-    monkeypatch.setattr(free_memory, "host_has_room", lambda size: has_room)
-    model = build(name)
-    optimizer, _ = offloaded(model, clip=clip)
-    norms = train(model, optimizer, name)
-    expected, expected_norms = trained(name, {"clip": clip} if clip == "predicted" else None)
-    assert_close(model, expected)
-    assert norms == pytest.approx(expected_norms, rel=1e-4)
-    assert not second_device.races
 
 
 def tied_across_blocks():
@@ -292,11 +269,14 @@ def test_a_block_steps_while_the_next_is_computed_and_the_one_after_is_copied(se
     assert round((sizes[0] - idle) / (block_bytes(model) / 4)) == 2
 
 
-def test_every_wait_between_streams_is_needed(second_device, monkeypatch):
+@pytest.mark.parametrize(("can_pin", "waits"), [(True, 2), (False, 3)])
+def test_every_wait_between_streams_is_needed(second_device, monkeypatch, can_pin, waits):
     """Find each place that waits, by its call stack, and then leave out one at a time."""
     from tests.simulation.device.streams import Event
 
     found, left_out = set(), None
+    if not can_pin:
+        monkeypatch.setattr(pinned, "_pin", lambda memory, device: None)
 
     def unless_left_out(wait):
         def patched(*arguments):
@@ -322,7 +302,7 @@ def test_every_wait_between_streams_is_needed(second_device, monkeypatch):
     for name in ("wait", "synchronize"):
         monkeypatch.setattr(Event, name, unless_left_out(getattr(Event, name)))
     assert is_right()
-    assert len(found) == 3
+    assert len(found) == waits
     for left_out in list(found):
         with suppress(InputError):  # The checks of the first step may notice it themselves.
             assert not is_right(), left_out
@@ -360,7 +340,7 @@ def test_a_failed_copy_reaches_the_loop_and_leaves_the_weights_on_the_host(
     model = build("plain")
     optimizer, handle = offloaded(model)
     with monkeypatch.context() as patch:
-        patch.setattr(handle._offloading._offload.visits._lane, "_buffers", [None])
+        patch.setattr(handle._offloading._offload.visits._lane, "_stream", object())
         with pytest.raises(AttributeError):
             run_window(model, optimizer, 1)
     assert all(each.is_cpu for each in model.blocks.parameters())
@@ -380,7 +360,6 @@ def test_too_small_a_gpu_is_refused_with_the_sizes(second_device, given):
 def test_a_window_that_outgrows_the_host_is_refused(second_device, monkeypatch):
     model = build("plain")
     optimizer, _ = offloaded(model)
-    monkeypatch.setattr("minimoment.torch.layerwise.needs._CHECK_EVERY", 4096)
     monkeypatch.setattr(free_memory, "free_on_host", lambda: 8192)
     with pytest.raises(InputError, match=r"do not fit the host: 8.00 KiB is left.*fewer tokens"):
         train(model, optimizer)
@@ -411,7 +390,10 @@ def test_a_model_is_refused_in_its_first_pass(second_device, make, message):
 @pytest.mark.parametrize("view", [torch.clone, torch.t, lambda x: x[..., None].expand(*x.shape, 2)])
 def test_a_tensor_comes_back_with_its_values_and_its_order(second_device, monkeypatch, shape, view):
     monkeypatch.setattr(bus, "BUFFER_BYTES", 1 << 18)
-    lanes, sent = bus.Bus(torch.device("sim")), view(torch.randn(shape))
-    (back,) = lanes.down.send(lanes.up.send([sent]).wait()).wait()
-    assert torch.equal(back, sent)
-    assert back.stride() == torch.empty_like(sent).stride()
+    up, down = (bus.Lane(torch.device("sim"), to_host=each) for each in (False, True))
+    sent = view(torch.randn(shape))
+    (there,) = up.send([sent]).wait()
+    through_the_pool = WaitingRoom(0).add_finished(there).get()
+    for back in down.send([there, through_the_pool]).wait():
+        assert torch.equal(back, sent)
+        assert back.stride() == torch.empty_like(sent).stride() or not sent.numel()

@@ -40,6 +40,7 @@ from minimoment.kernels.cpu.records import (
     FACTORED,
     MAX_LINES,
     MAX_ROWS,
+    MISSING,
     REDUCE,
     ROWS,
     SCRATCH_LINES,
@@ -120,8 +121,8 @@ def _begin(call: Any, tensor: Any, index: int) -> None:
     """BEGIN: note a tensor's gradient, choose its shortcuts, and compute its coefficients."""
     words = int64s(call.gradients + 16 * tensor.gradient_index)
     gradient, strides = words[0], words[1]
-    has_gradient = gradient >= 0
-    tensor.gradient, tensor.gradient_strides = max(gradient, 0), strides
+    has_gradient = gradient != MISSING
+    tensor.gradient, tensor.gradient_strides = gradient if has_gradient else 0, strides
     tensor.active = has_gradient
     may_update_early = has_gradient and not (call.clipping or _is_skipped(call))
     tensor.fused = may_update_early and call.can_fuse != 0 and tensor.sharing == ROWS

@@ -51,7 +51,7 @@ class NumbaKernel:
         self._numel_not_fusable = int(tile_sizes[~fusable].sum())
 
     def reduce(self, args: KernelArgs) -> None:
-        self._gradients = gradient_addresses(args.gradients, self._ops, missing=-1)
+        self._gradients = gradient_addresses(args.gradients, self._ops, records.MISSING)
         self._call["gradients"] = start = self._gradients.ctypes.data
         if len(self._gradients) > 2 * len(args.gradients):  # Some gradient has strides.
             # Every second word is the byte offset of a gradient's strides. Make those addresses.

@@ -15,6 +15,8 @@ ELEMENT, ROWS, COLUMNS, FACTORED = range(4)
 SHARINGS = {"element": ELEMENT, "rows": ROWS, "columns": COLUMNS, "factored": FACTORED}
 #: The phases of a step. `cpu/__init__.py` says what each does.
 BEGIN, REDUCE, COLLECT, ADVANCE_V, APPLY = range(5)
+#: The address that stands for a missing gradient.
+MISSING = -1
 
 #: The widest tile, and so the most elements that are gathered from a strided tensor at once.
 MAX_COLUMNS = 1 << 16

@@ -114,7 +114,7 @@ def _waiting_tensors(job: TrainingJob, trace: Trace, passes: int) -> tuple[int, 
     inputs = sent(takewhile(lambda event: event.kind != "block", trace.events))
     gradients = sent(trace.events) - inputs
     # In a short window, a gradient that is copied in the background is used before it has left.
-    is_used_first = job.engine == "single" and job.gradient_accumulation_steps <= 2
+    is_used_first = job.gradient_accumulation_steps <= 2
     return passes * (inputs + (0 if is_used_first else gradients)), inputs + passes * gradients
 
 

@@ -22,8 +22,9 @@ turns the mode on. The other files follow a window in order:
                          offload.py        keeps the blocks on the host, and the rest on the GPU
                          visits.py         copies each block there, one block ahead of its use
                          host_steps.py     sends gradients to the host, and steps there in a thread
-                         bus.py            the copies, through pinned buffers on their own streams
                          needs.py          refuses a run that cannot fit, by free_memory.py
+    For every copy       bus.py            runs it on a stream of its own
+                         pinned.py         host memory that the GPU reads and writes directly
 
 `errors.py` has the refusals, and `patching.py` changes the model in a way that can be undone.
 """

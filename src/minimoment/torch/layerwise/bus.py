@@ -1,12 +1,12 @@
 """Copies between the host and the GPU that run while the GPU computes.
 
-Only pinned memory can be copied in the background. A model cannot be pinned, since torch rounds
-each pinned block up to a power of two. So every copy goes in pieces through a few pinned buffers.
+Only pinned memory can be copied in the background. Any other goes in pieces through two pinned
+buffers, which the host fills or empties. That is about half as fast, and takes all its cores.
 """
 
-import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from itertools import cycle
 from typing import Any
 
@@ -15,11 +15,7 @@ from torch import Tensor
 
 #: The size of each pinned buffer. It is a power of two.
 BUFFER_BYTES = 16 << 20
-#: The host fills or empties one of a lane's buffers while the GPU copies the other.
-BUFFERS_IN_A_LANE = 2
 
-#: From this size, a tensor on the host gets pages of its own.
-_MAPPED_BYTES = 1 << 20
 _HOST = torch.device("cpu")
 #: A target and its source.
 _Pair = tuple[Tensor, Tensor]
@@ -50,8 +46,6 @@ class Lane:
         self._stream: Any = None
         if device.type != "cpu" and hasattr(self._module, "Stream"):
             self._stream = self._module.Stream(device)
-            with self._module.stream(self._stream), torch.inference_mode(False):
-                self._buffers = [_PinnedBuffer(to_host) for _ in range(BUFFERS_IN_A_LANE)]
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minimoment-copy")
 
     @torch.inference_mode(False)
@@ -62,39 +56,49 @@ class Lane:
         """
         sources = [each.detach() for each in sources]
         if targets is None:
-            targets = [
-                _empty_on_host(each)
-                if self._to_host
-                else torch.empty_like(each, device=self._device)
-                for each in sources
-            ]
-        if self._stream is None or not sources:
-            for target, source in zip(targets, sources, strict=True):
+            device = _HOST if self._to_host else self._device
+            targets = [torch.empty_like(each, device=device) for each in sources]
+        pairs = zip(targets, sources, strict=True)
+        return self.send_bytes([(as_bytes(t), as_bytes(s, like=t)) for t, s in pairs], targets)
+
+    def send_bytes(self, pairs: list[_Pair], results: Sequence[Tensor]) -> Transfer:
+        """`send` for pairs of byte vectors. The transfer's tensors are `results`."""
+        if self._stream is None or not pairs:
+            for target, source in pairs:
                 target.copy_(source)
-            return Transfer(targets)
-        pairs = list(map(_as_bytes, targets, sources))
+            return Transfer(results)
         # The GPU may have yet to compute a source, or still use the memory that a target has got.
         queued = self._module.current_stream(self._device).record_event()
-        return Transfer(targets, self._thread.submit(self._copy, pairs, queued))
+        return Transfer(results, self._thread.submit(self._copy, pairs, queued))
 
     def _copy(self, pairs: list[_Pair], queued: Any) -> None:
         try:
             with self._module.stream(self._stream):
                 self._stream.wait_event(queued)
-                for buffer, pieces in zip(cycle(self._buffers), _in_pieces(pairs)):
-                    buffer.finish()
-                    buffer.begin(pieces, self._stream)
-                for buffer in self._buffers:
-                    buffer.finish()
+                if unpinned := [pair for pair in pairs if not self._copy_if_pinned(*pair)]:
+                    self._copy_unpinned(unpinned)  # It waits for the stream too.
+                else:
+                    self._stream.record_event().synchronize()
         finally:
             pairs.clear()  # The caller may free them as soon as its wait ends.
 
+    def _copy_if_pinned(self, target: Tensor, source: Tensor) -> bool:
+        is_pinned = (target if self._to_host else source).is_pinned()
+        if is_pinned:
+            target.copy_(source, non_blocking=True)
+        return is_pinned
 
-class Bus:
-    """A lane to the GPU, and one back."""
+    def _copy_unpinned(self, pairs: list[_Pair]) -> None:
+        for buffer, pieces in zip(cycle(self._buffers), _in_pieces(pairs)):
+            buffer.finish()
+            buffer.begin(pieces, self._stream)
+        for buffer in self._buffers:
+            buffer.finish()
 
-    def __init__(self, device: torch.device) -> None:
-        self.up, self.down = Lane(device, to_host=False), Lane(device, to_host=True)
+    @cached_property
+    def _buffers(self) -> list["_PinnedBuffer"]:
+        """The host fills or empties one while the GPU copies the other."""
+        return [_PinnedBuffer(self._to_host) for _ in range(2)]
 
 
 class _PinnedBuffer:
@@ -126,20 +130,13 @@ class _PinnedBuffer:
         self._copied = None
 
 
-def _empty_on_host(like: Tensor) -> Tensor:
-    """Blocks of up to 32 MiB would fragment malloc's heap, until it held twice their size."""
-    if like.nbytes < _MAPPED_BYTES:
-        return torch.empty_like(like, device=_HOST)
-    memory = torch.frombuffer(mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY), dtype=like.dtype)
-    return memory.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
-
-
-def _as_bytes(target: Tensor, source: Tensor) -> _Pair:
-    """The memory of both, with the elements in the same order."""
-    if source.stride() != target.stride() or source.is_neg() or source.is_conj():
-        source = torch.empty_like(target, device=source.device).copy_(source)
-    flat = (target.numel(),), (1,)
-    return target.as_strided(*flat).view(torch.uint8), source.as_strided(*flat).view(torch.uint8)
+def as_bytes(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+    """A tensor's memory, with the elements in the order of `like`. One of the two is dense."""
+    if like is not None and (
+        tensor.stride() != like.stride() or tensor.is_neg() or tensor.is_conj()
+    ):
+        tensor = torch.empty_like(like, device=tensor.device).copy_(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _in_pieces(pairs: Sequence[_Pair]) -> Iterator[list[_Pair]]:

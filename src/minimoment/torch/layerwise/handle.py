@@ -182,6 +182,7 @@ class Layerwise:
         for module in modules_around(self._model, blocks):
             if not inherits(module, "DistributedDataParallel"):
                 undo.enter_context(wrapped_forward(module, partial(self._around_blocks, module)))
+        undo.callback(self._tape.room.release)
         undo.callback(self._drop_window)
 
     def _follow_groups(self) -> None:

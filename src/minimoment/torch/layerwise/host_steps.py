@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minimoment.core.integers import ceil_div
+from minimoment.torch.layerwise import pinned
 from minimoment.torch.layerwise.buckets import Bucket
 from minimoment.torch.layerwise.bus import Lane, Transfer
 
@@ -24,6 +27,11 @@ Work = Callable[[Bucket, Gradients], None]
 class Steps:
     """Runs each bucket's work at once, which is all that `layerwise` needs without offload."""
 
+    @property
+    def kept_bytes(self) -> int:
+        """The host memory that earlier steps have taken for gradients that wait for the norm."""
+        return 0
+
     def run(self, work: Work, bucket: Bucket, gradients: Gradients, *, keep: bool = False) -> None:
         """Call `work` with the gradients, each beside its weight. With `keep` it may keep them."""
         work(bucket, gradients)
@@ -37,12 +45,15 @@ class Steps:
 class HostSteps(Steps):
     """Runs the work in the same order, but that of the host's buckets in a thread."""
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lane = device, Lane(device, to_host=True)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="minimoment-step")
         self._queued: deque[Future[None]] = deque()
-        #: They are reused, because fresh memory costs a page fault for every 4 KiB.
-        self._buffers = deque(torch.empty(0, device="cpu") for _ in range(GRADIENT_BUFFERS))
+        #: Pinned memory for gradients: some buffers that take turns, and one for each bucket whose
+        #: gradients are kept. A bucket is named by its first weight.
+        self._turns = cycle(range(GRADIENT_BUFFERS))
+        self._buffers: dict[int, Tensor] = {}
+        self._kept: dict[Tensor, Tensor] = {}
         #: The last bucket's gradients on the GPU. To free them here makes the peak repeatable.
         self._leaving: tuple[Transfer, Gradients] | None = None
 
@@ -55,7 +66,11 @@ class HostSteps(Steps):
             if gradient is not None and weights[index].is_cpu and not gradient.is_cpu
         }
         sources = list(sent.values())
-        transfer = self._lane.send(sources, None if keep else self._next_buffer(sources))
+        if keep:
+            targets = self._places(sources, self._kept, weights[0])
+        else:
+            targets = self._places(sources, self._buffers, next(self._turns)) if sent else []
+        transfer = self._lane.send(sources, targets)
         self._leaving = transfer, sources
         staying = [None if index in sent else each for index, each in enumerate(gradients)]
         indices, before = list(sent), list(self._queued)
@@ -71,6 +86,10 @@ class HostSteps(Steps):
             self._queued.append(self._thread.submit(on_arrival))
         else:
             on_arrival()
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._kept.values())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -91,15 +110,17 @@ class HostSteps(Steps):
             self._queued[0].result()
             self._queued.popleft()
 
-    def _next_buffer(self, gradients: Sequence[Tensor]) -> list[Tensor]:
-        """A place for each gradient, in the buffer whose work has ended."""
+    def _places(
+        self, gradients: list[Tensor], buffers: dict[Any, Tensor], key: Any
+    ) -> list[Tensor]:
+        """A place for each gradient in `buffers[key]`, whose earlier work has ended."""
         if not gradients:
             return []
         sizes = [ceil_div(each.nbytes, _ALIGNMENT) * _ALIGNMENT for each in gradients]
-        self._buffers.rotate()
-        if len(self._buffers[0]) < sum(sizes):
-            self._buffers[0] = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
-        parts = self._buffers[0][: sum(sizes)].split(sizes)
+        if key not in buffers or len(buffers[key]) < sum(sizes):
+            buffers.pop(key, None)
+            buffers[key] = pinned.empty(sum(sizes) or _ALIGNMENT, self._device)
+        parts = buffers[key][: sum(sizes)].split(sizes)
         return [
             part[: like.nbytes].view(like.dtype).view(like.shape)
             for part, like in zip(parts, gradients, strict=True)

@@ -19,8 +19,6 @@ from minimoment.torch.layerwise.host_steps import GRADIENT_BUFFERS
 #: What a parameter takes with bf16 weights, a shared v, no momentum and a 4-bit remainder.
 _LEAST_BYTES = 2.5
 _LEAST_FORMAT = "bf16 weights and AdamFactored with momentum=False and master_bits=20"
-#: While a window's tensors go to the host, it is checked again after this many bytes.
-_CHECK_EVERY = 64 << 20
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
@@ -82,7 +80,6 @@ class HostCheck:
         trained = [_trained(block.parameters()) for block in blocks]
         self._states = {tensor: states.get(tensor, 0) for each in trained for tensor in each}
         self._buffers = GRADIENT_BUFFERS * max(map(bytes_of, trained))
-        self._unchecked = 0
 
     def before_training(self) -> None:
         weights, memory = bytes_of(self._states), psutil.Process().memory_info()
@@ -117,15 +114,11 @@ class HostCheck:
         for tensor in self._states:
             dtensor.local(tensor).data.mul_(1)
 
-    def before_move(self, size: int) -> None:
+    def before_growing(self, size: int) -> None:
         """Linux would kill the process without a word."""
-        self._unchecked += size
-        if self._unchecked < _CHECK_EVERY:
-            return
-        self._unchecked = 0
         free, missing = free_memory.free_on_host(), self.missing_state()
         missing += 0 if self._optimizer.state else self._buffers
-        if size + missing + _CHECK_EVERY > free:
+        if 2 * size + missing > free:
             state = f", and the step has yet to take {format_bytes(missing)}" if missing else ""
             raise InputError(
                 f"The checkpointed inputs of one step do not fit the host: {format_bytes(free)} is "

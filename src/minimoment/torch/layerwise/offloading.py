@@ -9,9 +9,8 @@ from torch import nn
 
 from minimoment.core.errors import InputError
 from minimoment.torch.engines import fsdp2
-from minimoment.torch.layerwise import needs
+from minimoment.torch.layerwise import free_memory, needs, pinned
 from minimoment.torch.layerwise.blocks import inherits
-from minimoment.torch.layerwise.bus import Bus, Lane
 from minimoment.torch.layerwise.errors import offload_error
 from minimoment.torch.layerwise.host_steps import HostSteps, Steps
 from minimoment.torch.layerwise.offload import (
@@ -52,7 +51,7 @@ class Offloading:
         if not all(unit.offloads for unit in units):
             raise offload_error("FSDP2 with its shards on the GPU", f"Call {_SHARD}")
         self._model, blocks, states = model, list(blocks), needs.state_sizes(optimizer)
-        self._device = None
+        self._blocks, self._device = blocks, None
         if not units:
             checked_blocks(model)
             self._device = choose_device(model, device)
@@ -70,10 +69,22 @@ class Offloading:
             if not was_offloaded:
                 undo.callback(self._offload.remove)
             undo.enter_context(self._offload.training(tape))
-            self.steps = HostSteps(Lane(self._device, to_host=True))
-            tape.room.bus = Bus(self._device)  # Its copies must not queue behind a block's.
-        tape.room.before_move = self.host.before_move
-        self.host.claim_weights()
+            self.steps = HostSteps(self._device)
+            undo.callback(setattr, self, "steps", Steps())  # That frees its buffers.
+        if self._device and self._device.type != "cpu":
+            self._pin_weights(self._device, undo)
+        else:
+            self.host.claim_weights()
+        tape.room.before_growing = self.host.before_growing
+
+    def _pin_weights(self, device: torch.device, undo: ExitStack) -> None:
+        """Frozen weights may be mapped from a file, and stay so on a host with little room."""
+        weights = dict.fromkeys(w for block in self._blocks for w in block.parameters() if w.is_cpu)
+        frozen = needs.bytes_of(each for each in weights if not each.requires_grad)
+        has_room = free_memory.host_has_room(frozen + self.host.missing_state())
+        for weight in weights:
+            if weight.requires_grad or has_room:
+                pinned.move(weight, device, undo)
 
     def visit(self, stage: Stage, later: Iterable[Stage]) -> AbstractContextManager[None]:
         """Have a stage's blocks on the GPU, and fetch those of the next."""

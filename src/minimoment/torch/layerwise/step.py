@@ -4,7 +4,7 @@ No block may be updated before the global norm is known, or predicted. `WindowSt
 three ways:
 
 1. Nothing waits for the norm. One pass updates each bucket as soon as its gradients are complete.
-2. One pass measures each bucket and moves its gradients to the host. Then all are updated.
+2. One pass measures each bucket and keeps its gradients, on the host if need be. Then all step.
 3. One pass only measures. A second computes the same gradients again, and updates as in 1.
 """
 
@@ -96,7 +96,7 @@ class WindowStep:
 
     def _measure_all(self) -> Tensor:
         """The first pass. It returns the norm, and puts into `_waiting` what is not repeated."""
-        waiting, norms = self._buckets_that_wait(), GradientNorms()
+        waiting, norms, room = self._buckets_that_wait(), GradientNorms(), self._tape.room
         from_loss = {segment: dict(segment.gradients) for segment in self._tape.reached}
 
         def measure(bucket: Bucket, gradients: Gradients) -> None:
@@ -108,7 +108,10 @@ class WindowStep:
             )
             norms.add(kernels)
             if bucket in waiting:
-                self._waiting[bucket] = _to_host(bucket, gradients)
+                self._waiting[bucket] = [
+                    None if each is None else room.add_finished(dtensor.local_part(tensor, each))
+                    for tensor, each in zip(bucket.params.tensors, gradients, strict=True)
+                ]
 
         with self._steps.running():
             for bucket in self._backward(last=len(waiting) == len(self._buckets)):
@@ -127,6 +130,7 @@ class WindowStep:
         tensors = [tensor for bucket in self._buckets for tensor in bucket.params.tensors]
         size = sum(dtensor.local(tensor).nbytes for tensor in tensors if tensor.requires_grad)
         size += self._offloading.host.missing_state() if self._offloading else 0
+        size -= self._tape.room.free_on_host + self._steps.kept_bytes
         arrived = (each for segment in self._tape.reached for each in segment.gradients.values())
         on_cpu = all(each.device.type == "cpu" for each in arrived)
         no_room = on_cpu or self._predict or not free_memory.host_has_room(size)
@@ -199,7 +203,8 @@ class WindowStep:
         with self._offloading.visit(stage, later) if self._offloading else nullcontext():
             for segments, next_segments in passes:
                 for segment in (*segments, *next_segments):
-                    self._tape.room.prefetch([*segment.inputs, *segment.gradients.values()])
+                    for waiting in (*segment.inputs, *segment.gradients.values()):
+                        waiting.prefetch()
                 run_segments(segments, last)
                 for bucket in known:
                     bucket.drop_gradients()
@@ -218,10 +223,3 @@ def run_segments(segments: Sequence[Segment], last: bool) -> None:
         segment.gradients = {}
         if last:
             segment.release()
-
-
-def _to_host(bucket: Bucket, gradients: Gradients) -> list[host.Waiting | None]:
-    return [
-        None if each is None else host.Waiting(dtensor.local_part(tensor, each)).move_to_host()
-        for tensor, each in zip(bucket.params.tensors, gradients, strict=True)
-    ]

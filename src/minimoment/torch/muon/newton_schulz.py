@@ -24,6 +24,8 @@ _VERY_WIDE = 16
 #: A symmetric product is computed in about `_BANDS` bands, each a multiple of this many rows.
 _BANDS, _BAND_ON_DEVICE = 8, 1024
 _BAND_ON_CPU = {torch.bfloat16: 128, torch.float32: 192}
+#: On a GPU, a product of fewer multiplications saves less by bands than their copies cost.
+_LEAST_WORK_FOR_BANDS = 1 << 36
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -49,10 +51,12 @@ def orthogonalise(batch: Tensor, axis: Axis, parts: tuple[int, ...]) -> None:
     with torch.autocast(batch.device.type, enabled=False):
         for part in lines.unflatten(1, (-1, sum(parts))).split(parts, 2):
             matrices = part.flatten(1, 2)
-            if matrices.shape[1] > matrices.shape[2]:
-                update = _transposed(_newton_schulz(_transposed(matrices)))
-            else:
+            if matrices.shape[1] <= matrices.shape[2]:
                 update = _newton_schulz(matrices.clone(memory_format=torch.contiguous_format))
+            elif matrices.is_cpu:
+                update = _transposed(_newton_schulz(_transposed(matrices)))
+            else:  # A GPU multiplies a transposed view as fast, and transposes slowly.
+                update = _newton_schulz(matrices.mT.clone()).mT
             # 0 * part carries a NaN or an inf of the input over into the result.
             torch.add(update.unflatten(1, part.shape[1:3]), part, alpha=0, out=part)
             del update
@@ -107,13 +111,14 @@ def _symmetric(
     band = min_band * max(1, size // (min_band * _BANDS))
     result = left.new_empty(len(left), size, size)
     term = result if term is None else term
-    if size <= 2 * min_band:
+    is_quick = not left.is_cpu and size * size * left.shape[2] < _LEAST_WORK_FOR_BANDS
+    if is_quick or size <= 2 * min_band:
         return torch.baddbmm(term, left, right.mT, beta=beta, alpha=alpha, out=result)
     for out, rows, columns, added in zip(result, left, right, term, strict=True):
         for start in range(0, size, band):
             stop = start + band
             factors = rows[start:], columns[start:stop].T
-            below = torch.addmm(added[start:, start:stop], *factors, beta=beta, alpha=alpha)
-            out[start:, start:stop] = below
+            below = out[start:, start:stop]
+            torch.addmm(added[start:, start:stop], *factors, beta=beta, alpha=alpha, out=below)
             out[start:stop, stop:] = below[band:].T
     return result

@@ -19,6 +19,10 @@ from minimoment.tools.plan.tracing.meta_model import Weight
 from minimoment.tools.plan.tracing.recorder import Event
 from minimoment.torch.layerwise.free_memory import USABLE
 
+#: The hidden states that can be on the bus during a pass of the step: the next pass's input and
+#: gradient, and the gradient that the previous pass gave. A shorter window has fewer to send.
+_MOST_IN_TRANSIT = 3
+
 
 @dataclass
 class _Stage:
@@ -44,6 +48,10 @@ class _Window(EngineSimulator):
         self._summed: set[Weight] = set()
         #: The finished gradients that wait for the norm.
         self._waiting: set[Weight] = set()
+        #: The weights whose gradients wait in memory that `begin_step` has taken.
+        self._has_own_buffer: set[Weight] = set()
+        self._in_transit = 0
+        self._hidden_bytes = max((e.size for e in self.trace.events if e.kind == "host"), default=0)
         down_to_top_block, stages = self._split_trace()
         self._replay_window(down_to_top_block, whole_pass=True)
 
@@ -57,6 +65,8 @@ class _Window(EngineSimulator):
             for stage in stages:
                 device.begin_phase("backward")
                 self.begin_block(stage.block)
+                others = job.gradient_accumulation_steps - (stage is stages[-1])
+                self._set_in_transit(min(others, _MOST_IN_TRANSIT))
                 self._replay_window(stage.events + stage.release if last else stage.events)
                 self.end_block(stage.block, [w for w in stage.complete if w not in self._waiting])
                 if last:
@@ -68,6 +78,7 @@ class _Window(EngineSimulator):
                     else:
                         self._finish(weight, wait=job.waits_for_norm)
             self.end_blocks()
+            self._set_in_transit(0)
         self.host_timeline.free_all("gradients")
 
     def _host_has_room(self) -> bool:
@@ -117,6 +128,7 @@ class _Window(EngineSimulator):
             self.new_gradient_category = "gradients" if self.first_pass else TEMPORARY_GRADIENTS
             if whole_pass:
                 self.device_timeline.begin_phase("forward")
+                self._set_in_transit(1)  # The last that was sent.
                 self.begin_micro_batch()
             self.replay(events)
             if whole_pass:
@@ -151,7 +163,15 @@ class _Window(EngineSimulator):
         self.free_gradient(weight)
         if wait:
             self._waiting.add(weight)
-            waits_in.allocate("gradients", size)
+            if weight not in self._has_own_buffer:
+                waits_in.allocate("gradients", size)
+
+    def _set_in_transit(self, count: int) -> None:
+        """Have this many hidden states on the device only because they are being copied."""
+        sign = 1 if count > self._in_transit else -1
+        for _ in range(abs(count - self._in_transit)):
+            self.device_timeline.record("buffers", sign * self._hidden_bytes)
+        self._in_transit = count
 
     # The hooks that an engine overrides.
 

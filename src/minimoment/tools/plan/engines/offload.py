@@ -16,14 +16,7 @@ from minimoment.tools.plan.timeline import MemoryTimeline
 from minimoment.tools.plan.tracing.meta_model import Weight
 from minimoment.tools.plan.tracing.recorder import BlockId
 from minimoment.tools.plan.tracing.trace import Trace
-from minimoment.torch.layerwise.bus import BUFFER_BYTES, BUFFERS_IN_A_LANE
 from minimoment.torch.layerwise.host_steps import GRADIENT_BUFFERS
-
-#: The hidden states that can be on the bus during a pass of the step: the next pass's input and
-#: gradient, and the gradient that the previous pass gave. A shorter window has fewer to send.
-_MOST_IN_TRANSIT = 3
-#: One each way for the blocks, and one each way for the hidden states.
-_LANES = 4
 
 
 class OffloadSimulator(LayerwiseReplicaSimulator):
@@ -40,8 +33,6 @@ class OffloadSimulator(LayerwiseReplicaSimulator):
         self._on_device: set[str] = set()
         #: The sizes of the complete gradients that are being copied to the host.
         self._leaving: list[int] = []
-        self._hidden_bytes = max((e.size for e in trace.events if e.kind == "host"), default=0)
-        self._in_transit = 0
 
     def _blocks_in(self, kind: str) -> list[str]:
         names = (event.name for event in self.trace.events if event.kind == kind)
@@ -50,11 +41,6 @@ class OffloadSimulator(LayerwiseReplicaSimulator):
     def home_of(self, weight: Weight) -> MemoryTimeline:
         in_block = weight in self.trace.weights_in_blocks
         return self.host_timeline if in_block else self.device_timeline
-
-    def load(self) -> None:
-        super().load()
-        if self.job.device == "gpu":
-            self.host_timeline.allocate("buffers", _LANES * BUFFERS_IN_A_LANE * BUFFER_BYTES)
 
     def load_weights(self) -> None:
         for weight in self.trace.weights:
@@ -94,20 +80,20 @@ class OffloadSimulator(LayerwiseReplicaSimulator):
 
     # The window.
 
-    def begin_micro_batch(self) -> None:
-        self._set_in_transit(1)  # The last that was sent.
-
     def begin_step(self, *, all_wait: bool) -> None:
-        if self.job.device == "gpu" and not all_wait:  # Those that wait get memory of their own.
+        """The pinned memory for the blocks' gradients is kept from step to step."""
+        if self.job.device == "cpu":
+            return
+        if all_wait:
+            self._has_own_buffer = {each for each in self.trace.weights_in_blocks if each.trainable}
+            self.host_timeline.allocate("gradients", self.total_bytes(self._has_own_buffer))
+        else:
             blocks = self.trace.block_weights.values()
             largest = max(self.total_bytes(w for w in each if w.trainable) for each in blocks)
             self.host_timeline.allocate("buffers", GRADIENT_BUFFERS * largest)
 
     def begin_block(self, block: str) -> None:
-        ahead = self._next_backward.get(block)
-        self._fetch(block, ahead)
-        others = self.job.gradient_accumulation_steps - (0 if ahead else 1)
-        self._set_in_transit(min(others, _MOST_IN_TRANSIT))
+        self._fetch(block, self._next_backward.get(block))
 
     def end_block(self, block: str, complete: Sequence[Weight]) -> None:
         self._drop(block)
@@ -121,15 +107,7 @@ class OffloadSimulator(LayerwiseReplicaSimulator):
 
     def end_blocks(self) -> None:
         self._free_leaving()
-        self._set_in_transit(0)
 
     def _free_leaving(self) -> None:
         while self._leaving:
             self.device_timeline.free("gradients", self._leaving.pop())
-
-    def _set_in_transit(self, count: int) -> None:
-        """Have this many hidden states on the device only because they are being copied."""
-        sign = 1 if count > self._in_transit else -1
-        for _ in range(abs(count - self._in_transit)):
-            self.device_timeline.record("buffers", sign * self._hidden_bytes)
-        self._in_transit = count
