@@ -4,7 +4,9 @@ The planner itself is in `tools/plan/`, which is imported late because it loads 
 print while it works, so their output is sent to stderr. `run --dry-run` prints its plan here too.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -70,6 +72,19 @@ def command(
     print_plan(setup, plan, build_job, as_json=as_json)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A search makes millions of tuples and few cycles. Scanning them takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def print_plan(
     setup: "Setup",
     plan: "MemoryPlan",

@@ -9,7 +9,6 @@ from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple
 
 from minimoment.core.integers import ceil_div
 from minimoment.tools.plan.timeline import HistoryEntry, MemoryTimeline
@@ -25,30 +24,24 @@ _LARGE_SEGMENT = 20 * _MIB
 #: A request of at least this size gets a new segment of its own size, rounded up to 2 MiB.
 _MIN_DEDICATED_REQUEST = 10 * _MIB
 
-
-class Request(NamedTuple):
-    """Allocates the block with this number, or frees it if `size` is negative."""
-
-    number: int
-    size: int
-
-
-class _Block(NamedTuple):
-    address: int
-    size: int
+# A search replays millions of these, so they are plain tuples.
+#: (number, size): allocates the block with this number, or frees it if the size is negative.
+Request = tuple[int, int]
+#: (size, address), which is the order in which free blocks are tried.
+_Block = tuple[int, int]
 
 
 def peak_reserved(requests: Iterable[Request], capacity: int, *, expandable: bool) -> int:
     """The most bytes that the allocator reserves. Above `capacity`, the run is out of memory."""
     allocator = _ExpandableAllocator(capacity) if expandable else _Allocator(capacity)
-    live: dict[int, tuple[_Pool, _Block]] = {}
+    live: dict[int, _Block] = {}
     for number, size in requests:
+        is_large = not -_MAX_SMALL_REQUEST <= size <= _MAX_SMALL_REQUEST
+        pool = allocator.large_pool if is_large else allocator.small_pool
         if size < 0:
-            pool, block = live.pop(number)
-            allocator.free(pool, block)
+            allocator.free(pool, live.pop(number))
         else:
-            pool = allocator.large_pool if size > _MAX_SMALL_REQUEST else allocator.small_pool
-            live[number] = pool, allocator.allocate(pool, _round_up(size, _MIN_BLOCK))
+            live[number] = allocator.allocate(pool, size + -size % _MIN_BLOCK)
     return allocator.peak_reserved
 
 
@@ -60,9 +53,9 @@ def requests_of_two_steps(timeline: MemoryTimeline) -> Iterator[Request]:
     history = timeline.history
     # The cache is emptied between loading and training, so only what stays loaded is replayed.
     loaded: dict[str, int] = Counter()
-    for entry in history["load"]:
-        loaded[entry.category] += entry.size
-    resident = [HistoryEntry(category, size) for category, size in loaded.items() if size]
+    for category, size, _ in history["load"]:
+        loaded[category] += size
+    resident = [(category, size, None) for category, size in loaded.items() if size]
     first_step = chain(history["passes"], history["state"], history["step"])
     second_step = chain(history["passes"], history["step"])
     return _to_requests(chain(resident, first_step, second_step))
@@ -77,18 +70,21 @@ def _to_requests(entries: Iterable[HistoryEntry]) -> Iterator[Request]:
         if size > 0:
             live[number] = size
             numbers_by_id[block_id].append(number)
-            yield Request(number, size)
+            yield number, size
             continue
         to_free = -size
-        named = numbers_by_id[block_id].pop() if block_id and numbers_by_id[block_id] else -1
-        freed = [named] if live.get(named) == to_free else _blocks_covering(live, to_free)
-        for freed_number in freed:
+        numbers = numbers_by_id[block_id] if block_id else None
+        if numbers and live.get(named := numbers.pop()) == to_free:
+            del live[named]
+            yield named, size
+            continue
+        for freed_number in _blocks_covering(live, to_free):
             block_size = live.pop(freed_number)
             to_free -= block_size
-            yield Request(freed_number, -block_size)
+            yield freed_number, -block_size
         if to_free < 0:  # An engine freed a part of what it had counted as one block.
             live[number] = -to_free
-            yield Request(number, -to_free)
+            yield number, -to_free
 
 
 def _blocks_covering(live: dict[int, int], size: int) -> list[int]:
@@ -126,8 +122,8 @@ class _Pool:
         #: The size of each segment, by its address.
         self._segments: dict[int, int] = {}
         self._next_address = 0
-        #: The free blocks, indexed in three ways. The first is a sorted list of (size, address).
-        self._by_size: list[tuple[int, int]] = []
+        #: The free blocks, indexed in three ways. The first is sorted.
+        self._by_size: list[_Block] = []
         self._size_by_start: dict[int, int] = {}
         self._start_by_end: dict[int, int] = {}
 
@@ -136,14 +132,18 @@ class _Pool:
         index = bisect_left(self._by_size, (size, 0))
         if index == len(self._by_size):
             return None
-        free_size, address = self._by_size[index]
-        self._remove(address)
+        free_size, address = block = self._by_size.pop(index)
+        del self._size_by_start[address]
         if free_size - size < self._min_remainder:
-            return _Block(address, free_size)
-        self.put_back(address + size, free_size - size)
-        return _Block(address, size)
+            del self._start_by_end[address + free_size]
+            return block
+        insort(self._by_size, (free_size - size, address + size))
+        self._size_by_start[address + size] = free_size - size
+        self._start_by_end[address + free_size] = address + size
+        return size, address
 
-    def put_back(self, address: int, size: int) -> None:
+    def put_back(self, block: _Block) -> None:
+        size, address = block
         if address + size in self._size_by_start:
             size += self._remove(address + size)
         if address in self._start_by_end:
@@ -162,7 +162,7 @@ class _Pool:
 
     def add_segment(self, size: int) -> None:
         self._segments[self._next_address] = size
-        self.put_back(self._next_address, size)
+        self.put_back((size, self._next_address))
         self._next_address += size + 1  # A gap, since blocks of two segments never merge.
 
     def release_idle_segments(self) -> int:
@@ -205,7 +205,7 @@ class _Allocator:
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def free(self, pool: _Pool, block: _Block) -> None:
-        pool.put_back(block.address, block.size)
+        pool.put_back(block)
 
 
 class _ExpandableAllocator(_Allocator):
@@ -228,7 +228,7 @@ class _ExpandableAllocator(_Allocator):
         block = pool.take(size)
         assert block is not None
         self._count_pages(pool.segment_size, block, sign=1)
-        end = _round_up(block.address + block.size, pool.segment_size)
+        end = _round_up(sum(block), pool.segment_size)
         self._mapped[pool] = max(self._mapped[pool], end)
         mapped = min(sum(self._mapped.values()), self.capacity)
         self.peak_reserved = max(self.peak_reserved, self.reserved, mapped)
@@ -240,8 +240,8 @@ class _ExpandableAllocator(_Allocator):
 
     def _count_pages(self, page_size: int, block: _Block, *, sign: int) -> None:
         """Add a block's pages to `reserved`, or subtract them. Its end pages may be shared."""
-        first = block.address // page_size
-        last = (block.address + block.size - 1) // page_size
+        size, address = block
+        first, last = address // page_size, (address + size - 1) // page_size
         self.reserved += sign * page_size * max(last - first - 1, 0)
         for page in {first, last}:
             before = self._blocks_in_page[page_size, page]

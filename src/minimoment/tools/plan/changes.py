@@ -363,7 +363,12 @@ class ChangeSearch:
             if candidate in best.candidates:
                 continue
             change = self._try_within_host_memory([*best.candidates, candidate])
-            if change and (_fits(change) or _saves_memory(change, best.plan)):
+            if change is None:
+                continue
+            # While the tensors alone are too large, it is slow to find out whether less overhead
+            # will help. `_minimise` drops the candidate if it has not.
+            may_help = change.plan.tensors_exceed_gpu and _aims_at_overhead(change.plan, best.plan)
+            if may_help or _fits(change) or _saves_memory(change, best.plan):
                 best = change
         return best
 
@@ -432,10 +437,13 @@ def _saves_memory(change: Change, before: MemoryPlan) -> bool:
     after = change.plan
     if before.fits_host is False and after.host_needed <= (1 - _MIN_SAVING) * before.host_needed:
         return True
-    aims_at_overhead = (
+    if _aims_at_overhead(after, before):
+        return after.needed <= (1 - _MIN_SAVING) * before.needed
+    return after.peak <= (1 - _MIN_SAVING) * before.peak
+
+
+def _aims_at_overhead(after: MemoryPlan, before: MemoryPlan) -> bool:
+    return (
         after.job.expandable_segments != before.job.expandable_segments
         or after.job.vllm_sleeps != before.job.vllm_sleeps
     )
-    if aims_at_overhead:
-        return after.needed <= (1 - _MIN_SAVING) * before.needed
-    return after.peak <= (1 - _MIN_SAVING) * before.peak

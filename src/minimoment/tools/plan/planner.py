@@ -140,9 +140,14 @@ class MemoryPlan:
         gpu_memory = self.job.gpu_memory
         if gpu_memory is None:
             return None
-        if self.peak + total_size(fixed_overhead(self.job)) > gpu_memory:
-            return False  # This shortcut avoids most replays of the allocator.
-        return self.needed <= gpu_memory
+        return not self.tensors_exceed_gpu and self.needed <= gpu_memory
+
+    @property
+    def tensors_exceed_gpu(self) -> bool:
+        """Whether no allocator could make the run fit. This takes no replay of one."""
+        gpu_memory = self.job.gpu_memory
+        least = self.peak + total_size(fixed_overhead(self.job))
+        return gpu_memory is not None and least > gpu_memory
 
     @property
     def fits(self) -> bool | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 #: Which of a plan's peaks an allocation counts towards.
 Phase = Literal["load", "generate", "forward", "backward", "step"]
@@ -28,14 +28,9 @@ _OPTIONAL = ("reference_model", "generation", "generate")
 #: The internal category of a gradient that is about to be added to another and then freed. At the
 #: peak it is reported among the activations.
 TEMPORARY_GRADIENTS = "temporary_gradients"
-
-
-class HistoryEntry(NamedTuple):
-    """An allocation, or a release if `size` is negative. `block_id` pairs the two, if known."""
-
-    category: str
-    size: int
-    block_id: Hashable = None
+#: (category, size, block_id): an allocation, or a release if the size is negative. The id pairs
+#: the two, if it is known.
+HistoryEntry = tuple[str, int, Hashable]
 
 
 class MemoryTimeline:
@@ -63,7 +58,7 @@ class MemoryTimeline:
         self.current[category] += size
         self.total += size
         if size:
-            self.history[self.section].append(HistoryEntry(category, size, block_id))
+            self.history[self.section].append((category, size, block_id))
         if size < 0:
             return
         if self.current[category] > self._largest[category]:
