@@ -54,12 +54,12 @@ LARGE = (
 #: The same under offload.
 OFFLOADED = (
     "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 7.5",
-    "--mode offload --adamw --tokens 4096 --accumulation 8 --steps 3 --card 23.5",
     "--mode offload --master_bits 20 --tokens 2048 --accumulation 8 --card 15.5 --shape 32b",
+    "--mode offload --adamw --tokens 4096 --accumulation 8 --steps 3 --card 23.5",
 )
 #: Each part's share of the time, in their order. The next part gets any time left over.
-_SHARES = {"machine": 3, "first_steps": 6, "steps": 5, "trainers": 10, "peaks": 4, "one_card": 18}
-_SHARES |= {"gradients": 3, "offload": 38, "tests": 13, "peers": 0}
+_SHARES = {"machine": 3, "first_steps": 6, "tests": 13, "steps": 6, "peers": 4, "trainers": 9}
+_SHARES |= {"peaks": 4, "one_card": 17, "gradients": 3, "offload": 35}
 #: The GPU memory that is allowed for a small process, and for a Trainer.
 _SMALL_BYTES, _TRAINER_BYTES = 2 << 30, 16 << 30
 _MOST_PROCESSES = 16
@@ -142,7 +142,7 @@ class Report:
 
     @property
     def sound(self) -> bool:
-        """Whether every task ran and passed, except for `peers`, which only gets spare time."""
+        """Whether every task ran and passed, except for `peers`, which runs others' code."""
         ours = (task for task in self.tasks if not task.name.startswith("peers"))
         passed = set(self.figures["tests"].values()) <= {"passed", "skipped"}
         reports = self.figures["first_steps"].values()
@@ -226,7 +226,7 @@ def main(
     parser.add_argument("--results", type=Path, default=default, metavar="FOLDER")
     parser.add_argument("--seconds", type=int, default=570, help="the deadline of the whole")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--only", choices=list(_SHARES)[1:-1], action="append", metavar="PART")
+    parser.add_argument("--only", choices=list(_SHARES)[1:], action="append", metavar="PART")
     args = parser.parse_args(words)
     parts = args.only or list(_SHARES)
     if args.seconds < 1:
@@ -246,14 +246,14 @@ def main(
     report.write()
     work = {
         "first_steps": lambda: report.take_first_steps(formats),
+        "tests": lambda: report.test(args.tests),
         "steps": lambda: report.time_steps(formats),
+        "peers": report.time_peers,
         "trainers": report.time_trainers,
         "peaks": lambda: report.train(setups),
         "one_card": lambda: report.train_large("one_card", "large", large),
         "gradients": lambda: report.train_large("gradients", "gradients", [""]),
         "offload": lambda: report.train_large("offload", "large", offloaded),
-        "tests": lambda: report.test(args.tests),
-        "peers": report.time_peers,
     }
     try:
         for part in (part for part in work if part in parts):

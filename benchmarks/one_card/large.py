@@ -14,10 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -73,18 +70,6 @@ def flags_of(options: argparse.Namespace) -> list[str]:
         "--save_strategy no --report_to none --logging_steps 1 --logging_nan_inf_filter false "
         "--disable_tqdm true"
     ).split()
-
-
-def stand_in_for_wrapt() -> None:
-    """`make gpu-report` installs nothing. With the Trainer imported, no hook has to wait."""
-
-    def call_now(hook: Any, name: str) -> None:
-        if name in sys.modules:
-            hook(sys.modules[name])
-
-    import_module("transformers.trainer")
-    import_module("transformers.hf_argparser")
-    sys.modules["wrapt"] = SimpleNamespace(register_post_import_hook=call_now)  # type: ignore[assignment]
 
 
 def check_machine(device: str, planned: int) -> None:
@@ -144,8 +129,6 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
             words.append("--build_on_cpu")
         if options.card and device == "cuda":
             limit_gpu(options.card)
-        if not find_spec("wrapt"):
-            stand_in_for_wrapt()
         began, ours = time.monotonic(), sys.modules["__main__"]
         with mock.patch.object(sys, "path", [*sys.path]), PeakMeter(device) as meter:
             app(["run", train.__file__, *words], standalone_mode=False)

@@ -14,7 +14,7 @@ from benchmarks.gpu_report.processes import Task, run
 ROOT = Path(__file__).parents[2]
 #: What a development environment has, and the report must do without.
 ABSENT = [
-    *("wrapt", "tree_sitter", "tree_sitter_bash", "matplotlib"),
+    *("tree_sitter", "tree_sitter_bash", "matplotlib"),
     *("deepspeed", "paddle", "xdist", "bitsandbytes", "adam_mini"),
 ]
 TESTS = """
@@ -54,7 +54,7 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     blocking = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
     (tmp_path / "sitecustomize.py").write_text(blocking)
     (tmp_path / "test_four.py").write_text(TESTS)
-    (tmp_path / "test_broken.py").write_text("import wrapt")
+    (tmp_path / "test_broken.py").write_text("import tree_sitter")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "src"))))
     monkeypatch.setenv("OUT", str(out := tmp_path / "out"))
     monkeypatch.chdir(tmp_path)
@@ -64,9 +64,10 @@ def test_it_needs_few_packages_and_goes_on_past_failures(tmp_path, monkeypatch):
     report = json.loads((out / "report.json").read_text())
     logs = "".join(log.read_text() for log in (out / "logs").iterdir())
     assert [(task["name"].split()[0], task["status"]) for task in report["tasks"]] == [
-        *((part, "ok") for part in ("machine", "first_steps", "steps", "trainers", "peaks")),
-        *((part, "ok") for part in ("one_card", "gradients", "offload")),
-        *(("tests", "crashed (signal 9)"), ("tests", "ok"), ("peers", "ok")),
+        *(("machine", "ok"), ("first_steps", "ok")),
+        *(("tests", "crashed (signal 9)"), ("tests", "ok")),
+        *((part, "ok") for part in ("steps", "peers", "trainers", "peaks", "one_card")),
+        *(("gradients", "ok"), ("offload", "ok")),
     ], logs
     assert {test.rpartition("_")[2]: outcome for test, outcome in report["tests"].items()} == {
         "crashes": "unfinished",
