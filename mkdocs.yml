@@ -36,36 +36,32 @@ plugins:
 nav:
   - index.md
   - Guides:
-      - docs/choosing.md
       - docs/fitting.md
       - docs/one-card.md
-      - docs/offload.md
-      - docs/switching.md
-      - docs/several-gpus.md
+      - docs/choosing.md
+      - docs/checkpoints.md
+      - docs/sharding.md
       - docs/troubleshooting.md
   - Library:
       - docs/optimizers.md
       - docs/layerwise.md
       - docs/muon.md
-      - docs/formats.md
-      - docs/blocks.md
-      - docs/checkpoints.md
-      - docs/sharding.md
       - docs/trainers.md
       - docs/paddle.md
       - docs/gpu.md
       - docs/api.md
   - Commands:
-      - docs/setups.md
       - docs/planning.md
-      - docs/live-plans.md
       - docs/doctor.md
-      - docs/verify.md
+      - docs/setups.md
       - docs/watching.md
       - docs/compare.md
   - Measurements:
       - docs/performance.md
       - docs/quality.md
       - docs/gpu-report.md
-  - docs/architecture.md
+  - Contributing:
+      - docs/architecture.md
+      - docs/internals.md
+      - docs/testing.md
   - CHANGELOG.md

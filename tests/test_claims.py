@@ -76,9 +76,9 @@ def test_the_one_card_guides_other_modes():
     assert plan.host_peak == 0
 
 
-@pytest.mark.parametrize("name", ["docs/one-card.md", "docs/fitting.md", "docs/offload.md"])
+@pytest.mark.parametrize("name", ["docs/one-card.md", "docs/planning.md"])
 def test_a_guide_shows_what_its_commands_print(name, monkeypatch):
-    if "offload" in name:  # It leaves out the table of optimizers, which takes six plans more.
+    if "one-card" in name:  # It leaves out the table of optimizers, which takes six plans more.
         monkeypatch.setattr(ChangeSearch, "full_training", lambda _: [])
     for block in blocks(name, "(?:sh|yaml)"):
         if file := re.match(r"# (train\.\w+)\n", block):

@@ -57,18 +57,17 @@ def test_the_quality_page_shows_the_published_results():
         assert table in page
 
 
-def test_the_one_card_page_shows_the_published_losses():
+def test_the_quality_page_shows_the_published_losses_on_one_card():
     losses = quality.read(ROOT / "benchmarks/one_card/published/quality.jsonl")
     assert set(quality.runs(losses)) <= set(losses)
-    clips, *small_steps = quality.tables(losses)
-    assert clips in (ROOT / "docs/one-card.md").read_text("utf-8")
-    for table in small_steps:
+    for table in quality.tables(losses):
         assert table in (ROOT / "docs/quality.md").read_text("utf-8")
 
 
-def test_the_layerwise_page_shows_the_published_times():
+def test_the_manual_shows_the_published_times_of_layerwise():
     page = (ROOT / "docs/layerwise.md").read_text("utf-8")
     assert speed.speed_table(json.loads(speed.PUBLISHED.read_text("utf-8"))) in page
+    page = (ROOT / "docs/testing.md").read_text("utf-8")
     assert overlap.overlap_table(json.loads(overlap.PUBLISHED.read_text("utf-8"))) in page
 
 

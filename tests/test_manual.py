@@ -15,7 +15,7 @@ import minimoment as mm
 from tests.models import tiny_causal_lm
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["blocks", "checkpoints", "layerwise", "muon", "optimizers", "switching", "watching"]
+PAGES = ["checkpoints", "layerwise", "muon", "optimizers", "watching"]
 BATCH = dict.fromkeys(("input_ids", "labels"), torch.arange(8)[None])
 
 

@@ -198,9 +198,8 @@ def _print_change(setup: "Setup", change: "Change") -> None:
         if change.plan.second_pass:
             cost += " With no room there for the gradients, each step takes a second pass."
         if job.layerwise and not setup.settings.layerwise:
-            page = "offload" if job.offload else "one-card"
             exact = "and clipping stay" if job.clip == "exact" else "stays"
-            cost += f" Accumulation {exact} exact: see docs/{page}.md."
+            cost += f" Accumulation {exact} exact: see docs/one-card.md."
         say_wrapped(cost)
     if any(each.level == CostLevel.ROUNDING_NOISE for each in change.candidates):
         say_wrapped(

@@ -1,4 +1,4 @@
-"""Rewrite the table of docs/offload.md: the largest model that each card and host can fine-tune."""
+"""Rewrite a table of docs/one-card.md: the largest model that each card and host can train."""
 
 import re
 import tempfile
@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.tools.plan.cases import plan_of
 from tests.tools.plan.known import known_model
 
-PAGE = Path(__file__).parents[3] / "docs/offload.md"
+PAGE = Path(__file__).parents[3] / "docs/one-card.md"
 OPTIM_ARGS = "offload=true,momentum=false,master_bits=20,clip=predicted"
 FLAGS = (
     "--seq_len 2048 --batch_size 1 --gradient_accumulation_steps 8 --bf16 --optim adamw_factored "
@@ -36,7 +36,7 @@ def main():
     rows = [["Card", *(f"Host of {host} GB" for host in HOSTS)], ["---"] * (1 + len(HOSTS))]
     rows += [[card, *(largest(plans, card, host) for host in HOSTS)] for card in CARDS]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    PAGE.write_text(re.sub(r"(?m)(^\|.*\n)+", table, PAGE.read_text("utf-8")), "utf-8")
+    PAGE.write_text(re.sub(r"(?m)^\| Card .*\n(\|.*\n)+", table, PAGE.read_text("utf-8")), "utf-8")
     print(table)
 
 

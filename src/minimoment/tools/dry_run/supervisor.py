@@ -106,7 +106,7 @@ def _no_plan_error(status: int) -> InputError:
         return InputError(
             f"The program failed (exit status {status}) before it reached a Trainer's train(), so "
             "there is no plan. Its own message is above. If it passes in a real run, see what a "
-            "dry run stands in for, in docs/live-plans.md."
+            "dry run stands in for, in docs/fitting.md."
         )
     return InputError(
         "The program ended without calling a Trainer's train(), so there is no plan. Check that "
