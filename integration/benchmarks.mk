@@ -8,7 +8,7 @@ test-benchmarks: $(READY)
 quality: $(READY)
 	$(BIN)/python -m benchmarks.quality run --data "$(DATA)" --compile
 
-# `make quality-one-card DATA=wiki_demo.txt` gives the tables of docs/one-card.md, and resumes too.
+# `make quality-one-card DATA=wiki_demo.txt` gives the one-card tables of docs/quality.md, and resumes too.
 quality-one-card: $(READY)
 	$(BIN)/python -m benchmarks.one_card.quality "$(DATA)"
 
@@ -22,6 +22,7 @@ performance: $(READY) .venv-peers/.ready
 		$(BIN)/python -m benchmarks.performance $(if $(PARTS),--parts $(PARTS))
 
 # In a folder of their own, because transformers and PEFT change course when they find torchao.
+# Lightning is there too, since the tests' environment does without it.
 .venv-peers/.ready: benchmarks/performance/peers.txt | $(READY)
 	$(BIN)/pip install -qq --no-deps --upgrade --target .venv-peers -r $<
 	touch $@

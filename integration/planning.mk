@@ -1,7 +1,7 @@
 .PHONY: planning planning-measured planning-objectives planning-published planning-simulated
 .PHONY: planning-resident offload-table test-planning-torchao
 
-# The tables of docs/planning.md. Each target fails if its plans are too far off.
+# The tables of docs/testing.md. Each target fails if its plans are too far off.
 planning: planning-measured planning-simulated planning-resident planning-objectives planning-published
 
 planning-measured: $(READY)

@@ -1,5 +1,5 @@
 # `make setups` reads five projects' examples and compares them with those projects' own parsers.
-# It prints the table of docs/setups.md.
+# It prints the table of docs/testing.md.
 SETUPS := build/setups
 SETUPS_FROM_LlamaFactory := hiyouga/LlamaFactory ff6d4d12eeb035d6ce06805a5733dd7b29f2ac30
 SETUPS_FROM_ms-swift := modelscope/ms-swift 3602360a562313afbf2ef6065fdf61f271a2c5b9

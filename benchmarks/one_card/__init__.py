@@ -1,1 +1,1 @@
-"""The measurements of docs/one-card.md."""
+"""The measurements behind docs/one-card.md."""

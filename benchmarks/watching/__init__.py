@@ -1,4 +1,4 @@
-"""The measurements of docs/watching.md.
+"""The measurements of `watch` in docs/testing.md.
 
 cost.py         the time and memory that a watch adds
 __main__.py     trains each sound and each faulty run under `minimoment run --watch`, and scores it

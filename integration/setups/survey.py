@@ -3,8 +3,8 @@
     python -m integration.setups.survey FOLDER [REPOSITORY ...]
 
 FOLDER holds a clone of each under examples/ and its packages under parsers/. This prints the table
-of docs/setups.md, then each example that was refused, differs or could not be compared. It fails if
-a setting differs, or if less than 95% are read.
+of docs/testing.md, then each example that was refused, differs or could not be compared. It fails
+if a setting differs, or if less than 95% are read.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Print the table of docs/sharding.md, from the code that lays out a real run."""
+"""Print the table of docs/internals.md, from the code that lays out a real run."""
 
 from transformers import LlamaConfig
 

@@ -18,7 +18,7 @@ _FROM_REPORTS = "an allowance, from users' out-of-memory reports"
 _PROCESS_BYTES = 3 * _GIB // 4
 _CUDA_LIBRARIES_BYTES = 5 * _GIB // 4
 #: A real run can need this share more than its plan. Plans were up to 8% below all but one of the
-#: twenty published GPU figures, and up to 9% below a process's RSS: see docs/planning.md.
+#: twenty published GPU figures, and up to 9% below a process's RSS: see docs/testing.md.
 PLANNING_ERROR = 0.10
 
 

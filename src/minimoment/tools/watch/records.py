@@ -1,4 +1,4 @@
-"""Writes a watch's records, which reader.py reads. docs/watching.md has the format.
+"""Writes a watch's records, which reader.py reads. docs/internals.md has the format.
 
 Each start of a run creates a file of its own and only appends to it, a whole line at a time. So a
 resumed run never touches the file that a killed one has left. Unfreezing a parameter counts as a

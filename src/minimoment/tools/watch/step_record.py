@@ -1,4 +1,4 @@
-"""One step's line of the records, to and from JSON. docs/watching.md describes the keys.
+"""One step's line of the records, to and from JSON. docs/internals.md describes the keys.
 
 The rules about the loss read nothing but these, so `report` can apply them again with hindsight.
 """

@@ -1,6 +1,6 @@
 """One rise of the loss, and what its shape says: a spike or lasting, a fault or just the data.
 
-docs/watching.md gives the thresholds, and the runs that they were set on.
+docs/internals.md gives the thresholds, and docs/testing.md the runs that they were set on.
 """
 
 import math
