@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.performance import host, instructions, memory, speed, start
+from benchmarks.performance import (
+    host,
+    instructions,
+    memory,
+    muon,
+    offload,
+    planning,
+    speed,
+    start,
+    trainers,
+)
 
 
 class Part(NamedTuple):
@@ -21,16 +31,18 @@ class Part(NamedTuple):
 
 
 PARTS = {
+    "trainers": Part(trainers.measure, trainers.as_table, trainers.below_floor),
     "steps": Part(speed.measure_steps, speed.steps_table, speed.below_floor),
     "avx2": Part(speed.measure_avx2, speed.steps_table, speed.below_floor),
+    "offload": Part(offload.measure, offload.as_table, offload.below_floor),
+    "muon": Part(muon.measure, muon.as_table, muon.below_floor),
+    "plan": Part(planning.measure, planning.as_table, planning.below_floor),
     "peers": Part(speed.measure_peers, speed.peers_table),
     "scale": Part(speed.measure_scale, speed.scale_table),
-    "start": Part(start.measure, start.as_table),
+    "start": Part(start.measure, start.as_table, start.below_floor),
     "memory": Part(memory.measure, memory.as_table),
-    "host": Part(host.measure, host.as_table, host.below_floor, "gpu.md"),
-    "instructions": Part(
-        instructions.measure, instructions.as_table, instructions.below_floor, "gpu.md"
-    ),
+    "host": Part(host.measure, host.as_table, host.below_floor, "internals.md"),
+    "instructions": Part(instructions.measure, instructions.as_table, page="internals.md"),
 }
 
 

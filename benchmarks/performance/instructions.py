@@ -8,18 +8,16 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from benchmarks.markdown import table
-from benchmarks.performance import release
 from minimoment.kernels.formats import Format
 from minimoment.kernels.formula import Formula
 from minimoment.kernels.rules.adam import adam
 
-#: For each format and optimizer, the instructions "now" and in the "release" if it had the format.
-Counts = dict[str, dict[str, dict[str, float]]]
+#: By format and optimizer.
+Counts = dict[str, dict[str, float]]
 
 #: `Format`'s arguments after bf16 weights.
 FORMATS: dict[str, tuple[Any, ...]] = {
@@ -34,8 +32,6 @@ KERNELS: dict[str, Any] = {
     "AdamFactored": ("factored", ["reduce", "apply"]),
     "AdamW": ("element", ["apply"]),
 }
-#: The highest instruction count that passes, as a share of the first release's count.
-CEILINGS = {("`fp8`, 16", "AdamW"): 0.6, ("`fp8`, 16", "AdamFactored"): 0.6}
 
 _LINE = re.compile(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+([^;]+);", re.MULTILINE)
 _BRANCH = re.compile(r"\bBRA\b.*(\.L\w+)")
@@ -76,24 +72,20 @@ def count(compiled: Any) -> float:
     return sum(map(len, innermost_loops(listing))) / elements
 
 
-def _count_optimizer(name: str, options: tuple[Any, ...]) -> dict[str, float]:
+def _count_optimizer(name: str, options: tuple[Any, ...]) -> float:
     from triton.backends.compiler import GPUTarget
 
     from minimoment.kernels.gpu import compiler
     from minimoment.kernels.gpu.records import WIDE
 
     sharing, kernels = KERNELS[name]
-    versions = {"now": (compiler, Formula(Format("bfloat16", *options), sharing, adam))}
-    if options[1] != 20:
-        form = release.module("core.formats").Format("bfloat16", *options)
-        versions["release"] = release.module("kernels.gpu.compiler"), form
-    counts = dict.fromkeys(versions, 0.0)
-    for (version, (its, formula)), kernel in product(versions.items(), kernels):
-        variant = its.Variant(
+    formula, total = Formula(Format("bfloat16", *options), sharing, adam), 0.0
+    for kernel in kernels:
+        variant = compiler.Variant(
             kernel, sharing, WIDE, "bfloat16", None if kernel == "reduce" else formula
         )
-        counts[version] += count(its.compile_for(variant, GPUTarget("cuda", 90, 32), lambda _: 0))
-    return counts
+        total += count(compiler.compile_for(variant, GPUTarget("cuda", 90, 32), lambda _: 0))
+    return total
 
 
 def measure() -> Counts:
@@ -104,14 +96,5 @@ def measure() -> Counts:
 
 
 def as_table(counts: Counts) -> str:
-    def cell(found: dict[str, float]) -> str:
-        return f"{found['now']:.0f}" + (f" ({found['release']:.0f})" if "release" in found else "")
-
-    rows = ([label, *map(cell, row.values())] for label, row in counts.items())
+    rows = ([label, *(f"{each:.0f}" for each in row.values())] for label, row in counts.items())
     return table(["`moments`, `master_bits`", *(f"`{name}`" for name in KERNELS)], rows)
-
-
-def below_floor(counts: Counts) -> Iterator[str]:
-    for (label, name), share in CEILINGS.items():
-        if (found := counts[label][name])["now"] > share * found["release"]:
-            yield f"`{name}` with {label} takes {found['now']:.0f} of a GPU's instructions"

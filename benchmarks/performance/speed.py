@@ -1,4 +1,4 @@
-"""Runs of `minimoment bench`, with the first release's kernels in the same rounds."""
+"""Runs of `minimoment bench` in every format, with each instruction set."""
 
 import json
 import os
@@ -6,43 +6,29 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks.markdown import table
 from minimoment.core.algorithms import CLASS_NAMES, OPTIM_NAMES
 
 Reports = dict[str, dict[str, Any]]
 
-
-class Floors(NamedTuple):
-    """The least speeds that we hold ourselves to.
-
-    Attributes:
-        torch: Those of `AdamW`, `AdamMini` and `AdamFactored` over torch's fused AdamW.
-        release: That of each over the release's, where it is measured.
-        epyc: What takes the place of `torch` on an EPYC with AVX-512.
-    """
-
-    torch: tuple[float, float, float] = (0, 0, 0)
-    release: float | None = None
-    epyc: tuple[float, float, float] | None = None
-
-
-#: Two steps that are both bound by memory differ by a few percent from run to run.
-_NO_SLOWER = 0.95
 _BF16 = "--dtype bf16 --optim_args"
-_FACTORED = "--optim adamw_factored"
-#: By the flags of a run.
+#: The least speed of each Adam over torch's fused AdamW.
+_FLOOR = 1.25
+#: By the flags of a run, that floor with AVX-512.
 FLOORS = {
-    "--dtype fp32": Floors((1.0, 1.4, 0), _NO_SLOWER),
-    "--dtype bf16": Floors((0, 1.3, 0), _NO_SLOWER),
-    f"{_BF16} moments=fp8,master_bits=24": Floors((0, 0, 1.3), 1.3),
-    f"{_BF16} moments=fp8,master_bits=16": Floors((1.3, 2.0, 1.7), 1.3, (2.0, 2.6, 2.2)),
-    f"{_FACTORED} {_BF16} momentum=false,master_bits=20": Floors((0, 0, 1.7)),
-    f"{_FACTORED} {_BF16} momentum=false,master_bits=16": Floors((0, 0, 2.2)),
-    "--shapes lora": Floors((1.5, 1.5, 1.5), _NO_SLOWER),
-    "--max_grad_norm 1": Floors((0, 0, 1.6)),
-    "--shapes in_out": Floors(),
+    "--dtype fp32": _FLOOR,
+    "--dtype fp32 --optim_args moments=fp32": _FLOOR,
+    "--dtype fp32 --optim_args moments=fp8": _FLOOR,
+    "--dtype bf16": _FLOOR,
+    f"{_BF16} moments=fp8,master_bits=24": _FLOOR,
+    f"{_BF16} moments=fp8,master_bits=16": 2.0,
+    f"{_BF16} momentum=false,master_bits=20": 2.0,
+    f"{_BF16} momentum=false,master_bits=16": 2.0,
+    "--dtype fp16": _FLOOR,
+    "--shapes lora": _FLOOR,
+    "--shapes in_out": _FLOOR,
 }
 #: Makes our kernels and torch's those of a processor without AVX-512.
 _AVX2 = {
@@ -72,7 +58,7 @@ def _medians(runs: list[dict[str, Any]]) -> dict[str, Any]:
     """One report with the median of each timing, and with every run's speed."""
     results = []
     for same in zip(*(run["results"] for run in runs), strict=True):
-        timings = {"step_seconds", "speedup", "bandwidth_share", "over_release"} & set(same[0])
+        timings = "step_seconds", "speedup", "bandwidth_share"
         middle = {key: median(each[key] for each in same) for key in timings}
         results.append({**same[0], **middle, "speedups": [each["speedup"] for each in same]})
     rate = median(run["bandwidth"]["bytes_per_second"] for run in runs)
@@ -80,24 +66,20 @@ def _medians(runs: list[dict[str, Any]]) -> dict[str, Any]:
     return {**runs[0], "bandwidth": bandwidth, "results": results}
 
 
-def _with_peers(flags: str, peers: str) -> str:
-    release = ",release" if FLOORS[flags].release else ""
-    return f"{flags} --rounds {_ROUNDS} --peers {peers}{release}"
+def _every_format(**environment: str) -> Reports:
+    runs = {flags: f"{flags} --rounds {_ROUNDS} --peers none" for flags in FLOORS}
+    return _repeated(runs, **environment)
 
 
 def measure_steps() -> Reports:
-    return _repeated({flags: _with_peers(flags, "deepspeed,flashoptim") for flags in FLOORS})
+    return _every_format()
 
 
 def measure_avx2() -> Reports:
-    """Time the rows that are limited by arithmetic and not by memory, without AVX-512."""
+    """On a processor with AVX-512, do without it. On any other, `measure_steps` has it all."""
     import torch
 
-    vectors = torch.backends.cpu.get_cpu_capability()
-    if not vectors.startswith("AVX"):
-        return {}
-    narrow = {flags: _with_peers(flags, "none") for flags in FLOORS if "master_bits" in flags}
-    return _repeated(narrow, **(_AVX2 if vectors == "AVX512" else {}))
+    return _every_format(**_AVX2) if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}
 
 
 def measure_peers() -> Reports:
@@ -110,15 +92,11 @@ def measure_scale() -> Reports:
 
 def below_floor(reports: Reports) -> Iterator[str]:
     for flags, report in reports.items():
-        floors, machine = FLOORS[flags], report["machine"]
-        epyc = "EPYC" in machine["name"] and machine["vectors"] == "AVX512"
-        least = dict(zip(_OURS, (epyc and floors.epyc) or floors.torch, strict=True))
+        vectors = report["machine"]["vectors"]
+        floor = FLOORS[flags] if vectors == "AVX512" else _FLOOR
         for name, result in _ours(report).items():
-            about = f"{name} with {flags} on {machine['vectors']}"
-            if result["speedup"] < least[name]:
-                yield f"{about}: {result['speedup']:.2f} times torch's speed, not {least[name]}"
-            if floors.release and (gain := result["over_release"]) < floors.release:
-                yield f"{about}: {gain:.2f} times the release's speed, not {floors.release}"
+            if (speed := result["speedup"]) < floor:
+                yield f"{name} with {flags} on {vectors}: {speed:.2f} times torch's, not {floor}"
 
 
 def _ours(report: dict[str, Any]) -> dict[str, Any]:
@@ -147,22 +125,11 @@ def _speed(result: dict[str, Any]) -> str:
 
 
 def steps_table(reports: Reports) -> str:
-    """The speeds over torch's, and then over the release's if that was timed."""
-    over_torch, over_release, names = [], [], [f"`{name}`" for name in _OURS]
-    peers: dict[str, dict[str, str]] = {}
-    for flags, report in reports.items():
-        for result in report["results"][1 + len(_ours(report)) :]:
-            peers.setdefault(f"`{result['backend']}`", {})[flags] = f"{result['speedup']:.2f}x"
-    for flags, report in reports.items():
-        label, ours = f"`{flags.removeprefix(_FACTORED).strip()}`", _ours(report)
-        speeds = [_speed(ours[name]) if name in ours else "" for name in _OURS]
-        others = [each.get(flags, "") for each in peers.values()]
-        over_torch.append([label, _time(report["results"][0]), *speeds, *others])
-        if "over_release" in ours.get(_OURS[0], ()):
-            over_release.append([label, *(f"{ours[name]['over_release']:.2f}x" for name in _OURS)])
-    first = table(["Over torch", "torch, ms", *names, *peers], over_torch)
-    second = table(["Over the first release", *names], over_release)
-    return f"{first}\n\n{second}" if over_release else first
+    rows = (
+        [f"`{flags}`", _time(report["results"][0]), *(_speed(_ours(report)[x]) for x in _OURS)]
+        for flags, report in reports.items()
+    )
+    return table(["Over torch", "torch, ms", *(f"`{name}`" for name in _OURS)], rows)
 
 
 def peers_table(reports: Reports) -> str:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +21,8 @@ import minimoment as mm
 mm.AdamMini(model).step()
 print(time.perf_counter() - began)
 """
+#: The most seconds with an empty cache.
+_LIMIT = 4
 
 
 def _start(cache: str, processes: int = 1) -> float:
@@ -48,3 +51,8 @@ def measure() -> dict[str, float]:
 
 def as_table(figures: dict[str, float]) -> str:
     return table(["The cache is", "Seconds"], ([key, f"{s:.1f}"] for key, s in figures.items()))
+
+
+def below_floor(figures: dict[str, float]) -> Iterator[str]:
+    if figures["empty"] > _LIMIT:
+        yield f"the first step with an empty cache takes {figures['empty']:.1f} s, not {_LIMIT}"

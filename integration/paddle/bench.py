@@ -6,19 +6,23 @@ The optimizers take turns, so that a busy machine slows them all. It exits with 
 import os
 import statistics
 import sys
+import tempfile
 import time
 
 import paddle
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 from paddlenlp.utils.optimizer import AdamWMini
 from rich.console import Console
 from rich.table import Table
 
+import minimoment
 import minimoment.paddle as mp
 
 ROUNDS, WARM_UP = 15, 2
 OURS = "minimoment AdamMini"
 TARGETS = {"paddle.optimizer.AdamW": 2.0, "PaddleNLP adamw_mini": 5.0}
+TRAINER_TARGET = 1.5
 
 
 def contenders(model, clip):
@@ -45,6 +49,28 @@ def measure(optimizers):
     return {name: statistics.median(each[WARM_UP:]) for name, each in times.items()}
 
 
+def in_the_trainer(model):
+    """The median milliseconds from the real Trainer's clip to the end of its step."""
+    times = {"adamw": [], "adamw_factored": []}
+
+    class Timer(TrainerCallback):
+        def on_optimizer_begin(self, *_, **__):
+            self.start = time.perf_counter()
+
+        def on_optimizer_end(self, args, state, *_, **__):
+            if state.global_step >= WARM_UP:
+                times[args.optim.value].append(1e3 * (time.perf_counter() - self.start))
+
+    minimoment.register()
+    data = [{"input_ids": list(range(8)), "labels": list(range(8))}] * 64
+    for optim in 3 * list(times):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"max_steps": 7, "per_device_train_batch_size": 1, "save_strategy": "no"}
+            args = TrainingArguments(folder, optim=optim, device="cpu", report_to=[], **settings)
+            Trainer(model, args=args, train_dataset=data, callbacks=[Timer()]).train()
+    return [statistics.median(each) for each in times.values()]
+
+
 def state_bytes(optimizer):
     return sum(t.size * t.element_size() for t in optimizer.state_dict().values())
 
@@ -68,7 +94,10 @@ def main():
     Console().print(table)
     for name, target in TARGETS.items():
         print(f"{OURS} is {times[name] / times[OURS]:.1f}x as fast as {name} (target {target:g}x)")
-    return any(times[name] / times[OURS] < target for name, target in TARGETS.items())
+    theirs, ours = in_the_trainer(model)
+    print(f"In the Trainer, adamw takes {theirs:.1f} ms, and adamw_factored {ours:.1f} ms")
+    is_slow = any(times[name] / times[OURS] < target for name, target in TARGETS.items())
+    return is_slow or theirs / ours < TRAINER_TARGET
 
 
 if __name__ == "__main__":

@@ -76,12 +76,12 @@ def processor(target: Target) -> Processor:
     features = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
     has_avx512 = "avx512bw" in features
     # The prefetch distances were measured on a Zen 4 and on a Skylake Xeon. The Zen's hardware
-    # prefetcher does best with little help.
+    # prefetcher does best with little help. With AVX2, an Ice Lake Xeon gains by a third stage.
     is_zen = target.name.startswith("znver")
     return Processor(
         converts_half="f16c" in features or target.triple.startswith(("aarch64", "arm64")),
         width=32 if has_avx512 else 16,
-        stages=3 if has_avx512 else 2,
+        stages=3 if has_avx512 or ("avx2" in features and not is_zen) else 2,
         update_prefetch=512 if is_zen else 1024,
         square_prefetch=0 if is_zen else 2048,
     )

@@ -2,7 +2,7 @@
 
 In the narrow formats, one vector's chain of dependent instructions is longer than a processor looks
 ahead, so a plain loop leaves execution units idle. The pipeline is kept for those formats, and
-docs/performance.md has the measurement. It changes no result.
+docs/internals.md has the measurement. It changes no result.
 
 `updates.py` traces the formula on a `LoopBody`, which records the operations. `LoopBody.emit_loop`
 then cuts them into stages by their latencies. With three stages, iteration i of the emitted loop
