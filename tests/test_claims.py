@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from minimoment.cli import app
+from minimoment.tools import demo
 from minimoment.tools.plan.changes import ChangeSearch
 from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import make_plan
@@ -17,7 +18,6 @@ from tests.tools.plan.known import known_model
 
 pytestmark = pytest.mark.slow
 ROOT, GIB = Path(__file__).parents[1], 2**30
-KEPT = ("weights", "gradients", "master_weights", "optimizer_state")
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +43,14 @@ def planned(command, script):
     return plan
 
 
-@pytest.mark.parametrize(("column", "dtype"), [(1, "float32"), (2, "bfloat16")])
-def test_the_readmes_first_table(column, dtype):
-    rows = re.findall(r"^\| `(.*train\.py)` \| (\d+) GiB \| (\d+) GiB", page("README.md"), re.M)
-    assert len(rows) == 3
-    assert f"\n{rows[1][0]}  " in blocks("README.md", "sh")[0]
-    for row in rows:
-        plan = planned(row[0], f"--torch_dtype {dtype} --bf16 --max_length 8")
-        assert round(sum(plan.largest[category] for category in KEPT) / GIB) == int(row[column])
+def test_the_readmes_plans_are_the_demos():
+    rows = re.findall(r"^\|[^|]*((?:\|[ \d.]+){4})\|$", page("README.md"), re.MULTILINE)
+    expected = [
+        [f"{size / GIB:.1f}" for plan in row for size in (plan.needed, plan.host_needed) if size]
+        for row in demo.plan_large().values()
+    ]
+    assert [re.findall(r"[\d.]+", row) for row in rows] == expected
+    assert f"offload=true,{demo.LEAST_OPTIONS} train.py" in page("README.md")
 
 
 def one_card_command(name):
@@ -58,9 +58,8 @@ def one_card_command(name):
     return command
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/one-card.md"])
-def test_the_one_card_command(name):
-    command = one_card_command(name)
+def test_the_one_card_command():
+    command = one_card_command(name := "docs/one-card.md")
     plan = planned(command, "--torch_dtype float32 --max_length 4096")
     without = planned(f"python {command[command.index('train.py') :]}", "--max_length 4096")
     figures = [f"{size / GIB:.1f}" for size in (plan.needed, without.needed, plan.host_peak)]

@@ -1,4 +1,4 @@
-"""`minimoment demo`, with a shorter run and a shallower model to plan."""
+"""`minimoment demo`, with a shorter run and one model to plan."""
 
 import re
 
@@ -10,15 +10,14 @@ from minimoment.tools import demo
 
 
 @pytest.mark.slow
-def test_it_shows_the_same_loss_from_less_memory(monkeypatch):
-    monkeypatch.setattr(demo, "STEPS", 4)
-    monkeypatch.setitem(demo._LLAMA_3_8B, "num_hidden_layers", 4)
+def test_it_shows_the_same_weights_from_less_memory(monkeypatch):
+    monkeypatch.setattr(demo, "STEPS", 2)
+    monkeypatch.setitem(demo._SMALL_LLAMA, "num_hidden_layers", 6)
+    monkeypatch.setattr(demo, "LARGE_MODELS", {"Llama-3-8B": demo.LARGE_MODELS["Llama-3-8B"]})
     done = CliRunner().invoke(app, ["demo"])
     assert done.exit_code == 0, done.output
     assert max(map(len, done.stdout.splitlines())) <= 80
-    losses = [float(loss) for loss in re.findall(r"-> (\S+)", done.stdout)]
-    assert losses == pytest.approx([losses[0]] * 3, abs=0.1)
-    shares = [int(share) for share in re.findall(r"iB +(\d+)%", done.stdout)]
-    for adamw, factored, in_backward in (shares[:3], shares[3:]):
-        assert in_backward < 50 < adamw
-        assert in_backward < factored < 70
+    as_it_is, fit, least = (int(share) for share in re.findall(r"iB +(\d+)%", done.stdout))
+    assert least < fit < 50 < as_it_is
+    assert float(re.search(rf"{demo.FIT} .* (\S+)\n", done.stdout)[1]) < 1e-3
+    assert re.search(rf"{demo.LEAST} +7\.3 +25\.2", done.stdout)

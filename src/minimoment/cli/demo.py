@@ -2,13 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from minimoment.cli._benchmark import format_milliseconds
-from minimoment.cli._output import print_table, progress_bar, say, stdout_to_stderr
+from minimoment.cli._output import print_table, progress_bar, say, say_wrapped, stdout_to_stderr
 from minimoment.core.extras import require
 from minimoment.core.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from minimoment.tools.bench.training import TrainingResult
+    from minimoment.tools.demo import SmallRun
     from minimoment.tools.plan.planner import MemoryPlan
 
 
@@ -19,52 +18,55 @@ def command() -> None:
         report("preparing", 0, 1)
         from minimoment.tools import demo
 
-        results = demo.train_small(report)
-    _print_measured(results)
+        runs = demo.train_small(report)
+    _print_measured(runs)
     with stdout_to_stderr():
         plans = demo.plan_large()
     _print_planned(plans)
     say("\nIn your own Trainer script, with no edit:", style="bold")
-    for optimizer in demo.DEMO_OPTIMIZERS[1:]:  # The first is torch's AdamW.
-        flags = " ".join(("--dtype", "bfloat16", *optimizer.flags))
-        flags = flags.replace(" --optim_args", " \\\n      --optim_args")
-        say(f"  # {optimizer.label}\n  minimoment run {flags} train.py")
+    say("  minimoment run --fit train.py")
+    say("  minimoment run --dry-run --gpu RTX4090 --fit train.py   # without the card")
+    say(f"\n  # {demo.LEAST}\n  minimoment run --dtype bfloat16 --optim adamw_factored \\")
+    say(f"    --optim_args offload=true,{demo.LEAST_OPTIONS} \\\n    train.py")
 
 
-def _print_measured(results: "list[TrainingResult]") -> None:
-    from minimoment.tools.demo import BATCH_SIZE, DEMO_OPTIMIZERS, LENGTH, STEPS
+def _print_measured(runs: "dict[str, SmallRun]") -> None:
+    from minimoment.tools.demo import AS_IT_IS, BATCH_SIZE, LENGTH, STEPS
 
-    baseline = results[0]
-    job = f"{STEPS} steps of {BATCH_SIZE * LENGTH} tokens, fp32 weights"
-    millions = baseline.parameters / 1e6
-    say(f"Measured here: a Llama of {millions:.1f}M parameters, {job}", style="bold")
+    baseline = runs[AS_IT_IS].result
+    job = f"{STEPS} steps of {BATCH_SIZE * LENGTH:,} tokens, fp32 weights"
+    say(f"Measured here: a Llama of {baseline.parameters / 1e6:.1f}M, {job}", style="bold")
     rows = [
         [
-            optimizer.label,
-            f"{result.initial_loss:.2f} -> {result.final_loss:.2f}",
-            *_size_and_share(result.peak_bytes or 0, baseline.peak_bytes or 1),
-            format_milliseconds(result.step_seconds),
+            label,
+            format_bytes(result.peak_bytes or 0),
+            f"{(result.peak_bytes or 0) / (baseline.peak_bytes or 1):.0%}",
+            f"{result.initial_loss:.4f} -> {result.final_loss:.4f}",
+            "" if label == AS_IT_IS else f"{difference:.2g}",
         ]
-        for optimizer, result in zip(DEMO_OPTIMIZERS, results, strict=True)
+        for label, (result, difference) in runs.items()
     ]
-    print_table(["", "held-out loss", "peak memory", "", "clip and step"], rows, align="<>>>>")
-    say(
-        "In backward, it keeps no gradients and no momentum, and has no separate step.", style="dim"
+    print_table(["", "peak memory", "", "held-out loss", "weights differ"], rows, align="<>>>>")
+    say_wrapped(
+        "The second row has what --fit turns on when memory is short. It is still AdamW, and its "
+        "weights differ only by rounding, here as a share of how far they moved. The smallest "
+        "state is another optimizer: AdamFactored without momentum.",
+        "dim",
     )
 
 
-def _print_planned(plans: "list[MemoryPlan]") -> None:
-    from minimoment.tools.demo import CARD_GIB, DEMO_OPTIMIZERS, LARGE_LENGTH
+def _print_planned(plans: "dict[str, list[MemoryPlan]]") -> None:
+    from minimoment.tools.demo import LARGE_ACCUMULATION, LARGE_LENGTH, LARGE_MODELS
 
-    job = f"{LARGE_LENGTH:,} tokens, with checkpointing"
-    say(f"\nPlanned: all of Llama-3-8B on one GPU, {job}", style="bold")
+    job = f"{LARGE_ACCUMULATION} x {LARGE_LENGTH:,} tokens, bf16, checkpointing"
+    say(f"\nPlanned: a full fine-tune on one GPU, {job}", style="bold")
+    header = ["GiB", *(cell for name in LARGE_MODELS for cell in (f"{name}: GPU", "host"))]
     rows = [
-        [optimizer.label, *_size_and_share(plan.peak, plans[0].peak), "yes" if plan.fits else "no"]
-        for optimizer, plan in zip(DEMO_OPTIMIZERS, plans, strict=True)
+        [label, *(_gib(size) for plan in row for size in (plan.needed, plan.host_needed))]
+        for label, row in plans.items()
     ]
-    print_table(["", "peak memory", "", f"fits {CARD_GIB} GiB"], rows, align="<>>>")
-    say("AdamW is in mixed precision. Ours keep small updates on bf16 weights.", style="dim")
+    print_table(header, rows, align="<" + ">" * (len(header) - 1))
 
 
-def _size_and_share(size: int, baseline_size: int) -> list[str]:
-    return [format_bytes(size), f"{size / baseline_size:.0%}"]
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f}" if size else ""

@@ -1,4 +1,4 @@
-"""Save and load a Paddle optimizer's state. docs/paddle.md specifies the format.
+"""Save and load a Paddle optimizer's state. docs/internals.md specifies the format.
 
 The Trainers' checkpoint code knows only `master_weights` and the four tensors that Paddle's AdamW
 keeps for each parameter. So our state is saved under the same four keys:

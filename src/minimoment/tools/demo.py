@@ -1,4 +1,4 @@
-"""`minimoment demo`: train a small model with three optimizers, and plan an 8B model with them."""
+"""`minimoment demo`: train a small model in three ways, and plan two large ones."""
 
 import gc
 import json
@@ -6,7 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import transformers
+from torch.nn.utils import parameters_to_vector
 
 from minimoment.tools.bench.batches import make_batches
 from minimoment.tools.bench.data import builtin_documents
@@ -18,94 +20,105 @@ from minimoment.tools.plan.job import build_job
 from minimoment.tools.plan.planner import MemoryPlan, make_plan
 from minimoment.tools.runconfig import read_setup
 
+AS_IT_IS, FIT, LEAST = "the script as it is", "minimoment run --fit", "the smallest state"
+LEAST_OPTIONS = "momentum=false,master_bits=20,clip=predicted"
 
-class DemoOptimizer(NamedTuple):
-    """One row of the demo's tables, and the values of `--optim` and `--optim_args` for it."""
-
-    label: str
-    optim: str
-    optim_args: str | None = None
-
-    @property
-    def flags(self) -> list[str]:
-        options = ["--optim_args", self.optim_args] if self.optim_args else []
-        return ["--optim", self.optim, *options]
-
-
-DEMO_OPTIMIZERS = (
-    DemoOptimizer("torch's AdamW", "adamw_torch_fused"),
-    DemoOptimizer("AdamFactored", "adamw_factored"),
-    DemoOptimizer(
-        "AdamFactored in backward",
-        "adamw_factored",
-        "step_in_backward=true,momentum=false,master_bits=20",
-    ),
-)
-
-#: The batch is so small that the parameters take most of the memory, as they do in a large model.
-BATCH_SIZE = 2
-LENGTH = 64
-STEPS = 100
+#: The `--optim` and `--optim_args` of each run. The second is what `--fit` turns on for fp32.
+_SMALL_RUNS = {
+    AS_IT_IS: ("adamw_torch_fused", None),
+    FIT: ("adamw_16bit_moment", "layerwise=true,moments=fp32"),
+    LEAST: ("adamw_factored", f"layerwise=true,{LEAST_OPTIONS}"),
+}
+BATCH_SIZE, LENGTH, STEPS = 4, 256, 16
 _LEARNING_RATE = 1e-3
 _SMALL_LLAMA = {
     "vocab_size": 512,
-    "hidden_size": 320,
-    "intermediate_size": 864,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 5,
+    "hidden_size": 128,
+    "intermediate_size": 448,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
 }
 
-LARGE_LENGTH = 1024
-CARD_GIB = 24
-_LLAMA_3_8B = {
-    "model_type": "llama",
-    "dtype": "bfloat16",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+LARGE_LENGTH, LARGE_ACCUMULATION = 2048, 8
+#: The flags of `minimoment plan` for each run. The third is what `--fit` turns on for bf16.
+LARGE_RUNS = {
+    AS_IT_IS: "--optim adamw_torch_fused",
+    "DeepSpeed's ZeRO-3 offload": "--zero_stage 3 --offload_optimizer cpu --offload_param cpu",
+    FIT: "--optim adamw_16bit_moment --optim_args offload=true",
+    LEAST: f"--optim adamw_factored --optim_args offload=true,{LEAST_OPTIONS}",
+}
+LARGE_MODELS = {
+    "Llama-3-8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
+    "Qwen2.5-32B": {
+        "model_type": "qwen2",
+        "vocab_size": 152064,
+        "hidden_size": 5120,
+        "intermediate_size": 27648,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 40,
+    },
 }
 
 
-def train_small(report: Report) -> list[TrainingResult]:
-    """Pre-train a small Llama with each optimizer, from the same weights on the same batches."""
+class SmallRun(NamedTuple):
+    """`difference` is its weights' distance from the first run's, over how far those moved."""
+
+    result: TrainingResult
+    difference: float
+
+
+def train_small(report: Report) -> dict[str, SmallRun]:
+    """Pre-train a small Llama in each way, from the same weights on the same batches."""
     documents = builtin_documents()
     source = ModelSource(transformers.LlamaConfig(**_SMALL_LLAMA))
+    tokenizer = source.tokenizer(documents)
     batches = make_batches(
-        documents,
-        source.tokenizer(documents),
-        steps=STEPS,
-        batch_size=BATCH_SIZE,
-        sequence_length=LENGTH,
+        documents, tokenizer, steps=STEPS, batch_size=BATCH_SIZE, sequence_length=LENGTH
     )
     config = TrainingConfig(learning_rate=_LEARNING_RATE, evaluations=1)
 
-    def train_with(optimizer: DemoOptimizer, steps_before: int) -> TrainingResult:
+    def train_with(label: str, steps_before: int) -> tuple[TrainingResult, torch.Tensor]:
         def on_step(done: int) -> None:
-            report(optimizer.label, steps_before + done, len(DEMO_OPTIMIZERS) * STEPS)
+            report(label, steps_before + done, len(_SMALL_RUNS) * STEPS)
 
         gc.collect()  # Free the previous run's model and optimizer.
-        choices, _ = choose_optimizers([optimizer.optim], optimizer.optim_args)
-        named_choice = choices[-1]  # torch's AdamW is always the first.
-        return train(source.build(), named_choice, batches, config, on_step)
+        optim, optim_args = _SMALL_RUNS[label]
+        choices, _ = choose_optimizers([optim], optim_args)
+        named_choice, model = choices[-1], source.build()  # torch's AdamW is always the first.
+        return train(model, named_choice, batches, config, on_step), _weights_of(model)
 
-    return [train_with(optimizer, index * STEPS) for index, optimizer in enumerate(DEMO_OPTIMIZERS)]
+    runs = {label: train_with(label, index * STEPS) for index, label in enumerate(_SMALL_RUNS)}
+    _, expected = runs[AS_IT_IS]
+    moved = expected.dist(_weights_of(source.build()))
+    return {
+        label: SmallRun(result, float(weights.dist(expected) / moved))
+        for label, (result, weights) in runs.items()
+    }
 
 
-def plan_large() -> list[MemoryPlan]:
-    """Plan a full fine-tune of Llama-3-8B on one card with each optimizer.
+def _weights_of(model: torch.nn.Module) -> torch.Tensor:
+    return parameters_to_vector(model.parameters()).detach()
 
-    torch's AdamW gets fp32 weights and mixed precision. On bf16 weights it would round small
-    updates away, whereas our optimizers keep them.
-    """
-    flags = (
-        f"--per_device_train_batch_size 1 --max_length {LARGE_LENGTH} --gradient_checkpointing "
-        f"--gpu_memory {CARD_GIB} --model_name_or_path"
+
+def plan_large() -> dict[str, list[MemoryPlan]]:
+    """For each way, the plan of a full fine-tune of each model in bf16, on one GPU."""
+    shared = (
+        f"--per_device_train_batch_size 1 --gradient_accumulation_steps {LARGE_ACCUMULATION} "
+        f"--max_length {LARGE_LENGTH} --gradient_checkpointing --bf16 --model_name_or_path"
     )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_LLAMA_3_8B))
-        runs = [[*flags.split(), folder, *optimizer.flags] for optimizer in DEMO_OPTIMIZERS]
-        runs[0] += ["--dtype", "float32", "--bf16"]  # torch's AdamW comes first.
-        return [make_plan(build_job(read_setup([], words))) for words in runs]
+    plans: dict[str, list[MemoryPlan]] = {label: [] for label in LARGE_RUNS}
+    for sizes in LARGE_MODELS.values():
+        with tempfile.TemporaryDirectory() as folder:
+            config = {"dtype": "bfloat16", "num_key_value_heads": 8, **sizes}
+            Path(folder, "config.json").write_text(json.dumps(config))
+            for label, flags in LARGE_RUNS.items():
+                setup = read_setup([], [*shared.split(), folder, *flags.split()])
+                plans[label].append(make_plan(build_job(setup)))
+    return plans

@@ -33,6 +33,12 @@ def clip_in_accelerate(
     return original(accelerator, parameters, max_norm, norm_type)
 
 
+def finish_clip(optimizer: Any) -> None:
+    """Stop waiting for a use of the last step's gradients, which wraps `backward()`."""
+    if optimizer._deferred_clip:
+        optimizer._deferred_clip.catch_up()
+
+
 def patch_lightning(module: ModuleType) -> None:
     """Lightning clips by norm through this method of its precision plugin.
 

@@ -14,7 +14,7 @@ from minimoment.core.algorithms import OPTIM_NAMES
 from minimoment.core.errors import InputError
 from minimoment.step.recipes import Recipe, parse_recipe
 from minimoment.trainers import first_step, modes, request, trainer_modes
-from minimoment.trainers.clipping import clip_in_accelerate
+from minimoment.trainers.clipping import clip_in_accelerate, finish_clip
 from minimoment.trainers.deepspeed_config import prepare_deepspeed_config
 from minimoment.trainers.identify import describe, is_ours, unwrap_optimizer
 from minimoment.trainers.patching import temporary_attribute
@@ -73,6 +73,7 @@ def use_optimizer(trainer: Any, optim: str, optim_args: str | None = None) -> No
                 undo.enter_context(
                     temporary_attribute(current.accelerator, "clip_grad_norm_", clip_grad_norm_)
                 )
+                undo.callback(finish_clip, unwrap_optimizer(kwargs["optimizer"]))
 
         def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             undo.close()

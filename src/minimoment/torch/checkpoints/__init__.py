@@ -1,4 +1,4 @@
-"""Save and load a torch optimizer's state. docs/checkpoints.md specifies the saved format.
+"""Save and load a torch optimizer's state. docs/internals.md specifies the saved format.
 
 Start with `state_dict.py`, which has the bodies of the optimizer's methods.
 
