@@ -4,7 +4,8 @@
 GPU_TESTS := $(addprefix tests/,$(addsuffix .py,kernels/test_oracle kernels/test_rounding \
 	kernels/test_shards kernels/gpu/test_kernels torch/test_contract \
 	torch/test_small_steps kernels/test_outliers torch/test_graphs \
-	torch/checkpoints/test_checkpoints tools/bench/test_gpu_bench torch/layerwise/test_any_gpu))
+	torch/checkpoints/test_checkpoints tools/bench/test_gpu_bench \
+	torch/layerwise/test_any_gpu torch/muon/test_newton_schulz))
 
 .PHONY: gpu-report test-gpu test-triton test-simulated test-simulated-model
 

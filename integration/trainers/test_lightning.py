@@ -1,5 +1,7 @@
 """Lightning, where the optimizer is simply returned from `configure_optimizers`."""
 
+from unittest import mock
+
 import lightning
 import pytest
 import torch
@@ -54,6 +56,25 @@ def test_it_equals_a_plain_loop():
         optimizer.zero_grad()
     assert model.training_step(BATCHES[0]) < before
     torch.testing.assert_close(fit(2, "32-true").model.state_dict(), model.state_dict())
+
+
+def test_our_step_takes_over_the_clip_and_a_hook_finds_the_gradients_clipped():
+    class Precise(Counter):
+        def configure_optimizers(self):
+            return mm.AdamMini(self, lr=1e-2, eps=1e-3, moments="fp32")
+
+    class Reading(Precise):
+        def on_train_batch_end(self, *_):
+            norms.append(nn.utils.get_total_norm([each.grad for each in self.parameters()]).item())
+
+    mm.register()
+    norms = []
+    with mock.patch("minimoment.torch.deferred_clip.defer_clip", return_value=None):
+        expected = fit(1, "32-true", module=Precise, accumulate_grad_batches=1)
+    with mock.patch.object(nn.utils, "clip_grad_norm_", side_effect=AssertionError):
+        found = fit(1, "32-true", module=Reading, accumulate_grad_batches=1)
+    torch.testing.assert_close(found.model.state_dict(), expected.model.state_dict())
+    assert norms == pytest.approx([0.25] * len(BATCHES), rel=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true", "bf16-mixed"])

@@ -21,6 +21,7 @@ SUBSETS = {
     "device": [
         "simulation/test_device.py",
         "torch/layerwise",
+        "torch/muon/test_newton_schulz.py",
         "trainers/test_offload.py",
         "tools/fit/test_simulated.py",
         "tools/watch/test_simulated.py",

@@ -33,9 +33,8 @@ def defer_clip(optimizer: Any, parameters: Iterable[Tensor], max_norm: float) ->
     stepped = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     gradients = _present(tensor.grad for tensor in stepped)
     clipped = _present(tensor.grad for tensor in parameters)
-    if set(map(type, clipped)) != {Tensor} or sorted(map(id, clipped)) != sorted(
-        map(id, gradients)
-    ):
+    are_the_same = sorted(map(id, clipped)) == sorted(map(id, gradients))
+    if not are_the_same or set(map(type, clipped)) != {Tensor}:
         return None
     optimizer._deferred_clip = DeferredClip(stepped, max_norm)
     return LateNorm(optimizer._deferred_clip.read_norm)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from minimoment.torch.muon import newton_schulz
 from minimoment.torch.muon.newton_schulz import orthogonalise
 from tests.oracle import orthogonalised
 
@@ -26,6 +27,16 @@ def test_fp32_is_exact_for_each_matrix_of_a_batch(shape):
     matrices = torch.stack([spectrum(shape, 0), 1e4 * spectrum(shape, 1)])
     orthogonalise(batch := matrices.clone(), "rows", ())
     assert max(map(error, batch, matrices)) < 2e-4
+
+
+@pytest.mark.parametrize("shape", [(130, 48), (48, 130), (100, 100)])
+@pytest.mark.parametrize("least_work", [0, 1 << 60], ids=["in bands", "whole"])
+def test_a_gpu_gives_the_same_without_transposing(any_gpu, monkeypatch, shape, least_work):
+    monkeypatch.setattr(newton_schulz, "_BAND_ON_DEVICE", 16)
+    monkeypatch.setattr(newton_schulz, "_LEAST_WORK_FOR_BANDS", least_work)
+    matrices = torch.stack([spectrum(shape, 0), 1e4 * spectrum(shape, 1)])
+    orthogonalise(batch := matrices.to(any_gpu), "rows", ())
+    assert max(map(error, batch.cpu(), matrices)) < 2e-4
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -61,6 +61,10 @@ def _pin(memory: Tensor, device: torch.device) -> Callable[[], object] | None:
         with torch.cuda.device(device):
             return int(runtime.cudaHostRegister(address, memory.nbytes, _PORTABLE))
 
+    def unregister() -> None:
+        with torch.cuda.device(device):  # It may run on a thread that has no device yet.
+            runtime.cudaHostUnregister(address)
+
     memory[:: mmap.PAGESIZE].zero_()  # torch's threads fault the pages in faster than the driver.
     # CUDA keeps a thread's last error, and torch would raise it at that thread's next kernel.
     with ThreadPoolExecutor(1) as thread:
@@ -72,7 +76,7 @@ def _pin(memory: Tensor, device: torch.device) -> Callable[[], object] | None:
             stacklevel=1,
         )
         return None
-    return lambda: runtime.cudaHostUnregister(address)
+    return unregister
 
 
 def _release(pages: mmap.mmap, unpin: Callable[[], object], pid: int) -> None:
