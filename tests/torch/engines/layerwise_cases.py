@@ -217,14 +217,13 @@ def layerwise_refuses_fsdp1_and_late_sharding():
 
 @case(2)
 def layerwise_refuses_deepspeed():
-    import deepspeed
+    from tests.torch.engines import zero_cases
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
     config["zero_optimization"] = {"stage": 2}
     model = subjects.build("plain")
     optimizer = mm.AdamW(model)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine = zero_cases.start(model, optimizer, config)
     for given in (engine, model):
         with pytest.raises(InputError, match="DeepSpeed"):
             mm.layerwise(given, optimizer)
